@@ -1,0 +1,23 @@
+"""Offline batch generation with speculative decoding that never changes the text.
+
+The names in `__all__` are the public API. Every submodule is internal.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from batchspec.completion import Completion
+from batchspec.errors import BatchspecError
+from batchspec.sampling import Sampling
+
+if TYPE_CHECKING:
+    from batchspec.api import Engine
+
+__all__ = ["BatchspecError", "Completion", "Engine", "Sampling"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Engine":  # importing torch takes seconds, which many commands need not wait
+        from batchspec.api import Engine
+
+        return Engine
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

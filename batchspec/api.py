@@ -1,0 +1,177 @@
+"""The engine for Python pipelines."""
+
+import os
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import count
+from numbers import Integral
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from batchspec.checkpoint import Checkpoint
+from batchspec.completion import Completion
+from batchspec.data.prompts import PromptEncoder
+from batchspec.errors import BatchspecError
+from batchspec.generation import Generation
+from batchspec.options import Auto, DrafterOptions, EngineOptions, ModelOptions
+from batchspec.runtime import Runtime
+from batchspec.sampling import Sampling
+from batchspec.work import Work
+
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+DraftModel = str | os.PathLike[str] | PreTrainedModel
+
+
+class Engine:
+    """A model, loaded once, that any number of calls can use one after another.
+
+    The arguments mean what the job's `model.*`, `engine.*` and `drafter.*` keys do.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        dtype: str = "auto",
+        device: str = "auto",
+        max_requests: int | Auto = "auto",
+        kv_cache_tokens: int | Auto = "auto",
+        drafter: str = "suffix",
+        draft_model: DraftModel | None = None,
+        draft_tokens: int | Auto = "auto",
+    ) -> None:
+        target = ModelOptions(name=os.fspath(model), revision=revision, dtype=dtype)
+        engine = EngineOptions(
+            device=str(device), max_requests=max_requests, kv_cache_tokens=kv_cache_tokens
+        )
+        drafting = DrafterOptions(kind=drafter, name=draft_model, tokens=draft_tokens)
+        checkpoint = Checkpoint.find(target.name, target.revision)
+        self._runtime = Runtime(checkpoint, target.dtype, engine, drafting)
+        self._streaming = False
+
+    def stream(
+        self,
+        prompts: Iterable[Prompt],
+        sampling: Sampling | None = None,
+        *,
+        row_indices: Iterable[int] | None = None,
+        chat: bool | None = None,
+        system: str | None = None,
+        add_special_tokens: bool | None = None,
+    ) -> Generator[Completion]:
+        """Yield completions as they finish, reading `prompts` only as the engine has room.
+
+        A prompt's text depends on its row index, by default its position in `prompts`. An unusable
+        prompt gives a completion whose `finish_reason` is "error". Closing the generator drops the
+        unfinished requests.
+        """
+        encoder = self._encoder(chat, system, add_special_tokens)
+        results = self._run(_check_prompts(prompts), sampling, row_indices, encoder)
+
+        def completions() -> Generator[Completion]:
+            with closing(results):
+                for _, completion in results:
+                    yield completion
+
+        return completions()
+
+    def generate(
+        self,
+        prompts: Iterable[Prompt],
+        sampling: Sampling | None = None,
+        *,
+        row_indices: Iterable[int] | None = None,
+        chat: bool | None = None,
+        system: str | None = None,
+        add_special_tokens: bool | None = None,
+    ) -> list[Completion]:
+        """Like `stream`, but returns all completions, ordered by prompt and then by sample."""
+        encoder = self._encoder(chat, system, add_special_tokens)
+        results = self._run(_check_prompts(prompts), sampling, row_indices, encoder)
+        return [c for _, c in sorted(results, key=lambda pair: (pair[0], pair[1].sample_index))]
+
+    @property
+    def speculation(self) -> str:
+        """The drafter in use: "suffix", "model" or "none"."""
+        return self._runtime.speculation
+
+    def enable_speculation(
+        self,
+        drafter: str | None = None,
+        *,
+        draft_model: DraftModel | None = None,
+        draft_tokens: int | Auto = "auto",
+    ) -> None:
+        """Switch to a drafter or, with no arguments, resume the one that was disabled.
+
+        A model in memory is copied, so the caller may change or delete it afterwards.
+        """
+        self._check_idle()
+        if drafter is None and draft_model is None:
+            if draft_tokens != "auto":
+                raise BatchspecError("name the drafter whose draft_tokens should change")
+            self._runtime.set_speculating(True)
+        else:
+            options = DrafterOptions(kind=drafter or "model", name=draft_model, tokens=draft_tokens)
+            self._runtime.swap_drafter(options)
+
+    def disable_speculation(self) -> None:
+        """Stop drafting, but keep the drafter for `enable_speculation()`."""
+        self._check_idle()
+        self._runtime.set_speculating(False)
+
+    def clear_speculation(self) -> None:
+        """Stop drafting and free the drafter's memory."""
+        self._check_idle()
+        self._runtime.swap_drafter(DrafterOptions(kind="none"))
+
+    def _encoder(self, chat: bool | None, system: str | None, special: bool | None) -> PromptEncoder:
+        tokenizer = self._runtime.tokenizer
+        return PromptEncoder(tokenizer, chat=chat, system=system, add_special_tokens=special)
+
+    def _run(
+        self,
+        prompts: Iterable[Prompt],
+        sampling: Sampling | None,
+        row_indices: Iterable[int] | None,
+        encoder: PromptEncoder,
+    ) -> Generator[tuple[int, Completion]]:
+        """Completions, each with the position of its prompt."""
+        self._check_idle()
+        sampling = sampling or Sampling()
+        work = (
+            Work(row, range(sampling.n), encoder.encode([prompt])[0], position)
+            for position, (row, prompt) in enumerate(_numbered(prompts, row_indices))
+        )
+        self._streaming = True
+        try:
+            with closing(Generation[int](self._runtime, sampling).run(work)) as steps:
+                for progress in steps:
+                    yield from progress.completions
+        finally:
+            self._streaming = False
+
+    def _check_idle(self) -> None:
+        if self._streaming:
+            raise BatchspecError("the engine is in the middle of a stream; finish or close it first")
+
+
+def _check_prompts(prompts: Iterable[Prompt]) -> Iterable[Prompt]:
+    if isinstance(prompts, str | bytes | Mapping):
+        raise BatchspecError("prompts must be an iterable of prompts; put a single one in a list")
+    return prompts
+
+
+def _numbered(prompts: Iterable[Prompt], rows: Iterable[int] | None) -> Iterator[tuple[int, Prompt]]:
+    indices = count() if rows is None else iter(rows)
+    for prompt in prompts:
+        row = next(indices, None)
+        if row is None:
+            raise BatchspecError("there are more prompts than row_indices")
+        if not isinstance(row, Integral) or row < 0:
+            raise BatchspecError(f"a row index must be a whole number from 0, not {row!r}")
+        yield int(row), prompt
+    if rows is not None and next(indices, None) is not None:
+        raise BatchspecError("there are more row_indices than prompts")

@@ -1,0 +1,84 @@
+"""A model's files, in a folder or on the Hugging Face Hub. Weights are fetched only on demand."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from huggingface_hub import snapshot_download
+
+from batchspec.errors import BatchspecError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"]
+_INDEX = "model.safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # as the user gave it
+    folder: Path
+    commit: str | None  # None for a local folder
+
+    @classmethod
+    def find(cls, name: str, revision: str | None = None) -> "Checkpoint":
+        folder = Path(name).expanduser()
+        if folder.is_dir():
+            if revision is not None:
+                raise BatchspecError(f"a revision applies to Hub models, but {name} is a folder")
+            checkpoint = cls(name, folder, None)
+        else:
+            folder = _download(name, revision, _SMALL_FILES)
+            checkpoint = cls(name, folder, folder.name)
+        if not (folder / "config.json").is_file():
+            raise BatchspecError(f"{name} has no config.json, so it is not a transformers model")
+        return checkpoint
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        """The file's content, empty if the checkpoint has no such file."""
+        path = self.folder / file
+        try:
+            content = json.loads(path.read_bytes()) if path.is_file() else {}
+        except ValueError as error:
+            raise BatchspecError(f"{path} is not valid JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise BatchspecError(f"{path} does not hold a JSON object")
+        return content
+
+    def weight_files(self) -> list[Path]:
+        names = sorted(set(self.read_json(_INDEX).get("weight_map", {}).values()))
+        names = names or ["model.safetensors"]
+        if self.commit is not None and not all((self.folder / name).is_file() for name in names):
+            _download(self.name, self.commit, names)
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise BatchspecError(f"{self.name} has no {name}; only safetensors weights load")
+        return [self.folder / name for name in names]
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any((self.folder / name).is_file() for name in _TOKENIZER_FILES)
+
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
+        from transformers import AutoTokenizer  # takes seconds, which a refused job need not wait
+
+        if not self.has_tokenizer:
+            raise BatchspecError(f"{self.name} has no tokenizer files")
+        try:
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises plain Exceptions
+            raise BatchspecError(f"cannot load the tokenizer of {self.name}: {error}") from error
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except Exception as error:  # the Hub client's errors differ by version and HTTP library
+        at = f" at revision {revision}" if revision else ""
+        cause = " ".join(str(error).split())
+        raise BatchspecError(
+            f"model {name!r} is not a folder, and the Hub did not provide it{at}: {cause}"
+        ) from error

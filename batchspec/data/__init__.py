@@ -1,0 +1,1 @@
+"""Input rows, prompts, shards, and the output folder. Nothing here imports torch."""

@@ -1,0 +1,114 @@
+"""From a prompt (text, messages or token ids) to the token ids that the model reads."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from batchspec.errors import BatchspecError, RowError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class PromptEncoder:
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        *,
+        chat: bool | None = None,
+        system: str | None = None,
+        add_special_tokens: bool | None = None,
+        now: datetime | None = None,  # the date that chat templates see, instead of the clock's
+    ) -> None:
+        has_template = bool(tokenizer.chat_template)
+        if chat and not has_template:
+            raise BatchspecError("prompt.chat is true, but the model has no chat template")
+        self._chat = has_template if chat is None else chat
+        if system is not None and not self._chat:
+            raise BatchspecError("prompt.system needs a chat template, and none is in use")
+        if add_special_tokens and self._chat:
+            raise BatchspecError(
+                "prompt.add_special_tokens applies to raw text, since a chat template writes its "
+                "own; set prompt.chat=false"
+            )
+        self._tokenizer, self._system = tokenizer, system
+        self._add_special_tokens = not self._chat and add_special_tokens is not False
+        self._template_names: dict[str, Any] = {"strftime_now": now.strftime} if now else {}
+
+    def encode(self, prompts: Sequence[object]) -> list[list[int] | RowError]:
+        """A prompt that cannot be used gives its RowError, as does one that is a RowError already."""
+        rendered = [self._render_or_fail(prompt) for prompt in prompts]
+        texts = [text for text in rendered if isinstance(text, str)]
+        encoded = iter(self._tokenize(texts) if texts else [])
+        results = [next(encoded) if isinstance(item, str) else item for item in rendered]
+        return [RowError("empty_prompt: it has no tokens") if r == [] else r for r in results]
+
+    def _tokenize(self, texts: list[str]) -> list[list[int]]:
+        encoded: list[list[int]] = self._tokenizer(
+            texts,
+            add_special_tokens=self._add_special_tokens,
+            return_attention_mask=False,
+            verbose=False,
+        )["input_ids"]
+        bos, bos_id = self._tokenizer.bos_token, self._tokenizer.bos_token_id
+        if self._add_special_tokens and bos:
+            for text, ids in zip(texts, encoded, strict=True):
+                if text.startswith(bos) and ids[:2] == [bos_id, bos_id]:
+                    del ids[0]
+        return encoded
+
+    def _render_or_fail(self, prompt: object) -> str | list[int] | RowError:
+        try:
+            rendered = self._render(prompt.tolist() if isinstance(prompt, np.ndarray) else prompt)
+            if isinstance(rendered, str):
+                rendered.encode()  # a lone surrogate would fail the tokenizer's whole batch
+        except UnicodeEncodeError as error:
+            return RowError(f"bad_prompt: {error}")
+        except RowError as error:
+            return error.with_traceback(None)
+        return rendered
+
+    def _render(self, prompt: object) -> str | list[int]:
+        if isinstance(prompt, RowError):
+            raise prompt
+        if prompt is None:
+            raise RowError("null_prompt: the prompt is missing")
+        if not isinstance(prompt, str | list | tuple):
+            kind = type(prompt).__name__
+            raise RowError(f"bad_prompt: expected text, messages or token ids, not {kind}")
+        if not prompt:
+            raise RowError("empty_prompt: the prompt is empty")
+        if isinstance(prompt, str):
+            return self._apply_template([{"role": "user", "content": prompt}]) if self._chat else prompt
+        if all(isinstance(token, Integral) and not isinstance(token, bool) for token in prompt):
+            if self._system is not None:
+                raise RowError("bad_prompt: prompt.system cannot be added to token ids")
+            return [int(token) for token in prompt]
+        if not self._chat:
+            raise RowError("bad_messages: messages need a chat template, and none is in use")
+        return self._apply_template([_message(message, i) for i, message in enumerate(prompt)])
+
+    def _apply_template(self, messages: list[dict[str, Any]]) -> str:
+        if self._system is not None:
+            if messages[0]["role"] == "system":
+                raise RowError("bad_messages: the row has a system message, and prompt.system is set")
+            messages = [{"role": "system", "content": self._system}, *messages]
+        try:
+            text = self._tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True, **self._template_names
+            )
+        except Exception as error:  # the template is the model's own program
+            raise RowError(f"bad_messages: the chat template failed: {error}") from None
+        return str(text)
+
+
+def _message(message: object, index: int) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RowError(f"bad_messages: message {index} has no role")
+    if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
+        raise RowError(f"bad_messages: the content of message {index} is not text")
+    # Arrow fills in, as null, the keys that only other messages have.
+    return {key: value for key, value in message.items() if value is not None or key == "content"}

@@ -1,0 +1,111 @@
+"""The sizes that one engine is built for, chosen from the settings and the free memory."""
+
+import math
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from batchspec.drafters.protocol import Drafter
+from batchspec.errors import BatchspecError
+from batchspec.models.decoder import Decoder
+from batchspec.models.products import MAX_ROWS
+from batchspec_kernels.paging import PAGE_SIZE
+
+_GIB = 2**30
+_AUTO_REQUESTS = {"cuda": 1024, "cpu": 32}
+_AUTO_STEP_TOKENS = {"cuda": 2048, "cpu": 512}
+_CPU_CACHE_BYTES = 4 * _GIB
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """None means automatic. No setting here changes the text."""
+
+    max_requests: int | None = None
+    kv_cache_tokens: int | None = None
+    step_tokens: int | None = None
+    overlap: bool | None = None  # plan a step while the one before runs; automatic on a GPU
+    graphs: bool | None = None  # replay CUDA graphs; automatic on a GPU
+
+
+@dataclass(frozen=True)
+class Limits:
+    requests: int
+    pages: int
+    context: int  # the model's: prompt and output together
+    step_tokens: int  # prefill fills a step up to here
+    width: int  # most drafts for one request
+    fixed_drafts: int  # drafts that every request is guaranteed room for in a step
+
+    @property
+    def length(self) -> int:
+        """The longest request that fits, the newest token needing no slot."""
+        return min(self.context, self.pages * PAGE_SIZE + 1)
+
+    @property
+    def min_prefill(self) -> int:
+        """Room that prefill gets even when decoding fills the step."""
+        return -(-self.step_tokens // 4)
+
+    @property
+    def batch_tokens(self) -> int:
+        return max(self.step_tokens, self.requests * (1 + self.fixed_drafts) + self.min_prefill)
+
+
+def choose_limits(
+    settings: Settings, target: Decoder, drafter: Drafter | None, fixed_drafts: bool
+) -> Limits:
+    """Call it once all weights are loaded: the KV cache takes what they leave."""
+    kind, width = target.device.type, drafter.width if drafter else 0
+
+    def with_pages(pages: int) -> Limits:
+        return Limits(
+            requests=settings.max_requests or _AUTO_REQUESTS[kind],
+            pages=pages,
+            context=target.spec.context,
+            step_tokens=settings.step_tokens or _AUTO_STEP_TOKENS[kind],
+            width=width,
+            fixed_drafts=width if fixed_drafts else 0,
+        )
+
+    specs = [target.spec] + ([drafter.kv_spec] if drafter and drafter.kv_spec else [])
+    page_bytes = sum(math.prod(spec.cache_shape(1)) for spec in specs) * target.dtype.itemsize
+    if kind == "cuda":
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info(target.device)[0]
+        spare = int(0.96 * free) - _working_bytes(with_pages(free // page_bytes), target)
+        auto_bytes = spare
+    else:
+        spare = psutil.virtual_memory().available
+        one_context = -(-target.spec.context // PAGE_SIZE) * page_bytes
+        auto_bytes = min(spare // 2, max(_CPU_CACHE_BYTES, one_context))
+
+    if settings.kv_cache_tokens is None:
+        useful = with_pages(0).requests * -(-target.spec.context // PAGE_SIZE)
+        pages = min(auto_bytes // page_bytes, 2 * useful)
+    else:
+        pages = -(-settings.kv_cache_tokens // PAGE_SIZE)
+    if pages < 1:
+        raise BatchspecError(
+            f"{target.spec.name} leaves no memory on {target.device} for a KV cache; "
+            "lower engine.max_requests, or use a smaller model or a larger card"
+        )
+    if pages * page_bytes > spare:
+        raise BatchspecError(
+            f"engine.kv_cache_tokens={settings.kv_cache_tokens} needs "
+            f"{pages * page_bytes / _GIB:.1f} GiB, but {target.device} has "
+            f"{max(spare, 0) / _GIB:.1f} GiB to spare"
+        )
+    return with_pages(pages)
+
+
+def _working_bytes(limits: Limits, target: Decoder) -> int:
+    """An upper estimate of GPU memory that is neither weights nor KV."""
+    spec, size = target.spec, target.dtype.itemsize
+    attention = (2 * spec.heads + 2 * spec.kv_heads) * spec.head_dim
+    activations = limits.batch_tokens * (3 * spec.intermediate + 5 * spec.hidden + attention) * size
+    logits = max(min(limits.batch_tokens, MAX_ROWS), 2 * limits.requests) * spec.vocab * size
+    rows = limits.requests * limits.length * 5
+    # Twice, for the allocator's fragments; and room for graphs, kernels and cuBLAS.
+    return 2 * (activations + logits) + rows + _GIB

@@ -1,0 +1,118 @@
+"""The one loop: plan a step, launch it, then read the results of the step before."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+import torch
+
+from batchspec.drafters.protocol import Drafter
+from batchspec.engine.budget import AutoBudget, Drafting, FixedBudget, StepShape
+from batchspec.engine.limits import Settings, choose_limits
+from batchspec.engine.request import Request
+from batchspec.engine.runner import Launched, Runner
+from batchspec.engine.scheduler import Plan, Scheduler
+from batchspec.errors import BatchspecError
+from batchspec.models.decoder import Decoder
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    advanced: list[Request]  # requests that got tokens or failed, finished or not
+    tokens: int  # emitted, before any cut
+
+
+@dataclass(frozen=True)
+class _InFlight:
+    plan: Plan
+    shape: StepShape
+    drafting: Drafting
+    launched: Launched
+
+
+class Loop:
+    """A target, at most one drafter, and the KV pool and graphs that were built for the two."""
+
+    def __init__(
+        self, target: Decoder, drafter: Drafter | None, fixed_drafts: bool, settings: Settings
+    ) -> None:
+        if drafter and drafter.branches and any(0 < w <= drafter.width for w in target.spec.windows):
+            raise BatchspecError("a draft tree must be smaller than the model's sliding window")
+        self._device = target.device
+        on_gpu = self._device.type == "cuda"
+        self.limits = choose_limits(settings, target, drafter, fixed_drafts)
+        self.scheduler = Scheduler(self.limits)
+        self.graphs = on_gpu if settings.graphs is None else settings.graphs
+        self._lag = int(on_gpu if settings.overlap is None else settings.overlap)
+        self._in_flight: deque[_InFlight] = deque()
+        self._speculating = drafter is not None
+        self._budget: FixedBudget | AutoBudget = FixedBudget(0, 0)
+        with self._on_device():
+            self._runner = Runner(target, drafter, self.limits, self.graphs)
+            if drafter and fixed_drafts:
+                self._budget = FixedBudget(drafter.width, drafter.depths[-1])
+            elif drafter:
+                costs, capacity = self._runner.measure_costs(), self._runner.capacity
+                self._budget = AutoBudget(drafter.width, drafter.depths, costs, capacity)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
+
+    @property
+    def wanted(self) -> int:
+        """How many more requests the next step could admit."""
+        return self.limits.requests - self.scheduler.running - len(self.scheduler.waiting)
+
+    def add(self, request: Request) -> None:
+        """A request that can never run is failed at once, and appears in no record."""
+        self.scheduler.add(request)
+
+    def step(self) -> StepRecord:
+        plan = self.scheduler.plan(self.limits.width if self._speculating else 0)
+        if plan.tokens:
+            shape = StepShape(len(plan.decoding), plan.sampling, plan.tokens)
+            drafting = self._budget.choose(shape) if self._speculating else Drafting()
+            with self._on_device():
+                launched = self._runner.launch(plan, drafting, self._speculating)
+            self._in_flight.append(_InFlight(plan, shape, drafting, launched))
+        if len(self._in_flight) > (self._lag if plan.tokens else 0):
+            return self._collect(self._in_flight.popleft())
+        return StepRecord([], 0)
+
+    def finish(self, request: Request, at_token: int) -> None:
+        """Stop a request after `at_token` output tokens, even one that has already ended later."""
+        if request.finish_reason is None:
+            self.scheduler.remove(request)
+        request.stop(at_token)
+
+    def abort(self) -> None:
+        """Drop every request."""
+        self._in_flight.clear()
+        self.scheduler.clear()
+
+    def set_speculating(self, speculating: bool) -> None:
+        """Pause or resume the drafter that the loop was built with, while no request runs."""
+        assert not self.busy and (self.limits.width or not speculating)
+        if speculating and not self._speculating:
+            self.scheduler.pages.forget_prefixes()  # pages written meanwhile lack the drafter's KV
+        self._speculating = speculating
+
+    def _collect(self, step: _InFlight) -> StepRecord:
+        report, measured = step.launched.wait()
+        if self._speculating:
+            self._budget.learn(step.shape, step.drafting, measured)
+        advanced, emitted = [], 0
+        for seat, line in zip(step.plan.seats, report, strict=False):
+            count, drafted = line[0], line[1]
+            if count and self.scheduler.record(seat, line[2 : 2 + count], drafted):
+                advanced.append(seat.request)
+                emitted += count
+        return StepRecord(advanced, emitted)
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        current = torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+        with current, torch.inference_mode(), torch.autocast(self._device.type, enabled=False):
+            yield

@@ -1,0 +1,70 @@
+"""One sample of one prompt, and what it has generated."""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass, field
+
+from batchspec.completion import FinishReason
+
+
+def noise_key(seed: int, row_index: int, sample_index: int) -> int:
+    """A signed 64-bit key. It is a hash because sums of the three would collide across rows."""
+    digest = hashlib.blake2b(b"%d,%d,%d" % (seed, row_index, sample_index), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    """Counts over the tokens kept, so that completion tokens = steps + accepted."""
+
+    steps: int
+    drafted: int
+    histogram: tuple[int, ...]  # slot j: steps with drafts that kept j of them
+
+
+@dataclass(eq=False)
+class Request:
+    """Once added, only the engine writes to it."""
+
+    prompt: list[int]
+    max_tokens: int
+    key: int
+    settings: tuple[float, float, float, float]  # temperature, top-k, top-p, min-p
+    stop_ids: frozenset[int] = frozenset()
+    output: list[int] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+    _emitted: list[int] = field(default_factory=list)  # per step: tokens
+    _drafted: list[int] = field(default_factory=list)  # per step: drafts verified
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.output)
+
+    def extend(self, tokens: list[int], drafted: int) -> None:
+        """Record a step's tokens, up to the first that is an EOS."""
+        before = len(self.output)
+        self.output += tokens
+        self._emitted.append(len(tokens))
+        self._drafted.append(drafted)
+        if not self.stop_ids.isdisjoint(tokens):
+            self.stop(before + 1 + min(map(tokens.index, self.stop_ids.intersection(tokens))))
+
+    def stop(self, at_token: int) -> None:
+        """End with the first `at_token` output tokens, whatever ended the request after them."""
+        del self.output[at_token:]
+        self.finish_reason, self.error = "stop", None
+
+    def fail(self, error: str) -> None:
+        self.finish_reason, self.error = "error", error
+
+    def acceptance(self) -> Acceptance:
+        """A step's last kept token is the target's own, even if a cut left a draft there."""
+        left, steps, drafts = len(self.output), 0, 0
+        kept: Counter[int] = Counter()
+        for emitted, drafted in zip(self._emitted, self._drafted, strict=True):
+            if left <= 0:
+                break
+            if drafted:
+                kept[min(emitted, left) - 1] += 1
+            left, steps, drafts = left - emitted, steps + 1, drafts + drafted
+        return Acceptance(steps, drafts, tuple(kept[j] for j in range(max(kept, default=-1) + 1)))

@@ -1,0 +1,70 @@
+"""The owner of the requests' device rows: admission, page tables, and accepted tokens."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, DTypeLike
+from torch import Tensor
+
+from batchspec.batch import Accepted, RequestRows
+from batchspec.engine.limits import Limits
+from batchspec.engine.pages import pages_for
+from batchspec.engine.scheduler import Plan, Seat
+from batchspec_kernels.attention import Segments
+
+
+def upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
+    """Queue a copy. PyTorch keeps the pinned buffer from reuse until the copy has ended."""
+    host = torch.from_numpy(np.asarray(values, dtype))
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+
+
+class RowStore:
+    def __init__(self, limits: Limits, device: torch.device) -> None:
+        self.spare_row = limits.requests  # stands in for padding, and is never admitted to
+        rows = limits.requests + 1
+        columns = limits.length + limits.width + 1  # `commit` writes a full width past any length
+        self._device = device
+        self._scalars = torch.zeros(5, rows, dtype=torch.int64, device=device)
+        lengths, cached, ends, keys, serials = self._scalars
+        self.rows = RequestRows(
+            tokens=torch.zeros(rows, columns, dtype=torch.int32, device=device),
+            page_table=torch.zeros(rows, pages_for(columns), dtype=torch.int32, device=device),
+            lengths=lengths,
+            cached=cached,
+            limits=ends,
+            keys=keys,
+            serials=serials,
+            settings=torch.zeros(rows, 4, dtype=torch.float32, device=device),
+        )
+
+    def apply(self, plan: Plan) -> None:
+        if plan.admitted:
+            self._admit(plan.admitted)
+        if plan.page_updates:
+            row, index, page = upload(plan.page_updates, np.int64, self._device).T
+            self.rows.page_table[row, index] = page.int()
+
+    def commit(self, segments: Segments, accepted: Accepted) -> None:
+        """Advance over the accepted tokens. Rejected drafts' slots are simply written again."""
+        state, rows = self.rows, segments.rows
+        lengths = state.lengths[rows]
+        columns = lengths[:, None] + torch.arange(accepted.tokens.shape[1], device=self._device)
+        state.tokens[rows[:, None], columns] = accepted.tokens.clamp(min=0).int()
+        state.lengths[rows] = lengths + accepted.counts
+        state.cached[rows] = segments.cached + segments.uncached + (accepted.counts - 1).clamp(min=0)
+
+    def _admit(self, admitted: Sequence[tuple[Seat, int]]) -> None:
+        seats = [seat for seat, _ in admitted]
+        rows = upload([seat.row for seat in seats], np.int64, self._device)
+        scalars = [(s.known, cached, s.limit, s.request.key, s.serial) for s, cached in admitted]
+        self._scalars[:, rows] = upload(scalars, np.int64, self._device).T
+        settings = [seat.request.settings for seat in seats]
+        self.rows.settings[rows] = upload(settings, np.float32, self._device)
+        stride = self.rows.tokens.stride(0)
+        places = np.concatenate([seat.row * stride + np.arange(seat.known) for seat in seats])
+        tokens = list(chain.from_iterable(s.request.prompt + s.request.output for s in seats))
+        places_on_device = upload(places, np.int64, self._device)
+        self.rows.tokens.view(-1)[places_on_device] = upload(tokens, np.int32, self._device)

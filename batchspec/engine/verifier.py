@@ -1,0 +1,48 @@
+"""Sample, then match: draw the target's token after every node, and keep the drafts that agree."""
+
+import torch
+from torch import Tensor
+
+from batchspec.batch import Accepted, Batch, RequestRows
+from batchspec.engine.layout import owners
+from batchspec.models.decoder import Decoder
+from batchspec.models.products import MAX_ROWS
+
+
+class Verifier:
+    def __init__(self, target: Decoder, state: RequestRows, requests: int, width: int) -> None:
+        self._target, self._state = target, state
+        # Per request: tokens emitted, drafts verified, then the tokens. The host reads this.
+        self.report = torch.zeros(requests, width + 3, dtype=torch.int64, device=target.device)
+        paths = torch.zeros_like(self.report[:, 2:], memory_format=torch.contiguous_format)
+        counts = torch.zeros(requests, dtype=torch.int64, device=target.device)
+        self.accepted = Accepted(self.report[:, 2:], counts, paths, counts.bool())
+
+    def run(self, batch: Batch, states: Tensor, decoding: Tensor, size: int) -> None:
+        """Fill `accepted` and `report`. `size` is at least the number of nodes, roots included."""
+        state, segments, kernels = self._state, batch.segments, self._target.kernels
+        drafts = segments.counts - segments.uncached
+        caught_up = segments.cached + segments.uncached == state.lengths[segments.rows]
+        nodes = (1 + drafts) * (caught_up & (segments.uncached > 0))
+        roots = segments.starts + segments.uncached - 1
+
+        request, offset, used = owners(nodes, size)
+        places = (roots[request] + offset) * used
+        rows, positions = segments.rows[request], batch.positions[places] + 1
+        samples = []
+        for start in range(0, size, MAX_ROWS):  # bounds the memory that logits take
+            part = slice(start, start + MAX_ROWS)
+            logits = self._target.logits(states[places[part]])
+            samples.append(
+                kernels.sample(logits, rows[part], positions[part], state.keys, state.settings)
+            )
+            del logits
+
+        tokens, counts, paths = kernels.verify(
+            *(torch.cat(samples), nodes.cumsum(0) - nodes, nodes, roots),
+            *(batch.tokens, segments.ancestors, self.accepted.paths.shape[1] - 1),
+        )
+        torch.cat([counts[:, None], drafts[:, None], tokens], dim=1, out=self.report)
+        self.accepted.counts.copy_(counts)
+        self.accepted.paths.copy_(paths)
+        self.accepted.first.copy_((counts > 0) & (decoding == 0))

@@ -1,0 +1,9 @@
+"""The errors that a user can fix. Each message names the cause."""
+
+
+class BatchspecError(ValueError):
+    """A setting, model or input that batchspec refuses."""
+
+
+class RowError(Exception):
+    """One row cannot be generated. It becomes an error row, and the job goes on."""

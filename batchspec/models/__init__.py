@@ -1,0 +1,1 @@
+"""Decoders: their files, their supported settings, their weights and their forward pass."""

@@ -1,0 +1,97 @@
+"""A loaded model with its drafter and loop: the owner of all device memory."""
+
+import gc
+import logging
+
+import torch
+
+from batchspec.checkpoint import Checkpoint
+from batchspec.data.detokenize import Detokenizer
+from batchspec.drafters.load import prepare_drafter
+from batchspec.drafters.protocol import Drafter
+from batchspec.engine.limits import Settings
+from batchspec.engine.loop import Loop
+from batchspec.errors import BatchspecError
+from batchspec.models.load import choose_device, choose_dtype, load_decoder
+from batchspec.models.spec import read_spec
+from batchspec.models.weights import read_tensors
+from batchspec.options import DrafterOptions, EngineOptions
+from batchspec_kernels.paging import PAGE_SIZE
+
+log = logging.getLogger(__name__)
+
+# Settings of a generation config that would change the text, with their neutral values.
+_NOT_APPLIED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "typical_p": 1, "num_beams": 1}
+
+
+class Runtime:
+    def __init__(
+        self, checkpoint: Checkpoint, dtype: str, engine: EngineOptions, drafter: DrafterOptions
+    ) -> None:
+        spec, device = read_spec(checkpoint), choose_device(engine.device)
+        self.tokenizer = checkpoint.tokenizer()
+        self.detokenizer = Detokenizer(self.tokenizer)
+        self.generation_config = checkpoint.read_json("generation_config.json")
+        for name, neutral in _NOT_APPLIED.items():
+            if (value := self.generation_config.get(name)) not in (None, neutral):
+                log.warning("the model suggests %s=%s, which is not applied", name, value)
+        declared = [self.generation_config, checkpoint.read_json("config.json")]
+        ids = [self.tokenizer.eos_token_id, *(config.get("eos_token_id") for config in declared)]
+        lists = [id_ if isinstance(id_, list) else [id_] for id_ in ids if id_ is not None]
+        self.eos_ids: frozenset[int] = frozenset().union(*lists)
+
+        build_drafter = prepare_drafter(drafter, spec, self.tokenizer)
+        tensors = read_tensors(checkpoint.weight_files())
+        self.target = load_decoder(spec, tensors, choose_dtype(dtype, spec, device), device, True)
+        self.device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+        self._settings = Settings(
+            max_requests=None if engine.max_requests == "auto" else engine.max_requests,
+            kv_cache_tokens=None if engine.kv_cache_tokens == "auto" else engine.kv_cache_tokens,
+        )
+        self._kind, self._fixed = drafter.kind, drafter.tokens != "auto"
+        self._drafter: Drafter | None = build_drafter(self.target)
+        self._enabled = self._drafter is not None
+        self._loop: Loop | None = self._build_loop()
+
+    @property
+    def loop(self) -> Loop:
+        if self._loop is None:  # a swap failed half-way
+            self._loop = self._build_loop()
+        return self._loop
+
+    @property
+    def speculation(self) -> str:
+        return self._kind if self._enabled else "none"
+
+    def set_speculating(self, enabled: bool) -> None:
+        if enabled and self._drafter is None:
+            raise BatchspecError("there is no drafter to enable again; name one")
+        self.loop.set_speculating(enabled)
+        self._enabled = enabled
+
+    def swap_drafter(self, options: DrafterOptions) -> None:
+        """Rebuilds the KV pool, which is sized for both models. A refused drafter changes nothing."""
+        build_drafter = prepare_drafter(options, self.target.spec, self.tokenizer)
+        self._loop = None
+        gc.collect()
+        self._drafter = build_drafter(self.target)
+        self._kind, self._fixed = options.kind, options.tokens != "auto"
+        self._enabled = self._drafter is not None
+        self._loop = self._build_loop()
+
+    def _build_loop(self) -> Loop:
+        loop = Loop(self.target, self._drafter, self._fixed, self._settings)
+        loop.set_speculating(self._enabled)
+        log.info(
+            "%s on %s in %s: %s; drafter=%s, up to %d requests, KV cache of %d tokens",
+            self.target.spec.name,
+            self.device_name,
+            str(self.target.dtype).removeprefix("torch."),
+            "Triton kernels, CUDA graphs, batch-invariant"
+            if loop.graphs
+            else "PyTorch kernels, so batch size and drafts can change the text through rounding",
+            self._kind,
+            loop.limits.requests,
+            loop.limits.pages * PAGE_SIZE,
+        )
+        return loop

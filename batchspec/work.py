@@ -1,0 +1,27 @@
+"""What passes between a source of prompts and the engine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from batchspec.completion import Completion
+from batchspec.errors import RowError
+
+Tag = TypeVar("Tag")
+
+
+@dataclass(frozen=True, slots=True)
+class Work(Generic[Tag]):
+    row_index: int
+    samples: Sequence[int]  # the sample indices still to generate
+    prompt: list[int] | RowError
+    tag: Tag  # returned with each completion, so that results are never joined by position
+
+
+@dataclass(frozen=True)
+class Progress(Generic[Tag]):
+    """The outcome of one step."""
+
+    completions: list[tuple[Tag, Completion]]
+    tokens: int  # generated in this step, for finished and running requests alike
+    idle: bool  # the engine has nothing left to run

@@ -1,0 +1,50 @@
+"""Triton kernels, each beside a plain PyTorch twin of the same signature.
+
+The twins are the CPU path and the kernels' test oracle. This package is internal to batchspec.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from batchspec_kernels import activation, attention, compact, ngrams, norm, rope, sampling, verify
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """One implementation of every operation that has two."""
+
+    add_rms_norm: Callable[..., Tensor]
+    silu_mul: Callable[..., Tensor]
+    rope_and_store: Callable[..., None]
+    paged_attention: Callable[..., Tensor]
+    sample: Callable[..., Tensor]
+    verify: Callable[..., tuple[Tensor, Tensor, Tensor]]
+    compact_paths: Callable[..., None]
+    record_ngrams: Callable[..., None]
+    continue_ngrams: Callable[..., tuple[Tensor, Tensor]]
+
+
+TRITON = Kernels(
+    add_rms_norm=norm.add_rms_norm,
+    silu_mul=activation.silu_mul,
+    rope_and_store=rope.rope_and_store,
+    paged_attention=attention.paged_attention,
+    sample=sampling.sample,
+    verify=verify.verify,
+    compact_paths=compact.compact_paths,
+    record_ngrams=ngrams.record_ngrams,
+    continue_ngrams=ngrams.continue_ngrams,
+)
+TWINS = Kernels(
+    add_rms_norm=norm.add_rms_norm_twin,
+    silu_mul=activation.silu_mul_twin,
+    rope_and_store=rope.rope_and_store_twin,
+    paged_attention=attention.paged_attention_twin,
+    sample=sampling.sample_twin,
+    verify=verify.verify_twin,
+    compact_paths=compact.compact_paths_twin,
+    record_ngrams=ngrams.record_ngrams_twin,
+    continue_ngrams=ngrams.continue_ngrams_twin,
+)

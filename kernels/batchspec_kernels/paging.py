@@ -1,0 +1,14 @@
+"""The paged KV layout that the kernels share.
+
+One layer's cache is [2, pages, kv_heads, PAGE_SIZE, head_dim]: keys, then values. A request's
+i-th cached token lives in slot `page_table[row, i // PAGE_SIZE] * PAGE_SIZE + i % PAGE_SIZE`.
+"""
+
+from torch import Tensor
+
+PAGE_SIZE = 16
+
+
+def slots_of(page_table: Tensor, rows: Tensor, indices: Tensor) -> Tensor:
+    """The slots of the `indices`-th tokens of `rows`. The two broadcast."""
+    return page_table[rows, indices // PAGE_SIZE].long() * PAGE_SIZE + indices % PAGE_SIZE

@@ -1,0 +1,118 @@
+"""Rotary embedding, optional per-head RMSNorm, and the write into the paged KV cache."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from batchspec_kernels.paging import PAGE_SIZE
+
+
+@triton.jit
+def _rotate(heads_ptr, inside, lane, cos, sin, norm_ptr, eps, HALF: tl.constexpr):
+    first = tl.load(heads_ptr, mask=inside, other=0.0).to(tl.float32)
+    second = tl.load(heads_ptr + HALF, mask=inside, other=0.0).to(tl.float32)
+    if norm_ptr is not None:
+        squares = tl.sum(first * first + second * second, axis=1)
+        scale = tl.rsqrt(squares / (2 * HALF) + eps)[:, None]
+        first *= scale * tl.load(norm_ptr + lane, lane < HALF, 0.0).to(tl.float32)
+        second *= scale * tl.load(norm_ptr + HALF + lane, lane < HALF, 0.0).to(tl.float32)
+    dtype = heads_ptr.dtype.element_ty
+    return (first * cos - second * sin).to(dtype), (second * cos + first * sin).to(dtype)
+
+
+@triton.jit
+def _rope_and_store(
+    qkv_ptr,
+    positions_ptr,
+    slots_ptr,
+    cos_sin_ptr,
+    keys_ptr,
+    values_ptr,
+    q_norm_ptr,
+    k_norm_ptr,
+    eps,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    HEADS_BLOCK: tl.constexpr,
+    KV_BLOCK: tl.constexpr,
+    HALF_BLOCK: tl.constexpr,
+    PAGE: tl.constexpr,
+):
+    token = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots_ptr + token)
+    if slot >= 0:
+        lane = tl.arange(0, HALF_BLOCK)[None, :]
+        angles_ptr = cos_sin_ptr + tl.load(positions_ptr + token) * 2 * HALF + lane
+        cos = tl.load(angles_ptr, lane < HALF, 0.0)
+        sin = tl.load(angles_ptr + HALF, lane < HALF, 0.0)
+        token_ptr = qkv_ptr + token * (HEADS + 2 * KV_HEADS) * 2 * HALF + lane
+
+        head = tl.arange(0, HEADS_BLOCK)[:, None]
+        q_inside = (head < HEADS) & (lane < HALF)
+        q_ptr = token_ptr + head * 2 * HALF
+        q_first, q_second = _rotate(q_ptr, q_inside, lane, cos, sin, q_norm_ptr, eps, HALF)
+        tl.debug_barrier()  # small heads are held by several threads: all read before one writes
+        tl.store(q_ptr, q_first, mask=q_inside)
+        tl.store(q_ptr + HALF, q_second, mask=q_inside)
+
+        kv_head = tl.arange(0, KV_BLOCK)[:, None]
+        inside = (kv_head < KV_HEADS) & (lane < HALF)
+        k_ptr = token_ptr + (HEADS + kv_head) * 2 * HALF
+        v_ptr = k_ptr + KV_HEADS * 2 * HALF
+        first, second = _rotate(k_ptr, inside, lane, cos, sin, k_norm_ptr, eps, HALF)
+        target = ((slot // PAGE * KV_HEADS + kv_head) * PAGE + slot % PAGE) * 2 * HALF + lane
+        tl.store(keys_ptr + target, first, mask=inside)
+        tl.store(keys_ptr + target + HALF, second, mask=inside)
+        tl.store(values_ptr + target, tl.load(v_ptr, inside), mask=inside)
+        tl.store(values_ptr + target + HALF, tl.load(v_ptr + HALF, inside), mask=inside)
+
+
+def rope_and_store(
+    qkv: Tensor,  # [tokens, heads + 2 * kv_heads, head_dim]
+    positions: Tensor,  # [tokens]
+    slots: Tensor,  # [tokens]; -1 marks padding, which is left alone
+    cos_sin: Tensor,  # [context, head_dim] in fp32: cosines, then sines
+    cache: Tensor,  # one layer
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    eps: float,
+) -> None:
+    """Rotate the queries in place, and write the rotated keys and the values to their slots."""
+    tokens, all_heads, head_dim = qkv.shape
+    kv_heads = cache.shape[2]
+    sizes = (all_heads - 2 * kv_heads, kv_heads, head_dim // 2)
+    blocks = map(triton.next_power_of_2, sizes)
+    _rope_and_store[(tokens,)](
+        qkv, positions, slots, cos_sin, *cache, q_norm, k_norm, eps, *sizes, *blocks, PAGE_SIZE
+    )
+
+
+def rope_and_store_twin(
+    qkv: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    cos_sin: Tensor,
+    cache: Tensor,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    eps: float,
+) -> None:
+    live = (slots >= 0).nonzero()[:, 0]
+    kv_heads = cache.shape[2]
+    heads = qkv.shape[1] - 2 * kv_heads
+    q, k, v = qkv[live].split([heads, kv_heads, kv_heads], dim=1)
+    cos, sin = cos_sin[positions[live], None].chunk(2, dim=-1)
+
+    def rotate(x: Tensor, norm: Tensor | None) -> Tensor:
+        x = x.float()
+        if norm is not None:
+            x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * norm.float()
+        first, second = x.chunk(2, dim=-1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(v.dtype)
+
+    qkv[live, :heads] = rotate(q, q_norm)
+    page, offset = slots[live] // PAGE_SIZE, slots[live] % PAGE_SIZE
+    cache[0, page, :, offset] = rotate(k, k_norm)
+    cache[1, page, :, offset] = v

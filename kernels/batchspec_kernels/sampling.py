@@ -1,0 +1,178 @@
+"""Gumbel-max sampling with temperature, min-p, top-k and top-p, without a sort.
+
+The filters apply in that order, as in vLLM, and each keeps ties. All three are thresholds on the
+logit. Min-p and top-k give theirs directly. Top-p's is never found: the winner is tested against
+the mass above it, and a loser is redrawn from the larger logits with the same noise.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from batchspec_kernels.noise import gumbel, gumbel_twin
+
+NO_TOKEN = -1  # sampled from logits that overflowed
+
+
+@triton.jit
+def _load(logits_ptr, token, VOCAB: tl.constexpr):
+    x = tl.load(logits_ptr + token, token < VOCAB, float("-inf")).to(tl.float32)
+    return tl.where(x == x, x, float("inf"))
+
+
+@triton.jit
+def _pivot(low, high):
+    middle = 0.5 * low + 0.5 * high
+    return tl.where((middle >= low) & (middle < high), middle, low)
+
+
+@triton.jit
+def _narrow(low, high, k, count, above, below):
+    """Shrink [low, high], which holds the k-th largest value, onto values next to the pivot."""
+    count, above, below = tl.sum(count), tl.min(above), tl.max(below)
+    high = tl.where(count < k, below, tl.where(count == k, above, high))
+    return tl.where(count >= k, above, low), high
+
+
+@triton.jit
+def _kth_largest(logits_ptr, lane_peaks, k, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    # The k-th largest of the lanes' maxima is a lower bound that costs no memory traffic. It is
+    # exact unless two of the top k share a lane, so one pass over the logits usually settles it.
+    low = tl.full((), float("-inf"), tl.float32)
+    high = tl.max(lane_peaks)
+    while low < high:
+        over = lane_peaks > _pivot(low, high)
+        above = tl.where(over, lane_peaks, float("inf"))
+        below = tl.where(over, float("-inf"), lane_peaks)
+        low, high = _narrow(low, high, k, over.to(tl.int32), above, below)
+    high = tl.max(lane_peaks)
+    pivot = low
+    while low < high:
+        count = tl.zeros((BLOCK,), tl.int32)
+        above = tl.full((BLOCK,), float("inf"), tl.float32)
+        below = tl.full((BLOCK,), float("-inf"), tl.float32)
+        for start in range(0, VOCAB, BLOCK):
+            x = _load(logits_ptr, start + tl.arange(0, BLOCK), VOCAB)
+            count += (x > pivot).to(tl.int32)
+            above = tl.where(x > pivot, tl.minimum(above, x), above)
+            below = tl.where(x > pivot, below, tl.maximum(below, x))
+        low, high = _narrow(low, high, k, count, above, below)
+        pivot = _pivot(low, high)
+    return low
+
+
+@triton.jit
+def _draw(logits_ptr, floor, temperature, key, position, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """The first token with the best noisy score among logits >= floor; -1 if it is not finite."""
+    best = tl.full((BLOCK,), float("-inf"), tl.float32)
+    winner = tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, VOCAB, BLOCK):
+        token = start + tl.arange(0, BLOCK)
+        x = _load(logits_ptr, token, VOCAB)
+        score = tl.where(x >= floor, x, float("-inf"))
+        if temperature > 0:
+            score += temperature * gumbel(key, position, token)
+        winner = tl.where(score > best, token, winner)
+        best = tl.maximum(best, score)
+    top = tl.max(best)
+    return tl.where(tl.abs(top) < float("inf"), tl.min(tl.where(best == top, winner, VOCAB)), -1)
+
+
+@triton.jit
+def _sample(
+    logits_ptr,
+    rows_ptr,
+    positions_ptr,
+    keys_ptr,
+    settings_ptr,
+    out_ptr,
+    STRIDE: tl.constexpr,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    node = tl.program_id(0).to(tl.int64)
+    logits_ptr += node * STRIDE
+    row, position = tl.load(rows_ptr + node), tl.load(positions_ptr + node)
+    key = tl.load(keys_ptr + row)
+    temperature = tl.load(settings_ptr + row * 4)
+    top_k = tl.load(settings_ptr + row * 4 + 1)
+    top_p = tl.load(settings_ptr + row * 4 + 2)
+    min_p = tl.load(settings_ptr + row * 4 + 3)
+
+    peak = tl.full((), float("inf"), tl.float32)
+    floor = tl.full((), float("-inf"), tl.float32)
+    if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
+        lane_peaks = tl.full((BLOCK,), float("-inf"), tl.float32)
+        for start in range(0, VOCAB, BLOCK):
+            x = _load(logits_ptr, start + tl.arange(0, BLOCK), VOCAB)
+            lane_peaks = tl.maximum(lane_peaks, x)
+        peak = tl.max(lane_peaks)
+        if min_p > 0:
+            floor = peak + temperature * tl.log(min_p)
+        if (top_k > 0) & (top_k < VOCAB) & (peak < float("inf")):
+            floor = tl.maximum(floor, _kth_largest(logits_ptr, lane_peaks, top_k, VOCAB, BLOCK))
+
+    winner = _draw(logits_ptr, floor, temperature, key, position, VOCAB, BLOCK)
+    unsettled = (temperature > 0) & (top_p < 1) & (winner >= 0)
+    while unsettled:
+        level = _load(logits_ptr, winner, VOCAB)
+        mass = tl.zeros((BLOCK,), tl.float32)
+        mass_above = tl.zeros((BLOCK,), tl.float32)
+        next_level = tl.full((BLOCK,), float("inf"), tl.float32)
+        coldness = 1.0 / temperature
+        for start in range(0, VOCAB, BLOCK):
+            x = _load(logits_ptr, start + tl.arange(0, BLOCK), VOCAB)
+            weight = tl.where(x >= floor, tl.exp((x - peak) * coldness), 0.0)
+            mass += weight
+            mass_above += tl.where(x > level, weight, 0.0)
+            next_level = tl.where(x > level, tl.minimum(next_level, x), next_level)
+        unsettled = (level < peak) & (tl.sum(mass_above) >= top_p * tl.sum(mass))
+        if unsettled:
+            winner = _draw(logits_ptr, tl.min(next_level), temperature, key, position, VOCAB, BLOCK)
+    tl.store(out_ptr + node, winner)
+
+
+def sample(
+    logits: Tensor,  # [nodes, vocab]; nodes may be strided
+    rows: Tensor,  # [nodes] index into `keys` and `settings`
+    positions: Tensor,  # [nodes] position of the token being drawn
+    keys: Tensor,  # [rows] int64 noise key
+    settings: Tensor,  # [rows, 4] fp32: temperature (0 is greedy), top-k (0 is off), top-p, min-p
+) -> Tensor:
+    """One token per node, or NO_TOKEN where the logits hold NaN or +inf."""
+    nodes, vocab = logits.shape
+    out = torch.empty(nodes, dtype=torch.int64, device=logits.device)
+    block = min(4096, triton.next_power_of_2(vocab))
+    _sample[(nodes,)](
+        logits, rows, positions, keys, settings, out, logits.stride(0), vocab, block, num_warps=16
+    )
+    return out
+
+
+def sample_twin(
+    logits: Tensor, rows: Tensor, positions: Tensor, keys: Tensor, settings: Tensor
+) -> Tensor:
+    out = torch.full_like(rows, NO_TOKEN)
+    tokens = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
+    for node, (temperature, top_k, top_p, min_p) in enumerate(settings[rows].tolist()):
+        x = logits[node].float()
+        if not x.max().isfinite():
+            continue
+        if temperature > 0:
+            noise = gumbel_twin(keys[rows[node]], positions[node], tokens)
+            x = _truncate(x, temperature, int(top_k), top_p, min_p) + temperature * noise
+        out[node] = x.argmax()
+    return out
+
+
+def _truncate(x: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
+    if min_p > 0:
+        x = x.where(((x - x.max()) / temperature).exp() >= min_p, -torch.inf)
+    if 0 < top_k < len(x):
+        x = x.where(x >= x.topk(top_k).values[-1], -torch.inf)
+    if top_p < 1:
+        ordered = x[x > -torch.inf].sort(descending=True).values
+        shares = (ordered.double() / temperature).softmax(0)
+        x = x.where(x >= ordered[shares.cumsum(0) - shares < top_p][-1], -torch.inf)
+    return x

@@ -1,0 +1,96 @@
+"""The verify walk: from the root, move to the child that holds the sampled token."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+@triton.jit
+def _verify(
+    samples_ptr,
+    sample_starts_ptr,
+    node_counts_ptr,
+    roots_ptr,
+    tokens_ptr,
+    ancestors_ptr,
+    emitted_ptr,
+    counts_ptr,
+    paths_ptr,
+    WIDTH: tl.constexpr,
+):
+    request = tl.program_id(0)
+    nodes = tl.load(node_counts_ptr + request).to(tl.int32)
+    if nodes > 0:
+        samples_ptr += tl.load(sample_starts_ptr + request)
+        first_draft = tl.load(roots_ptr + request) + 1
+        emitted_ptr += request * (WIDTH + 1)
+        sampled = tl.load(samples_ptr)
+        path = tl.zeros((), tl.int64)  # the ancestor mask of the node reached
+        depth = tl.zeros((), tl.int32)
+        for draft in range(nodes - 1):  # parents precede children, so one pass finds the path
+            ancestors = tl.load(ancestors_ptr + first_draft + draft)
+            is_child = ancestors == path | (tl.full((), 1, tl.int64) << draft)
+            if is_child & (tl.load(tokens_ptr + first_draft + draft) == sampled):
+                tl.store(emitted_ptr + depth, sampled)
+                tl.store(paths_ptr + request * (WIDTH + 1) + depth, draft)
+                sampled = tl.load(samples_ptr + 1 + draft)
+                path = ancestors
+                depth += 1
+        tl.store(emitted_ptr + depth, sampled)
+        tl.store(counts_ptr + request, depth + 1)
+
+
+def verify(
+    samples: Tensor,  # [nodes] the target's token after each node: a request's root, then its drafts
+    sample_starts: Tensor,  # [requests] the root's index in `samples`
+    node_counts: Tensor,  # [requests] 1 + drafts, or 0 where the request samples nothing
+    roots: Tensor,  # [requests] the root's index in the flat batch; its drafts follow it
+    tokens: Tensor,  # [tokens] the flat batch
+    ancestors: Tensor,  # [tokens]
+    width: int,  # no request has more drafts
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the emitted tokens [requests, width + 1], their counts, and the accepted paths.
+
+    A path [requests, width + 1] lists the accepted drafts, one fewer than the tokens emitted.
+    """
+    emitted, counts, paths = _outputs(roots, width)
+    _verify[(len(roots),)](
+        *(samples, sample_starts, node_counts, roots, tokens, ancestors),
+        *(emitted, counts, paths, width),
+        num_warps=1,
+    )
+    return emitted, counts, paths
+
+
+def verify_twin(
+    samples: Tensor,
+    sample_starts: Tensor,
+    node_counts: Tensor,
+    roots: Tensor,
+    tokens: Tensor,
+    ancestors: Tensor,
+    width: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    emitted, counts, paths = _outputs(roots, width)
+    requests = torch.stack([sample_starts, node_counts, roots], dim=1).tolist()
+    for request, (start, nodes, root) in enumerate(requests):
+        if nodes == 0:
+            continue
+        sampled = samples[start : start + nodes].tolist()
+        drafts = slice(root + 1, root + nodes)
+        pairs = zip(tokens[drafts].tolist(), ancestors[drafts].tolist(), strict=True)
+        run, path = [sampled[0]], 0
+        for draft, (token, mask) in enumerate(pairs):
+            if mask == path | 1 << draft and token == run[-1]:
+                paths[request, len(run) - 1] = draft
+                run.append(sampled[1 + draft])
+                path = mask
+        emitted[request, : len(run)] = torch.tensor(run)
+        counts[request] = len(run)
+    return emitted, counts, paths
+
+
+def _outputs(roots: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
+    emitted, paths = roots.new_zeros(2, len(roots), width + 1)
+    return emitted, torch.zeros_like(roots), paths
