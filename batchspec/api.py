@@ -127,7 +127,9 @@ class Engine:
         self._check_idle()
         self._runtime.swap_drafter(DrafterOptions(kind="none"))
 
-    def _encoder(self, chat: bool | None, system: str | None, special: bool | None) -> PromptEncoder:
+    def _encoder(
+        self, chat: bool | None, system: str | None, special: bool | None
+    ) -> PromptEncoder:
         tokenizer = self._runtime.tokenizer
         return PromptEncoder(tokenizer, chat=chat, system=system, add_special_tokens=special)
 
@@ -155,7 +157,9 @@ class Engine:
 
     def _check_idle(self) -> None:
         if self._streaming:
-            raise BatchspecError("the engine is in the middle of a stream; finish or close it first")
+            raise BatchspecError(
+                "the engine is in the middle of a stream; finish or close it first"
+            )
 
 
 def _check_prompts(prompts: Iterable[Prompt]) -> Iterable[Prompt]:
@@ -164,7 +168,9 @@ def _check_prompts(prompts: Iterable[Prompt]) -> Iterable[Prompt]:
     return prompts
 
 
-def _numbered(prompts: Iterable[Prompt], rows: Iterable[int] | None) -> Iterator[tuple[int, Prompt]]:
+def _numbered(
+    prompts: Iterable[Prompt], rows: Iterable[int] | None
+) -> Iterator[tuple[int, Prompt]]:
     indices = count() if rows is None else iter(rows)
     for prompt in prompts:
         row = next(indices, None)

@@ -59,7 +59,9 @@ class Generation(Generic[Tag]):
                 record = self._loop.step()
                 if self._stops:
                     self._apply_stops(record.advanced)
-                finished = failed + [request for request in record.advanced if request.finish_reason]
+                finished = failed + [
+                    request for request in record.advanced if request.finish_reason
+                ]
                 yield Progress(self._complete(finished), record.tokens, idle=not self._loop.busy)
         except BaseException:
             self._loop.abort()

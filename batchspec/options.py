@@ -21,7 +21,9 @@ def check_choice(key: str, value: object, choices: tuple[str, ...]) -> None:
 def _check_count(key: str, value: object, most: int) -> None:
     whole = isinstance(value, Integral) and not isinstance(value, bool)
     if value != "auto" and not (whole and 1 <= int(value) <= most):  # type: ignore[call-overload]
-        raise BatchspecError(f"{key} must be auto or a whole number from 1 to {most}, not {value!r}")
+        raise BatchspecError(
+            f"{key} must be auto or a whole number from 1 to {most}, not {value!r}"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,7 +24,9 @@ class Detokenizer:
         if self._backend is not None:  # one call for all, several times faster than the wrapper
             return list(self._backend.decode_batch(outputs, skip_special_tokens=True))
         return [
-            str(self._tokenizer.decode(list(self._visible(ids)), clean_up_tokenization_spaces=False))
+            str(
+                self._tokenizer.decode(list(self._visible(ids)), clean_up_tokenization_spaces=False)
+            )
             for ids in outputs
         ]
 

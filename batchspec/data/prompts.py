@@ -82,7 +82,11 @@ class PromptEncoder:
         if not prompt:
             raise RowError("empty_prompt: the prompt is empty")
         if isinstance(prompt, str):
-            return self._apply_template([{"role": "user", "content": prompt}]) if self._chat else prompt
+            return (
+                self._apply_template([{"role": "user", "content": prompt}])
+                if self._chat
+                else prompt
+            )
         if all(isinstance(token, Integral) and not isinstance(token, bool) for token in prompt):
             if self._system is not None:
                 raise RowError("bad_prompt: prompt.system cannot be added to token ids")
@@ -94,7 +98,9 @@ class PromptEncoder:
     def _apply_template(self, messages: list[dict[str, Any]]) -> str:
         if self._system is not None:
             if messages[0]["role"] == "system":
-                raise RowError("bad_messages: the row has a system message, and prompt.system is set")
+                raise RowError(
+                    "bad_messages: the row has a system message, and prompt.system is set"
+                )
             messages = [{"role": "system", "content": self._system}, *messages]
         try:
             text = self._tokenizer.apply_chat_template(

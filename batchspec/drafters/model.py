@@ -29,7 +29,10 @@ class ModelDrafter:
 
     def propose(self, context: DraftContext, rows: Tensor, limits: Tensor, depth: int) -> Drafts:
         state, model = context.rows, self._model
-        tokens, kinds = rows.new_zeros(len(rows), self.width), rows.new_full((len(rows), self.width), -1)
+        tokens, kinds = (
+            rows.new_zeros(len(rows), self.width),
+            rows.new_full((len(rows), self.width), -1),
+        )
         newest = (state.lengths[rows] - 1).clamp(min=0)
         limits = limits.minimum(model.spec.context - newest)
         token = state.tokens[rows, newest].long()

@@ -32,7 +32,9 @@ class Stages:
         self._graphs[key].replay()
 
     def run_directly(self, stage: Callable[..., None], *shapes: int) -> None:
-        switches: AbstractContextManager[None] = without_split_k() if self._on_gpu else nullcontext()
+        switches: AbstractContextManager[None] = (
+            without_split_k() if self._on_gpu else nullcontext()
+        )
         with switches:
             stage(*shapes)
 

@@ -36,7 +36,9 @@ class Layout:
         per_request = torch.zeros(4, requests, dtype=torch.int64, device=device)
         starts, counts, cached, uncached = per_request
         ids, positions, slots, ancestors = torch.zeros(4, tokens, dtype=torch.int64, device=device)
-        segments = Segments(self.rows, starts, counts, cached, uncached, ancestors, state.page_table)
+        segments = Segments(
+            self.rows, starts, counts, cached, uncached, ancestors, state.page_table
+        )
         self._batch = Batch(ids, positions, slots, segments)
 
     def load(self, plan: Plan, budget: int) -> None:

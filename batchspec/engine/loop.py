@@ -37,7 +37,11 @@ class Loop:
     def __init__(
         self, target: Decoder, drafter: Drafter | None, fixed_drafts: bool, settings: Settings
     ) -> None:
-        if drafter and drafter.branches and any(0 < w <= drafter.width for w in target.spec.windows):
+        if (
+            drafter
+            and drafter.branches
+            and any(0 < w <= drafter.width for w in target.spec.windows)
+        ):
             raise BatchspecError("a draft tree must be smaller than the model's sliding window")
         self._device = target.device
         on_gpu = self._device.type == "cuda"

@@ -54,7 +54,9 @@ class RowStore:
         columns = lengths[:, None] + torch.arange(accepted.tokens.shape[1], device=self._device)
         state.tokens[rows[:, None], columns] = accepted.tokens.clamp(min=0).int()
         state.lengths[rows] = lengths + accepted.counts
-        state.cached[rows] = segments.cached + segments.uncached + (accepted.counts - 1).clamp(min=0)
+        state.cached[rows] = (
+            segments.cached + segments.uncached + (accepted.counts - 1).clamp(min=0)
+        )
 
     def _admit(self, admitted: Sequence[tuple[Seat, int]]) -> None:
         seats = [seat for seat, _ in admitted]

@@ -34,7 +34,9 @@ class Launched:
         """Per sampling request [tokens emitted, drafts verified, *tokens], and the timings."""
         start, drafted, end = self.moments
         target_seconds = end.since(drafted)
-        return self.report.tolist(), Measured(drafted.since(start), target_seconds, self.proposed.numpy())
+        return self.report.tolist(), Measured(
+            drafted.since(start), target_seconds, self.proposed.numpy()
+        )
 
 
 class Runner:
@@ -56,7 +58,9 @@ class Runner:
         priors = drafter.priors if drafter else torch.zeros(0)
         self._selector = DraftSelector(requests, limits.width, priors, device)
         self._layout = Layout(self._store.rows, self._store.spare_row, requests, self.capacity)
-        self._states = torch.zeros(self.capacity, target.spec.hidden, dtype=target.dtype, device=device)
+        self._states = torch.zeros(
+            self.capacity, target.spec.hidden, dtype=target.dtype, device=device
+        )
         self._verifier = Verifier(target, self._store.rows, requests, limits.width)
         self._stages = Stages(device, graphs)
         if device.type == "cuda":
@@ -85,7 +89,9 @@ class Runner:
     def measure_costs(self) -> StepCosts:
         """Time steps of padding alone. No request may be running."""
         padded = self._device.type == "cuda"
-        sizes = self._padded_sizes() if padded else [s for s in _CPU_TIMED_SIZES if s <= self.capacity]
+        sizes = (
+            self._padded_sizes() if padded else [s for s in _CPU_TIMED_SIZES if s <= self.capacity]
+        )
         self._layout.load(Plan(), 0)
         forward, sample = [], []
         for size in sizes:

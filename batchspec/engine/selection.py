@@ -61,7 +61,9 @@ class DraftSelector:
 
         order = scores.flatten().argsort(descending=True, stable=True)
         affordable = torch.arange(len(order), device=order.device) < budget
-        picked = torch.empty_like(affordable).scatter_(0, order, affordable).view_as(exists) & exists
+        picked = (
+            torch.empty_like(affordable).scatter_(0, order, affordable).view_as(exists) & exists
+        )
         columns = (picked.cumsum(1) - 1).masked_fill(~picked, width)
         bits = picked.long() << columns
         chosen.counts.copy_(picked.sum(1))

@@ -13,7 +13,9 @@ from batchspec_kernels.attention import plan_tiles
 
 
 class Decoder:
-    def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels, invariant: bool) -> None:
+    def __init__(
+        self, spec: ModelSpec, weights: Weights, kernels: Kernels, invariant: bool
+    ) -> None:
         """`invariant` asks for batch-invariant products, which a target needs and a drafter not."""
         self.spec = spec
         self.kernels = kernels

@@ -31,7 +31,9 @@ def without_split_k() -> Iterator[None]:
     """Set PyTorch's process-wide cuBLAS switches, and restore them for the caller's own code."""
     switches = torch.backends.cuda.matmul
     names = [f"allow_{dtype}_reduced_precision_reduction" for dtype in ("bf16", "fp16")]
-    saved = {name: (getattr(switches, name), getattr(switches, f"{name}_split_k")) for name in names}
+    saved = {
+        name: (getattr(switches, name), getattr(switches, f"{name}_split_k")) for name in names
+    }
     library = torch.backends.cuda.preferred_blas_library()
     torch.backends.cuda.preferred_blas_library("cublaslt")
     for name in names:
@@ -67,7 +69,9 @@ class Products:
 
 
 def _cublas_is_invariant(weight: Tensor) -> bool:
-    if weight.dtype == torch.float32:  # no switch turns split-K off, and TF32 is the caller's choice
+    if (
+        weight.dtype == torch.float32
+    ):  # no switch turns split-K off, and TF32 is the caller's choice
         return False
     generator = torch.Generator(weight.device).manual_seed(0)
     x = weight.new_empty(MAX_ROWS, weight.shape[1]).normal_(generator=generator)

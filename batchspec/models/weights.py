@@ -98,7 +98,9 @@ def load_weights(
     return Weights(embedding, layers, norm, Linear(head))
 
 
-def _fill(targets: dict[str, Tensor], tensors: Iterable[tuple[str, Tensor]], model: str) -> set[str]:
+def _fill(
+    targets: dict[str, Tensor], tensors: Iterable[tuple[str, Tensor]], model: str
+) -> set[str]:
     """Returns the names that stayed unfilled."""
     missing = set(targets)
     for name, tensor in tensors:

@@ -147,7 +147,9 @@ def _paged_attention(
                 peak, weight, total = _accumulate(scores, v, peak, weight, total, scale)
 
             out = (total / weight[:, None]).to(q.dtype)
-            tl.store(out_ptr + ((token * KV_HEADS * GROUP + head) * DIM)[:, None] + lane, out, inside)
+            tl.store(
+                out_ptr + ((token * KV_HEADS * GROUP + head) * DIM)[:, None] + lane, out, inside
+            )
 
 
 def paged_attention(

@@ -104,7 +104,11 @@ def _continue_ngrams(
 ):
     request = tl.program_id(0)
     row = tl.load(rows_ptr + request)
-    scope, length, key = tl.load(scopes_ptr + row), tl.load(lengths_ptr + row), tl.load(keys_ptr + row)
+    scope, length, key = (
+        tl.load(scopes_ptr + row),
+        tl.load(lengths_ptr + row),
+        tl.load(keys_ptr + row),
+    )
     warmth = tl.minimum(tl.load(settings_ptr + row * 4), 1.0)
     lane = tl.arange(0, 16)
     order = _orders(lane)

@@ -13,6 +13,7 @@ from torch import Tensor
 from batchspec_kernels.noise import gumbel, gumbel_twin
 
 NO_TOKEN = -1  # sampled from logits that overflowed
+_TWIN_LOGITS = 2**17  # handled at once, so that the twin's many passes stay in the CPU's cache
 
 
 @triton.jit
@@ -153,26 +154,28 @@ def sample(
 def sample_twin(
     logits: Tensor, rows: Tensor, positions: Tensor, keys: Tensor, settings: Tensor
 ) -> Tensor:
-    out = torch.full_like(rows, NO_TOKEN)
+    out = torch.empty_like(rows)
     tokens = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
-    for node, (temperature, top_k, top_p, min_p) in enumerate(settings[rows].tolist()):
-        x = logits[node].float()
-        if not x.max().isfinite():
-            continue
-        if temperature > 0:
-            noise = gumbel_twin(keys[rows[node]], positions[node], tokens)
-            x = _truncate(x, temperature, int(top_k), top_p, min_p) + temperature * noise
-        out[node] = x.argmax()
+    distinct, which = settings[rows].unique(dim=0, return_inverse=True)
+    for index, (temperature, top_k, top_p, min_p) in enumerate(distinct.tolist()):
+        for nodes in (which == index).nonzero()[:, 0].split(1 + _TWIN_LOGITS // len(tokens)):
+            x = logits[nodes].float()
+            finite = x.amax(1).isfinite()
+            if temperature > 0:
+                noise = gumbel_twin(keys[rows[nodes], None], positions[nodes, None], tokens)
+                x = _truncate(x, temperature, int(top_k), top_p, min_p) + temperature * noise
+            out[nodes] = x.argmax(1).where(finite, NO_TOKEN)
     return out
 
 
 def _truncate(x: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
     if min_p > 0:
-        x = x.where(((x - x.max()) / temperature).exp() >= min_p, -torch.inf)
-    if 0 < top_k < len(x):
-        x = x.where(x >= x.topk(top_k).values[-1], -torch.inf)
+        x = x.where(((x - x.amax(1, keepdim=True)) / temperature).exp() >= min_p, -torch.inf)
+    if 0 < top_k < x.shape[1]:
+        x = x.where(x >= x.topk(top_k).values[:, -1:], -torch.inf)
     if top_p < 1:
-        ordered = x[x > -torch.inf].sort(descending=True).values
-        shares = (ordered.double() / temperature).softmax(0)
-        x = x.where(x >= ordered[shares.cumsum(0) - shares < top_p][-1], -torch.inf)
+        ordered = x.topk(max(1, int((x > -torch.inf).sum(1).max()))).values
+        shares = (ordered.double() / temperature).softmax(1)
+        floor = ordered.where(shares.cumsum(1) - shares < top_p, torch.inf).amin(1, keepdim=True)
+        x = x.where(x >= floor, -torch.inf)
     return x

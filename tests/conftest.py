@@ -1,0 +1,34 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when a kernel is defined, so it must be set before batchspec is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A random Llama checkpoint with a byte-level tokenizer and a chat template."""
+    from tiny_models import save_model
+
+    return save_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def other_tiny(tmp_path_factory):
+    """A different, smaller model with the same tokenizer."""
+    from tiny_models import save_model
+
+    return save_model(tmp_path_factory.mktemp("other"), "qwen3", seed=1, num_hidden_layers=1)

@@ -1,0 +1,73 @@
+"""What only a GPU can show: batch-invariant products, no hidden waits, and memory given back."""
+
+import gc
+
+import pytest
+import torch
+
+from batchspec import Engine, Sampling
+from batchspec.drafters.model import ModelDrafter
+from batchspec.drafters.suffix import SuffixDrafter
+from batchspec.models import products
+from batchspec.models.weights import Linear
+from harness import decoder_of, make_loop, request, run
+from tiny_models import VOCAB, make_model, save_model
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("probe_passes", [True, False])
+@pytest.mark.parametrize("shape", [(960, 576), (4096, 14336), (151936, 1024), (259, 64)])
+def test_a_products_row_has_the_same_bits_in_any_batch(monkeypatch, shape, probe_passes):
+    if not probe_passes:
+        monkeypatch.setattr(products, "_cublas_is_invariant", lambda weight: False)
+    layer = Linear(torch.randn(shape, device="cuda").bfloat16())
+    multiply = products.Products([layer])
+    x = torch.randn(4224, shape[1], device="cuda").bfloat16()
+    with products.without_split_k():
+        whole = multiply(x, layer)
+        for rows in (64, 192, 1152, 2176):
+            assert torch.equal(multiply(x[3 : 3 + rows].clone(), layer), whole[3 : 3 + rows])
+
+
+def test_the_callers_cublas_switches_are_left_alone(tiny):
+    def switches():
+        matmul = torch.backends.cuda.matmul
+        reduction = matmul.allow_bf16_reduced_precision_reduction
+        split_k = matmul.allow_bf16_reduced_precision_reduction_split_k
+        return torch.backends.cuda.preferred_blas_library(), reduction, split_k
+
+    before = switches()
+    for _ in Engine(tiny, dtype="bfloat16", kv_cache_tokens=512).stream(
+        ["a", "b"], Sampling(max_tokens=4)
+    ):
+        assert switches() == before
+
+
+@pytest.mark.parametrize("name", ["suffix", "model"])
+def test_a_step_waits_only_for_its_results(name):
+    target = decoder_of(make_model(), torch.bfloat16)
+    drafter = (
+        SuffixDrafter(3, target.kernels, target.device)
+        if name == "suffix"
+        else ModelDrafter(3, target, VOCAB)
+    )
+    loop = make_loop(target, drafter, fixed=False, kv_cache_tokens=256)
+    requests = [request([row] * 20, 40, row=row) for row in range(12)]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert all(len(output) == 40 for output in run(loop, requests))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_clearing_frees_the_drafters_memory_and_disabling_does_not(tiny, tmp_path):
+    draft = save_model(tmp_path, hidden_size=1024, intermediate_size=16384)  # 400 MB in fp32
+    engine = Engine(tiny, drafter="none", dtype="float32", max_requests=4, kv_cache_tokens=512)
+    gc.collect()
+    alone = torch.cuda.memory_allocated()
+    engine.enable_speculation(draft_model=draft)
+    engine.disable_speculation()
+    assert torch.cuda.memory_allocated() > alone + 350e6
+    engine.clear_speculation()
+    assert torch.cuda.memory_allocated() < alone + 100e6

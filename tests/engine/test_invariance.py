@@ -1,0 +1,130 @@
+"""Nothing about how a job is run changes its tokens. On a GPU, chains are checked in bf16."""
+
+import random
+from functools import cache
+
+import pytest
+import torch
+
+from batchspec.drafters.model import ModelDrafter
+from batchspec.drafters.suffix import SuffixDrafter
+from batchspec_kernels import TRITON
+from harness import GREEDY, RandomDrafter, TreeOracle, decoder_of, make_loop, request, run
+from tiny_models import DEVICE, make_model
+
+VOCAB = 24  # small, so that weak drafters are sometimes right and EOS comes up
+CHAIN_DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
+SETTINGS = [GREEDY, (0.7, 0, 1, 0), (1.0, 5, 1, 0), (1.3, 0, 0.8, 0), (0.9, 12, 0.9, 0.05)]
+DRAFTERS = ["none", "suffix", "model", "perfect", "random", "tree"]
+
+
+@cache
+def model(dtype, seed=0, kernels=None):
+    return decoder_of(make_model(seed=seed, vocab_size=VOCAB), dtype, kernels)
+
+
+def workload(seed, count=14, longest=60):
+    """Prompts that often share a prefix or are equal, with every kind of sampling and ending."""
+    rng = random.Random(seed)
+    stem = rng.choices(range(VOCAB), k=48)
+    prompts = [
+        stem[: rng.choice([1, 16, 32, 40])] + rng.choices(range(VOCAB), k=rng.choice([0, 0, 5, 50]))
+        for _ in range(count)
+    ]
+    return [
+        request(
+            prompt, rng.randint(1, longest), rng.choice(SETTINGS), row, rng.choice([(), (), (1, 2)])
+        )
+        for row, prompt in enumerate(prompts)
+    ]
+
+
+@cache
+def reference(seed, dtype):
+    requests = workload(seed)
+    run(make_loop(model(dtype), max_requests=1, overlap=False), requests)
+    return requests
+
+
+def make_drafter(name, width, target, finished):
+    return {
+        "none": lambda: None,
+        "suffix": lambda: SuffixDrafter(width, target.kernels, target.device),
+        "model": lambda: ModelDrafter(width, model(target.dtype, seed=1), VOCAB),
+        "perfect": lambda: ModelDrafter(width, target, VOCAB),
+        "random": lambda: RandomDrafter(width, VOCAB),
+        "tree": lambda: TreeOracle(finished, VOCAB),
+    }[name]()
+
+
+def outcomes(requests):
+    return [(item.output, item.finish_reason) for item in requests]
+
+
+def accepted(item):
+    return sum(kept * steps for kept, steps in enumerate(item.acceptance().histogram))
+
+
+@pytest.mark.parametrize("case", range(8))
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_tokens_do_not_depend_on_how_the_job_runs(name, case):
+    rng = random.Random(f"{name} {case}")
+    dtype = torch.float32 if name == "tree" else CHAIN_DTYPE
+    expected, requests = reference(case % 3, dtype), workload(case % 3)
+    fixed, overlap, cramped = (bool(case >> bit & 1) for bit in range(3))
+    loop = make_loop(
+        model(dtype),
+        make_drafter(name, rng.choice([1, 2, 4, 7, 18]), model(dtype), expected),
+        fixed,
+        overlap=overlap,
+        max_requests=rng.choice([6, 16] if cramped else [2, 3, 16]),
+        kv_cache_tokens=160 if cramped else 4096,
+        step_tokens=rng.choice([3, 16, 23, 512]),
+        graphs=DEVICE == "cuda" and rng.random() < 0.8,
+    )
+    rng.shuffle(order := list(requests))
+    run(loop, order)
+    assert outcomes(requests) == outcomes(expected)
+    for item in requests:
+        assert item.acceptance().steps + accepted(item) == len(item.output)
+    if fixed and name != "none":
+        assert sum(map(accepted, requests)) > 0
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_preemption_changes_no_token(name, overlap):
+    def long_requests():
+        return [request([3 + row] * 5, 90, SETTINGS[row % 5], row) for row in range(6)]
+
+    target = model(torch.float32 if name == "tree" else CHAIN_DTYPE)
+    run(make_loop(target), expected := long_requests())
+    loop = make_loop(
+        target, make_drafter(name, 3, target, expected), overlap=overlap, kv_cache_tokens=192
+    )
+    assert run(loop, long_requests()) == [item.output for item in expected]
+    assert loop.scheduler.preemptions > 0
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_the_target_drafting_for_itself_is_always_accepted(overlap):
+    """A miswired drafter still gives the right text; only its acceptance shows the fault."""
+    target = model(CHAIN_DTYPE)
+    loop = make_loop(target, ModelDrafter(4, target, VOCAB), overlap=overlap, step_tokens=23)
+    requests = workload(5)
+    for item in requests:
+        item.stop_ids = frozenset()
+    run(loop, requests)
+    for item in requests:
+        assert item.acceptance().drafted == accepted(item)
+        assert item.acceptance().steps == 1 + (len(item.output) + 3) // 5
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="on a GPU every test here runs the Triton kernels")
+@pytest.mark.parametrize("name", ["suffix", "tree"])
+def test_the_triton_kernels_give_the_twins_tokens(name):
+    expected, requests = workload(1, 2, 12), workload(1, 2, 12)
+    run(make_loop(model(torch.float32)), expected)
+    target = model(torch.float32, kernels=TRITON)
+    run(make_loop(target, make_drafter(name, 2, target, expected), max_requests=2), requests)
+    assert outcomes(requests) == outcomes(expected)

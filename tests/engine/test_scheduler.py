@@ -1,0 +1,114 @@
+"""The host's bookkeeping, against a simulated device that checks every slot it is given."""
+
+import random
+from collections import deque
+
+import pytest
+
+from batchspec.engine.limits import Limits
+from batchspec.engine.scheduler import Scheduler
+from batchspec_kernels.paging import PAGE_SIZE
+from harness import request
+
+
+def make_scheduler(pages=64, requests=8, step_tokens=256, width=0):
+    return Scheduler(Limits(requests, pages, 256, step_tokens, width, fixed_drafts=width))
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 5
+
+
+class SimulatedDevice:
+    """A slot's "KV" is the prefix that it was computed from."""
+
+    def __init__(self, rng, width):
+        self.rng, self.width = rng, width
+        self.kv, self.tables, self.tokens, self.cached = {}, {}, {}, {}
+
+    def slot(self, row, index):
+        return self.tables[row][index // PAGE_SIZE], index % PAGE_SIZE
+
+    def step(self, plan):
+        for seat, cached in plan.admitted:
+            self.tokens[seat.row] = seat.request.prompt + seat.request.output
+            self.cached[seat.row], self.tables[seat.row] = cached, {}
+        for row, index, page in plan.page_updates:
+            self.tables[row][index] = page
+        results = []
+        for seat, chunk in zip(plan.seats, [1] * len(plan.decoding) + plan.chunks, strict=True):
+            row, tokens = seat.row, self.tokens[seat.row]
+            if len(tokens) >= seat.limit:
+                continue
+            drafts = min(self.width, seat.limit - len(tokens) - 1) * (seat in plan.decoding)
+            start, known = self.cached[row], len(tokens)
+            if start + chunk == known:
+                for _ in range(1 + self.rng.randint(0, drafts)):
+                    tokens.append(next_token(tokens))
+                results.append((seat, tokens[known:], drafts))
+            self.cached[row] = start + chunk + max(0, len(tokens) - known - 1)
+            for index in range(start, start + chunk + drafts):
+                kept = index < self.cached[row]
+                self.kv[self.slot(row, index)] = tokens[: index + 1] if kept else "rejected"
+        for seat in plan.seats:
+            for index in range(self.cached[seat.row]):
+                assert self.kv[self.slot(seat.row, index)] == self.tokens[seat.row][: index + 1]
+        return results
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_request_reads_its_own_prefix_and_returns_its_pages(seed):
+    rng = random.Random(seed)
+    width, lag = rng.choice([0, 3, 20]), rng.choice([0, 1])
+    scheduler = make_scheduler(
+        rng.choice([8, 12, 64]), rng.choice([1, 3, 8]), rng.choice([5, 64]), width
+    )
+    stem = rng.choices(range(5), k=48)
+    requests = [
+        request(stem[: rng.choice([1, 16, 48])] + [7] * rng.choice([0, 20]), rng.randint(1, 60))
+        for _ in range(16)
+    ]
+    for item in requests:
+        scheduler.add(item)
+    device, in_flight = SimulatedDevice(rng, width), deque()
+    while scheduler.running or scheduler.waiting:
+        in_flight.append(device.step(scheduler.plan(width)))
+        if len(in_flight) > lag:
+            for result in in_flight.popleft():
+                scheduler.record(*result)
+    assert scheduler.pages.free == scheduler.pages.total
+    for item in requests:
+        tokens = item.prompt + item.output
+        assert len(item.output) == item.max_tokens
+        assert item.output == [next_token(tokens[:i]) for i in range(len(item.prompt), len(tokens))]
+
+
+def test_samples_of_one_prompt_prefill_it_once():
+    scheduler = make_scheduler()
+    for _ in range(4):
+        scheduler.add(request(range(70), 5))
+    assert scheduler.plan(0).chunks == [70, 6, 6, 6]
+    assert scheduler.pages.free == 64 - 4 - 4
+
+
+def test_a_finished_requests_prefix_is_reused_until_it_is_forgotten():
+    scheduler = make_scheduler()
+
+    def prefill():
+        scheduler.add(item := request(range(64), 1))
+        chunks = scheduler.plan(0).chunks
+        scheduler.remove(item)
+        return chunks
+
+    assert [prefill(), prefill()] == [[64], [16]]
+    scheduler.pages.forget_prefixes()
+    assert prefill() == [64]
+
+
+def test_a_long_prompt_is_prefilled_in_chunks_beside_decoding():
+    scheduler = make_scheduler(step_tokens=40)
+    scheduler.add(request([1], 9))
+    scheduler.add(request(range(100), 9))
+    plans = [scheduler.plan(0) for _ in range(3)]
+    shapes = [(len(plan.decoding), plan.chunks, plan.sampling) for plan in plans]
+    assert shapes == [(0, [1, 39], 1), (1, [39], 1), (1, [22], 2)]

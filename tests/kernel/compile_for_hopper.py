@@ -1,0 +1,66 @@
+"""Compile every kernel for sm_90, with the arguments its launcher gives it. Needs no GPU."""
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction
+
+from batchspec_kernels import TRITON
+from batchspec_kernels.attention import Segments, plan_tiles
+from batchspec_kernels.matmul import matmul
+
+POINTERS = {
+    torch.bfloat16: "*bf16",
+    torch.float32: "*fp32",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+}
+HOPPER_SHARED_BYTES = 227 * 1024
+
+
+def compile_instead(kernel, *args, grid, warmup, **options):
+    values = dict(zip(kernel.arg_names, args, strict=False))
+    values |= {name: options.pop(name) for name in kernel.arg_names if name in options}
+    signature, constants, aligned = {}, {}, {}
+    for index, parameter in enumerate(kernel.params):
+        value = values[parameter.name]
+        if parameter.is_constexpr or value is None:
+            signature[parameter.name], constants[parameter.name] = "constexpr", value
+        elif isinstance(value, torch.Tensor):
+            signature[parameter.name] = POINTERS[value.dtype]
+            aligned[(index,)] = [["tt.divisibility", 16]]
+        else:
+            signature[parameter.name] = "fp32" if isinstance(value, float) else "i32"
+    source = ASTSource(kernel, signature, constants, aligned)
+    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
+    assert compiled.metadata.shared <= HOPPER_SHARED_BYTES
+    print(kernel.__name__)
+    return compiled
+
+
+def main():
+    JITFunction.run = compile_instead
+    ints, table = torch.zeros(4, dtype=torch.int64), torch.zeros(4, 4, dtype=torch.int32)
+    settings = torch.zeros(4, 4)
+
+    def floats(*shape):
+        return torch.zeros(shape, dtype=torch.bfloat16)
+
+    cache, qkv = floats(1, 2, 4, 8, 16, 128), floats(4, 48, 128)
+    segments = Segments(ints, ints, ints, ints, ints, ints, table)
+    TRITON.add_rms_norm(floats(4, 4096), floats(4, 4096), floats(4096), 1e-5)
+    TRITON.silu_mul(floats(4, 2 * 14336))
+    TRITON.rope_and_store(qkv, ints, ints, torch.zeros(4, 128), cache[0], *floats(2, 128), 1e-6)
+    for window in (0, 4096):
+        TRITON.paged_attention(qkv[:, :32], cache[0], segments, plan_tiles(segments, 4), window)
+    TRITON.sample(floats(4, 128256), ints, ints, ints, settings)
+    TRITON.verify(ints, ints, ints, ints, ints, ints, 8)
+    TRITON.compact_paths(cache, table, ints, ints, table.long(), ints)
+    TRITON.record_ngrams(ints, table, ints, ints, ints, ints, ints)
+    TRITON.continue_ngrams(ints, table, ints, ints, ints, ints, ints, settings, 8)
+    matmul(floats(4, 512), floats(512, 512), floats(4, 512))
+
+
+if __name__ == "__main__":
+    main()

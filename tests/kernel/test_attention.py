@@ -1,0 +1,96 @@
+import random
+
+import pytest
+import torch
+
+from batchspec_kernels import TRITON, TWINS, attention
+from batchspec_kernels.attention import Segments, plan_tiles
+from batchspec_kernels.paging import PAGE_SIZE, slots_of
+from trees import ancestor_masks, random_parents
+
+
+def make_segments(requests, page_table, padding=3):
+    """`requests` holds (row, cached, uncached, the drafts' parents)."""
+    rows, cached, uncached = torch.tensor([request[:3] for request in requests]).T.contiguous()
+    counts = uncached + torch.tensor([len(parents) for *_, parents in requests])
+    masks = [m for *_, tokens, parents in requests for m in [0] * tokens + ancestor_masks(parents)]
+    ancestors = torch.tensor(masks + [0] * padding)
+    return Segments(
+        rows, counts.cumsum(0) - counts, counts, cached, uncached, ancestors, page_table
+    )
+
+
+def make_cache(lengths, kv_heads, dim, dtype):
+    """Scattered pages, with NaN in every slot that was never written."""
+    width = max(lengths) // PAGE_SIZE + 1
+    page_table = torch.randperm(len(lengths) * width).int().view(-1, width)
+    cache = torch.full((2, page_table.numel(), kv_heads, PAGE_SIZE, dim), torch.nan).to(dtype)
+    for row, length in enumerate(lengths):
+        slots = slots_of(page_table, torch.tensor(row), torch.arange(length))
+        content = torch.randn(length, 2, kv_heads, dim).to(dtype)
+        cache[:, slots // PAGE_SIZE, :, slots % PAGE_SIZE] = content
+    return cache, page_table
+
+
+def attend(kernels, q, cache, segments, window=0):
+    tiles = plan_tiles(segments, q.shape[1] // cache.shape[2])
+    return kernels.paged_attention(q, cache, segments, tiles, window)[: int(segments.counts.sum())]
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "window"),
+    [(8, 2, 128, 0), (7, 1, 64, 0), (2, 2, 80, 0), (4, 1, 8, 0), (8, 2, 32, 70), (2, 1, 256, 0)],
+)
+def test_prefill_decoding_chains_and_trees_in_one_batch(dtype, close, heads, kv_heads, dim, window):
+    rng = random.Random(0)
+    requests = [
+        (3, 200, 1, []),
+        (0, 62, 1, [-1, 0, 1, 2]),
+        (5, 0, 0, []),
+        (1, 125, 1, random_parents(rng, 63)),
+        (2, 0, 70, []),
+        (4, 100, 33, random_parents(rng, 5)),
+    ]
+    lengths = [cached + new + len(parents) for _, cached, new, parents in sorted(requests)]
+    cache, page_table = make_cache(lengths, kv_heads, dim, dtype)
+    segments = make_segments(requests, page_table)
+    q = torch.randn(len(segments.ancestors), heads + 2, dim).to(dtype)[:, :heads]
+    close(attend(TRITON, q, cache, segments, window), attend(TWINS, q, cache, segments, window))
+
+
+def test_a_tree_node_attends_as_if_its_path_were_the_whole_draft():
+    cache, page_table = make_cache([25], 1, 16, torch.float32)
+    q = torch.randn(8, 2, 16)
+    tree = attend(TWINS, q, cache, make_segments([(0, 20, 1, [-1, -1, 0, 1])], page_table))
+    slots = slots_of(page_table, torch.tensor(0), torch.tensor([*range(21), 22, 24]))
+    keys, values = cache[:, slots // PAGE_SIZE, 0, slots % PAGE_SIZE]
+    torch.testing.assert_close(tree[4], (q[4] @ keys.T / 4).softmax(1) @ values)
+
+
+def test_more_tiles_than_programs(monkeypatch):
+    monkeypatch.setattr(attention, "_MAX_PROGRAMS", 4)
+    cache, page_table = make_cache([20] * 7, 2, 16, torch.float32)
+    segments = make_segments([(row, 19, 1, []) for row in range(7)], page_table)
+    q = torch.randn(10, 4, 16)
+    torch.testing.assert_close(
+        attend(TRITON, q, cache, segments), attend(TWINS, q, cache, segments)
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "window"), [(8, 2, 128, 0), (7, 1, 64, 0), (8, 2, 32, 70)]
+)
+def test_a_query_has_the_same_bits_in_prefill_decoding_and_chains(
+    dtype, heads, kv_heads, dim, window
+):
+    length = 700
+    cache, page_table = make_cache([length], kv_heads, dim, dtype)
+    q = (2 * torch.randn(length + 3, heads, dim)).to(dtype)
+    prefill = attend(TRITON, q, cache, make_segments([(0, 0, length, [])], page_table), window)
+    for uncached, drafts in [(1, 0), (1, 4), (1, 19), (35, 0)]:
+        chain = list(range(-1, drafts - 1))
+        requests = [(0, start, uncached, chain) for start in range(0, length, uncached + drafts)]
+        assert torch.equal(
+            attend(TRITON, q, cache, make_segments(requests, page_table), window), prefill
+        )

@@ -1,0 +1,15 @@
+import os
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+from batchspec_kernels import Kernels
+
+
+def test_every_kernel_compiles_for_hopper():
+    script = Path(__file__).with_name("compile_for_hopper.py")
+    env = os.environ | {"TRITON_INTERPRET": "0"}
+    result = subprocess.run([sys.executable, script], env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert set(result.stdout.split()) == {f"_{f.name}" for f in fields(Kernels)} | {"_matmul"}

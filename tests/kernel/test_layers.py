@@ -1,0 +1,51 @@
+import pytest
+import torch
+
+from batchspec_kernels import TRITON, TWINS
+from batchspec_kernels.matmul import matmul, matmul_twin
+from batchspec_kernels.paging import PAGE_SIZE
+
+
+@pytest.mark.parametrize("size", [64, 576, 4096])
+@pytest.mark.parametrize("with_delta", [False, True])
+def test_add_rms_norm(dtype, close, size, with_delta):
+    residual, delta = torch.randn(2, 5, size).to(dtype)
+    weight = torch.randn(size).to(dtype)
+    delta = delta if with_delta else None
+    twin_residual = residual.clone()
+    ours = TRITON.add_rms_norm(residual, delta, weight, 1e-5)
+    close(ours, TWINS.add_rms_norm(twin_residual, delta, weight, 1e-5))
+    assert torch.equal(residual, twin_residual)
+
+
+@pytest.mark.parametrize("size", [96, 1536])
+def test_silu_mul(dtype, close, size):
+    gate_up = (3 * torch.randn(5, 2 * size)).to(dtype)
+    close(TRITON.silu_mul(gate_up), TWINS.silu_mul(gate_up))
+
+
+def test_matmul_matches_its_twin_and_ignores_other_rows(dtype, close):
+    x, weight = torch.randn(150, 80).to(dtype), (torch.randn(200, 80) / 9).to(dtype)
+    ours, twin, part = torch.full((3, 150, 200), torch.nan).to(dtype)
+    matmul(x, weight, ours)
+    matmul_twin(x, weight, twin)
+    matmul(x[64:71], weight, part[:7])
+    close(ours, twin)
+    assert torch.equal(part[:7], ours[64:71])
+    assert part[7:].isnan().all()
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 2, 16), (9, 3, 80), (32, 8, 128)])
+@pytest.mark.parametrize("normed", [False, True])
+def test_rope_and_store(dtype, close, heads, kv_heads, dim, normed):
+    qkv = torch.randn(6, heads + 2 * kv_heads, dim).to(dtype)
+    positions, slots = torch.tensor([0, 7, 31, 2, 2, 19]), torch.tensor([5, 16, -1, 47, 33, 0])
+    angles = 10 * torch.randn(32, dim // 2)
+    cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
+    cache = torch.randn(2, 3, kv_heads, PAGE_SIZE, dim).to(dtype)
+    norms = torch.randn(2, dim).to(dtype) if normed else (None, None)
+    twin_qkv, twin_cache = qkv.clone(), cache.clone()
+    TRITON.rope_and_store(qkv, positions, slots, cos_sin, cache, *norms, 1e-6)
+    TWINS.rope_and_store(twin_qkv, positions, slots, cos_sin, twin_cache, *norms, 1e-6)
+    close(qkv, twin_qkv)
+    close(cache, twin_cache)

@@ -1,0 +1,78 @@
+import math
+
+import pytest
+import torch
+
+from batchspec_kernels import TRITON, TWINS
+from batchspec_kernels.ngrams import KIND_SHAPE
+
+both = pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"])
+
+
+def empty_table():
+    return torch.zeros(2**20, dtype=torch.int64)
+
+
+def record(kernels, table, history, row, own_from, shared_from, end):
+    row, own_from, shared_from, end = (torch.tensor([x]) for x in (row, own_from, shared_from, end))
+    kernels.record_ngrams(
+        table, history, row, torch.arange(len(history)), own_from, shared_from, end
+    )
+
+
+def propose(kernels, table, history, lengths, limits, temperature=0.0):
+    rows = torch.arange(len(history))
+    settings = torch.tensor([[temperature, 0, 1, 0]] * len(rows))
+    lengths, limits = torch.tensor(lengths), torch.tensor(limits)
+    drafts = kernels.continue_ngrams(
+        table, history, rows, rows, lengths, limits, rows + 7, settings, 4
+    )
+    return [out.tolist() for out in drafts]
+
+
+@both
+def test_prompts_serve_their_own_request_and_outputs_serve_all(kernels):
+    prompt, output = list(range(100, 120)), list(range(200, 220))
+    history = torch.zeros(3, 48, dtype=torch.int32)
+    history[0, :42] = torch.tensor([*prompt, *output, 103, 104])
+    history[1, :2] = torch.tensor([103, 104])
+    history[2, :2] = torch.tensor([203, 204])
+    table = empty_table()
+    record(kernels, table, history, 0, 0, 20, 40)
+    tokens, kinds = propose(kernels, table, history, [42, 2, 2], [4, 4, 3])
+    assert tokens[0] == [105, 106, 107, 108]
+    assert kinds[1] == [-1] * 4
+    assert (tokens[2][:3], kinds[2][3]) == ([205, 206, 207], -1)
+
+
+@both
+def test_the_usual_continuation_outvotes_the_latest(kernels):
+    history = torch.tensor([[5, 1], [5, 1], [5, 1], [5, 2], [5, 0]], dtype=torch.int32)
+    table = empty_table()
+    for row in range(4):
+        record(kernels, table, history, row, 1, 1, 2)
+    assert propose(kernels, table, history, [1] * 5, [0, 0, 0, 0, 1])[0][4][0] == 1
+
+
+def test_both_kernels_match_their_twins():
+    history = torch.randint(3, (2, 40), dtype=torch.int32) * 70_001
+    table, twin_table = empty_table(), empty_table()
+    for row in range(2):
+        for end in range(1, 31):  # a token a call, since votes within one call may race
+            record(TRITON, table, history, row, end - 1, 8, end)
+            record(TWINS, twin_table, history, row, end - 1, 8, end)
+    assert torch.equal(table, twin_table)
+    for temperature in (0.0, 0.8):
+        for lengths in ([30, 30], [2, 17], [35, 40]):
+            ours = propose(TRITON, table, history, lengths, [4, 3], temperature)
+            assert ours == propose(TWINS, table, history, lengths, [4, 3], temperature)
+            assert all(0 <= kind < math.prod(KIND_SHAPE) for kind in ours[1][0])
+
+
+@both
+def test_a_full_counter_is_halved(kernels):
+    history, table = torch.tensor([[5, 1]], dtype=torch.int32), empty_table()
+    record(kernels, table, history, 0, 1, 1, 2)
+    table[table != 0] |= 0xFFFF
+    record(kernels, table, history, 0, 1, 1, 2)
+    assert (table[table != 0] & 0xFFFFFF).tolist() == [1 << 16 | 128 << 8 | 128] * 2

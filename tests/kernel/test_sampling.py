@@ -1,0 +1,72 @@
+import pytest
+import torch
+from scipy import stats
+
+from batchspec_kernels import TRITON, TWINS
+from batchspec_kernels.noise import gumbel_twin
+from batchspec_kernels.sampling import NO_TOKEN
+from tiny_models import DEVICE
+
+SETTINGS = [  # temperature, top-k, top-p, min-p
+    (0, 0, 1, 0),
+    (0, 5, 0.5, 0.1),
+    (1, 0, 1, 0),
+    (0.7, 1, 1, 0),
+    (3, 20, 1, 0),
+    (5, 300, 1, 0),
+    (9, 4500, 1, 0),
+    (2, 10**6, 1, 0),
+    (1.5, 0, 0.3, 0),
+    (1, 0, 1e-9, 0),
+    (3, 0, 1, 0.2),
+    (3, 0, 1, 1),
+    (2, 50, 0.8, 0.05),
+]
+
+
+def sample(kernels, logits, settings):
+    nodes = torch.arange(len(logits))
+    keys = torch.tensor([(-1) ** i * (0x1234567 << 33 | 77 * i) for i in range(len(settings))])
+    rows = nodes % len(settings)
+    return kernels.sample(logits, rows, 3 * nodes, keys, torch.tensor(settings).float())
+
+
+@pytest.mark.parametrize("vocab", [50, 9001] + [151936] * (DEVICE == "cuda"))
+def test_sample_matches_its_twin(dtype, vocab):
+    nodes = len(SETTINGS) * (40 if DEVICE == "cuda" else 2)
+    logits = (3 * torch.randn(nodes, vocab + 7)).to(dtype)[:, :vocab]
+    logits[:, 3] = -torch.inf
+    assert sample(TRITON, logits, SETTINGS).tolist() == sample(TWINS, logits, SETTINGS).tolist()
+
+
+def test_top_k_is_exact_when_the_best_tokens_share_a_lane():
+    logits = torch.randn(24, 3 * 4096)
+    logits[:, [5, 4101, 8197, 9, 4105]] = torch.tensor([9.0, 8.0, 7.0, 6.0, 6.0])
+    settings = [(100, k, 1, 0) for k in (2, 3, 4)]
+    tokens = sample(TRITON, logits, settings)
+    assert tokens.tolist() == sample(TWINS, logits, settings).tolist()
+    assert set(tokens[0::3].tolist()) == {5, 4101}
+
+
+@pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"])
+def test_greedy_ties_go_to_the_lowest_id(kernels):
+    logits = torch.zeros(1, 9000)
+    logits[0, [8000, 4100, 70]] = 1
+    assert sample(kernels, logits, SETTINGS[:1]).tolist() == [70]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_overflowed_logits_give_no_token(kernels, poison):
+    logits = torch.randn(len(SETTINGS), 50)
+    logits[:, 7] = poison
+    assert set(sample(kernels, logits, SETTINGS).tolist()) == {NO_TOKEN}
+
+
+@pytest.mark.parametrize("axis", ["key", "position", "token"])
+def test_noise_is_gumbel_and_uncorrelated_along_each_axis(axis):
+    fixed = {"key": torch.tensor(5), "position": torch.tensor(9), "token": torch.tensor(2)}
+    noise = gumbel_twin(**fixed | {axis: torch.arange(200_000)}).cpu().numpy()
+    assert stats.kstest(noise, "gumbel_r").pvalue > 0.001
+    assert stats.pearsonr(noise[1:], noise[:-1]).pvalue > 0.001

@@ -1,0 +1,71 @@
+import random
+
+import pytest
+import torch
+
+from batchspec_kernels import TRITON, TWINS
+from batchspec_kernels.paging import PAGE_SIZE, slots_of
+from trees import ancestor_masks, random_parents
+
+both = pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"])
+
+
+def walk(kernels, requests, width):
+    """`requests` holds (the drafts' parents, their tokens, the sample at the root and each draft)."""
+    nodes = torch.tensor([len(samples) for *_, samples in requests])
+    starts = nodes.cumsum(0) - nodes
+    samples = torch.tensor([token for *_, samples in requests for token in samples])
+    tokens = torch.tensor([token for _, drafts, _ in requests for token in [99, 99, *drafts]])
+    masks = torch.tensor([m for parents, *_ in requests for m in [0, 0, *ancestor_masks(parents)]])
+    sizes = torch.tensor([2 + len(parents) for parents, *_ in requests])
+    roots = sizes.cumsum(0) - sizes + 1
+    return [
+        out.tolist() for out in kernels.verify(samples, starts, nodes, roots, tokens, masks, width)
+    ]
+
+
+@both
+def test_the_walk_follows_the_child_that_holds_the_sample(kernels):
+    chain = (
+        [-1, 0, 1],
+        [5, 6, 7],
+        [5, 9, 7, 8],
+    )  # the third draft matches, but its parent does not
+    tree = ([-1, -1, 0, 1], [5, 6, 7, 7], [6, 7, 7, 1, 2])
+    emitted, counts, paths = walk(kernels, [chain, ([], [], []), tree, ([], [], [3])], 4)
+    assert counts == [2, 0, 3, 1]
+    assert [run[:count] for run, count in zip(emitted, counts, strict=True)] == [
+        [5, 9],
+        [],
+        [6, 7, 2],
+        [3],
+    ]
+    assert (paths[0][:1], paths[2][:2]) == ([0], [1, 3])
+
+
+def test_verify_matches_its_twin_on_random_trees():
+    rng = random.Random(0)
+    requests = [
+        (random_parents(rng, size), rng.choices([0, 1], k=size), rng.choices([0, 1], k=size + 1))
+        for size in [*range(0, 64, 3)]
+    ]
+    requests.append((list(range(-1, 62)), [4] * 63, [4] * 64))
+    ours = walk(TRITON, requests, 63)
+    assert ours == walk(TWINS, requests, 63)
+    assert ours[1][-1] == 64
+
+
+@both
+def test_an_accepted_path_is_copied_down_across_a_page_boundary(kernels, dtype):
+    before = torch.randn(2, 2, 6, 3, PAGE_SIZE, 24).to(dtype)
+    page_table = torch.randperm(6).int().view(3, 2)
+    rows, drafts_at = torch.tensor([2, 0, 1]), torch.tensor([14, 3, 9])
+    paths = torch.tensor([[0, 2, 3, 5, 0], [0, 1, 0, 0, 0], [4, 4, 4, 4, 4]])
+    cache, expected = before.clone(), before.clone()
+    kernels.compact_paths(cache, page_table, rows, drafts_at, paths, torch.tensor([5, 3, 0]))
+    source, target = (
+        slots_of(page_table, rows[0], 14 + i) for i in (paths[0, :4], torch.arange(4))
+    )
+    moved = before[:, :, source // PAGE_SIZE, :, source % PAGE_SIZE]
+    expected[:, :, target // PAGE_SIZE, :, target % PAGE_SIZE] = moved
+    assert torch.equal(cache, expected)
