@@ -60,7 +60,7 @@ class Engine:
         chat: bool | None = None,
         system: str | None = None,
         add_special_tokens: bool | None = None,
-    ) -> Generator[Completion]:
+    ) -> Generator[Completion, None, None]:
         """Yield completions as they finish, reading `prompts` only as the engine has room.
 
         A prompt's text depends on its row index, by default its position in `prompts`. An unusable
@@ -70,7 +70,7 @@ class Engine:
         encoder = self._encoder(chat, system, add_special_tokens)
         results = self._run(_check_prompts(prompts), sampling, row_indices, encoder)
 
-        def completions() -> Generator[Completion]:
+        def completions() -> Generator[Completion, None, None]:
             with closing(results):
                 for _, completion in results:
                     yield completion
@@ -139,7 +139,7 @@ class Engine:
         sampling: Sampling | None,
         row_indices: Iterable[int] | None,
         encoder: PromptEncoder,
-    ) -> Generator[tuple[int, Completion]]:
+    ) -> Generator[tuple[int, Completion], None, None]:
         """Completions, each with the position of its prompt."""
         self._check_idle()
         sampling = sampling or Sampling()

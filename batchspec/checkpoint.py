@@ -48,15 +48,22 @@ class Checkpoint:
             raise BatchspecError(f"{path} does not hold a JSON object")
         return content
 
+    @property
+    def has_weights(self) -> bool:
+        return all((self.folder / name).is_file() for name in self._weight_names())
+
     def weight_files(self) -> list[Path]:
-        names = sorted(set(self.read_json(_INDEX).get("weight_map", {}).values()))
-        names = names or ["model.safetensors"]
-        if self.commit is not None and not all((self.folder / name).is_file() for name in names):
+        names = self._weight_names()
+        if self.commit is not None and not self.has_weights:
             _download(self.name, self.commit, names)
         for name in names:
             if not (self.folder / name).is_file():
                 raise BatchspecError(f"{self.name} has no {name}; only safetensors weights load")
         return [self.folder / name for name in names]
+
+    def _weight_names(self) -> list[str]:
+        sharded = sorted(set(self.read_json(_INDEX).get("weight_map", {}).values()))
+        return sharded or ["model.safetensors"]
 
     @property
     def has_tokenizer(self) -> bool:

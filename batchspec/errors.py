@@ -7,3 +7,7 @@ class BatchspecError(ValueError):
 
 class RowError(Exception):
     """One row cannot be generated. It becomes an error row, and the job goes on."""
+
+
+class Incomplete(Exception):
+    """The job stopped early through no fault of its settings. Running it again continues it."""

@@ -41,8 +41,8 @@ class Generation(Generic[Tag]):
             self._stop_ids |= runtime.eos_ids
         self._open: dict[Request, _Sample[Tag]] = {}
 
-    def run(self, source: Iterable[Work[Tag] | None]) -> Generator[Progress[Tag]]:
-        """Yield once a step. The source is read as room appears; None means nothing is ready yet."""
+    def run(self, source: Iterable[Work[Tag] | None]) -> Generator[Progress[Tag], None, None]:
+        """Yield once a step. The source is read as room appears; None means not ready yet."""
         samples: Iterator[_Sample[Tag] | None] | None = _samples(source)
         try:
             while samples is not None or self._loop.busy:

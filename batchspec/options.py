@@ -1,4 +1,4 @@
-"""The validated choices of model, engine and drafter, shared by the command line and the API."""
+"""Validated groups of settings, shared by the command line and the API."""
 
 import re
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from batchspec.errors import BatchspecError
 Auto = Literal["auto"]
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 DRAFTERS = ("none", "suffix", "model")
+MAX_ROWS = 10**15
+MAX_SHARDS = 100_000
 MAX_DRAFTS = 63  # a draft's ancestors are the bits of a non-negative int64
 
 
@@ -18,11 +20,17 @@ def check_choice(key: str, value: object, choices: tuple[str, ...]) -> None:
         raise BatchspecError(f"{key} must be one of {', '.join(choices)}, not {value!r}")
 
 
-def _check_count(key: str, value: object, most: int) -> None:
+def check_flag(key: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise BatchspecError(f"{key} must be true or false, not {value!r}")
+
+
+def check_whole(key: str, value: Any, least: int, most: int, unset: str | None) -> None:
     whole = isinstance(value, Integral) and not isinstance(value, bool)
-    if value != "auto" and not (whole and 1 <= int(value) <= most):  # type: ignore[call-overload]
+    if value != unset and not (whole and least <= value <= most):
         raise BatchspecError(
-            f"{key} must be auto or a whole number from 1 to {most}, not {value!r}"
+            f"{key} must be {unset or 'null'} or a whole number from {least} to {most}, "
+            f"not {value!r}"
         )
 
 
@@ -33,6 +41,8 @@ class ModelOptions:
     dtype: str = "auto"
 
     def __post_init__(self) -> None:
+        if not self.name:
+            raise BatchspecError("model.name is not set: give a Hub name or a folder")
         check_choice("model.dtype", self.dtype, DTYPES)
 
 
@@ -47,8 +57,8 @@ class EngineOptions:
             raise BatchspecError(
                 f"engine.device must be auto, cpu, cuda or cuda:N, not {self.device!r}"
             )
-        _check_count("engine.max_requests", self.max_requests, 16384)
-        _check_count("engine.kv_cache_tokens", self.kv_cache_tokens, 2**31 - 1)
+        check_whole("engine.max_requests", self.max_requests, 1, 16384, "auto")
+        check_whole("engine.kv_cache_tokens", self.kv_cache_tokens, 1, 2**31 - 1, "auto")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,10 +69,38 @@ class DrafterOptions:
 
     def __post_init__(self) -> None:
         check_choice("drafter", self.kind, DRAFTERS)
-        _check_count("drafter.tokens", self.tokens, MAX_DRAFTS)
+        check_whole("drafter.tokens", self.tokens, 1, MAX_DRAFTS, "auto")
         if self.kind == "model" and self.name is None:
             raise BatchspecError("drafter=model needs the draft model: set drafter.name")
         if self.kind != "model" and self.name is not None:
             raise BatchspecError(f"drafter={self.kind} takes no drafter.name; use drafter=model")
         if self.kind == "none" and self.tokens != "auto":
             raise BatchspecError("drafter=none takes no drafter.tokens")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputOptions:
+    path: str | None = None
+    dataset: str | None = None
+    subset: str | None = None
+    split: str | None = None
+    revision: str | None = None
+    limit: int | None = None
+
+    def __post_init__(self) -> None:
+        if bool(self.path) == bool(self.dataset):
+            raise BatchspecError("set one of input.path and input.dataset")
+        for name in ("subset", "split", "revision"):
+            if self.path and getattr(self, name) is not None:
+                raise BatchspecError(f"input.{name} applies to input.dataset, not to input.path")
+        check_whole("input.limit", self.limit, 0, MAX_ROWS, None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardOptions:
+    index: int | None = None
+    count: int | None = None
+
+    def __post_init__(self) -> None:
+        check_whole("shard.index", self.index, 0, MAX_SHARDS - 1, None)
+        check_whole("shard.count", self.count, 1, MAX_SHARDS, None)

@@ -43,6 +43,7 @@ class Runtime:
         build_drafter = prepare_drafter(drafter, spec, self.tokenizer)
         tensors = read_tensors(checkpoint.weight_files())
         self.target = load_decoder(spec, tensors, choose_dtype(dtype, spec, device), device, True)
+        self.dtype_name = str(self.target.dtype).removeprefix("torch.")
         self.device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
         self._settings = Settings(
             max_requests=None if engine.max_requests == "auto" else engine.max_requests,
@@ -70,10 +71,12 @@ class Runtime:
         self._enabled = enabled
 
     def swap_drafter(self, options: DrafterOptions) -> None:
-        """Rebuilds the KV pool, which is sized for both models. A refused drafter changes nothing."""
+        """Rebuilds the KV pool, sized for both models. A refused drafter changes nothing."""
         build_drafter = prepare_drafter(options, self.target.spec, self.tokenizer)
         self._loop = None
         gc.collect()
+        # Else the new drafter is carved out of the old pool's block, and keeps it all reserved.
+        torch.cuda.empty_cache()
         self._drafter = build_drafter(self.target)
         self._kind, self._fixed = options.kind, options.tokens != "auto"
         self._enabled = self._drafter is not None
@@ -86,7 +89,7 @@ class Runtime:
             "%s on %s in %s: %s; drafter=%s, up to %d requests, KV cache of %d tokens",
             self.target.spec.name,
             self.device_name,
-            str(self.target.dtype).removeprefix("torch."),
+            self.dtype_name,
             "Triton kernels, CUDA graphs, batch-invariant"
             if loop.graphs
             else "PyTorch kernels, so batch size and drafts can change the text through rounding",

@@ -57,7 +57,7 @@ def save_model(folder, family="llama", seed=0, tokenizer=None, **settings):
 
 
 def save_reciter(folder, text_ids, **settings):
-    """A model that answers each token of `text_ids` with the next, and all others with the first."""
+    """A model that follows each token of `text_ids` by the next, and any other by the first."""
     assert len(set(text_ids)) == len(text_ids)
     model = make_model(hidden_size=272, num_hidden_layers=1, **settings)
     with torch.no_grad():

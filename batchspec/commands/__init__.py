@@ -1,0 +1,1 @@
+"""What `job=` can run. The commands join the data to the engine."""

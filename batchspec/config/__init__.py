@@ -1,0 +1,1 @@
+"""From the command line, through Hydra, to a validated and frozen `JobConfig`."""

@@ -33,7 +33,7 @@ class Detokenizer:
     def find_stops(
         self, outputs: Sequence[tuple[list[int], int]], stops: Sequence[str]
     ) -> list[int | None]:
-        """For each (tokens, how many were checked before), the fewest tokens that hold a stop string.
+        """For each (tokens, count already checked), the fewest tokens that hold a stop string.
 
         Every prefix is checked on its own, so the answer does not depend on how the tokens were
         grouped into steps. Only a prefix's tail is decoded unless it looks like a match.

@@ -13,6 +13,16 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
+# transformers passes no functions to a template, so the clock is replaced from inside it.
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% set out = namespace(text=format) %}"
+    "{% for code, value in fixed_clock.items() %}"
+    "{% set out.text = out.text.replace(code, value) %}"
+    "{% endfor %}{{ out.text }}{% endmacro %}{{ '' }}"
+)
+_DATE_LETTERS = "aAbBcdDeFHIjmMpRSTuUVwWxXyYzZ"
+
+
 class PromptEncoder:
     def __init__(
         self,
@@ -36,10 +46,14 @@ class PromptEncoder:
             )
         self._tokenizer, self._system = tokenizer, system
         self._add_special_tokens = not self._chat and add_special_tokens is not False
-        self._template_names: dict[str, Any] = {"strftime_now": now.strftime} if now else {}
+        self._template_names: dict[str, Any] = {}
+        if now and self._chat and "strftime_now" in (template := tokenizer.get_chat_template()):
+            codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in _DATE_LETTERS]
+            clock = {code: now.strftime(code) for code in codes}
+            self._template_names = {"chat_template": _FIXED_CLOCK + template, "fixed_clock": clock}
 
     def encode(self, prompts: Sequence[object]) -> list[list[int] | RowError]:
-        """A prompt that cannot be used gives its RowError, as does one that is a RowError already."""
+        """An unusable prompt gives a RowError. One that is a RowError already passes through."""
         rendered = [self._render_or_fail(prompt) for prompt in prompts]
         texts = [text for text in rendered if isinstance(text, str)]
         encoded = iter(self._tokenize(texts) if texts else [])

@@ -20,7 +20,7 @@ from batchspec.options import DrafterOptions
 def prepare_drafter(
     options: DrafterOptions, target: ModelSpec, tokenizer: PreTrainedTokenizerBase
 ) -> Callable[[Decoder], Drafter | None]:
-    """Refuse a wrong drafter now, before anything is loaded or freed; build it in the returned call."""
+    """Refuse a wrong drafter now, before anything is loaded or freed. The result builds it."""
 
     def width(auto: int) -> int:
         return auto if options.tokens == "auto" else int(options.tokens)
@@ -54,7 +54,7 @@ def prepare_drafter(
     return build
 
 
-def _origin(name: str) -> Checkpoint | None:
+def _origin(name: str | None) -> Checkpoint | None:
     """Where a model in memory was loaded from, if that is known and still there."""
     try:
         return Checkpoint.find(name) if name else None

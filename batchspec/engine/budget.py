@@ -33,9 +33,9 @@ class StepCosts:
         return self._lookup(self.forward, tokens) + self._lookup(self.sample, nodes)
 
     def _lookup(self, seconds: Sequence[float], counts: NDArray[np.int64]) -> NDArray[np.float64]:
-        rising = np.maximum.accumulate(np.asarray(seconds, np.float64))  # despite timing noise
-        if self.padded:
-            return rising[np.searchsorted(self.sizes, counts)]
+        if self.padded:  # not always rising: cuBLAS suits some sizes better than others
+            return np.asarray(seconds, np.float64)[np.searchsorted(self.sizes, counts)]
+        rising = np.maximum.accumulate(seconds)  # despite timing noise
         beyond = np.maximum(counts / self.sizes[-1], 1)
         return np.interp(counts, self.sizes, rising) * beyond
 
@@ -114,7 +114,8 @@ class AutoBudget:
         # to be done either way, only decides what further tokens cost.
         with_drafts = self._costs.seconds(shape.tokens + budgets, shape.sampling + budgets)
         plain = self._costs.seconds(np.array([shape.decoding]), np.array([shape.decoding]))[0]
-        seconds = plain + self._overhead + draft_seconds + with_drafts - with_drafts[0]
+        extra = np.maximum(with_drafts - with_drafts[0], -plain / 2)
+        seconds = plain + self._overhead + draft_seconds + extra
         rates = (shape.decoding + accepted) / seconds
         best = most - int(rates[::-1].argmax())  # of equals the largest: padding is free
         return float(rates[best]), Drafting(depth, best)

@@ -46,6 +46,7 @@ class Stages:
         gc.disable()  # collecting an old engine's graphs now would invalidate the capture
         try:
             with torch.cuda.stream(self._stream):
+                torch.cuda.current_blas_handle()  # one per thread, and not creatable in a capture
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
                     self.run_directly(stage, *shapes)

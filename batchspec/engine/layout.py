@@ -15,7 +15,7 @@ from batchspec_kernels.paging import slots_of
 
 
 def owners(counts: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For `size` places filled by runs of `counts`: each one's run, offset, and whether it is used."""
+    """For `size` places filled by runs of `counts`: each one's run, offset, and whether used."""
     ends = counts.cumsum(0)
     place = torch.arange(size, device=counts.device)
     run = torch.searchsorted(ends, place, right=True).clamp(max=len(counts) - 1)
@@ -53,9 +53,9 @@ class Layout:
         self._planned.copy_(upload(planned, np.int64, self._planned.device))
 
     def draft_limits(self, width: int) -> Tensor:
-        """[requests] most drafts that fit: even if all are accepted, no request passes its limit."""
-        room = (self._state.limits - self._state.lengths)[self.rows] - 1
-        return room.clamp(0, width) * self.decoding
+        """[requests] most drafts that could all be accepted within the length limit."""
+        room: Tensor = (self._state.limits - self._state.lengths)[self.rows] - 1
+        return room.clamp(0, width).mul(self.decoding)
 
     def batch(self, size: int) -> Batch:
         whole = self._batch
@@ -63,7 +63,7 @@ class Layout:
         return Batch(whole.tokens[:size], whole.positions[:size], whole.slots[:size], segments)
 
     def build(self, size: int, chosen: Chosen | None) -> None:
-        """Fill `batch(size)`. A request that reached its limit in the step before gets no tokens."""
+        """Fill `batch(size)`. A request that has just reached its limit gets no tokens."""
         state, batch = self._state, self.batch(size)
         segments = batch.segments
         segments.cached.copy_(state.cached[self.rows])

@@ -20,7 +20,7 @@ _SPARE_PAGES = 2  # per running request, left free at admission so that they hav
 
 @dataclass(eq=False, slots=True)
 class Seat:
-    """One admission of a request. Late results name a seat, so they never reach a row's next user."""
+    """One admission of a request. Late results name a seat, never a row that may be reused."""
 
     request: Request
     serial: int

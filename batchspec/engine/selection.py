@@ -39,7 +39,9 @@ class DraftSelector:
     @property
     def chances(self) -> Tensor:
         """[kinds] calibrated. Below 1, so that a child always ranks after its parent."""
-        chances = (self._kept + _PRIOR_WEIGHT * self._priors) / (self._tried + _PRIOR_WEIGHT)
+        chances: Tensor = (self._kept + _PRIOR_WEIGHT * self._priors) / (
+            self._tried + _PRIOR_WEIGHT
+        )
         return chances.clamp(0.001, 0.999)
 
     def offer(self, drafts: Drafts) -> None:

@@ -109,7 +109,7 @@ def _windows(config: PreTrainedConfig, name: str) -> tuple[int, ...]:
     if window >= config.max_position_embeddings:
         window = 0
     if config.model_type in ("llama", "mistral"):
-        return (window,) * config.num_hidden_layers
+        return (window,) * int(config.num_hidden_layers)
     by_type = {"full_attention": 0, "sliding_attention": window}
     if unknown := set(config.layer_types) - set(by_type):
         raise BatchspecError(f"{name}: layer_types={sorted(unknown)} is not supported")

@@ -42,7 +42,7 @@ def _verify(
 
 
 def verify(
-    samples: Tensor,  # [nodes] the target's token after each node: a request's root, then its drafts
+    samples: Tensor,  # [nodes] the target's token after a request's root, then after each draft
     sample_starts: Tensor,  # [requests] the root's index in `samples`
     node_counts: Tensor,  # [requests] 1 + drafts, or 0 where the request samples nothing
     roots: Tensor,  # [requests] the root's index in the flat batch; its drafts follow it

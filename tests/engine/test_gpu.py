@@ -71,3 +71,11 @@ def test_clearing_frees_the_drafters_memory_and_disabling_does_not(tiny, tmp_pat
     assert torch.cuda.memory_allocated() > alone + 350e6
     engine.clear_speculation()
     assert torch.cuda.memory_allocated() < alone + 100e6
+
+
+def test_a_swap_gives_the_old_kv_pool_back(tiny):
+    torch.cuda.empty_cache()
+    engine = Engine(tiny, drafter="none", dtype="float32", max_requests=4, kv_cache_tokens=2**22)
+    before = torch.cuda.memory_reserved()  # the pool takes 2 GiB
+    engine.enable_speculation("suffix")
+    assert torch.cuda.memory_reserved() < before + 2**30

@@ -11,7 +11,7 @@ both = pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"
 
 
 def walk(kernels, requests, width):
-    """`requests` holds (the drafts' parents, their tokens, the sample at the root and each draft)."""
+    """`requests` holds (the drafts' parents, their tokens, the samples at the root and drafts)."""
     nodes = torch.tensor([len(samples) for *_, samples in requests])
     starts = nodes.cumsum(0) - nodes
     samples = torch.tensor([token for *_, samples in requests for token in samples])

@@ -1,0 +1,43 @@
+"""`job=demo`: a small job over prompts that ship with the package, and a look at its output."""
+
+import json
+import tempfile
+import textwrap
+from importlib.resources import files
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchspec.commands.generate import generate
+from batchspec.config.job import job_config
+from batchspec.data.folder import OutputFolder
+
+_SHOWN = 8
+
+
+def demo(settings: dict[str, Any]) -> None:
+    source, output = settings["input"], settings["output"]
+    output["dir"] = output["dir"] or tempfile.mkdtemp(prefix="batchspec-demo-")
+    with tempfile.TemporaryDirectory() as scratch:
+        if not source["path"] and not source["dataset"]:
+            lines = (files("batchspec.commands") / "demo_prompts.jsonl").read_text().splitlines()
+            source["path"] = str(Path(scratch, "demo_prompts.parquet"))
+            pq.write_table(pa.Table.from_pylist([*map(json.loads, lines)]), source["path"])
+        config = job_config(settings)
+        generate(config)
+
+    folder = OutputFolder(config.output.path)
+    rows = (row for batch in folder.batches() for row in batch.to_pylist())
+    for row in sorted(
+        islice(rows, _SHOWN), key=lambda row: (row["row_index"], row["sample_index"])
+    ):
+        print(f"\n[{row['row_index']}] {row.get(config.prompt.column) or ''}")
+        print(textwrap.indent(row["error"] or row["completion"], "    "))
+        print(
+            f"    ({row['completion_tokens']} tokens in {row['num_steps']} steps, "
+            f"{row['num_accepted_draft_tokens']} of {row['num_draft_tokens']} drafts accepted)"
+        )
+    print(f"\nThe Parquet output is in {folder.data}")

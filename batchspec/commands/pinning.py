@@ -1,0 +1,61 @@
+"""The settings and files that a job's text depends on, as the manifest records them."""
+
+from dataclasses import asdict
+from typing import Any
+
+from batchspec.checkpoint import Checkpoint
+from batchspec.config.job import JobConfig
+from batchspec.digests import digest, sampled_digest
+from batchspec.sampling import with_defaults
+
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "tekken.json"),
+    *("special_tokens_map.json", "added_tokens.json"),
+)
+_WEIGHT_BLOCKS = 256  # a file; hashing all of a large model would slow every start
+
+
+def pinned_settings(config: JobConfig, shard_count: int) -> dict[str, Any]:
+    """What can be pinned without looking at the model."""
+    source = asdict(config.input)
+    del source["path"]  # files are pinned by content, so they may move
+    return {
+        **{f"input.{key}": value for key, value in source.items()},
+        **{f"prompt.{key}": value for key, value in asdict(config.prompt).items()},
+        "output.token_ids": config.output.token_ids,
+        "shard.count": shard_count,
+    }
+
+
+def pinned_model(config: JobConfig, checkpoint: Checkpoint) -> dict[str, Any]:
+    """All but the weights and the dtype, from the checkpoint's small files."""
+    model_config = checkpoint.read_json("config.json")
+    generation = checkpoint.read_json("generation_config.json")
+    tokenizer = checkpoint.read_json("tokenizer_config.json")
+    model_config.pop("transformers_version", None)
+    templates = [tokenizer.pop("chat_template", None), _digests(checkpoint, "chat_template.jinja")]
+    sampling = asdict(with_defaults(config.sampling, generation))
+    return {
+        "model.revision": checkpoint.commit,
+        "model.quantization": model_config.pop("quantization_config", None),
+        "model.config": digest(model_config),
+        "model.eos_token_id": generation.get("eos_token_id"),
+        "model.tokenizer": digest([tokenizer, _digests(checkpoint, *_TOKENIZER_FILES)]),
+        "model.chat_template": digest(templates),
+        **{f"sampling.{key}": value for key, value in sampling.items()},
+    }
+
+
+def pinned_weights(checkpoint: Checkpoint) -> dict[str, Any]:
+    if checkpoint.commit is not None:
+        return {"model.weights": checkpoint.commit}
+    digests = []
+    for path in checkpoint.weight_files():
+        with path.open("rb") as file:
+            digests.append(sampled_digest(file, path.stat().st_size, _WEIGHT_BLOCKS))
+    return {"model.weights": digest(digests)}
+
+
+def _digests(checkpoint: Checkpoint, *names: str) -> dict[str, str]:
+    paths = (checkpoint.folder / name for name in names)
+    return {path.name: digest(path.read_bytes()) for path in paths if path.is_file()}

@@ -1,0 +1,77 @@
+"""Layers defaults, config groups, the job file and the command line, in that order.
+
+Hydra's compose API is used rather than `@hydra.main`, which makes run folders named after the
+clock, cannot take a path as a job, and fails on Python 3.14.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, cast
+
+from hydra import compose, initialize_config_module
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from batchspec.config.job_file import read_job
+from batchspec.config.keys import STRINGS, VERBATIM, check_key, check_option
+from batchspec.config.overrides import parse_overrides
+from batchspec.errors import BatchspecError
+
+
+def compose_settings(arguments: Sequence[str]) -> dict[str, Any]:
+    """The complete tree of settings as plain values, with interpolations resolved."""
+    overrides = parse_overrides(arguments)
+    given = read_job(overrides.pop("job", "generate"))
+    if "drafter" in overrides:
+        given = {key: value for key, value in given.items() if not key.startswith("drafter.")}
+        given["drafter.kind"] = overrides.pop("drafter")
+    for key in overrides:
+        check_key(key, "the command line")
+    given |= overrides
+
+    groups = []
+    if "drafter.kind" in given:
+        groups.append(f"drafter={check_option('drafter', given.pop('drafter.kind'))}")
+    with initialize_config_module("batchspec_conf", version_base="1.3"):
+        config = compose("config", groups)
+    try:
+        for key in given.keys() - VERBATIM:
+            OmegaConf.update(config, key, _number_if_it_is(key, given[key]), merge=False)
+        tree = cast(
+            dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        )
+    except OmegaConfBaseException as error:
+        cause = str(error).splitlines()[0]
+        raise BatchspecError(rf"{error.full_key}: {cause}. For a literal ${{, write \${{") from None
+
+    for key in STRINGS:
+        block, name = key.split(".")
+        if key in VERBATIM and key in given:
+            tree[block][name] = _unescape(given[key])
+        _check_text(key, tree[block][name])
+    return tree
+
+
+def _number_if_it_is(key: str, value: Any) -> Any:
+    """YAML 1.1 reads 1e-3 as a string."""
+    if isinstance(value, str) and key not in STRINGS and "e" in value.lower():
+        with suppress(ValueError):
+            return float(value)
+    return value
+
+
+def _unescape(value: Any) -> Any:
+    r"""People who know Hydra write `\${` for a literal `${`."""
+    if isinstance(value, list):
+        return [_unescape(item) if isinstance(item, str) else item for item in value]
+    return value.replace(r"\${", "${") if isinstance(value, str) else value
+
+
+def _check_text(key: str, value: object) -> None:
+    items = value if key == "sampling.stop" and isinstance(value, list) else [value]
+    for item in items:
+        if value is not None and not isinstance(item, str):
+            raise BatchspecError(
+                f"{key} must be text, but it reads as {item!r}. Put it in quotes: unquoted, "
+                "numbers, yes, no, [...] and {...} are not text."
+            )

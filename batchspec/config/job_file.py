@@ -1,0 +1,55 @@
+"""Reads a job: one that ships in `conf/job`, or a user's plain YAML file."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from batchspec.config.keys import CONF, check_key, flatten, group_options
+from batchspec.errors import BatchspecError
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        if repeated := {name for name in names if names.count(name) > 1}:
+            raise yaml.YAMLError(f"{min(repeated)} is set twice, and the first would be lost")
+        return super().construct_mapping(node, deep)
+
+
+def read_job(job: str) -> dict[str, Any]:
+    """The job's settings by dotted key. Its drafter, however it is chosen, is `drafter.kind`."""
+    shipped = group_options("job")
+    source = CONF / "job" / f"{job}.yaml" if job in shipped else Path(job).expanduser()
+    if not source.is_file():
+        raise BatchspecError(f"job={job} is neither a YAML file nor one of {', '.join(shipped)}")
+    try:
+        tree = yaml.load(source.read_bytes(), _Loader)
+    except (OSError, yaml.YAMLError, RecursionError) as error:
+        raise BatchspecError(f"cannot read the job file {job}: {error}") from None
+    if not isinstance(tree, dict):
+        raise BatchspecError(f"the job file {job} must hold a mapping of settings")
+
+    settings = _defaults_list(tree.pop("defaults", []), job)
+    for key, value in flatten(tree):
+        if key == "job" and value in shipped:
+            settings = read_job(value) | settings
+        elif key == "drafter":
+            settings["drafter.kind"] = value
+        else:
+            check_key(key, job)
+            settings[key] = value
+    return settings
+
+
+def _defaults_list(entries: object, job: str) -> dict[str, Any]:
+    """Hydra's way to choose a group's option: `defaults: [override /drafter: model]`."""
+    settings = {}
+    for entry in entries if isinstance(entries, list) else [entries]:
+        if entry == "_self_":
+            continue
+        for name, option in entry.items() if isinstance(entry, dict) else [(entry, None)]:
+            if str(name).removeprefix("override ").removeprefix("/") != "drafter":
+                raise BatchspecError(f"the defaults list of {job} may only choose a drafter")
+            settings["drafter.kind"] = option
+    return settings

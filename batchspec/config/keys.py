@@ -1,0 +1,64 @@
+"""The keys that exist, and which of them hold text."""
+
+from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import yaml
+
+from batchspec.errors import BatchspecError
+
+CONF = files("batchspec_conf")
+
+# The user's own words. They bypass OmegaConf, which would read `${` as an interpolation.
+VERBATIM = frozenset({"prompt.template", "prompt.system", "sampling.stop"})
+# Keys whose values are strings even when they look like numbers.
+STRINGS = VERBATIM | {
+    *("model.name", "model.revision", "drafter.name", "output.dir"),
+    *("input.path", "input.dataset", "input.subset", "input.split", "input.revision"),
+    *("prompt.column", "prompt.template_file"),
+}
+
+
+def group_options(group: str) -> list[str]:
+    names = (file.name for file in (CONF / group).iterdir())
+    return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
+
+
+@cache
+def defaults() -> dict[str, Any]:
+    """Every dotted key, with its default."""
+    tree = yaml.safe_load((CONF / "config.yaml").read_text())
+    for entry in tree.pop("defaults"):
+        for group, option in entry.items() if isinstance(entry, dict) else ():
+            if group != "job":
+                tree[group] = yaml.safe_load((CONF / group / f"{option}.yaml").read_text())
+    return dict(flatten(tree))
+
+
+def flatten(tree: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    """Settings are two levels deep; anything below that is a value."""
+    for name, block in tree.items():
+        if isinstance(block, Mapping):
+            yield from ((f"{name}.{key}", value) for key, value in block.items())
+        else:
+            yield str(name), block
+
+
+def check_key(key: str, where: str) -> None:
+    if key in defaults():
+        return
+    inside = [known for known in defaults() if known.startswith(f"{key}.")]
+    same_name = [known for known in defaults() if known.split(".")[-1] == key.split(".")[-1]]
+    close = inside or same_name or get_close_matches(key, defaults(), n=2)
+    hint = f"Did you mean {' or '.join(close)}?" if close else "--help lists the keys."
+    raise BatchspecError(f"{where} sets {key}, which is not a setting. {hint}")
+
+
+def check_option(group: str, option: object) -> str:
+    options = group_options(group)
+    if option not in options:
+        raise BatchspecError(f"{group} must be one of {', '.join(options)}, not {option!r}")
+    return str(option)

@@ -1,0 +1,59 @@
+"""Publishing a file exactly once, without locks, which may be local to a node."""
+
+import errno
+import os
+import uuid
+from pathlib import Path
+
+from batchspec.errors import BatchspecError
+
+
+def staging_path(folder: Path, prefix: str) -> Path:
+    """A name that no other task uses."""
+    return folder / f"{prefix}.{uuid.uuid4().hex}.tmp"
+
+
+def publish(staged: Path, target: Path) -> bool:
+    """Give a finished file its name, durably. False if another task took the name first.
+
+    A rename would overwrite the other task's file; a hard link fails instead.
+    """
+    try:
+        _sync(staged)
+        os.link(staged, target)
+    except OSError as error:
+        if error.errno in (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS):
+            raise BatchspecError(
+                f"output.dir needs a filesystem with hard links, and {target.parent} has none"
+            ) from error
+        if not target.exists() and error.errno != errno.EEXIST:
+            raise
+        # The winner may have removed our file; and NFS can report failure for a link that it made.
+        if not (staged.exists() and target.exists() and target.samefile(staged)):
+            return False
+    finally:
+        staged.unlink(missing_ok=True)
+    sync_folder(target.parent)
+    return True
+
+
+def publish_text(text: str, staging: Path, target: Path) -> bool:
+    staged = staging_path(staging, target.name)
+    staged.write_text(text, "utf-8")
+    return publish(staged, target)
+
+
+def sync_folder(folder: Path) -> None:
+    try:
+        _sync(folder)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # some network mounts cannot
+            raise
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

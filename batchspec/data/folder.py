@@ -1,0 +1,139 @@
+"""The output folder. Its committed parts are the only record of progress."""
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchspec.data.durable import publish_text, sync_folder
+from batchspec.data.files import MANIFEST
+from batchspec.data.manifest import Manifest
+from batchspec.data.shards import Ledger, Shard
+from batchspec.errors import BatchspecError
+
+FOOTER_KEY = b"batchspec"
+_PART = re.compile(r"part-(\d{5})-(\d{6,})\.parquet")
+_STREAM_END = "stream_end.json"
+
+
+@dataclass(frozen=True)
+class Committed:
+    """What one shard's parts hold."""
+
+    ledger: Ledger
+    footers: list[dict[str, Any]]
+    next_part: int
+
+    @property
+    def errors(self) -> int:
+        return sum(footer.get("errors", 0) for footer in self.footers)
+
+    @property
+    def missing(self) -> int:
+        return len(self.ledger.rows) * self.ledger.samples - self.ledger.done
+
+
+class OutputFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.data, self.staging, self.logs = path / "data", path / "staging", path / "logs"
+
+    def manifest(self) -> Manifest | None:
+        file = self.path / MANIFEST
+        if self.path.exists() and not self.path.is_dir():
+            raise BatchspecError(f"output.dir={self.path} is a file")
+        # Listed first: a part is only ever committed after the manifest.
+        occupied = self.data.is_dir() and any(self.data.iterdir())
+        try:
+            return Manifest.from_json(file.read_bytes(), str(file))
+        except FileNotFoundError:
+            if occupied:
+                raise BatchspecError(
+                    f"{self.data} has files, but no {MANIFEST} lies beside it; use a new output.dir"
+                ) from None
+            return None
+
+    def create(self) -> None:
+        try:
+            for folder in (self.data, self.staging, self.logs):
+                folder.mkdir(parents=True, exist_ok=True)
+            sync_folder(self.path.parent)
+        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+            raise BatchspecError(f"cannot create output.dir: {error}") from error
+
+    def publish_manifest(self, manifest: Manifest) -> Manifest:
+        """Returns the manifest in force: another task's, if that one came first."""
+        self.create()
+        file = self.path / MANIFEST
+        publish_text(manifest.to_json(), self.staging, file)
+        return Manifest.from_json(file.read_bytes(), str(file))
+
+    def stream_length(self) -> int | None:
+        try:
+            return int(json.loads((self.path / _STREAM_END).read_bytes())["rows"])
+        except FileNotFoundError:
+            return None
+
+    def record_stream_length(self, rows: int) -> None:
+        publish_text(json.dumps({"rows": rows}), self.staging, self.path / _STREAM_END)
+        if self.stream_length() != rows:
+            raise BatchspecError(
+                f"the input stream has {rows} rows now, but had {self.stream_length()} before"
+            )
+
+    def part_path(self, shard: int, number: int) -> Path:
+        return self.data / f"part-{shard:05d}-{number:06d}.parquet"
+
+    def list_parts(self) -> tuple[dict[int, list[int]], list[str]]:
+        """Each shard's part numbers in order, and the names of any other files."""
+        numbers, others = defaultdict(list), []
+        for name in sorted(os.listdir(self.data)) if self.data.is_dir() else []:
+            if match := _PART.fullmatch(name):
+                numbers[int(match[1])].append(int(match[2]))
+            else:
+                others.append(name)
+        return numbers, others
+
+    def committed(
+        self, manifest: Manifest, shard: Shard, listed: Iterable[int] | None = None
+    ) -> Committed:
+        listed = self.list_parts()[0][shard.index] if listed is None else listed
+        ledger = Ledger(
+            manifest.rows_of(shard, self.stream_length()), manifest.pinned["sampling.n"]
+        )
+        footers, next_part = [], max(listed, default=-1) + 1
+        # A listing made while another task commits can skip a name, so every lower one is tried.
+        for path in (self.part_path(shard.index, number) for number in range(next_part)):
+            if path.exists():
+                footers.append(_read_part(path, ledger))
+        return Committed(ledger, footers, next_part)
+
+    def batches(self, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
+        for shard, numbers in self.list_parts()[0].items():
+            for number in numbers:
+                with pq.ParquetFile(self.part_path(shard, number)) as part:
+                    yield from part.iter_batches(1024, columns=columns)
+
+
+def _read_part(path: Path, ledger: Ledger) -> dict[str, Any]:
+    try:
+        with pq.ParquetFile(path) as part:
+            for batch in part.iter_batches(
+                columns=["row_index", "sample_index"], use_threads=False
+            ):
+                ledger.add(
+                    *(np.asarray(batch[name], np.int64) for name in ("row_index", "sample_index"))
+                )
+            return dict(json.loads((part.metadata.metadata or {}).get(FOOTER_KEY, "{}")))
+    except (OSError, KeyError, pa.ArrowException) as error:
+        raise BatchspecError(
+            f"{path} is damaged ({error}); delete it, and its rows will be generated again"
+        ) from error

@@ -1,0 +1,69 @@
+"""What a job's output depends on. The first task writes it, and it never changes."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from batchspec.data.plan import InputPlan
+from batchspec.data.shards import Shard
+from batchspec.errors import BatchspecError
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Manifest:
+    created: datetime  # also the date that chat templates see, so that resumes render alike
+    model: str  # as it was named; `pinned` identifies it by content
+    model_commit: str | None
+    pinned: dict[str, Any]  # by dotted key; a run that differs in any of these is refused
+    input: InputPlan
+
+    @property
+    def shards(self) -> list[Shard]:
+        count = self.pinned["shard.count"]
+        return [Shard(index, count) for index in range(count)]
+
+    def rows_of(self, shard: Shard, streamed: int | None = None) -> range:
+        """`streamed` is a stream's length, once a task has seen its end."""
+        limits = [n for n in (self.pinned["input.limit"], streamed) if n is not None]
+        return shard.rows(self.input.rows, min(limits, default=None))
+
+    def differences(self, settings: Mapping[str, Any]) -> list[str]:
+        return [
+            f"{key} was {self.pinned.get(key)!r} and is now {value!r}"
+            for key, value in json.loads(json.dumps(settings)).items()
+            if self.pinned.get(key) != value
+        ]
+
+    def to_json(self) -> str:
+        content = {
+            "format_version": FORMAT_VERSION,
+            "created": self.created.isoformat(),
+            "model": self.model,
+            "model_commit": self.model_commit,
+            "pinned": self.pinned,
+            "input": self.input.to_json(),
+        }
+        return json.dumps(content, indent=1)
+
+    @classmethod
+    def from_json(cls, text: bytes, where: str) -> "Manifest":
+        try:
+            content = json.loads(text)
+            if (version := content["format_version"]) == FORMAT_VERSION:
+                return cls(
+                    created=datetime.fromisoformat(content["created"]),
+                    model=content["model"],
+                    model_commit=content["model_commit"],
+                    pinned=content["pinned"],
+                    input=InputPlan.from_json(content["input"]),
+                )
+        except (ValueError, KeyError, TypeError, OSError) as error:
+            raise BatchspecError(f"{where} is not a batchspec manifest: {error!r}") from error
+        raise BatchspecError(
+            f"{where} has format version {version}, and this release reads {FORMAT_VERSION}; "
+            "upgrade batchspec"
+        )

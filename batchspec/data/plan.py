@@ -1,0 +1,45 @@
+"""The record of a job's input. It defines `row_index`, and so the shards and the limit."""
+
+import base64
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import pyarrow as pa
+
+
+@dataclass(frozen=True)
+class InputFile:
+    name: str  # relative to the input's root, which may move between runs
+    size: int
+    rows: int
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class InputPlan:
+    schema: pa.Schema
+    files: tuple[InputFile, ...] | None  # None for a stream, which cannot be counted
+    # For `input.dataset`: the commit that the name resolved to, and where its Parquet files are.
+    commit: str | None = None
+    root: str | None = None
+    fingerprint: str | None = None  # of a stream's local files
+
+    @property
+    def rows(self) -> int | None:
+        return None if self.files is None else sum(file.rows for file in self.files)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "columns": {field.name: str(field.type) for field in self.schema},  # for people
+            "schema": base64.b64encode(self.schema.serialize()).decode(),
+            "files": None if self.files is None else [asdict(file) for file in self.files],
+            "commit": self.commit,
+            "root": self.root,
+            "fingerprint": self.fingerprint,
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "InputPlan":
+        schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(data["schema"])))
+        files = None if data["files"] is None else tuple(InputFile(**f) for f in data["files"])
+        return cls(schema, files, data["commit"], data["root"], data["fingerprint"])

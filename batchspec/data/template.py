@@ -1,0 +1,113 @@
+"""From an input row to its prompt: a column, or a Jinja template over the columns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+from jinja2 import StrictUndefined, TemplateSyntaxError, meta
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from batchspec.errors import BatchspecError, RowError
+from batchspec.options import check_flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptOptions:
+    column: str | None = None
+    template: str | None = None
+    system: str | None = None
+    chat: bool | None = None
+    add_special_tokens: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.column is not None and self.template is not None:
+            raise BatchspecError("set prompt.column or a template, not both")
+        if self.column is None and self.template is None:
+            object.__setattr__(self, "column", "prompt")
+        for name in ("chat", "add_special_tokens"):
+            if getattr(self, name) is not None:
+                check_flag(f"prompt.{name}", getattr(self, name))
+
+
+class RowPrompts:
+    """A row's values are data to the template. They are never evaluated."""
+
+    def __init__(self, options: PromptOptions, schema: pa.Schema) -> None:
+        self._template = None
+        if options.template is None:
+            column = find_column(str(options.column), schema.names, "prompt.column")
+            _check_prompt_type(schema.field(column))
+            self._columns = {"prompt": column}
+            return
+        jinja = ImmutableSandboxedEnvironment(undefined=StrictUndefined, finalize=_refuse_null)
+        try:
+            names = meta.find_undeclared_variables(jinja.parse(options.template))
+            self._template = jinja.from_string(options.template)
+        except TemplateSyntaxError as error:
+            raise BatchspecError(f"the prompt template, line {error.lineno}: {error}") from None
+        if unfilled := [
+            name for name in schema.names if f"{{{name}}}" in options.template and not names
+        ]:
+            raise BatchspecError(
+                f"the prompt template is Jinja: write {{{{ {unfilled[0]} }}}}, "
+                f"not {{{unfilled[0]}}}"
+            )
+        names |= jinja.globals.keys() & set(schema.names)  # a column may be called `range`
+        self._whole_row = "row" in names and "row" not in schema.names
+        if self._whole_row:
+            names = names - {"row"} | set(schema.names)
+        self._columns = {
+            n: find_column(n, schema.names, "the prompt template") for n in sorted(names)
+        }
+
+    def of(self, batch: pa.RecordBatch) -> list[object]:
+        """One prompt, or one RowError, for each row."""
+        columns = {name: _values(batch[column]) for name, column in self._columns.items()}
+        if self._template is None:
+            return columns["prompt"]
+        rows = ({name: values[i] for name, values in columns.items()} for i in range(len(batch)))
+        return [self._render(row) for row in rows]
+
+    def _render(self, row: dict[str, object]) -> str | RowError:
+        assert self._template is not None
+        for value in row.values():
+            if isinstance(value, RowError):
+                return value
+        try:
+            return self._template.render(row | {"row": row} if self._whole_row else row)
+        except Exception as error:  # the template is the user's own program
+            return RowError(f"template_error: {error}")
+
+
+def find_column(name: str, columns: Sequence[str], user: str) -> str:
+    """The column called `name`, in any letter case if that leaves no doubt."""
+    similar = [c for c in columns if c.strip().casefold() == name.strip().casefold()]
+    if name in columns or len(similar) == 1:
+        return name if name in columns else similar[0]
+    if similar:
+        raise BatchspecError(f"{user} names {name!r}, which could be any of the columns {similar}")
+    raise BatchspecError(f"{user} names {name!r}, but the input's columns are {list(columns)}")
+
+
+def _check_prompt_type(field: pa.Field) -> None:
+    kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+    if pa.types.is_primitive(kind) and not pa.types.is_null(kind):
+        raise BatchspecError(
+            f"the column {field.name!r} holds {kind}, not text, messages or token ids; "
+            "prompt.template can turn it into text"
+        )
+
+
+def _refuse_null(value: object) -> object:
+    if value is None:  # Jinja would write "None" into the prompt
+        raise ValueError("a value that it prints is null")
+    return value
+
+
+def _values(column: pa.Array) -> list[object]:
+    try:
+        return list(column.to_pylist())
+    except (ValueError, OverflowError) as error:  # invalid UTF-8, or a date that Python lacks
+        if len(column) == 1:
+            return [RowError(f"bad_row: {error}")]
+        return [value for i in range(len(column)) for value in _values(column.slice(i, 1))]

@@ -1,0 +1,53 @@
+# Settings apply in this order: this file, the config groups, the job file, the command line.
+defaults:
+  - _self_
+  - drafter: suffix
+  - job: generate
+
+command: generate
+
+model:
+  name: null
+  revision: null
+  dtype: auto
+
+input:
+  path: null
+  dataset: null
+  subset: null
+  split: null
+  revision: null
+  limit: null
+
+prompt:
+  column: null
+  template: null
+  template_file: null
+  system: null
+  chat: null
+  add_special_tokens: null
+
+sampling:
+  temperature: null
+  top_k: null
+  top_p: null
+  min_p: null
+  max_tokens: 1024
+  n: 1
+  seed: 0
+  stop: []
+  ignore_eos: false
+
+engine:
+  device: auto
+  max_requests: auto
+  kv_cache_tokens: auto
+
+shard:
+  index: null
+  count: null
+
+output:
+  dir: null
+  flush_seconds: 300.0
+  token_ids: false

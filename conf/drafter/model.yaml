@@ -1,0 +1,3 @@
+kind: model
+name: null
+tokens: auto

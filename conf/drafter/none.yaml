@@ -1,0 +1,3 @@
+kind: none
+name: null
+tokens: auto

@@ -1,0 +1,3 @@
+kind: suffix
+name: null
+tokens: auto

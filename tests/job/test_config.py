@@ -1,0 +1,120 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from batchspec.config.compose import compose_settings
+from running import write_prompts
+
+
+@pytest.fixture
+def job_file(tmp_path):
+    def settings(text, *overrides):
+        path = tmp_path / "my job, é.yaml"
+        path.write_text(text)
+        return compose_settings([f"job={path}", *overrides])
+
+    return settings
+
+
+def test_the_command_line_beats_the_job_file_which_beats_the_defaults(job_file):
+    settings = job_file("sampling: {n: 2, seed: 3, min_p: 1e-2}\noutput.dir: o", "sampling.n=4")
+    chosen = [settings["sampling"][key] for key in ("n", "seed", "min_p", "max_tokens")]
+    assert (chosen, settings["output"]["dir"]) == ([4, 3, 0.01, 1024], "o")
+    assert settings["drafter"] == {"kind": "suffix", "name": None, "tokens": "auto"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "drafter: {kind: model, name: small}",
+        "drafter: model\ndrafter.name: small",
+        "# @package _global_\ndefaults: [{override /drafter: model}]\ndrafter: {name: small}",
+    ],
+)
+def test_a_drafter_on_the_command_line_discards_the_files_block(job_file, text):
+    assert job_file(text, "drafter.tokens=2")["drafter"] == {
+        "kind": "model",
+        "name": "small",
+        "tokens": 2,
+    }
+    assert job_file(text, "drafter=none")["drafter"] == {
+        "kind": "none",
+        "name": None,
+        "tokens": "auto",
+    }
+
+
+def test_paths_interpolate_and_prompts_do_not(job_file, monkeypatch):
+    monkeypatch.setenv("SCRATCH", "/scratch")
+    text = (
+        "output: {dir: '${oc.env:SCRATCH}/s${sampling.seed}'}\nprompt: {system: 'Pay ${x} or ${'}"
+    )
+    settings = job_file(text, r'prompt.template="${{ price }} \${y}"')
+    assert settings["output"]["dir"] == "/scratch/s0"
+    assert settings["prompt"]["system"] == "Pay ${x} or ${"
+    assert settings["prompt"]["template"] == "${{ price }} ${y}"
+
+
+def test_text_that_looks_like_a_number_or_holds_a_newline():
+    settings = compose_settings(
+        ["output.dir=007", "model.revision=1e10", 'sampling.stop=["\n\n",END]']
+    )
+    assert (settings["output"]["dir"], settings["model"]["revision"]) == ("007", "1e10")
+    assert settings["sampling"]["stop"] == ["\n\n", "END"]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("sampling.temprature=1", "Did you mean sampling.temperature"),
+        ("+max_tokens=1", "Did you mean sampling.max_tokens"),
+        ("model=gpt2", "Did you mean model.name"),
+        ("sampling.top_p=high", "sampling.top_p must be above 0"),
+        ("model.dtype=bf16", "one of auto, bfloat16"),
+        ("drafter=ngram", "one of model, none, suffix"),
+        ("drafter=model", "set drafter.name"),
+        ("drafter.name=x", "use drafter=model"),
+        ("drafter.tokens=64", "from 1 to 63"),
+        ("engine.max_requests=0", "engine.max_requests must be auto or"),
+        ("output.flush_seconds=soon", "output.flush_seconds must be a number"),
+        ("input.split=test", "applies to input.dataset"),
+        ("input.path=missing.parquet", "names no input file"),
+        ("prompt.column=text", "columns are ['id', 'prompt']"),
+        ("prompt.column=id", "holds int64"),
+        ("prompt.template_file=missing.jinja", "cannot read prompt.template_file"),
+        ("job=generat", "neither a YAML file nor one of"),
+        ("--multirun", "expected key=value"),
+        ("prompt.template=Say {text}", "Quote it for Hydra"),
+        ("prompt.system=a, b", "Quote it for Hydra"),
+        ("prompt.system=résumé", "Quote it for Hydra"),
+        ("input.path=date=1/x.parquet", "Quote it for Hydra"),
+        ("output.dir=${nowhere}", "For a literal ${"),
+        (r'sampling.stop=["\n"]', "stays two characters"),
+    ],
+)
+def test_a_mistake_gets_a_short_message_before_any_model_loads(jobs, override, message):
+    write_prompts()
+    printed = jobs.run("model.name=.", override, status=2)
+    assert message in printed
+    assert printed.count("\n") == 1
+    assert os.listdir() == ["in.parquet"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("sampling: {stop: [no]}", "Put it in quotes"),
+        ("sampling: {n: 1}\nsampling: {seed: 2}", "sampling is set twice"),
+        ("samplng: {n: 1}", "Did you mean sampling.n"),
+        ("- a list", "must hold a mapping"),
+        ("model: !!python/object/apply:os.getcwd []", "cannot read the job file"),
+    ],
+)
+def test_a_mistake_in_a_job_file_is_named(jobs, text, message):
+    Path("job.yaml").write_text(text)
+    assert message in jobs.main("job=job.yaml", status=2)
+
+
+def test_help_lists_the_keys(jobs):
+    assert "flush_seconds: 300.0" in jobs.main("--help")

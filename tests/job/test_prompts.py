@@ -1,0 +1,84 @@
+from datetime import datetime
+
+import pyarrow as pa
+import pytest
+
+from batchspec import BatchspecError
+from batchspec.data.prompts import PromptEncoder
+from batchspec.data.template import PromptOptions, RowPrompts
+from tiny_models import BOS, make_tokenizer
+
+CHAT = [{"role": "user", "content": "hi"}]
+
+
+def encode(prompt, tokenizer=None, **options):
+    return PromptEncoder(tokenizer or make_tokenizer(), **options).encode([prompt])[0]
+
+
+def render(template, **columns):
+    batch = pa.record_batch(columns)
+    prompts = RowPrompts(PromptOptions(template=template), batch.schema).of(batch)
+    return [str(prompt) for prompt in prompts]
+
+
+def test_chat_ids_are_the_templates_own_with_one_bos():
+    tokenizer = make_tokenizer()
+    expected = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+    assert encode("hi") == encode(CHAT) == expected
+    assert expected.count(BOS) == 1
+
+
+def test_raw_text_has_one_bos_unless_switched_off():
+    plain = encode("hi", chat=False, add_special_tokens=False)
+    assert BOS not in plain
+    assert encode("hi", chat=False) == encode("<s>hi", chat=False) == [BOS, *plain]
+    assert encode("<s>hi", chat=False, add_special_tokens=False) == [BOS, *plain]
+    assert encode("hi", make_tokenizer(chat_template=None)) == [BOS, *plain]
+
+
+def test_a_system_prompt_goes_first_and_never_replaces_the_rows_own():
+    with_system = [{"role": "system", "content": "be brief"}, *CHAT]
+    assert encode("hi", system="be brief") == encode(with_system)
+    assert "has a system message" in str(encode(with_system, system="other"))
+
+
+@pytest.mark.parametrize(
+    ("template", "options"),
+    [(None, {"chat": True}), (None, {"system": "x"}), ("x", {"add_special_tokens": True})],
+)
+def test_an_option_that_cannot_apply_is_refused(template, options):
+    with pytest.raises(BatchspecError, match=f"prompt.{next(iter(options))}"):
+        PromptEncoder(make_tokenizer(template), **options)
+
+
+def test_a_chat_template_sees_the_jobs_date_not_the_clock():
+    tokenizer = make_tokenizer("{{ strftime_now('%-d %b %Y') }}")
+    assert tokenizer.decode(encode("hi", tokenizer, now=datetime(1999, 1, 1))) == "1 Jan 1999"
+
+
+def test_a_rows_text_is_never_evaluated():
+    assert render("Say {{ text }}", text=["{{ 7 * 7 }} ${x}"]) == ["Say {{ 7 * 7 }} ${x}"]
+
+
+def test_columns_with_awkward_names():
+    assert render("{{ row['my text'] }} {{ range }}", **{"my text": ["a"], "range": [2]}) == ["a 2"]
+
+
+def test_a_null_or_a_forbidden_attribute_fails_the_row():
+    good, null = render("{{ text }}!", text=["a", None])
+    assert (good, null.split(":")[0]) == ("a!", "template_error")
+    assert render("{{ text or 'none' }}", text=[None]) == ["none"]
+    assert "unsafe" in render("{{ text.__class__ }}", text=["a"])[0]
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ txet }}", r"'txet', but the input's columns are \['text'\]"),
+        ("{{ text", "line 1"),
+        ("Say {text}", "write {{ text }}"),
+    ],
+)
+def test_a_broken_template_is_refused_at_the_start(template, message):
+    with pytest.raises(BatchspecError, match=message):
+        render(template, text=["a"])
