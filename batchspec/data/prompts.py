@@ -109,20 +109,27 @@ class PromptEncoder:
             raise RowError("bad_messages: messages need a chat template, and none is in use")
         return self._apply_template([_message(message, i) for i, message in enumerate(prompt)])
 
-    def _apply_template(self, messages: list[dict[str, Any]]) -> str:
+    def _apply_template(self, messages: list[dict[str, Any]]) -> str | list[int]:
         if self._system is not None:
             if messages[0]["role"] == "system":
                 raise RowError(
                     "bad_messages: the row has a system message, and prompt.system is set"
                 )
             messages = [{"role": "system", "content": self._system}, *messages]
+        # Text is tokenized in batches, unless the model asks that control tokens in messages be
+        # escaped, which can only be done while the template is applied.
+        escapes = getattr(self._tokenizer, "sanitize_control_tokens", False)
         try:
-            text = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **self._template_names
+            rendered: Any = self._tokenizer.apply_chat_template(
+                messages,
+                tokenize=escapes,
+                return_dict=False,
+                add_generation_prompt=True,
+                **self._template_names,
             )
         except Exception as error:  # the template is the model's own program
             raise RowError(f"bad_messages: the chat template failed: {error}") from None
-        return str(text)
+        return list(rendered) if escapes else str(rendered)
 
 
 def _message(message: object, index: int) -> dict[str, Any]:
