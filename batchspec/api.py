@@ -1,8 +1,9 @@
 """The engine for Python pipelines."""
 
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import closing
+from datetime import UTC, datetime
 from itertools import count
 from numbers import Integral
 from typing import Any
@@ -26,7 +27,8 @@ DraftModel = str | os.PathLike[str] | PreTrainedModel
 class Engine:
     """A model, loaded once, that any number of calls can use one after another.
 
-    The arguments mean what the job's `model.*`, `engine.*` and `drafter.*` keys do.
+    The arguments mean what the job's `model.*`, `engine.*` and `drafter.*` keys do. `date` is what
+    a chat template that prints the date sees; by default, the moment the engine is built.
     """
 
     def __init__(
@@ -41,7 +43,9 @@ class Engine:
         drafter: str = "suffix",
         draft_model: DraftModel | None = None,
         draft_tokens: int | Auto = "auto",
+        date: datetime | None = None,
     ) -> None:
+        self._date = date or datetime.now(UTC)
         target = ModelOptions(name=os.fspath(model), revision=revision, dtype=dtype)
         engine = EngineOptions(
             device=str(device), max_requests=max_requests, kv_cache_tokens=kv_cache_tokens
@@ -131,7 +135,9 @@ class Engine:
         self, chat: bool | None, system: str | None, special: bool | None
     ) -> PromptEncoder:
         tokenizer = self._runtime.tokenizer
-        return PromptEncoder(tokenizer, chat=chat, system=system, add_special_tokens=special)
+        return PromptEncoder(
+            tokenizer, chat=chat, system=system, add_special_tokens=special, now=self._date
+        )
 
     def _run(
         self,
@@ -142,7 +148,9 @@ class Engine:
     ) -> Generator[tuple[int, Completion], None, None]:
         """Completions, each with the position of its prompt."""
         self._check_idle()
-        sampling = sampling or Sampling()
+        sampling = Sampling() if sampling is None else sampling
+        if not isinstance(sampling, Sampling):
+            raise BatchspecError(f"sampling must be a Sampling, not {type(sampling).__name__}")
         work = (
             Work(row, range(sampling.n), encoder.encode([prompt])[0], position)
             for position, (row, prompt) in enumerate(_numbered(prompts, row_indices))
@@ -163,6 +171,8 @@ class Engine:
 
 
 def _check_prompts(prompts: Iterable[Prompt]) -> Iterable[Prompt]:
+    if hasattr(prompts, "columns"):  # a data frame iterates over its column names
+        raise BatchspecError("prompts must be an iterable of prompts; pass a column, not a table")
     if isinstance(prompts, str | bytes | Mapping):
         raise BatchspecError("prompts must be an iterable of prompts; put a single one in a list")
     return prompts
@@ -171,6 +181,8 @@ def _check_prompts(prompts: Iterable[Prompt]) -> Iterable[Prompt]:
 def _numbered(
     prompts: Iterable[Prompt], rows: Iterable[int] | None
 ) -> Iterator[tuple[int, Prompt]]:
+    if isinstance(prompts, Sized) and isinstance(rows, Sized) and len(prompts) != len(rows):
+        raise BatchspecError(f"there are {len(prompts)} prompts, but {len(rows)} row_indices")
     indices = count() if rows is None else iter(rows)
     for prompt in prompts:
         row = next(indices, None)
@@ -179,5 +191,3 @@ def _numbered(
         if not isinstance(row, Integral) or row < 0:
             raise BatchspecError(f"a row index must be a whole number from 0, not {row!r}")
         yield int(row), prompt
-    if rows is not None and next(indices, None) is not None:
-        raise BatchspecError("there are more row_indices than prompts")

@@ -75,7 +75,9 @@ class Checkpoint:
         if not self.has_tokenizer:
             raise BatchspecError(f"{self.name} has no tokenizer files")
         try:
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            # Whether mistral-common happens to be installed must not change the prompts.
+            options = {"mistral_format": False} if (self.folder / "tekken.json").is_file() else {}
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False, **options)
         except Exception as error:  # the tokenizers library raises plain Exceptions
             raise BatchspecError(f"cannot load the tokenizer of {self.name}: {error}") from error
 

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from dataclasses import dataclass
 
 import torch
 
@@ -22,6 +23,18 @@ log = logging.getLogger(__name__)
 
 # Settings of a generation config that would change the text, with their neutral values.
 _NOT_APPLIED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "typical_p": 1, "num_beams": 1}
+
+
+@dataclass
+class _Speculation:
+    kind: str = "none"
+    drafter: Drafter | None = None
+    fixed: bool = False
+    enabled: bool = False
+
+    @classmethod
+    def of(cls, options: DrafterOptions, drafter: Drafter | None) -> "_Speculation":
+        return cls(options.kind, drafter, options.tokens != "auto", drafter is not None)
 
 
 class Runtime:
@@ -49,9 +62,7 @@ class Runtime:
             max_requests=None if engine.max_requests == "auto" else engine.max_requests,
             kv_cache_tokens=None if engine.kv_cache_tokens == "auto" else engine.kv_cache_tokens,
         )
-        self._kind, self._fixed = drafter.kind, drafter.tokens != "auto"
-        self._drafter: Drafter | None = build_drafter(self.target)
-        self._enabled = self._drafter is not None
+        self._speculation = _Speculation.of(drafter, build_drafter(self.target))
         self._loop: Loop | None = self._build_loop()
 
     @property
@@ -62,29 +73,34 @@ class Runtime:
 
     @property
     def speculation(self) -> str:
-        return self._kind if self._enabled else "none"
+        return self._speculation.kind if self._speculation.enabled else "none"
 
     def set_speculating(self, enabled: bool) -> None:
-        if enabled and self._drafter is None:
+        if enabled and self._speculation.drafter is None:
             raise BatchspecError("there is no drafter to enable again; name one")
         self.loop.set_speculating(enabled)
-        self._enabled = enabled
+        self._speculation.enabled = enabled
 
     def swap_drafter(self, options: DrafterOptions) -> None:
         """Rebuilds the KV pool, sized for both models. A refused drafter changes nothing."""
         build_drafter = prepare_drafter(options, self.target.spec, self.tokenizer)
         self._loop = None
+        if options.kind == "none":
+            self._speculation = _Speculation()  # its memory should go to the new pool
         gc.collect()
         # Else the new drafter is carved out of the old pool's block, and keeps it all reserved.
         torch.cuda.empty_cache()
-        self._drafter = build_drafter(self.target)
-        self._kind, self._fixed = options.kind, options.tokens != "auto"
-        self._enabled = self._drafter is not None
-        self._loop = self._build_loop()
+        previous = self._speculation
+        try:
+            self._speculation = _Speculation.of(options, build_drafter(self.target))
+            self._loop = self._build_loop()
+        except BaseException:
+            self._speculation = previous
+            raise
 
     def _build_loop(self) -> Loop:
-        loop = Loop(self.target, self._drafter, self._fixed, self._settings)
-        loop.set_speculating(self._enabled)
+        loop = Loop(self.target, self._speculation.drafter, self._speculation.fixed, self._settings)
+        loop.set_speculating(self._speculation.enabled)
         log.info(
             "%s on %s in %s: %s; drafter=%s, up to %d requests, KV cache of %d tokens",
             self.target.spec.name,
@@ -93,7 +109,7 @@ class Runtime:
             "Triton kernels, CUDA graphs, batch-invariant"
             if loop.graphs
             else "PyTorch kernels, so batch size and drafts can change the text through rounding",
-            self._kind,
+            self._speculation.kind,
             loop.limits.requests,
             loop.limits.pages * PAGE_SIZE,
         )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchspec.errors import BatchspecError, RowError
+from batchspec.options import check_flag
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -33,6 +34,8 @@ class PromptEncoder:
         add_special_tokens: bool | None = None,
         now: datetime | None = None,  # the date that chat templates see, instead of the clock's
     ) -> None:
+        for name, flag in (("chat", chat), ("add_special_tokens", add_special_tokens)):
+            check_flag(f"prompt.{name}", False if flag is None else flag)
         has_template = bool(tokenizer.chat_template)
         if chat and not has_template:
             raise BatchspecError("prompt.chat is true, but the model has no chat template")
@@ -135,7 +138,8 @@ class PromptEncoder:
 def _message(message: object, index: int) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RowError(f"bad_messages: message {index} has no role")
+    message = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in message.items()}
     if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
         raise RowError(f"bad_messages: the content of message {index} is not text")
     # Arrow fills in, as null, the keys that only other messages have.
-    return {key: value for key, value in message.items() if value is not None or key == "content"}
+    return {key: value for key, value in message.items() if value is not None}

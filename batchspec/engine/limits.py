@@ -15,6 +15,7 @@ from batchspec_kernels.paging import PAGE_SIZE
 _GIB = 2**30
 _AUTO_REQUESTS = {"cuda": 1024, "cpu": 32}
 _AUTO_STEP_TOKENS = {"cuda": 2048, "cpu": 512}
+_AUTO_FIXED_TOKENS = 8192  # in a step; wide fixed drafts lower the automatic request count
 _CPU_CACHE_BYTES = 4 * _GIB
 
 
@@ -59,14 +60,17 @@ def choose_limits(
     """Call it once all weights are loaded: the KV cache takes what they leave."""
     kind, width = target.device.type, drafter.width if drafter else 0
 
+    fixed = width if fixed_drafts else 0
+    auto_requests = min(_AUTO_REQUESTS[kind], _AUTO_FIXED_TOKENS // (1 + fixed))
+
     def with_pages(pages: int) -> Limits:
         return Limits(
-            requests=settings.max_requests or _AUTO_REQUESTS[kind],
+            requests=settings.max_requests or auto_requests,
             pages=pages,
             context=target.spec.context,
             step_tokens=settings.step_tokens or _AUTO_STEP_TOKENS[kind],
             width=width,
-            fixed_drafts=width if fixed_drafts else 0,
+            fixed_drafts=fixed,
         )
 
     specs = [target.spec] + ([drafter.kv_spec] if drafter and drafter.kv_spec else [])

@@ -34,7 +34,7 @@ class DraftSelector:
         self._drafts = Drafts(*zeros(3, requests, width))
         self._lineage = zeros(requests, width, width).bool()  # [r, i, j]: j is i or its ancestor
         self._priors = priors.float().to(device)
-        self._tried, self._kept = torch.zeros(2, len(priors), device=device)
+        self._tried, self._kept = self._priors.new_zeros(2, len(priors))
 
     @property
     def chances(self) -> Tensor:

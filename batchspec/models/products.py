@@ -22,7 +22,7 @@ MAX_ROWS = 2048  # more are multiplied in slices, so that only probed row counts
 
 def padded_rows(rows: int) -> int:
     """The next row count that has been probed. Below 64, cuBLASLt without split-K is slow."""
-    step = 64 if rows <= 1024 else 128
+    step = max(64, 2 ** (rows - 1).bit_length() // 16)  # above 512, eight sizes to an octave
     return max(1, -(-rows // step)) * step
 
 

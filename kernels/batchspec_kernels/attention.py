@@ -204,12 +204,12 @@ def paged_attention_twin(
         length, own = cached + count, slice(start, start + count)
         pages = segments.page_table[row, : -(-length // PAGE_SIZE)]
         k, v = (half[pages].transpose(0, 1).flatten(1, 2)[:, :length].float() for half in cache)
-        visible = None
+        queries = q[own].transpose(0, 1).reshape(len(k), -1, q.shape[2]).float()
+        scores = queries @ k.mT / math.sqrt(q.shape[2])  # [kv_heads, group * count, length]
         if count > 1 or window:
             visible = _visibility(segments.ancestors[own], cached, uncached, window)
-        out[own] = torch.nn.functional.scaled_dot_product_attention(
-            q[None, own].transpose(1, 2).float(), k[None], v[None], visible, enable_gqa=True
-        )[0].transpose(0, 1)
+            scores.view(-1, count, length).masked_fill_(~visible, -torch.inf)
+        out[own] = (scores.softmax(2) @ v).view(-1, count, q.shape[2]).transpose(0, 1)
     return out
 
 

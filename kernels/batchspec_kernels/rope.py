@@ -22,6 +22,13 @@ def _rotate(heads_ptr, inside, lane, cos, sin, norm_ptr, eps, HALF: tl.constexpr
 
 
 @triton.jit
+def _store(keys_ptr, values_ptr, offsets, key, value, inside):
+    finite = tl.abs(value.to(tl.float32)) < float("inf")
+    tl.store(keys_ptr + offsets, tl.where(finite, key.to(tl.float32), float("nan")), mask=inside)
+    tl.store(values_ptr + offsets, tl.where(finite, value.to(tl.float32), 0.0), mask=inside)
+
+
+@triton.jit
 def _rope_and_store(
     qkv_ptr,
     positions_ptr,
@@ -63,10 +70,8 @@ def _rope_and_store(
         v_ptr = k_ptr + KV_HEADS * 2 * HALF
         first, second = _rotate(k_ptr, inside, lane, cos, sin, k_norm_ptr, eps, HALF)
         target = ((slot // PAGE * KV_HEADS + kv_head) * PAGE + slot % PAGE) * 2 * HALF + lane
-        tl.store(keys_ptr + target, first, mask=inside)
-        tl.store(keys_ptr + target + HALF, second, mask=inside)
-        tl.store(values_ptr + target, tl.load(v_ptr, inside), mask=inside)
-        tl.store(values_ptr + target + HALF, tl.load(v_ptr + HALF, inside), mask=inside)
+        _store(keys_ptr, values_ptr, target, first, tl.load(v_ptr, inside), inside)
+        _store(keys_ptr, values_ptr, target + HALF, second, tl.load(v_ptr + HALF, inside), inside)
 
 
 def rope_and_store(
@@ -79,7 +84,11 @@ def rope_and_store(
     k_norm: Tensor | None,
     eps: float,
 ) -> None:
-    """Rotate the queries in place, and write the rotated keys and the values to their slots."""
+    """Rotate the queries in place, and write the rotated keys and the values to their slots.
+
+    A value that overflowed is stored as zero, under a NaN key. It then fails the queries that see
+    it and no others: a hidden key is masked, but a hidden value is multiplied by zero.
+    """
     tokens, all_heads, head_dim = qkv.shape
     kv_heads = cache.shape[2]
     sizes = (all_heads - 2 * kv_heads, kv_heads, head_dim // 2)
@@ -114,5 +123,5 @@ def rope_and_store_twin(
 
     qkv[live, :heads] = rotate(q, q_norm)
     page, offset = slots[live] // PAGE_SIZE, slots[live] % PAGE_SIZE
-    cache[0, page, :, offset] = rotate(k, k_norm)
-    cache[1, page, :, offset] = v
+    cache[0, page, :, offset] = rotate(k, k_norm).where(v.isfinite(), torch.nan)
+    cache[1, page, :, offset] = v.where(v.isfinite(), 0.0)

@@ -40,7 +40,7 @@ def test_speculation_can_be_enabled_swapped_disabled_and_cleared(tiny, other_tin
     assert drafts("none") == 0
     engine.enable_speculation()
     assert drafts("model") > 0
-    drafter = weakref.ref(engine._runtime._drafter)
+    drafter = weakref.ref(engine._runtime._speculation.drafter)
     engine.clear_speculation()
     assert drafter() is None
     assert drafts("none") == 0
@@ -116,9 +116,10 @@ def test_row_indices_make_the_text_independent_of_the_calls(engine):
     part = engine.generate([PROMPTS[4], PROMPTS[1]], SAMPLING, row_indices=[4, 1])
     assert [c.row_index for c in part] == [4, 1]
     assert ids(part) == ids([whole[4], whole[1]])
+    assert ids(engine.generate(PROMPTS[3:], SAMPLING, row_indices=count(3))) == ids(whole[3:])
     for indices, message in [
-        ([0], "more prompts"),
-        ([0, 1, 2], "more row_indices"),
+        (iter([0]), "more prompts"),
+        ([0, 1, 2], "3 row_indices"),
         ([0, -1], "-1"),
     ]:
         with pytest.raises(BatchspecError, match=message):
@@ -183,3 +184,14 @@ def test_bad_sampling_settings_are_named(settings):
 def test_a_cache_larger_than_memory_is_refused(tiny):
     with pytest.raises(BatchspecError, match="GiB to spare"):
         Engine(tiny, kv_cache_tokens=2**31 - 1)
+
+
+def test_a_drafter_whose_kv_does_not_fit_leaves_the_old_one(tiny, tmp_path):
+    engine = Engine(tiny, dtype="float32", max_requests=2, kv_cache_tokens=2**20)
+    greedy = save_model(
+        tmp_path, num_hidden_layers=8, num_attention_heads=32, num_key_value_heads=32, head_dim=128
+    )
+    with pytest.raises(BatchspecError, match="GiB to spare"):
+        engine.enable_speculation(draft_model=greedy)
+    assert engine.speculation == "suffix"
+    assert len(engine.generate(PROMPTS, SAMPLING)) == len(PROMPTS)

@@ -135,7 +135,7 @@ def test_an_overflow_fails_its_own_row_alone(tmp_path):
     weights = load_file(save_model(tmp_path) / "model.safetensors")
     weights["model.embed_tokens.weight"][200] = torch.nan
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
-    sampling = Sampling(temperature=0, max_tokens=3)
-    bad, good = Engine(tmp_path, **SMALL).generate([[5, 200], [5, 6]], sampling)
+    prompts = [[*range(10, 30), 200, 7], list(range(10, 50))]  # they share their first page
+    bad, good = Engine(tmp_path, **SMALL).generate(prompts, Sampling(temperature=0, max_tokens=3))
     assert bad.error.startswith("non_finite_logits")
     assert good.completion_tokens == 3

@@ -49,3 +49,13 @@ def test_rope_and_store(dtype, close, heads, kv_heads, dim, normed):
     TWINS.rope_and_store(twin_qkv, positions, slots, cos_sin, twin_cache, *norms, 1e-6)
     close(qkv, twin_qkv)
     close(cache, twin_cache)
+
+
+@pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"])
+def test_an_overflowed_value_is_stored_as_zero_under_a_nan_key(kernels, dtype):
+    qkv, cache = torch.ones(1, 3, 16).to(dtype), torch.ones(2, 1, 1, PAGE_SIZE, 16).to(dtype)
+    qkv[0, 2, 9] = torch.inf
+    first = torch.tensor([0])
+    kernels.rope_and_store(qkv, first, first, torch.ones(1, 16), cache, None, None, 1e-6)
+    assert cache.isnan().nonzero().tolist() == [[0, 0, 0, 0, 9]]
+    assert cache[1, 0, 0, 0, 9] == 0
