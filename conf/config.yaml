@@ -18,6 +18,10 @@ input:
   split: null
   revision: null
   limit: null
+  format: null
+  encoding: null
+  delimiter: null
+  skip_lines: null
 
 prompt:
   column: null

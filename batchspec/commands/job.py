@@ -27,7 +27,7 @@ class Job:
         self._pinned = pinned_settings(config, shard.count)
         if manifest:
             self._refuse_changes(manifest, self._pinned, [])
-        self.source = open_source(config.input, folder.path)
+        self.source = open_source(config.input, folder.path, config.prompt.columns)
         self._plan = manifest.input if manifest else self.source.plan()
         self.prompts = RowPrompts(config.prompt, self._plan.schema)
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from batchspec.data.input_options import InputOptions
 from batchspec.data.template import PromptOptions
 from batchspec.errors import BatchspecError
 from batchspec.options import (
     DrafterOptions,
     EngineOptions,
-    InputOptions,
     ModelOptions,
     ShardOptions,
     check_flag,

@@ -18,6 +18,7 @@ VERBATIM = frozenset({"prompt.template", "prompt.system", "sampling.stop"})
 STRINGS = VERBATIM | {
     *("model.name", "model.revision", "drafter.name", "output.dir"),
     *("input.path", "input.dataset", "input.subset", "input.split", "input.revision"),
+    *("input.format", "input.encoding", "input.delimiter"),
     *("prompt.column", "prompt.template_file"),
 }
 

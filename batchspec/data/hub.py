@@ -14,10 +14,10 @@ import pyarrow as pa
 from batchspec.data.columns import conform, unify
 from batchspec.data.files import Files
 from batchspec.data.formats.protocol import BATCH_ROWS, Chunk, Wanted
+from batchspec.data.input_options import InputOptions
 from batchspec.data.plan import InputPlan
 from batchspec.digests import digest, sampled_digest
 from batchspec.errors import BatchspecError
-from batchspec.options import InputOptions
 
 
 class DatasetSource:

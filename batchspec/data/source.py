@@ -1,14 +1,14 @@
 """A job's input: planned by the first task, then checked and read by all."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
 from batchspec.data.files import Files
 from batchspec.data.formats.protocol import Chunk, Wanted
 from batchspec.data.hub import DatasetSource
+from batchspec.data.input_options import InputOptions
 from batchspec.data.plan import InputPlan
-from batchspec.options import InputOptions
 
 
 class Source(Protocol):
@@ -23,7 +23,8 @@ class Source(Protocol):
         ...
 
 
-def open_source(options: InputOptions, output: Path) -> Source:
+def open_source(options: InputOptions, output: Path, columns: Sequence[str]) -> Source:
+    """`columns` are those that the prompt needs, by the names that the user gave them."""
     return PathSource(options.path, output) if options.path else DatasetSource(options)
 
 

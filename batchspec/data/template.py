@@ -27,6 +27,15 @@ class PromptOptions:
         for name in ("chat", "add_special_tokens"):
             if getattr(self, name) is not None:
                 check_flag(f"prompt.{name}", getattr(self, name))
+        if self.template is not None:
+            _names(self.template)
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that the prompt names."""
+        return (
+            [str(self.column)] if self.template is None else sorted(_names(self.template) - {"row"})
+        )
 
 
 class RowPrompts:
@@ -39,12 +48,7 @@ class RowPrompts:
             _check_prompt_type(schema.field(column))
             self._columns = {"prompt": column}
             return
-        jinja = ImmutableSandboxedEnvironment(undefined=StrictUndefined, finalize=_refuse_null)
-        try:
-            names = meta.find_undeclared_variables(jinja.parse(options.template))
-            self._template = jinja.from_string(options.template)
-        except TemplateSyntaxError as error:
-            raise BatchspecError(f"the prompt template, line {error.lineno}: {error}") from None
+        self._template, names = _JINJA.from_string(options.template), _names(options.template)
         if unfilled := [
             name for name in schema.names if f"{{{name}}}" in options.template and not names
         ]:
@@ -52,7 +56,7 @@ class RowPrompts:
                 f"the prompt template is Jinja: write {{{{ {unfilled[0]} }}}}, "
                 f"not {{{unfilled[0]}}}"
             )
-        names |= jinja.globals.keys() & set(schema.names)  # a column may be called `range`
+        names |= _JINJA.globals.keys() & set(schema.names)  # a column may be called `range`
         self._whole_row = "row" in names and "row" not in schema.names
         if self._whole_row:
             names = names - {"row"} | set(schema.names)
@@ -102,6 +106,16 @@ def _refuse_null(value: object) -> object:
     if value is None:  # Jinja would write "None" into the prompt
         raise ValueError("a value that it prints is null")
     return value
+
+
+_JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined, finalize=_refuse_null)
+
+
+def _names(template: str) -> set[str]:
+    try:
+        return meta.find_undeclared_variables(_JINJA.parse(template))
+    except TemplateSyntaxError as error:
+        raise BatchspecError(f"the prompt template, line {error.lineno}: {error}") from None
 
 
 def _values(column: pa.Array) -> list[object]:
