@@ -1,8 +1,4 @@
-"""python -m batchspec job=JOB [key=value ...]
-
-JOB is demo, generate, or the path of a YAML file. Exit status: 0 complete; 2 bad settings or
-input; 75 interrupted or incomplete, so run it again.
-"""
+"""The command line: turns errors into messages and exit codes."""
 
 import logging
 import os
@@ -10,11 +6,9 @@ import sys
 import threading
 from collections.abc import Sequence
 
-from batchspec.commands.interrupts import EXIT_INCOMPLETE, exit_at_once, on_signal
+from batchspec.commands.interrupts import exit_at_once, on_signal
 from batchspec.commands.logs import log_to_terminal
-from batchspec.errors import BatchspecError, Incomplete
-
-EXIT_REFUSED = 2
+from batchspec.errors import EXIT_INCOMPLETE, EXIT_REFUSED, BatchspecError, Incomplete
 
 log = logging.getLogger("batchspec")
 
@@ -28,31 +22,15 @@ def main(arguments: Sequence[str]) -> int:
         log.error("error: %s", error)
         return EXIT_REFUSED
     except (Incomplete, OSError) as error:  # a full disk, say
-        log.error("incomplete: %s. Run the same command again to continue.", error)
+        log.error("incomplete: %s. Run the job again to continue it.", error)
         return EXIT_INCOMPLETE
     return 0
 
 
 def _run(arguments: Sequence[str]) -> None:
-    # Imported once the signal handlers are in place.
-    import yaml
+    from batchspec.commands.dispatch import dispatch  # once the signal handlers are in place
 
-    from batchspec.commands.demo import demo
-    from batchspec.commands.generate import generate
-    from batchspec.config.compose import compose_settings
-    from batchspec.config.job import job_config
-    from batchspec.options import check_choice
-
-    given = [argument for argument in arguments if argument not in ("-h", "--help")]
-    settings = compose_settings(given)
-    command = settings.pop("command")
-    check_choice("command", command, ("demo", "generate"))
-    if not given or len(given) < len(arguments):
-        print(__doc__, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), sep="\n")
-    elif command == "demo":
-        demo(settings)
-    else:
-        generate(job_config(settings))
+    dispatch(arguments)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,16 @@
 """A model's files, in a folder or on the Hugging Face Hub. Weights are fetched only on demand."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import snapshot_download, try_to_load_from_cache
 
-from batchspec.errors import BatchspecError
+from batchspec.backoff import busy_status, with_backoff
+from batchspec.errors import BatchspecError, Incomplete
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -37,6 +40,17 @@ class Checkpoint:
             raise BatchspecError(f"{name} has no config.json, so it is not a transformers model")
         return checkpoint
 
+    @classmethod
+    def cached(cls, name: str, commit: str, files: Iterable[str]) -> "Checkpoint | None":
+        """The checkpoint, without a call to the Hub, if the cache has these of its files."""
+        paths = [try_to_load_from_cache(name, file, revision=commit) for file in files]
+        if not paths or not all(isinstance(path, str) for path in paths):
+            return None
+        return cls(name, Path(str(paths[0])).parent, commit)
+
+    def small_files(self) -> list[str]:
+        return sorted({path.name for pattern in _SMALL_FILES for path in self.folder.glob(pattern)})
+
     def read_json(self, file: str) -> dict[str, Any]:
         """The file's content, empty if the checkpoint has no such file."""
         path = self.folder / file
@@ -49,12 +63,12 @@ class Checkpoint:
         return content
 
     @property
-    def has_weights(self) -> bool:
+    def _has_weights(self) -> bool:
         return all((self.folder / name).is_file() for name in self._weight_names())
 
     def weight_files(self) -> list[Path]:
         names = self._weight_names()
-        if self.commit is not None and not self.has_weights:
+        if self.commit is not None and not self._has_weights:
             _download(self.name, self.commit, names)
         for name in names:
             if not (self.folder / name).is_file():
@@ -84,10 +98,13 @@ class Checkpoint:
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        fetch = partial(snapshot_download, name, revision=revision, allow_patterns=patterns)
+        return Path(with_backoff(fetch))
     except Exception as error:  # the Hub client's errors differ by version and HTTP library
-        at = f" at revision {revision}" if revision else ""
         cause = " ".join(str(error).split())
+        if busy_status(error):
+            raise Incomplete(f"the Hub is too busy to serve {name}: {cause}") from error
+        at = f" at revision {revision}" if revision else ""
         raise BatchspecError(
             f"model {name!r} is not a folder, and the Hub did not provide it{at}: {cause}"
         ) from error

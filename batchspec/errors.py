@@ -1,5 +1,8 @@
 """The errors that a user can fix. Each message names the cause."""
 
+EXIT_REFUSED = 2
+EXIT_INCOMPLETE = 75  # EX_TEMPFAIL
+
 
 class BatchspecError(ValueError):
     """A setting, model or input that batchspec refuses."""
@@ -11,3 +14,7 @@ class RowError(Exception):
 
 class Incomplete(Exception):
     """The job stopped early through no fault of its settings. Running it again continues it."""
+
+
+def prompt_too_long(size: str, context: int) -> RowError:
+    return RowError(f"prompt_too_long: {size} leave no room in the model's context of {context}")

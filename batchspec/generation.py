@@ -62,7 +62,7 @@ class Generation(Generic[Tag]):
                 finished = failed + [
                     request for request in record.advanced if request.finish_reason
                 ]
-                yield Progress(self._complete(finished), record.tokens, idle=not self._loop.busy)
+                yield Progress(self._complete(finished), record.tokens, len(self._open))
         except BaseException:
             self._loop.abort()
             raise

@@ -25,12 +25,13 @@ def check_flag(key: str, value: object) -> None:
         raise BatchspecError(f"{key} must be true or false, not {value!r}")
 
 
-def check_whole(key: str, value: Any, least: int, most: int, unset: str | None) -> None:
+def check_whole(key: str, value: Any, least: int, most: int, *unset: str | None) -> None:
+    """`unset` is the other value allowed, if any."""
     whole = isinstance(value, Integral) and not isinstance(value, bool)
-    if value != unset and not (whole and least <= value <= most):
+    if value not in unset and not (whole and least <= value <= most):
+        either = "".join(f"{word or 'null'} or " for word in unset)
         raise BatchspecError(
-            f"{key} must be {unset or 'null'} or a whole number from {least} to {most}, "
-            f"not {value!r}"
+            f"{key} must be {either}a whole number from {least} to {most}, not {value!r}"
         )
 
 
@@ -82,7 +83,9 @@ class DrafterOptions:
 class ShardOptions:
     index: int | None = None
     count: int | None = None
+    offset: int = 0
 
     def __post_init__(self) -> None:
         check_whole("shard.index", self.index, 0, MAX_SHARDS - 1, None)
         check_whole("shard.count", self.count, 1, MAX_SHARDS, None)
+        check_whole("shard.offset", self.offset, -MAX_SHARDS, MAX_SHARDS)

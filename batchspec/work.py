@@ -24,4 +24,4 @@ class Progress(Generic[Tag]):
 
     completions: list[tuple[Tag, Completion]]
     tokens: int  # generated in this step, for finished and running requests alike
-    idle: bool  # the engine has nothing left to run
+    running: int  # samples taken from the source and not yet finished

@@ -2,6 +2,7 @@
 defaults:
   - _self_
   - drafter: suffix
+  - launcher: none
   - job: generate
 
 command: generate
@@ -30,6 +31,8 @@ prompt:
   system: null
   chat: null
   add_special_tokens: null
+  truncate: null
+  max_tokens: null
 
 sampling:
   temperature: null
@@ -50,8 +53,12 @@ engine:
 shard:
   index: null
   count: null
+  offset: 0
 
 output:
   dir: null
   flush_seconds: 300.0
   token_ids: false
+  max_error_rate: 0.9
+  keep_from: null
+  redo: null

@@ -14,11 +14,14 @@ import pyarrow.parquet as pq
 from batchspec.commands.generate import generate
 from batchspec.config.job import job_config
 from batchspec.data.folder import OutputFolder
+from batchspec.errors import BatchspecError
 
 _SHOWN = 8
 
 
 def demo(settings: dict[str, Any]) -> None:
+    if settings["launcher"]["kind"] != "none":
+        raise BatchspecError("job=demo runs in this process, and takes no launcher")
     source, output = settings["input"], settings["output"]
     output["dir"] = output["dir"] or tempfile.mkdtemp(prefix="batchspec-demo-")
     with tempfile.TemporaryDirectory() as scratch:
@@ -30,7 +33,10 @@ def demo(settings: dict[str, Any]) -> None:
         generate(config)
 
     folder = OutputFolder(config.output.path)
-    rows = (row for batch in folder.batches() for row in batch.to_pylist())
+    batches = (
+        batch for part in folder.parts() for batch in pq.ParquetFile(part).iter_batches(_SHOWN)
+    )
+    rows = (row for batch in batches for row in batch.to_pylist())
     for row in sorted(
         islice(rows, _SHOWN), key=lambda row: (row["row_index"], row["sample_index"])
     ):

@@ -1,19 +1,20 @@
 """`job=generate`: run one shard, or what is left of it."""
 
 import logging
-from functools import partial
+import os
 from importlib.metadata import PackageNotFoundError, version
 
+from batchspec.commands.error_guard import ErrorGuard
 from batchspec.commands.job import Job
 from batchspec.commands.logs import log_to_file
 from batchspec.commands.pipeline import run_pipeline
 from batchspec.commands.placement import choose_shard
 from batchspec.commands.progress import TO_FILE_ONLY, Meter
+from batchspec.commands.reading import Reading
+from batchspec.commands.triton_cache import use_local_triton_cache
 from batchspec.config.job import JobConfig
-from batchspec.data.columns import OutputColumns
-from batchspec.data.feed import Feed, InputRow
+from batchspec.data.feed import InputRow
 from batchspec.data.folder import OutputFolder
-from batchspec.data.prompts import PromptEncoder
 from batchspec.data.writer import PartWriter
 
 log = logging.getLogger(__name__)
@@ -24,47 +25,52 @@ _LIBRARIES = ("batchspec", "torch", "triton", "transformers", "tokenizers", "pya
 def generate(config: JobConfig) -> None:
     folder = OutputFolder(config.output.path)
     manifest = folder.manifest()
-    shard = choose_shard(config.shard, len(manifest.shards) if manifest else None)
-    job = Job(config, folder, manifest, shard)
+    shard = choose_shard(config.shard, len(manifest.shards) if manifest else None, os.environ)
     name = f"shard {shard.index} of {shard.count}"
-    if manifest and not (committed := folder.committed(manifest, shard)).missing:
-        print(f"{name} is already complete: {committed.ledger.done:,} rows in {folder.data}")
+    finished = manifest is not None and not folder.committed(manifest, shard).missing
+    job = Job(config, folder, manifest, shard, finished)
+    if finished:
+        print(f"{name} is already complete in {folder.data}")
         return
+    earlier = job.earlier()
+    use_local_triton_cache(os.environ)
 
     # Importing torch and transformers takes seconds, which the paths above need not wait.
     from batchspec.generation import Generation
+    from batchspec.models.spec import read_spec
     from batchspec.runtime import Runtime
 
-    prompt = config.prompt
-    make_encoder = partial(
-        PromptEncoder,
-        job.checkpoint.tokenizer(),  # the reader's own: tokenizers are not thread-safe
-        chat=prompt.chat,
-        system=prompt.system,
-        add_special_tokens=prompt.add_special_tokens,
-    )
-    make_encoder()  # refuses wrong settings before the weights load
+    reading = Reading(config, job, read_spec(job.checkpoint).context)
+    if manifest is None:
+        reading.try_first_rows()
     runtime = Runtime(job.checkpoint, job.dtype, config.engine, config.drafter)
     generation = Generation[InputRow](runtime, config.sampling)
     manifest = job.pin(runtime.dtype_name)
     log_to_file(folder.logs / f"shard-{shard.index:05d}.log")
 
+    def writer(next_part: int, **provenance: object) -> PartWriter:
+        seconds = config.output.flush_seconds
+        return PartWriter(folder, job.columns, shard.index, next_part, seconds, provenance)
+
     committed = folder.committed(manifest, shard)
-    encoder = make_encoder(now=manifest.created)
-    feed = Feed(job.source, manifest.input, committed.ledger, job.prompts, encoder)
-    writer = PartWriter(
-        folder,
-        OutputColumns(manifest.input.schema, config.output.token_ids),
-        shard.index,
-        committed.next_part,
-        config.output.flush_seconds,
-        {"gpu": runtime.device_name, "drafter": config.drafter.kind, "versions": _versions()},
-    )
-    counted = manifest.input.rows is not None or folder.stream_length() is not None
+    if earlier is not None:
+        with writer(committed.next_part, kept_from=config.output.keep_from) as copier:
+            for table in earlier.good_rows(committed.ledger, config.output.redo or ()):
+                copier.add_table(table)
+            copier.commit()
+        committed = folder.committed(manifest, shard)
+
+    feed = reading.feed(committed.ledger, manifest.created)
     done = committed.ledger.done
-    meter = Meter(done, done + committed.missing if counted else None)
+    counted = manifest.input.rows is not None or folder.stream_length() is not None
+    total = done + committed.missing if counted else None
+    guard = ErrorGuard(config.output.max_error_rate, total, done, committed.total("errors"))
+    facts = {"gpu": runtime.device_name, "drafter": config.drafter.kind, "versions": _versions()}
+    log.info("%s: %s rows are done", name, f"{done:,}" + (f" of {total:,}" if counted else ""))
+    meter = Meter(done, total)
     try:
-        run_pipeline(feed, generation.run, writer, meter)
+        with writer(committed.next_part, **facts) as parts:
+            run_pipeline(feed, generation.run, parts, meter, guard)
     finally:
         summary = f"{name}: {meter.close()}"
         log.info("%s", summary, extra=TO_FILE_ONLY)

@@ -2,13 +2,17 @@
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from batchspec.checkpoint import Checkpoint
 from batchspec.commands.pinning import pinned_model, pinned_settings, pinned_weights
 from batchspec.config.job import JobConfig
 from batchspec.data.folder import OutputFolder
+from batchspec.data.keeping import EarlierJob
 from batchspec.data.manifest import Manifest
+from batchspec.data.results import OutputColumns
 from batchspec.data.shards import Shard
 from batchspec.data.source import open_source
 from batchspec.data.template import RowPrompts
@@ -21,59 +25,80 @@ class Job:
     """Cheap checks come first, and nothing is written until `pin`."""
 
     def __init__(
-        self, config: JobConfig, folder: OutputFolder, manifest: Manifest | None, shard: Shard
+        self,
+        config: JobConfig,
+        folder: OutputFolder,
+        manifest: Manifest | None,
+        shard: Shard,
+        finished: bool,  # nothing is left to generate, so the model's files may be gone
     ) -> None:
-        self.folder, self._config, self._manifest, self._shard = folder, config, manifest, shard
-        self._pinned = pinned_settings(config, shard.count)
-        if manifest:
-            self._refuse_changes(manifest, self._pinned, [])
-        self.source = open_source(config.input, folder.path, config.prompt.columns)
-        self._plan = manifest.input if manifest else self.source.plan()
-        self.prompts = RowPrompts(config.prompt, self._plan.schema)
-
-        name, revision = config.model.name, config.model.revision
-        if manifest and manifest.model == name and revision is None:
-            revision = manifest.model_commit  # the Hub's main branch may have moved
-        self.checkpoint = Checkpoint.find(name, revision)
-        self._pinned |= pinned_model(config, self.checkpoint)
+        self._config, self._folder, self._manifest = config, folder, manifest
+        self._settings = pinned_settings(config, shard.count)
         self.dtype = config.model.dtype
         if manifest:
+            self._refuse_changes(manifest, self._settings, [])
             self.dtype = manifest.pinned["model.dtype"] if self.dtype == "auto" else self.dtype
-            changes = self.source.differences(self._plan, manifest.rows_of(shard))
-            if self.checkpoint.has_weights:  # a finished shard does not need them
-                self._pinned |= pinned_weights(self.checkpoint)
-            self._refuse_changes(manifest, self._pinned | {"model.dtype": self.dtype}, changes)
+        self.source = open_source(config.input, folder.path, config.prompt.columns)
+        self.plan = manifest.input if manifest else self.source.plan()
+        self.prompts = RowPrompts(config.prompt, self.plan.schema)
+        truncating = config.prompt.truncate is not None
+        self.columns = OutputColumns(self.plan.schema, config.output.token_ids, truncating)
+        if manifest:
+            now = {"model.dtype": self.dtype}
+            try:
+                now |= pinned_model(config, self.checkpoint)
+                now |= pinned_weights(self.checkpoint)
+            except BatchspecError:
+                if not finished or manifest.model != config.model.name:
+                    raise
+            self._refuse_changes(
+                manifest, now, self.source.differences(self.plan, manifest.rows_of(shard))
+            )
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        name, revision = self._config.model.name, self._config.model.revision
+        if self._manifest and (self._manifest.model, self._manifest.model_revision) == (
+            name,
+            revision,
+        ):
+            revision = self._manifest.pinned["model.revision"]  # the branch may have moved since
+            if revision and (
+                cached := Checkpoint.cached(name, revision, self._manifest.model_files)
+            ):
+                return cached
+        return Checkpoint.find(name, revision)
+
+    def earlier(self) -> EarlierJob | None:
+        if (path := self._config.output.keep_from) is None:
+            return None
+        return EarlierJob(OutputFolder(Path(path).expanduser()), self.plan, self.columns.schema)
 
     def pin(self, dtype: str) -> Manifest:
         """Call it once the job is known to be able to run, so that a mistake pins nothing."""
-        if "model.weights" not in self._pinned:
-            self._pinned |= pinned_weights(self.checkpoint)
-        pinned = self._pinned | {"model.dtype": dtype}
-        name, commit = self._config.model.name, self.checkpoint.commit
-        ours = Manifest(datetime.now(UTC), name, commit, pinned, self._plan)
-        self.folder.create()
-        manifest = self._manifest or self.folder.publish_manifest(ours)
-        same_input = manifest.input.to_json() == self._plan.to_json() or self._manifest is not None
+        self._folder.create()
+        if self._manifest:
+            return self._manifest
+        pinned = self._settings | pinned_model(self._config, self.checkpoint)
+        pinned |= pinned_weights(self.checkpoint) | {"model.dtype": dtype}
+        model = self._config.model
+        files = self.checkpoint.small_files()
+        ours = Manifest(datetime.now(UTC), model.name, model.revision, files, pinned, self.plan)
+        manifest = self._folder.publish_manifest(ours)
+        same_input = manifest.input.to_json() == self.plan.to_json()
         self._refuse_changes(
             manifest, pinned, [] if same_input else ["another task planned another input"]
         )
         return manifest
 
-    def _refuse_changes(
-        self, manifest: Manifest, pinned: Mapping[str, Any], found: list[str]
-    ) -> None:
-        changes = manifest.differences(pinned)
-        if (
-            any(change.startswith("model.") for change in changes)
-            and manifest.model != self._config.model.name
-        ):
-            changes.insert(
-                0, f"model.name was {manifest.model!r} and is now {self._config.model.name!r}"
-            )
+    def _refuse_changes(self, manifest: Manifest, now: Mapping[str, Any], found: list[str]) -> None:
+        changes, name = manifest.differences(now), self._config.model.name
+        if manifest.model != name and any(change.startswith("model.") for change in changes):
+            changes.insert(0, f"model.name was {manifest.model!r} and is now {name!r}")
         if changes := changes + found:
             more = [f"and {len(changes) - _MOST_NAMED} more"] * (len(changes) > _MOST_NAMED)
             raise BatchspecError(
-                f"{self.folder.path} holds a different job: "
+                f"{self._folder.path} holds a different job: "
                 f"{'; '.join(changes[:_MOST_NAMED] + more)}. "
                 "Restore what changed to resume it, or use a new output.dir."
             )

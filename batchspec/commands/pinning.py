@@ -1,11 +1,15 @@
 """The settings and files that a job's text depends on, as the manifest records them."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError, safe_open
 
 from batchspec.checkpoint import Checkpoint
 from batchspec.config.job import JobConfig
 from batchspec.digests import digest, sampled_digest
+from batchspec.errors import BatchspecError
 from batchspec.sampling import with_defaults
 
 _TOKENIZER_FILES = (
@@ -22,7 +26,15 @@ def pinned_settings(config: JobConfig, shard_count: int) -> dict[str, Any]:
     return {
         **{f"input.{key}": value for key, value in source.items()},
         **{f"prompt.{key}": value for key, value in asdict(config.prompt).items()},
+        **{
+            f"sampling.{key}": value
+            for key, value in asdict(config.sampling).items()
+            if value is not None
+        },
         "output.token_ids": config.output.token_ids,
+        "output.keep_from": config.output.keep_from
+        and str(Path(config.output.keep_from).expanduser().resolve()),
+        "output.redo": config.output.redo,
         "shard.count": shard_count,
     }
 
@@ -51,8 +63,11 @@ def pinned_weights(checkpoint: Checkpoint) -> dict[str, Any]:
         return {"model.weights": checkpoint.commit}
     digests = []
     for path in checkpoint.weight_files():
-        with path.open("rb") as file:
-            digests.append(sampled_digest(file, path.stat().st_size, _WEIGHT_BLOCKS))
+        try:
+            with safe_open(path, framework="numpy"), path.open("rb") as file:
+                digests.append(sampled_digest(file, path.stat().st_size, _WEIGHT_BLOCKS))
+        except (SafetensorError, OSError) as error:  # a half-copied file must not be pinned
+            raise BatchspecError(f"cannot read the weights in {path}: {error}") from error
     return {"model.weights": digest(digests)}
 
 

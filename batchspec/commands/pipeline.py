@@ -4,6 +4,7 @@ The writer is the main thread, where signals arrive. So finished rows are commit
 a signal, however long a step or a read takes.
 """
 
+import gc
 import signal
 import sys
 import threading
@@ -12,6 +13,7 @@ from contextlib import closing, suppress
 from queue import Empty, Full, Queue
 from typing import Generic, TypeVar
 
+from batchspec.commands.error_guard import ErrorGuard
 from batchspec.commands.interrupts import on_signal
 from batchspec.commands.progress import Meter
 from batchspec.data.feed import InputRow
@@ -73,23 +75,28 @@ class _Producer(Generic[Item]):
 
 
 def run_pipeline(
-    feed: Iterable[list[Work[InputRow]]], steps: Steps, writer: PartWriter, meter: Meter
+    feed: Iterable[list[Work[InputRow]]],
+    steps: Steps,
+    writer: PartWriter,
+    meter: Meter,
+    guard: ErrorGuard,
 ) -> None:
     """Returns when every row is committed. If it ends early, it commits the finished rows."""
     stop = threading.Event()
     received: list[signal.Signals] = []
     interval = sys.getswitchinterval()
     sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.freeze()  # a full collection over torch's and transformers' objects would stall many steps
     try:
         with on_signal(received.append):
             engine = _Producer(_drive(feed, steps, stop), _WRITE_BEHIND_STEPS, stop)
-            failure = _write(engine, writer, meter, received)
+            failure = _write(engine, writer, meter, guard, received)
             stop.set()
             writer.commit()
     finally:
         stop.set()
-        writer.discard()
         sys.setswitchinterval(interval)
+        gc.unfreeze()
     if failure is not None:
         raise failure
 
@@ -98,9 +105,10 @@ def _write(
     engine: _Producer[Progress[InputRow]],
     writer: PartWriter,
     meter: Meter,
+    guard: ErrorGuard,
     received: list[signal.Signals],
 ) -> BaseException | None:
-    """Returns what stopped the engine early. The writer's own errors are raised."""
+    """Returns what stopped the engine early. The writer's and the guard's errors are raised."""
     steps_left = None  # after a signal: those that had already ended
     while steps_left != 0:
         try:
@@ -109,10 +117,12 @@ def _write(
             return None
         except BaseException as failure:
             return failure
-        finished = progress.completions if progress else []
-        for row, completion in finished:
-            writer.add(row.values, row.size, completion)
-        meter.update([completion for _, completion in finished], progress.tokens if progress else 0)
+        if progress is not None:
+            completions = [completion for _, completion in progress.completions]
+            meter.update(completions, progress.tokens)
+            guard.check(((c.row_index, c.error) for c in completions), progress.running)
+            for row, completion in progress.completions:
+                writer.add(row, completion)
         if received:
             steps_left = engine.backlog() if steps_left is None else steps_left - 1
         elif writer.seconds_left <= 0:
@@ -139,7 +149,7 @@ def _drive(
 
     with closing(steps(work())) as running:
         for progress in running:
-            idle = progress.idle
+            idle = not progress.running
             yield progress
     if failures:
         raise failures[0]

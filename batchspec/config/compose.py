@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from batchspec.config.job_file import read_job
-from batchspec.config.keys import STRINGS, VERBATIM, check_key, check_option
+from batchspec.config.keys import GROUPS, STRINGS, VERBATIM, check_key, check_option
 from batchspec.config.overrides import parse_overrides
 from batchspec.errors import BatchspecError
 
@@ -22,18 +22,21 @@ def compose_settings(arguments: Sequence[str]) -> dict[str, Any]:
     """The complete tree of settings as plain values, with interpolations resolved."""
     overrides = parse_overrides(arguments)
     given = read_job(overrides.pop("job", "generate"))
-    if "drafter" in overrides:
-        given = {key: value for key, value in given.items() if not key.startswith("drafter.")}
-        given["drafter.kind"] = overrides.pop("drafter")
+    for group in GROUPS:
+        if group in overrides:
+            given = {key: value for key, value in given.items() if not key.startswith(f"{group}.")}
+            given[f"{group}.kind"] = overrides.pop(group)
     for key in overrides:
         check_key(key, "the command line")
     given |= overrides
 
-    groups = []
-    if "drafter.kind" in given:
-        groups.append(f"drafter={check_option('drafter', given.pop('drafter.kind'))}")
+    chosen = {g: check_option(g, given.pop(f"{g}.kind")) for g in GROUPS if f"{g}.kind" in given}
     with initialize_config_module("batchspec_conf", version_base="1.3"):
-        config = compose("config", groups)
+        config = compose("config", [f"{group}={option}" for group, option in chosen.items()])
+    for group, _, name in (key.partition(".") for key in given):
+        if group in GROUPS and name not in config[group]:
+            raise BatchspecError(f"{group}.{name} does not apply to {group}={config[group].kind}")
+    OmegaConf.set_struct(config, False)  # the keys are checked, and a mapping's own are free
     try:
         for key in given.keys() - VERBATIM:
             OmegaConf.update(config, key, _number_if_it_is(key, given[key]), merge=False)
@@ -48,7 +51,7 @@ def compose_settings(arguments: Sequence[str]) -> dict[str, Any]:
         block, name = key.split(".")
         if key in VERBATIM and key in given:
             tree[block][name] = _unescape(given[key])
-        _check_text(key, tree[block][name])
+        _check_text(key, tree[block].get(name))
     return tree
 
 

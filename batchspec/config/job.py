@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from batchspec.config.launcher import LocalLauncher, SlurmLauncher, launcher_options
 from batchspec.data.input_options import InputOptions
 from batchspec.data.template import PromptOptions
 from batchspec.errors import BatchspecError
@@ -14,9 +15,12 @@ from batchspec.options import (
     EngineOptions,
     ModelOptions,
     ShardOptions,
+    check_choice,
     check_flag,
 )
 from batchspec.sampling import Sampling
+
+_REDO = ("error", "length")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +28,9 @@ class OutputOptions:
     dir: str
     flush_seconds: float
     token_ids: bool
+    max_error_rate: float
+    keep_from: str | None
+    redo: tuple[str, ...] | None  # finish reasons; None unless `keep_from` is set
 
     def __post_init__(self) -> None:
         if not self.dir:
@@ -35,6 +42,20 @@ class OutputOptions:
                 f"output.flush_seconds must be a number from 0, not {self.flush_seconds!r}"
             )
         check_flag("output.token_ids", self.token_ids)
+        if type(self.max_error_rate) not in (int, float) or not 0 <= self.max_error_rate <= 1:
+            raise BatchspecError(
+                f"output.max_error_rate must be from 0 to 1, not {self.max_error_rate!r}"
+            )
+        if self.keep_from is None and self.redo is not None:
+            raise BatchspecError("output.redo needs output.keep_from, the earlier job's folder")
+        if self.keep_from is not None:
+            if Path(self.keep_from).expanduser().resolve() == self.path.resolve():
+                raise BatchspecError("output.keep_from must be another folder than output.dir")
+            given = _REDO if self.redo is None else self.redo
+            reasons = given if isinstance(given, list | tuple) else [given]
+            for reason in reasons:
+                check_choice("output.redo", reason, _REDO)
+            object.__setattr__(self, "redo", tuple(sorted(set(reasons))))
 
     @property
     def path(self) -> Path:
@@ -51,6 +72,7 @@ class JobConfig:
     engine: EngineOptions
     shard: ShardOptions
     output: OutputOptions
+    launcher: LocalLauncher | SlurmLauncher | None
 
 
 def job_config(settings: Mapping[str, Any]) -> JobConfig:
@@ -63,6 +85,7 @@ def job_config(settings: Mapping[str, Any]) -> JobConfig:
         engine=EngineOptions(**settings["engine"]),
         shard=ShardOptions(**settings["shard"]),
         output=OutputOptions(**settings["output"]),
+        launcher=launcher_options(**settings["launcher"]),
     )
 
 

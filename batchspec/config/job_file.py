@@ -1,11 +1,11 @@
-"""Reads a job: one that ships in `conf/job`, or a user's plain YAML file."""
+"""Job files: one that ships in `conf/job`, or a user's plain YAML file."""
 
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from batchspec.config.keys import CONF, check_key, flatten, group_options
+from batchspec.config.keys import CONF, GROUPS, check_key, flatten, group_options
 from batchspec.errors import BatchspecError
 
 
@@ -18,7 +18,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_job(job: str) -> dict[str, Any]:
-    """The job's settings by dotted key. Its drafter, however it is chosen, is `drafter.kind`."""
+    """The job's settings by dotted key. A group's option, however chosen, is its `kind`."""
     shipped = group_options("job")
     source = CONF / "job" / f"{job}.yaml" if job in shipped else Path(job).expanduser()
     if not source.is_file():
@@ -34,12 +34,25 @@ def read_job(job: str) -> dict[str, Any]:
     for key, value in flatten(tree):
         if key == "job" and value in shipped:
             settings = read_job(value) | settings
-        elif key == "drafter":
-            settings["drafter.kind"] = value
+        elif key in GROUPS:
+            settings[f"{key}.kind"] = value
         else:
             check_key(key, job)
             settings[key] = value
     return settings
+
+
+def job_file_text(settings: dict[str, Any]) -> str:
+    """A job file that gives back these settings, whose interpolations are already resolved."""
+
+    def escape(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: escape(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [escape(item) for item in value]
+        return value.replace("${", r"\${") if isinstance(value, str) else value
+
+    return yaml.safe_dump(escape(settings), sort_keys=False)
 
 
 def _defaults_list(entries: object, job: str) -> dict[str, Any]:
@@ -49,7 +62,9 @@ def _defaults_list(entries: object, job: str) -> dict[str, Any]:
         if entry == "_self_":
             continue
         for name, option in entry.items() if isinstance(entry, dict) else [(entry, None)]:
-            if str(name).removeprefix("override ").removeprefix("/") != "drafter":
-                raise BatchspecError(f"the defaults list of {job} may only choose a drafter")
-            settings["drafter.kind"] = option
+            if (group := str(name).removeprefix("override ").removeprefix("/")) not in GROUPS:
+                raise BatchspecError(
+                    f"the defaults list of {job} may only choose {' or '.join(GROUPS)}"
+                )
+            settings[f"{group}.kind"] = option
     return settings

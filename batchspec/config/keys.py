@@ -11,6 +11,7 @@ import yaml
 from batchspec.errors import BatchspecError
 
 CONF = files("batchspec_conf")
+GROUPS = ("drafter", "launcher")  # blocks whose keys depend on their `kind`
 
 # The user's own words. They bypass OmegaConf, which would read `${` as an interpolation.
 VERBATIM = frozenset({"prompt.template", "prompt.system", "sampling.stop"})
@@ -19,7 +20,8 @@ STRINGS = VERBATIM | {
     *("model.name", "model.revision", "drafter.name", "output.dir"),
     *("input.path", "input.dataset", "input.subset", "input.split", "input.revision"),
     *("input.format", "input.encoding", "input.delimiter"),
-    *("prompt.column", "prompt.template_file"),
+    *("prompt.column", "prompt.template_file", "output.keep_from"),
+    *("launcher.partition", "launcher.account", "launcher.memory"),
 }
 
 
@@ -29,14 +31,14 @@ def group_options(group: str) -> list[str]:
 
 
 @cache
-def defaults() -> dict[str, Any]:
-    """Every dotted key, with its default."""
-    tree = yaml.safe_load((CONF / "config.yaml").read_text())
-    for entry in tree.pop("defaults"):
-        for group, option in entry.items() if isinstance(entry, dict) else ():
-            if group != "job":
-                tree[group] = yaml.safe_load((CONF / group / f"{option}.yaml").read_text())
-    return dict(flatten(tree))
+def known_keys() -> tuple[str, ...]:
+    """Every dotted key, under any choice of groups."""
+    trees = [yaml.safe_load((CONF / "config.yaml").read_text())]
+    del trees[0]["defaults"]
+    for group in GROUPS:
+        texts = ((CONF / group / f"{option}.yaml").read_text() for option in group_options(group))
+        trees += [{group: yaml.safe_load(text)} for text in texts]
+    return tuple({key: None for tree in trees for key, _ in flatten(tree)})
 
 
 def flatten(tree: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
@@ -49,11 +51,11 @@ def flatten(tree: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def check_key(key: str, where: str) -> None:
-    if key in defaults():
+    if key in known_keys():
         return
-    inside = [known for known in defaults() if known.startswith(f"{key}.")]
-    same_name = [known for known in defaults() if known.split(".")[-1] == key.split(".")[-1]]
-    close = inside or same_name or get_close_matches(key, defaults(), n=2)
+    inside = [known for known in known_keys() if known.startswith(f"{key}.")]
+    same_name = [known for known in known_keys() if known.split(".")[-1] == key.split(".")[-1]]
+    close = inside or same_name or get_close_matches(key, known_keys(), n=2)
     hint = f"Did you mean {' or '.join(close)}?" if close else "--help lists the keys."
     raise BatchspecError(f"{where} sets {key}, which is not a setting. {hint}")
 

@@ -31,8 +31,9 @@ class Detokenizer:
             outputs = [self._whole_characters(ids) for ids in outputs]
         if self._anchor:
             outputs = [self._anchor + ids for ids in outputs]
-        if self._backend is not None:  # one call for all, several times faster than the wrapper
-            texts = self._backend.decode_batch(outputs, skip_special_tokens=True)
+        if self._backend is not None:
+            # Not `decode_batch`, which would queue behind the reader's work in their thread pool.
+            texts = [self._backend.decode(ids, skip_special_tokens=True) for ids in outputs]
         else:
             visible = [list(self._visible(ids)) for ids in outputs]
             texts = self._tokenizer.batch_decode(visible, clean_up_tokenization_spaces=False)

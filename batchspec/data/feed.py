@@ -1,6 +1,6 @@
 """Reads a shard's unfinished rows and turns them into work for the engine."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -10,6 +10,7 @@ from batchspec.data.prompts import PromptEncoder
 from batchspec.data.shards import Ledger
 from batchspec.data.source import Source
 from batchspec.data.template import RowPrompts
+from batchspec.data.truncation import Truncation
 from batchspec.errors import RowError
 from batchspec.work import Work
 
@@ -18,6 +19,7 @@ from batchspec.work import Work
 class InputRow:
     values: pa.RecordBatch  # one row
     size: int  # its share of its batch's bytes
+    truncated_tokens: int
 
 
 class Feed:
@@ -30,9 +32,10 @@ class Feed:
         ledger: Ledger,
         prompts: RowPrompts,
         encoder: PromptEncoder,
+        truncation: Truncation | None,
     ) -> None:
         self._source, self._plan, self._ledger = source, plan, ledger
-        self._prompts, self._encoder = prompts, encoder
+        self._prompts, self._encoder, self._truncation = prompts, encoder, truncation
         self.stream_length: int | None = None  # set if a stream ends before the shard's rows do
 
     def __iter__(self) -> Iterator[list[Work[InputRow]]]:
@@ -48,13 +51,25 @@ class Feed:
                     if offset in chunk.faults:
                         prompts[i] = RowError(chunk.faults[offset])
                 size = chunk.batch.nbytes // len(chunk.batch)
+                encoded = self._encoder.encode(prompts)
                 yield [
-                    Work(row, samples, prompt, InputRow(values, size))
-                    for (row, samples), prompt, values in zip(
-                        pending, self._encoder.encode(prompts), rows, strict=True
-                    )
+                    self._work(row, samples, prompt, values, size)
+                    for (row, samples), prompt, values in zip(pending, encoded, rows, strict=True)
                 ]
             if end >= self._ledger.rows.stop:
                 return
         if self._plan.files is None:
             self.stream_length = end
+
+    def _work(
+        self,
+        row: int,
+        samples: Sequence[int],
+        prompt: list[int] | RowError,
+        values: pa.RecordBatch,
+        size: int,
+    ) -> Work[InputRow]:
+        if self._truncation is None or isinstance(prompt, RowError):
+            return Work(row, samples, prompt, InputRow(values, size, 0))
+        kept = self._truncation(prompt)
+        return Work(row, samples, kept, InputRow(values, size, len(prompt) - len(kept)))

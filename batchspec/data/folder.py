@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,9 +32,8 @@ class Committed:
     footers: list[dict[str, Any]]
     next_part: int
 
-    @property
-    def errors(self) -> int:
-        return sum(footer.get("errors", 0) for footer in self.footers)
+    def total(self, count: str) -> int:
+        return sum(footer.get(count, 0) for footer in self.footers)
 
     @property
     def missing(self) -> int:
@@ -116,11 +115,14 @@ class OutputFolder:
                 footers.append(_read_part(path, ledger))
         return Committed(ledger, footers, next_part)
 
-    def batches(self, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
-        for shard, numbers in self.list_parts()[0].items():
-            for number in numbers:
-                with pq.ParquetFile(self.part_path(shard, number)) as part:
-                    yield from part.iter_batches(1024, columns=columns)
+    def parts(self) -> list[Path]:
+        listed = self.list_parts()[0].items()
+        return [self.part_path(shard, number) for shard, numbers in listed for number in numbers]
+
+
+def read_footer(part: pq.ParquetFile) -> dict[str, Any]:
+    """Empty if another tool has rewritten the part."""
+    return dict(json.loads((part.metadata.metadata or {}).get(FOOTER_KEY, "{}")))
 
 
 def _read_part(path: Path, ledger: Ledger) -> dict[str, Any]:
@@ -132,7 +134,7 @@ def _read_part(path: Path, ledger: Ledger) -> dict[str, Any]:
                 ledger.add(
                     *(np.asarray(batch[name], np.int64) for name in ("row_index", "sample_index"))
                 )
-            return dict(json.loads((part.metadata.metadata or {}).get(FOOTER_KEY, "{}")))
+            return read_footer(part)
     except (OSError, KeyError, pa.ArrowException) as error:
         raise BatchspecError(
             f"{path} is damaged ({error}); delete it, and its rows will be generated again"

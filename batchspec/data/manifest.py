@@ -11,13 +11,15 @@ from batchspec.data.shards import Shard
 from batchspec.errors import BatchspecError
 
 FORMAT_VERSION = 1
+_DIGESTS = ("model.config", "model.tokenizer", "model.chat_template", "model.weights")
 
 
 @dataclass(frozen=True)
 class Manifest:
     created: datetime  # also the date that chat templates see, so that resumes render alike
-    model: str  # as it was named; `pinned` identifies it by content
-    model_commit: str | None
+    model: str  # this and the revision as they were given; `pinned` has what they resolved to
+    model_revision: str | None
+    model_files: list[str]  # all but the weights; a task that has them need not ask the Hub
     pinned: dict[str, Any]  # by dotted key; a run that differs in any of these is refused
     input: InputPlan
 
@@ -33,7 +35,9 @@ class Manifest:
 
     def differences(self, settings: Mapping[str, Any]) -> list[str]:
         return [
-            f"{key} was {self.pinned.get(key)!r} and is now {value!r}"
+            f"{key} has changed"
+            if key in _DIGESTS
+            else f"{key} was {self.pinned.get(key)!r} and is now {value!r}"
             for key, value in json.loads(json.dumps(settings)).items()
             if self.pinned.get(key) != value
         ]
@@ -43,7 +47,8 @@ class Manifest:
             "format_version": FORMAT_VERSION,
             "created": self.created.isoformat(),
             "model": self.model,
-            "model_commit": self.model_commit,
+            "model_revision": self.model_revision,
+            "model_files": self.model_files,
             "pinned": self.pinned,
             "input": self.input.to_json(),
         }
@@ -57,7 +62,8 @@ class Manifest:
                 return cls(
                     created=datetime.fromisoformat(content["created"]),
                     model=content["model"],
-                    model_commit=content["model_commit"],
+                    model_revision=content["model_revision"],
+                    model_files=content["model_files"],
                     pinned=content["pinned"],
                     input=InputPlan.from_json(content["input"]),
                 )

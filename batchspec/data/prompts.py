@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchspec.errors import BatchspecError, RowError
+from batchspec.errors import BatchspecError, RowError, prompt_too_long
 from batchspec.options import check_flag
 
 if TYPE_CHECKING:
@@ -21,6 +21,8 @@ _FIXED_CLOCK = (
     "{% set out.text = out.text.replace(code, value) %}"
     "{% endfor %}{{ out.text }}{% endmacro %}{{ '' }}"
 )
+# Text beyond both limits is refused without the seconds that tokenizing it would take.
+_FREE_CHARACTERS, _TOKEN_CHARACTERS = 2**20, 32
 _DATE_LETTERS = "aAbBcdDeFHIjmMpRSTuUVwWxXyYzZ"
 
 
@@ -33,24 +35,25 @@ class PromptEncoder:
         system: str | None = None,
         add_special_tokens: bool | None = None,
         now: datetime | None = None,  # the date that chat templates see, instead of the clock's
+        context: int | None = None,  # prompts that would fill it are errors
     ) -> None:
         for name, flag in (("chat", chat), ("add_special_tokens", add_special_tokens)):
             check_flag(f"prompt.{name}", False if flag is None else flag)
         has_template = bool(tokenizer.chat_template)
         if chat and not has_template:
             raise BatchspecError("prompt.chat is true, but the model has no chat template")
-        self._chat = has_template if chat is None else chat
-        if system is not None and not self._chat:
+        self.chat = has_template if chat is None else chat
+        if system is not None and not self.chat:
             raise BatchspecError("prompt.system needs a chat template, and none is in use")
-        if add_special_tokens and self._chat:
+        if add_special_tokens and self.chat:
             raise BatchspecError(
                 "prompt.add_special_tokens applies to raw text, since a chat template writes its "
                 "own; set prompt.chat=false"
             )
-        self._tokenizer, self._system = tokenizer, system
-        self._add_special_tokens = not self._chat and add_special_tokens is not False
+        self._tokenizer, self._system, self._context = tokenizer, system, context
+        self._add_special_tokens = not self.chat and add_special_tokens is not False
         self._template_names: dict[str, Any] = {}
-        if now and self._chat and "strftime_now" in (template := tokenizer.get_chat_template()):
+        if now and self.chat and "strftime_now" in (template := tokenizer.get_chat_template()):
             codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in _DATE_LETTERS]
             clock = {code: now.strftime(code) for code in codes}
             self._template_names = {"chat_template": _FIXED_CLOCK + template, "fixed_clock": clock}
@@ -61,7 +64,12 @@ class PromptEncoder:
         texts = [text for text in rendered if isinstance(text, str)]
         encoded = iter(self._tokenize(texts) if texts else [])
         results = [next(encoded) if isinstance(item, str) else item for item in rendered]
-        return [RowError("empty_prompt: it has no tokens") if r == [] else r for r in results]
+        return [self._check_length(r) if isinstance(r, list) else r for r in results]
+
+    def _check_length(self, tokens: list[int]) -> list[int] | RowError:
+        if self._context is not None and len(tokens) >= self._context:
+            return prompt_too_long(f"{len(tokens)} tokens", self._context)
+        return tokens or RowError("empty_prompt: it has no tokens")
 
     def _tokenize(self, texts: list[str]) -> list[list[int]]:
         encoded: list[list[int]] = self._tokenizer(
@@ -81,6 +89,10 @@ class PromptEncoder:
         try:
             rendered = self._render(prompt.tolist() if isinstance(prompt, np.ndarray) else prompt)
             if isinstance(rendered, str):
+                if self._context and len(rendered) > max(
+                    _FREE_CHARACTERS, _TOKEN_CHARACTERS * self._context
+                ):
+                    raise prompt_too_long(f"{len(rendered)} characters", self._context)
                 rendered.encode()  # a lone surrogate would fail the tokenizer's whole batch
         except UnicodeEncodeError as error:
             return RowError(f"bad_prompt: {error}")
@@ -100,15 +112,13 @@ class PromptEncoder:
             raise RowError("empty_prompt: the prompt is empty")
         if isinstance(prompt, str):
             return (
-                self._apply_template([{"role": "user", "content": prompt}])
-                if self._chat
-                else prompt
+                self._apply_template([{"role": "user", "content": prompt}]) if self.chat else prompt
             )
         if all(isinstance(token, Integral) and not isinstance(token, bool) for token in prompt):
             if self._system is not None:
                 raise RowError("bad_prompt: prompt.system cannot be added to token ids")
             return [int(token) for token in prompt]
-        if not self._chat:
+        if not self.chat:
             raise RowError("bad_messages: messages need a chat template, and none is in use")
         return self._apply_template([_message(message, i) for i, message in enumerate(prompt)])
 

@@ -37,9 +37,7 @@ class Ledger:
 
     def add(self, row_indices: NDArray[np.int64], sample_indices: NDArray[np.int64]) -> None:
         samples = self.samples
-        place, off_stride = np.divmod(row_indices - self.rows.start, self.rows.step)
-        ours = (off_stride == 0) & (place >= 0) & (place < len(self.rows))
-        ours &= (sample_indices >= 0) & (sample_indices < samples)
+        place, ours = self._locate(row_indices, sample_indices)
         self.strays += int((~ours).sum())
         if not ours.any():
             return
@@ -50,6 +48,14 @@ class Ledger:
         cells = np.unique(place[ours] * samples + sample_indices[ours])
         self.repeats += int(ours.sum() - len(cells) + self._done.reshape(-1)[cells].sum())
         self._done.reshape(-1)[cells] = True
+
+    def lacks(
+        self, row_indices: NDArray[np.int64], sample_indices: NDArray[np.int64]
+    ) -> NDArray[np.bool_]:
+        place, lacking = self._locate(row_indices, sample_indices)
+        known = lacking & (place < len(self._done))
+        lacking[known] = ~self._done[place[known], sample_indices[known]]
+        return lacking
 
     def wanted(self, start: int, stop: int) -> bool:
         """Whether the shard has a row in [start, stop) with a sample still to do."""
@@ -75,3 +81,11 @@ class Ledger:
             for bound in (start, stop)
         )
         return first, end
+
+    def _locate(
+        self, row_indices: NDArray[np.int64], sample_indices: NDArray[np.int64]
+    ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+        """Each row's place in the shard, and whether the pair belongs to the shard at all."""
+        place, off_stride = np.divmod(row_indices - self.rows.start, self.rows.step)
+        ours = (off_stride == 0) & (place >= 0) & (place < len(self.rows))
+        return place, ours & (sample_indices >= 0) & (sample_indices < self.samples)

@@ -7,8 +7,9 @@ import pyarrow as pa
 from jinja2 import StrictUndefined, TemplateSyntaxError, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from batchspec.data.truncation import SIDES
 from batchspec.errors import BatchspecError, RowError
-from batchspec.options import check_flag
+from batchspec.options import check_choice, check_flag, check_whole
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,8 @@ class PromptOptions:
     system: str | None = None
     chat: bool | None = None
     add_special_tokens: bool | None = None
+    truncate: str | None = None
+    max_tokens: int | None = None
 
     def __post_init__(self) -> None:
         if self.column is not None and self.template is not None:
@@ -27,6 +30,13 @@ class PromptOptions:
         for name in ("chat", "add_special_tokens"):
             if getattr(self, name) is not None:
                 check_flag(f"prompt.{name}", getattr(self, name))
+        if self.truncate is not None:
+            check_choice("prompt.truncate", self.truncate, SIDES)
+        elif self.max_tokens is not None:
+            raise BatchspecError(
+                "prompt.max_tokens is the length to truncate to: set prompt.truncate"
+            )
+        check_whole("prompt.max_tokens", self.max_tokens, 2, 2**31 - 1, None)
         if self.template is not None:
             _names(self.template)
 

@@ -5,16 +5,18 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from batchspec.completion import Completion
-from batchspec.data.columns import OutputColumns
 from batchspec.data.durable import publish, staging_path
+from batchspec.data.feed import InputRow
 from batchspec.data.folder import FOOTER_KEY, OutputFolder
 from batchspec.data.manifest import FORMAT_VERSION
+from batchspec.data.results import OutputColumns
 from batchspec.errors import Incomplete
 
 # Sizes are of Arrow data in memory. They bound memory, and keep 32-bit string offsets safe.
@@ -36,7 +38,7 @@ class PartWriter:
     ) -> None:
         self._folder, self._columns, self._shard, self._number = folder, columns, shard, next_part
         self._flush_seconds, self._provenance = flush_seconds, provenance
-        self._loose: list[tuple[pa.RecordBatch, Completion]] = []
+        self._loose: list[tuple[InputRow, Completion]] = []
         self._loose_bytes = 0
         self._group: list[pa.Table] = []
         self._group_bytes = 0
@@ -51,11 +53,10 @@ class PartWriter:
             return float("inf")
         return self._oldest + 0.9 * self._flush_seconds - time.monotonic()
 
-    def add(self, row: pa.RecordBatch, row_bytes: int, completion: Completion) -> None:
-        """`row` is the completion's one input row."""
+    def add(self, row: InputRow, completion: Completion) -> None:
         self._oldest = self._oldest or time.monotonic()
         self._loose.append((row, completion))
-        self._loose_bytes += row_bytes + 8 * len(completion.token_ids)
+        self._loose_bytes += row.size + 8 * len(completion.token_ids)
         if len(self._loose) >= _LOOSE_ROWS or self._loose_bytes >= _LOOSE_BYTES:
             self._gather()
 
@@ -87,7 +88,10 @@ class PartWriter:
         self._sweep_staging()
         self._number += 1
 
-    def discard(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         """Drop what is not committed."""
         if self._part is not None:
             self._part.discard()
@@ -95,7 +99,8 @@ class PartWriter:
     def _gather(self) -> None:
         rows, completions = zip(*self._loose, strict=True)
         self._loose, self._loose_bytes = [], 0
-        self.add_table(self._columns.table(rows, completions))
+        values, truncated = [row.values for row in rows], [row.truncated_tokens for row in rows]
+        self.add_table(self._columns.table(values, completions, truncated))
 
     def _write_group(self) -> "_StagedPart":
         if self._part is None:
@@ -117,7 +122,7 @@ class _StagedPart:
     def __init__(self, path: Path, schema: pa.Schema) -> None:
         self.path, self.size = path, 0
         self._writer = pq.ParquetWriter(path, schema, compression="zstd")
-        self._totals = dict.fromkeys(("rows", "errors", "truncated", "completion_tokens"), 0)
+        self._totals = dict.fromkeys(("rows", "errors", "capped", "completion_tokens"), 0)
         self._row_indices: list[int] = []  # the least and the greatest
 
     def write(self, table: pa.Table) -> None:
@@ -125,7 +130,7 @@ class _StagedPart:
         self.size += table.nbytes
         self._totals["rows"] += len(table)
         self._totals["errors"] += len(table) - table["error"].null_count
-        self._totals["truncated"] += pc.sum(pc.equal(table["finish_reason"], "length")).as_py()
+        self._totals["capped"] += pc.sum(pc.equal(table["finish_reason"], "length")).as_py()
         self._totals["completion_tokens"] += pc.sum(table["completion_tokens"]).as_py()
         bounds = [*self._row_indices, *pc.min_max(table["row_index"]).as_py().values()]
         self._row_indices = [min(bounds), max(bounds)]

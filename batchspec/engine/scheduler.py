@@ -12,6 +12,7 @@ from itertools import count
 from batchspec.engine.limits import Limits
 from batchspec.engine.pages import PagePool, pages_for, prefix_digests
 from batchspec.engine.request import Request
+from batchspec.errors import prompt_too_long
 from batchspec_kernels.paging import PAGE_SIZE
 from batchspec_kernels.sampling import NO_TOKEN
 
@@ -71,10 +72,7 @@ class Scheduler:
     def add(self, request: Request) -> None:
         """Queue the request, or fail it if its prompt can never run."""
         if len(request) >= self._limits.context:
-            request.fail(
-                f"prompt_too_long: {len(request)} tokens leave no room in the model's "
-                f"context of {self._limits.context}"
-            )
+            request.fail(str(prompt_too_long(f"{len(request)} tokens", self._limits.context)))
         elif len(request) >= self._limits.length:
             self._fail_for_room(request)
         else:

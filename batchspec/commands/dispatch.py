@@ -1,0 +1,46 @@
+"""From the command line's arguments to a command."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+
+from batchspec.commands.demo import demo
+from batchspec.commands.generate import generate
+from batchspec.commands.launch_local import launch_local
+from batchspec.commands.launch_slurm import launch_slurm
+from batchspec.commands.status import status
+from batchspec.config.compose import compose_settings
+from batchspec.config.job import job_config
+from batchspec.config.launcher import LocalLauncher, SlurmLauncher
+from batchspec.data.folder import OutputFolder
+from batchspec.errors import BatchspecError
+from batchspec.options import check_choice
+
+_USAGE = """\
+python -m batchspec job=JOB [drafter=none|suffix|model] [launcher=local|slurm] [key=value ...]
+
+JOB is demo, generate, status, or the path of a YAML file. Exit status: 0 complete; 2 bad settings
+or input; 75 interrupted or incomplete, so run it again. The settings, with your arguments applied:
+"""
+
+
+def dispatch(arguments: Sequence[str]) -> None:
+    given = [argument for argument in arguments if argument not in ("-h", "--help")]
+    settings = compose_settings(given)
+    command = settings.pop("command")
+    check_choice("command", command, ("demo", "generate", "status"))
+    if not given or len(given) < len(arguments):
+        print(_USAGE, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), sep="\n")
+    elif command == "status":
+        if not settings["output"]["dir"]:
+            raise BatchspecError("output.dir is not set")
+        status(OutputFolder(Path(settings["output"]["dir"]).expanduser()))
+    elif command == "demo":
+        demo(settings)
+    elif isinstance((config := job_config(settings)).launcher, LocalLauncher):
+        launch_local(config, settings, config.launcher)
+    elif isinstance(config.launcher, SlurmLauncher):
+        launch_slurm(config, settings, config.launcher)
+    else:
+        generate(config)

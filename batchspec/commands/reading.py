@@ -1,0 +1,58 @@
+"""A job's way from input rows to token ids, and a trial of it on the first rows."""
+
+from datetime import datetime
+from functools import partial
+
+from batchspec.commands.error_guard import EVIDENCE_ROWS, ErrorGuard
+from batchspec.commands.job import Job
+from batchspec.config.job import JobConfig
+from batchspec.data.feed import Feed
+from batchspec.data.prompts import PromptEncoder
+from batchspec.data.shards import Ledger
+from batchspec.data.truncation import Truncation
+from batchspec.errors import BatchspecError, RowError
+
+
+class Reading:
+    def __init__(self, config: JobConfig, job: Job, context: int) -> None:
+        self._config, self._job, prompt = config, job, config.prompt
+        self.tokenizer = job.checkpoint.tokenizer()  # not the engine's: they are not thread-safe
+        self._encoder = partial(
+            PromptEncoder,
+            self.tokenizer,
+            chat=prompt.chat,
+            system=prompt.system,
+            add_special_tokens=prompt.add_special_tokens,
+            context=None if prompt.truncate else context,
+        )
+        chat = self._encoder().chat
+        self._truncation = None
+        if prompt.truncate:
+            tokens = prompt.max_tokens or context - config.sampling.max_tokens
+            if not 2 <= tokens < context:
+                raise BatchspecError(
+                    f"prompt.truncate would leave {tokens} tokens, in a context of {context}; set "
+                    "prompt.max_tokens below the context, or lower sampling.max_tokens"
+                )
+            if chat and prompt.truncate == "right":
+                raise BatchspecError(
+                    "prompt.truncate=right would cut off the chat template's last turn; use middle"
+                )
+            self._truncation = Truncation(prompt.truncate, tokens, self.tokenizer.bos_token_id)
+
+    def feed(self, ledger: Ledger, now: datetime | None) -> Feed:
+        job = self._job
+        return Feed(
+            job.source, job.plan, ledger, job.prompts, self._encoder(now=now), self._truncation
+        )
+
+    def try_first_rows(self) -> None:
+        """Refuse a new job whose rows nearly all fail, before anything is loaded or pinned."""
+        bounds = (EVIDENCE_ROWS, self._config.input.limit, self._job.plan.rows)
+        rows = range(min(bound for bound in bounds if bound is not None))
+        outcomes = [
+            (work.row_index, str(work.prompt) if isinstance(work.prompt, RowError) else None)
+            for batch in self.feed(Ledger(rows, 1), None)
+            for work in batch
+        ]
+        ErrorGuard(self._config.output.max_error_rate, len(outcomes)).check(outcomes)

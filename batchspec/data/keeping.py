@@ -1,0 +1,62 @@
+"""Copies an earlier job's good rows into a new one, which then generates only the others."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from batchspec.data.folder import OutputFolder, read_footer
+from batchspec.data.plan import InputPlan
+from batchspec.data.shards import Ledger
+from batchspec.errors import BatchspecError
+
+_BATCH_ROWS = 256
+
+
+class EarlierJob:
+    def __init__(self, folder: OutputFolder, plan: InputPlan, schema: pa.Schema) -> None:
+        """`plan` and `schema` are the new job's."""
+        self._folder, self._schema = folder, schema
+        if (manifest := folder.manifest()) is None:
+            raise BatchspecError(f"output.keep_from={folder.path} holds no job")
+        if manifest.input.to_json() != plan.to_json():
+            raise BatchspecError(
+                f"the job in {folder.path} read another input, so its row indices mean other rows"
+            )
+        for path in folder.parts()[:1]:
+            names, inputs = pq.read_schema(path).names, len(plan.schema)
+            if lost := set(names[:inputs]) - set(schema.names[:inputs]) or set(names) - set(
+                schema.names
+            ):
+                raise BatchspecError(
+                    f"the column {min(lost)} of {folder.path} would be lost; keep that job's "
+                    "output.token_ids and prompt.truncate"
+                )
+
+    def good_rows(self, ledger: Ledger, redo: Sequence[str]) -> Iterator[pa.Table]:
+        """Rows that the ledger lacks, in the new schema. Each is entered as it is yielded."""
+        for path in self._folder.parts():
+            with pq.ParquetFile(path) as part:
+                least, most = read_footer(part).get("row_index", (0, ledger.rows.stop))
+                if not ledger.wanted(least, most + 1):
+                    continue
+                for batch in part.iter_batches(_BATCH_ROWS, use_threads=False):
+                    rows, samples = (
+                        np.asarray(batch[n], np.int64) for n in ("row_index", "sample_index")
+                    )
+                    bad = pc.is_in(batch["finish_reason"], pa.array(redo, pa.string()))
+                    keep = ledger.lacks(rows, samples) & ~np.asarray(bad)
+                    if keep.any():
+                        ledger.add(rows[keep], samples[keep])
+                        yield self._widen(batch.filter(keep))
+
+    def _widen(self, batch: pa.RecordBatch) -> pa.Table:
+        def column(field: pa.Field) -> pa.Array:
+            if field.name in batch.schema.names:
+                return batch[field.name].cast(field.type)
+            value = 0 if field.name == "truncated_tokens" else None
+            return pa.repeat(pa.scalar(value, field.type), len(batch))
+
+        return pa.Table.from_arrays([*map(column, self._schema)], schema=self._schema)

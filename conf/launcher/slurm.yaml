@@ -1,0 +1,11 @@
+kind: slurm
+partition: null
+account: null
+minutes: 240
+gpus: 1
+cpus: 4
+memory: null
+parallel: null
+warning_seconds: 120
+max_requeues: 50
+options: {}

@@ -1,0 +1,119 @@
+"""Runs a job in a real process that meets a fault at a chosen moment.
+
+The processes are forked from a server that has already imported torch, so each starts quickly.
+"""
+
+import errno
+import itertools
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+from batchspec.__main__ import main
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    [
+        "batchspec.generation",
+        "transformers.models.auto.tokenization_auto",
+        "transformers.models.llama",
+    ]
+)
+WRITES = [(os, "fsync"), (os, "link"), (os, "unlink"), (Path, "write_text")]
+WRITES += [(pq.ParquetWriter, name) for name in ("__init__", "write_table", "close")]
+
+
+def start(arguments, fault=None, *details):
+    process = _CONTEXT.Process(target=_run, args=(os.getcwd(), arguments, fault, details))
+    process.start()
+    return process
+
+
+def finish(process):
+    process.join(120)
+    if process.is_alive():
+        process.kill()
+        raise TimeoutError("the job hung")
+    return process.exitcode
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+
+
+def _run(folder, arguments, fault, details):
+    os.chdir(folder)
+    if fault:
+        fault(*details)
+    status = main(arguments)
+    sys.stdout.flush()
+    os._exit(status)
+
+
+def _at_write(moment, act):
+    """There is a moment before and after every write, sync, link and removal."""
+    moments = itertools.count()
+
+    def wrap(original):
+        def call(*args, **kwargs):
+            if not Path("out").exists():
+                return original(*args, **kwargs)
+            if next(moments) == moment:
+                act()
+            result = original(*args, **kwargs)
+            if next(moments) == moment:
+                act()
+            return result
+
+        return call
+
+    for owner, name in WRITES:
+        setattr(owner, name, wrap(getattr(owner, name)))
+
+
+def kill_at(moment):
+    _at_write(moment, lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def disk_full_at(moment):
+    def fail():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    _at_write(moment, fail)
+
+
+def stall_after(steps):
+    """The engine hangs in one step, as it might in a very slow one."""
+    from batchspec.engine.loop import Loop
+
+    step, count = Loop.step, itertools.count()
+
+    def stalling(loop):
+        if loop.busy and next(count) == steps:
+            Path("stalled").touch()
+            time.sleep(600)
+        return step(loop)
+
+    Loop.step = stalling
+
+
+def meet_twin(name):
+    """Wait, after reading the shard's progress, until the other task has read it too."""
+    from batchspec.commands import generate
+
+    run_pipeline = generate.run_pipeline
+
+    def together(*args):
+        Path(f"ready-{name}").touch()
+        wait_for(lambda: len(list(Path().glob("ready-*"))) == 2)
+        run_pipeline(*args)
+
+    generate.run_pipeline = together

@@ -1,0 +1,151 @@
+"""Bad rows, long rows, redoing rows, and reading the result."""
+
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.dataset
+import pyarrow.parquet as pq
+import pytest
+
+from batchspec.completion import Completion
+from batchspec.data import writer
+from batchspec.data.feed import InputRow
+from batchspec.data.folder import OutputFolder
+from batchspec.data.results import OutputColumns
+from batchspec.data.truncation import Truncation
+from running import read_rows, texts, write_prompts
+
+TOO_LONG = "x" * 300
+
+
+def write(prompts, **columns):
+    pq.write_table(
+        pa.table({"id": range(len(prompts)), "prompt": prompts, **columns}), "in.parquet"
+    )
+
+
+def chat(content, role="user"):
+    return [{"role": role, "content": content}]
+
+
+def test_bad_rows_become_error_rows_under_their_own_ids(jobs):
+    prompts = [chat(f"row {i}") for i in range(100)]
+    prompts[1], prompts[20], prompts[40] = chat(TOO_LONG), None, []
+    prompts[60], prompts[80] = chat("hi", role=None), chat("x" * 2**21)
+    write(prompts)
+    assert "100 rows, 5 errors" in jobs.run()
+    rows = read_rows()
+    assert [(row["id"], row["prompt"]) for row in rows] == list(enumerate(prompts))
+    failed = {r["id"]: r["error"].split(":")[0] for r in rows if r["finish_reason"] == "error"}
+    assert failed == {
+        1: "prompt_too_long",
+        20: "null_prompt",
+        40: "empty_prompt",
+        60: "bad_messages",
+        80: "prompt_too_long",
+    }
+    assert [row["id"] for row in rows if row["completion"] is None] == list(failed)
+
+
+def test_a_job_whose_first_rows_nearly_all_fail_is_refused_before_it_starts(jobs):
+    write([TOO_LONG] * 97 + ["fine"] * 3)
+    printed = jobs.run(status=2)
+    assert "97 of the first 100 rows fail" in printed and "prompt_too_long" in printed
+    assert not Path("out").exists()
+    assert "100 rows, 97 errors" in jobs.run("output.max_error_rate=1")
+
+
+def test_failures_that_only_the_engine_sees_stop_the_job_early_too(jobs):
+    write_prompts(count=5000)
+    for _ in range(2):
+        printed = jobs.run("engine.kv_cache_tokens=16", status=2)
+        assert "kv_cache_too_small" in printed and "5,000 rows, " not in printed
+    assert read_rows() == []
+
+
+def test_a_bad_patch_at_the_start_does_not_stop_the_job(jobs):
+    write([None] * 150 + ["fine"] * 100)
+    assert "250 rows, 150 errors" in jobs.run("sampling.max_tokens=2")
+
+
+@pytest.mark.parametrize(
+    ("side", "kept"), [("left", [0, 7, 8, 9]), ("middle", [0, 1, 8, 9]), ("right", [0, 1, 2, 3])]
+)
+def test_which_tokens_truncation_keeps(side, kept):
+    assert Truncation(side, 4, bos=0)(list(range(10))) == kept
+    assert Truncation(side, 10, bos=0)(list(range(10))) == list(range(10))
+
+
+def test_truncation_is_opt_in_and_recorded(jobs):
+    write(["short", TOO_LONG])
+    assert "use middle" in jobs.run("prompt.truncate=right", status=2)
+    jobs.run("prompt.truncate=middle", "prompt.chat=false")
+    counts = [(row["prompt_tokens"], row["truncated_tokens"], row["error"]) for row in read_rows()]
+    assert counts == [(6, 0, None), (256 - 8, 301 - 248, None)]
+
+
+def test_only_failed_and_capped_rows_are_redone_into_a_new_folder(jobs):
+    write([TOO_LONG, None, *(f"row {i}" for i in range(30))])
+    first = ["sampling.n=2", "sampling.stop=[a,b,c,d,e,f,g,h,i,j,k,l,m,n,o,p]"]
+    for index in range(2):
+        jobs.run(*first, "output.dir=old", "shard.count=2", f"shard.index={index}")
+    old = read_rows("old")
+    assert {row["finish_reason"] for row in old} == {"stop", "length", "error"}
+
+    new = [*first, "sampling.max_tokens=40", "sampling.seed=1", "prompt.truncate=middle"]
+    jobs.run(*new, "output.dir=fresh")
+    for index in range(3):
+        jobs.run(*new, "output.keep_from=old", "shard.count=3", f"shard.index={index}")
+    for before, fresh, after in zip(old, read_rows("fresh"), read_rows(), strict=True):
+        if before["finish_reason"] == "stop":
+            assert after == before | {"truncated_tokens": 0}
+        else:
+            assert (after["completion"], after["error"]) == (fresh["completion"], fresh["error"])
+    assert read_rows("old") == old
+    jobs.main("job=status", "output.dir=out")
+
+    printed = jobs.run(*new, "output.keep_from=old", "output.redo=error", "output.dir=errors")
+    assert "4 rows, 2 errors" in printed
+    assert texts("errors")[4:] == texts("old")[4:]
+
+
+def test_rows_are_kept_only_from_the_same_input_and_with_all_their_columns(jobs):
+    write_prompts()
+    jobs.run("output.dir=old", "output.token_ids=true")
+    assert "token_ids of old would be lost" in jobs.run("output.keep_from=old", status=2)
+    write_prompts(first=1)
+    assert "another input" in jobs.run("output.keep_from=old", "output.token_ids=true", status=2)
+
+
+def test_every_reader_opens_the_data_folder(jobs, tmp_path):
+    duckdb, pandas, polars, datasets = map(
+        pytest.importorskip, ("duckdb", "pandas", "polars", "datasets")
+    )
+    # The first shard has no error, no drafts and a passthrough column that is null throughout.
+    write(["a", "b", None, "abababab"], note=[None, None, "x", "y"])
+    jobs.run("shard.count=2", "shard.index=0", "drafter=none", "output.token_ids=true")
+    jobs.run("shard.index=1", "drafter.tokens=2", "output.token_ids=true")
+    assert len({pq.read_schema(part) for part in Path("out/data").iterdir()}) == 1
+    loaded = datasets.load_dataset("out/data", split="train", cache_dir=tmp_path / "cache")
+    for rows in (
+        pyarrow.dataset.dataset("out/data").to_table().to_pylist(),
+        pa.Table.from_pandas(pandas.read_parquet("out/data")).to_pylist(),
+        polars.read_parquet("out/data").to_dicts(),
+        pa.table(duckdb.sql("from 'out/data/*.parquet'")).to_pylist(),
+        loaded.to_list(),
+    ):
+        assert sorted(rows, key=lambda row: row["row_index"]) == read_rows()
+
+
+def test_over_two_gigabytes_of_strings_are_flushed_by_size(tmp_path):
+    folder, row = OutputFolder(tmp_path), pa.record_batch({"document": ["x" * 10**6]})
+    folder.create()
+    with writer.PartWriter(folder, OutputColumns(row.schema, False, False), 0, 0, 300, {}) as parts:
+        for index in range(2200):
+            completion = Completion(row_index=index, sample_index=0, text="", finish_reason="stop")
+            parts.add(InputRow(row, row.nbytes, 0), completion)
+        parts.commit()
+    footers = [pq.read_metadata(part) for part in folder.parts()]
+    groups = [f.row_group(i).num_rows for f in footers for i in range(f.num_row_groups)]
+    assert (len(footers), sum(groups)) == (3, 2200)
+    assert max(groups) < 40
