@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from batchspec.completion import Completion
-from batchspec.data.detokenize import before_stop
+from batchspec.data.stops import StopStrings
 from batchspec.engine.request import Request, noise_key
 from batchspec.errors import RowError
 from batchspec.runtime import Runtime
@@ -35,7 +35,7 @@ class Generation(Generic[Tag]):
         self._vocab = runtime.target.spec.vocab
         # Special tokens never reach the text, so a stop string that names one stops on its id.
         special, stops = self._text.special_ids, list(sampling.stop or ())
-        self._stops = [stop for stop in stops if stop not in special]
+        self._stops = StopStrings([stop for stop in stops if stop not in special], self._text)
         self._stop_ids = frozenset(special[stop] for stop in stops if stop in special)
         if not sampling.ignore_eos:
             self._stop_ids |= runtime.eos_ids
@@ -86,10 +86,11 @@ class Generation(Generic[Tag]):
         return request
 
     def _apply_stops(self, requests: list[Request]) -> None:
-        outputs = [(_text_tokens(request), self._open[request].checked) for request in requests]
-        for request, end in zip(requests, self._text.find_stops(outputs, self._stops), strict=True):
-            self._open[request].checked = len(request.output)
-            if end is not None:
+        for request in requests:
+            sample = self._open[request]
+            end = self._stops.find(request.output, sample.checked)
+            sample.checked = len(request.output)
+            if end is not None and end <= len(_text_tokens(request)):
                 self._loop.finish(request, end)
 
     def _complete(self, requests: list[Request]) -> list[tuple[Tag, Completion]]:
@@ -97,7 +98,7 @@ class Generation(Generic[Tag]):
         completions = []
         for request, text in zip(requests, texts, strict=True):
             sample = self._open.pop(request)
-            completion = _completion(sample, request, before_stop(text, self._stops))
+            completion = _completion(sample, request, self._stops.cut(text))
             completions.append((sample.work.tag, completion))
         return completions
 

@@ -1,6 +1,6 @@
-"""From output tokens to text, and the search for stop strings in it."""
+"""From output tokens to text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -39,34 +39,9 @@ class Detokenizer:
             texts = self._tokenizer.batch_decode(visible, clean_up_tokenization_spaces=False)
         return [t.lstrip(" ").removeprefix("a") for t in texts] if self._anchor else list(texts)
 
-    def find_stops(
-        self, outputs: Sequence[tuple[list[int], int]], stops: Sequence[str]
-    ) -> list[int | None]:
-        """For each (tokens, count already checked), the fewest tokens that hold a stop string.
-
-        Every prefix is checked on its own, so the answer does not depend on how the tokens were
-        grouped into steps. Only a prefix's tail is decoded unless it looks like a match.
-        """
-        tail = max(len(stop.encode()) for stop in stops) + _CHARACTER_BYTES  # a token has a byte
-        prefixes = [
-            (index, end)
-            for index, (tokens, checked) in enumerate(outputs)
-            for end in range(checked + 1, len(tokens) + 1)
-        ]
-        tails = [self._tail(outputs[index][0], end, tail) for index, end in prefixes]
-        found: list[int | None] = [None] * len(outputs)
-        for (index, end), text in zip(prefixes, self.decode(tails), strict=True):
-            if found[index] is None and any(stop in text for stop in stops):
-                (whole,) = self.decode([outputs[index][0][:end]])
-                if any(stop in whole for stop in stops):
-                    found[index] = end
-        return found
-
-    def _tail(self, tokens: list[int], end: int, length: int) -> list[int]:
-        tail = tokens[max(0, end - length) : end]
-        if self._silent.isdisjoint(tail) and max(tail) < self._size:
-            return tail
-        return list(islice(self._visible(reversed(tokens[:end])), length))[::-1]
+    def tail(self, tokens: list[int], size: int) -> list[int]:
+        """Enough of the last tokens to hold the text's last `size` bytes: each has at least one."""
+        return list(islice(self._visible(reversed(tokens)), size + _CHARACTER_BYTES))[::-1]
 
     def _whole_characters(self, tokens: list[int]) -> list[int]:
         """Without the byte tokens of a character that is cut off at either end."""
@@ -82,7 +57,3 @@ class Detokenizer:
 
     def _visible(self, tokens: Iterable[int]) -> Iterable[int]:
         return (token for token in tokens if token < self._size and token not in self._silent)
-
-
-def before_stop(text: str, stops: Sequence[str]) -> str:
-    return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]

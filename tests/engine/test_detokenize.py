@@ -4,6 +4,7 @@ import pytest
 from transformers import LlamaTokenizer
 
 from batchspec.data.detokenize import Detokenizer
+from batchspec.data.stops import StopStrings
 
 VOCAB = [
     "<unk>",
@@ -31,11 +32,12 @@ def spelled(characters):
 def test_a_completion_keeps_its_first_space(text):
     spaced, joined = [VOCAB.index("▁b"), VOCAB.index("▁a")], [VOCAB.index("a")]
     assert text.decode([spaced, joined, []]) == [" b a", "a", ""]
-    assert text.find_stops([(spaced, 0)], [" b"]) == [1]
+    assert StopStrings([" b"], text).find(spaced, 0) == 1
 
 
 def test_a_stop_string_between_spelled_characters_is_found_at_once(text):
-    assert text.find_stops([(spelled("饕餮\n🦜🦜"), 0)], ["\n"]) == [7]
+    assert StopStrings(["\n"], text).find(spelled("饕餮\n🦜🦜"), 0) == 7
+    assert StopStrings(["🦜"], text).find(spelled("饕餮\n🦜🦜"), 0) == 11
 
 
 @pytest.mark.parametrize("lost", [1, 2, 3])
