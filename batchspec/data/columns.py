@@ -1,79 +1,62 @@
-"""The columns of the input, unified over its files, and those that the output adds."""
+"""The columns of the input, unified over its files."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from batchspec.completion import Completion
 from batchspec.errors import BatchspecError
 
-_RESULT_FIELDS = [
-    pa.field("row_index", pa.int64()),
-    pa.field("sample_index", pa.int32()),
-    pa.field("completion", pa.string()),
-    pa.field("finish_reason", pa.string()),
-    pa.field("error", pa.string()),
-    pa.field("prompt_tokens", pa.int32()),
-    pa.field("completion_tokens", pa.int32()),
-    pa.field("num_steps", pa.int32()),
-    pa.field("num_spec_steps", pa.int32()),
-    pa.field("num_draft_tokens", pa.int32()),
-    pa.field("num_accepted_draft_tokens", pa.int32()),
-    pa.field("mean_acceptance_length", pa.float64()),
-    pa.field("draft_acceptance_rate", pa.float64()),
-    pa.field("acceptance_histogram", pa.list_(pa.int32())),
-]
-_TOKEN_IDS = pa.field("token_ids", pa.list_(pa.int32()))
 
-
-def unify(known: pa.Schema | None, schema: pa.Schema, source: str) -> pa.Schema:
-    """The schema that holds both. Every column is nullable, since some rows may lack it."""
-    if repeated := [name for name, count in Counter(schema.names).items() if count > 1]:
-        raise BatchspecError(f"{source} has two columns named {repeated[0]!r}")
-    schema = pa.schema([(field.name, field.type) for field in schema])
-    try:
-        return (
-            schema
-            if known is None
-            else pa.unify_schemas([known, schema], promote_options="permissive")
-        )
-    except pa.ArrowException as error:
-        raise BatchspecError(f"{source} disagrees with the files before it: {error}") from None
+def unify(files: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
+    """The schema that holds every file's. Each column is nullable, since some rows may lack it."""
+    known = pa.schema([])
+    for source, schema in files:
+        if repeated := [name for name, count in Counter(schema.names).items() if count > 1]:
+            raise BatchspecError(f"{source} has two columns named {repeated[0]!r}")
+        own = pa.schema(zip(_spelled(schema.names, known), map(decoded, schema.types), strict=True))
+        try:
+            known = pa.unify_schemas([known, own], promote_options="permissive")
+        except pa.ArrowException as error:
+            raise BatchspecError(f"{source} disagrees with the files before it: {error}") from None
+    _check_writable(known)
+    return known
 
 
 def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    if batch.schema == schema:
+        return batch
+    own = dict(zip(_spelled(batch.schema.names, schema), batch.columns, strict=True))
     columns = [
-        batch[f.name].cast(f.type) if f.name in batch.schema.names else pa.nulls(len(batch), f.type)
-        for f in schema
+        own[f.name].cast(f.type) if f.name in own else pa.nulls(len(batch), f.type) for f in schema
     ]
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
-class OutputColumns:
-    """One schema for every part, fixed before anything is generated."""
+def decoded(kind: pa.DataType) -> pa.DataType:
+    """Rows from many dictionaries meet in one part, where their indices could overflow."""
+    return kind.value_type if pa.types.is_dictionary(kind) else kind
 
-    def __init__(self, inputs: pa.Schema, token_ids: bool) -> None:
-        self._results = [*_RESULT_FIELDS, *[_TOKEN_IDS] * token_ids]
-        # Some readers, DuckDB among them, do not tell column names apart by case.
-        ours = {field.name for field in self._results}
-        taken = ours | {name.lower() for name in inputs.names}
-        fields = []
-        for field in inputs:
-            name = field.name
-            if name.lower() in ours:
-                while name.lower() in taken:
-                    name = f"input_{name}"
-                taken.add(name.lower())
-            fields.append(field.with_name(name))
-        self.schema = pa.schema(fields + self._results)
 
-    def table(self, rows: Sequence[pa.RecordBatch], completions: Sequence[Completion]) -> pa.Table:
-        """`rows` holds each completion's input row. The result shares no memory with them."""
-        columns = pa.Table.from_batches(rows).combine_chunks().columns
-        if len(rows) == 1:  # nothing was combined, so this is still a view of a whole batch
-            columns = [pa.concat_arrays(column.chunks) for column in columns]
-        for field in self._results:
-            attribute = "text" if field.name == "completion" else field.name
-            columns.append(pa.array([getattr(c, attribute) for c in completions], field.type))
-        return pa.Table.from_arrays(columns, schema=self.schema)
+def folded(name: str) -> str:
+    """Names that fold alike mean one column, unless a file has both."""
+    return name.strip().casefold()
+
+
+def _spelled(names: list[str], known: pa.Schema) -> list[str]:
+    exact, counts = set(known.names), Counter(map(folded, names))
+    spellings = {folded(name): name for name in reversed(known.names)}
+    return [
+        name if name in exact or counts[folded(name)] > 1 else spellings.get(folded(name), name)
+        for name in names
+    ]
+
+
+def _check_writable(schema: pa.Schema) -> None:
+    """The manifest and the parts must both be able to hold it."""
+    try:
+        pa.ipc.read_schema(schema.serialize())
+        pq.ParquetWriter(pa.BufferOutputStream(), schema).close()
+    except (pa.ArrowException, OSError) as error:
+        raise BatchspecError(f"the input's columns cannot be written to Parquet: {error}") from None

@@ -1,126 +1,156 @@
-"""Finds a job's input files, plans them, and reads a shard's rows from them."""
+"""Plans a job's input files, checks them against the plan, and reads a shard's rows from them."""
 
+import logging
+import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
-from glob import has_magic
-from pathlib import Path
-from typing import BinaryIO
+from functools import partial
+from typing import Any, BinaryIO
 
-import fsspec
-import pyarrow as pa
-
-from batchspec.data.columns import conform, unify
-from batchspec.data.formats import format_of, is_data_file
-from batchspec.data.formats.protocol import Chunk, Wanted
+from batchspec.backoff import with_backoff
+from batchspec.data.columns import conform, folded
+from batchspec.data.failures import reading
+from batchspec.data.formats import open_format
+from batchspec.data.formats.protocol import Chunk, Scan, Wanted
+from batchspec.data.input_options import InputOptions
+from batchspec.data.listing import MANIFEST, Listing
 from batchspec.data.plan import InputFile, InputPlan
-from batchspec.errors import BatchspecError
+from batchspec.errors import BatchspecError, Incomplete
+
+__all__ = ["MANIFEST", "Files"]
+
+log = logging.getLogger(__name__)
 
 _PLANNING_THREADS = 8  # planning waits for storage, not for the CPU
-MANIFEST = "manifest.json"
+_Stamp = tuple[int, int] | None  # a local file's size and time of modification
 
 
 class Files:
-    """Files under one root, on any filesystem that fsspec knows."""
+    def __init__(
+        self,
+        listing: Listing,
+        options: InputOptions,
+        columns: Sequence[str],  # those that the prompt needs
+        version: str | None = None,  # of files that cannot change; it stands for their fingerprints
+    ) -> None:
+        self._listing, self._columns, self._version = listing, columns, version
+        self._format = open_format(listing.format, options, columns)
+        self._fingerprints: dict[str, tuple[_Stamp, str]] = {}
 
-    def __init__(self, root: str) -> None:
-        self._root = root
+    def plan(self) -> InputPlan:
+        names = list(self._listing.sizes)
+        pool = ThreadPoolExecutor(_PLANNING_THREADS)
         try:
-            self._fs, self._base = fsspec.url_to_fs(root)
-        except (ImportError, ValueError) as error:
-            raise BatchspecError(f"cannot open {root}: {error}") from error
+            files, scans = zip(*pool.map(self._scan, names), strict=True) if names else ((), ())
+        finally:
+            pool.shutdown(cancel_futures=True)
+        by_name = dict(zip(names, scans, strict=True))
+        self._report_malformed(by_name)
+        self._refuse_strays(by_name)
+        schema = self._format.schema((name, scan.types) for name, scan in by_name.items())
+        if not schema.names:
+            raise BatchspecError(f"the input {self._path(names[0] if names else '')} has no rows")
+        return InputPlan(schema, files)
 
-    @classmethod
-    def find(cls, path: str, output: Path) -> tuple["Files", dict[str, int]]:
-        """The files that a file, folder or glob names, with their sizes, in reading order."""
-        files = cls(path)
-        fs, base = files._fs, files._base.rstrip("/")
-        with _naming(path):
-            if fs.isfile(base):
-                found = {base: fs.info(base)}
-                root = posixpath.dirname(base)
-            elif fs.isdir(base):
-                root = f"{base}/data" if _is_output(fs, base) else base
-                found = fs.find(root, detail=True)
-                found = {name: info for name, info in found.items() if _visible(name, root)}
-            else:
-                found = fs.glob(base, detail=True) if has_magic(base) else {}
-                root = "/".join(base.split("/")[: _first_magic(base)])
-            ours = fs.unstrip_protocol(f"{output.absolute()}/") if "file" in fs.protocol else "\0"
-            sizes = {
-                name.removeprefix(root).lstrip("/"): fs.size(name)
-                if info.get("islink")
-                else info["size"]
-                for name, info in sorted(found.items())
-                if info["type"] != "directory"
-                and not fs.unstrip_protocol(name).startswith(f"{ours}data/")
-            }
-        if not sizes:
-            raise BatchspecError(f"input.path={path} names no input file")
-        files._root, files._base = fs.unstrip_protocol(root), root
-        return files, sizes
-
-    def plan(self, sizes: dict[str, int]) -> InputPlan:
-        def inspect(name: str) -> tuple[InputFile, pa.Schema]:
-            with self._open(name) as file:
-                fingerprint = format_of(name).fingerprint(file, sizes[name])
-                file.seek(0)
-                rows, schema = format_of(name).inspect(file)
-            return InputFile(name, sizes[name], rows, fingerprint), schema
-
-        files, schema = [], None
-        with ThreadPoolExecutor(_PLANNING_THREADS) as pool:
-            for file, own in pool.map(inspect, sizes):
-                files.append(file)
-                schema = unify(schema, own, file.name)
-        return InputPlan(schema, tuple(files))
-
-    def differences(self, plan: InputPlan, sizes: dict[str, int], rows: range) -> list[str]:
+    def differences(self, plan: InputPlan, rows: range) -> list[str]:
         """Names and sizes are compared for every file, and content for those that hold `rows`."""
-        planned = {file.name: file.size for file in plan.files or ()}
+        planned, sizes = {file.name: file.size for file in plan.files or ()}, self._listing.sizes
         found = [f"the input file {name} is gone" for name in planned if name not in sizes]
         found += [f"the input file {name} is new" for name in sizes if name not in planned]
         changed = [name for name in sizes if planned.get(name, sizes[name]) != sizes[name]]
         if not found and not changed:
-            for _, own in _overlapping(plan, lambda a, b: a < rows.stop and b > rows.start):
-                with self._open(own.name) as file:
-                    changed += [own.name] * _differs(file, own)
+            ours = _overlapping(plan, lambda a, b: a < rows.stop and b > rows.start)
+            changed = [f.name for _, f in ours if self._fingerprint(f.name)[1] != f.fingerprint]
         return found + [f"the input file {name} has changed" for name in changed]
 
     def read(self, plan: InputPlan, wanted: Wanted) -> Iterator[Chunk]:
         for first, planned in _overlapping(plan, wanted):
+            yield from self._read(plan, planned, first, wanted)
 
-            def wanted_here(start: int, stop: int, first: int = first) -> bool:
-                return wanted(first + start, first + stop)
+    def _read(
+        self, plan: InputPlan, planned: InputFile, first: int, wanted: Wanted
+    ) -> Iterator[Chunk]:
+        def wanted_here(start: int, stop: int) -> bool:
+            return start < planned.rows and wanted(first + start, first + min(stop, planned.rows))
 
-            with self._open(planned.name) as file:
-                if _differs(file, planned):
-                    raise BatchspecError("it has changed since the job was planned")
-                file.seek(0)
-                for chunk in format_of(planned.name).read(file, plan.schema, wanted_here):
-                    if wanted_here(chunk.start, chunk.start + len(chunk.batch)):
-                        batch = conform(chunk.batch, plan.schema)
-                        yield replace(chunk, start=first + chunk.start, batch=batch)
+        stamp, fingerprint = self._fingerprint(planned.name)
+        where = f" (in {planned.name})" if len(self._listing.sizes) > 1 else ""
+        with self._open(planned.name) as file:
+            if fingerprint != planned.fingerprint:
+                raise BatchspecError("it has changed since the job was planned")
+            for chunk in self._format.read(file, plan.schema, wanted_here):
+                end = chunk.start + len(chunk.batch)
+                if end > planned.rows or (stamp and _stamp(file) != stamp):
+                    break
+                faults = {offset: fault + where for offset, fault in chunk.faults.items()}
+                yield Chunk(first + chunk.start, conform(chunk.batch, plan.schema), faults)
+                if not wanted_here(end, planned.rows):
+                    return
+        # The next run checks the content, and so tells an edit from a `touch` or a cut connection.
+        raise Incomplete(f"{self._path(planned.name)} changed or ended early while it was read")
+
+    def _scan(self, name: str) -> tuple[InputFile, Scan[Any]]:
+        _, fingerprint = self._fingerprint(name)
+        with self._open(name) as file:
+            scan = self._format.scan(file)
+        return InputFile(name, self._listing.sizes[name], scan.tally.rows, fingerprint), scan
+
+    def _fingerprint(self, name: str) -> tuple[_Stamp, str]:
+        """Computed once a run, unless the file is seen to be modified."""
+        if self._version is not None:
+            return None, self._version
+        with self._open(name) as file:
+            stamp, known = _stamp(file), self._fingerprints.get(name)
+            if known is None or known[0] != stamp:
+                known = stamp, self._format.fingerprint(file, self._listing.sizes[name])
+                self._fingerprints[name] = known
+        return known
+
+    def _report_malformed(self, scans: dict[str, Scan[Any]]) -> None:
+        tallies = {name: scan.tally for name, scan in scans.items() if scan.tally.malformed}
+        if not tallies:
+            return
+        name, tally = next(iter(tallies.items()))
+        first = f"{self._path(name)}, {tally.first_fault}"
+        malformed = sum(tally.malformed for tally in tallies.values())
+        if malformed == sum(scan.tally.rows for scan in scans.values()):
+            raise BatchspecError(
+                f"no row of the input can be read as {self._listing.format} "
+                f"(input.format sets another). The first: {first}"
+            )
+        log.warning(
+            "malformed input rows, which become error rows: %d. The first: %s", malformed, first
+        )
+
+    def _refuse_strays(self, scans: dict[str, Scan[Any]]) -> None:
+        """A file without any of the prompt's columns, among files with them, is not data."""
+        needed = set(map(folded, self._columns))
+        named = {name: scan.names for name, scan in scans.items() if scan.tally.rows and scan.names}
+        strays = [name for name, own in named.items() if needed.isdisjoint(map(folded, own))]
+        if 0 < len(strays) < len(named):
+            raise BatchspecError(
+                f"{self._path(strays[0])} has the columns {list(named[strays[0]])}, and none of "
+                f"{list(self._columns)} as the other files do. Leave it out with a glob"
+            )
 
     @contextmanager
     def _open(self, name: str) -> Iterator[BinaryIO]:
-        path = posixpath.join(self._base, name)
-        with _naming(path), self._fs.open(path, "rb") as file:
+        opening = partial(self._listing.open, name, self._format.seeks)
+        with reading(self._path(name)), with_backoff(opening) as file:
             yield file
 
+    def _path(self, name: str) -> str:
+        return posixpath.join(self._listing.root, name)
 
-@contextmanager
-def _naming(path: str) -> Iterator[None]:
+
+def _stamp(file: BinaryIO) -> _Stamp:
     try:
-        yield
-    except (OSError, ValueError, pa.ArrowException) as error:
-        raise BatchspecError(f"cannot read {path}: {error}") from error
-
-
-def _differs(file: BinaryIO, planned: InputFile) -> bool:
-    return format_of(planned.name).fingerprint(file, planned.size) != planned.fingerprint
+        status = os.fstat(file.fileno())
+    except (AttributeError, OSError):  # not a local file
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 def _overlapping(plan: InputPlan, wanted: Wanted) -> Iterator[tuple[int, InputFile]]:
@@ -129,16 +159,3 @@ def _overlapping(plan: InputPlan, wanted: Wanted) -> Iterator[tuple[int, InputFi
         if file.rows and wanted(first, first + file.rows):
             yield first, file
         first += file.rows
-
-
-def _is_output(fs: fsspec.AbstractFileSystem, folder: str) -> bool:
-    return bool(fs.isfile(f"{folder}/{MANIFEST}") and fs.isdir(f"{folder}/data"))
-
-
-def _visible(path: str, root: str) -> bool:
-    parts = path.removeprefix(root).strip("/").split("/")
-    return is_data_file(path) and not any(part.startswith((".", "_")) for part in parts)
-
-
-def _first_magic(pattern: str) -> int:
-    return next((i for i, part in enumerate(pattern.split("/")) if has_magic(part)), 0)

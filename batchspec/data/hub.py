@@ -2,83 +2,112 @@
 
 import os
 import posixpath
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import fsspec
 import pyarrow as pa
 
+from batchspec.backoff import with_backoff
 from batchspec.data.columns import conform, unify
+from batchspec.data.failures import reading
 from batchspec.data.files import Files
+from batchspec.data.formats.batching import rebatch
 from batchspec.data.formats.protocol import BATCH_ROWS, Chunk, Wanted
+from batchspec.data.formats.sequential import whole_digest
+from batchspec.data.hub_file import open_hub_file
 from batchspec.data.input_options import InputOptions
+from batchspec.data.listing import Listing
 from batchspec.data.plan import InputPlan
-from batchspec.digests import digest, sampled_digest
+from batchspec.digests import digest
 from batchspec.errors import BatchspecError
 
 
 class DatasetSource:
-    def __init__(self, options: InputOptions) -> None:
-        self._options, self._name = options, str(options.dataset)
+    def __init__(self, options: InputOptions, columns: Sequence[str]) -> None:
+        self._options, self._columns, self._name = options, columns, str(options.dataset)
         self._local = os.path.isdir(self._name)
-        if self._local and options.revision is not None:
-            raise BatchspecError(
-                f"input.revision applies to Hub datasets, but {self._name} is a folder"
-            )
+        self._setting = f"input.dataset={self._name}"
+        if self._local:
+            options.refuse("revision", reason=f"applies to the Hub, but {self._name} is a folder")
 
     def plan(self) -> InputPlan:
-        with self._naming():
-            builder, split, paths = self._resolve(self._commit)
+        with reading(self._setting):
+            commit = None if self._local else self._commit()
+            builder, split, paths = self._resolve(commit)
             config = builder.config
             if builder.name == "parquet" and not (config.columns or config.filters):
+                if commit is None:
+                    return self._local_files(paths).plan()
                 root = _common_root(paths)
-                sizes = {path.removeprefix(root).lstrip("/"): _size(path) for path in paths}
-                plan = Files(root).plan(sizes)
-                return replace(plan, commit=self._commit, root=None if self._local else root)
-            stream = builder.as_streaming_dataset(split)
-            first = next(_tables(stream), None)
+                folder = root.partition(f"@{commit}")[2].lstrip("/")
+                plan = self._hub_files(commit, folder, _sizes(root, paths)).plan()
+                return replace(plan, commit=commit, root=folder)
+            first = with_backoff(lambda: next(_tables(builder, split), None))
             if first is None:
                 raise BatchspecError("it has no rows")
-            schema = unify(None, first.schema, self._name)
-            return InputPlan(schema, None, self._commit, fingerprint=self._fingerprint(paths))
+            # A column that is null so far is most likely text.
+            fields = [f.with_type(pa.string()) if f.type == pa.null() else f for f in first.schema]
+            schema = unify([(self._name, pa.schema(fields))])
+            return InputPlan(schema, None, commit, fingerprint=self._fingerprint(paths))
 
     def differences(self, plan: InputPlan, rows: range) -> list[str]:
         if not self._local:  # the pinned commit cannot change
             return []
-        with self._naming():
+        with reading(self._setting):
             *_, paths = self._resolve(None)
-            if plan.files is None:
-                same = self._fingerprint(paths) == plan.fingerprint
-                return [] if same else [f"the files of the input dataset {self._name} have changed"]
-            root = _common_root(paths)
-            sizes = {path.removeprefix(root).lstrip("/"): _size(path) for path in paths}
-            return Files(root).differences(plan, sizes, rows)
+            if plan.files is not None:
+                return self._local_files(paths).differences(plan, rows)
+            same = self._fingerprint(paths) == plan.fingerprint
+            return [] if same else [f"the files of the input dataset {self._name} have changed"]
 
     def read(self, plan: InputPlan, wanted: Wanted) -> Iterator[Chunk]:
-        with self._naming():
-            if plan.files is not None:
-                root = plan.root or _common_root(self._resolve(None)[2])
-                yield from Files(root).read(plan, wanted)
-                return
-            builder, split, _ = self._resolve(plan.commit)
-            start = 0
-            for table in _tables(builder.as_streaming_dataset(split)):
-                if late := set(table.column_names) - set(plan.schema.names):
-                    raise BatchspecError(f"the column {min(late)!r} first appears near row {start}")
-                for batch in table.to_batches():
-                    yield Chunk(start, conform(batch, plan.schema))
-                    start += len(batch)
+        with reading(self._setting):
+            if plan.files is None:
+                yield from self._stream(plan)
+            elif plan.commit is None:
+                yield from self._local_files(self._resolve(None)[2]).read(plan, wanted)
+            else:
+                sizes = {file.name: file.size for file in plan.files}
+                yield from self._hub_files(plan.commit, plan.root or "", sizes).read(plan, wanted)
 
-    @cached_property
-    def _commit(self) -> str | None:
-        from huggingface_hub import HfApi
+    def _stream(self, plan: InputPlan) -> Iterator[Chunk]:
+        builder, split, _ = self._resolve(plan.commit)
+        start = 0
+        for table in _tables(builder, split):
+            if late := set(table.column_names) - set(plan.schema.names):
+                raise BatchspecError(f"the column {min(late)!r} first appears near row {start}")
+            batches = (conform(batch, plan.schema) for batch in table.to_batches())
+            yield from rebatch(batches, start, lambda start, stop: True)
+            start += len(table)
 
-        if self._local:
-            return None
-        return HfApi().dataset_info(self._name, revision=self._options.revision).sha
+    def _local_files(self, paths: list[str]) -> Files:
+        root = _common_root(paths)
+
+        def open_file(name: str, seeks: bool) -> Any:
+            return open(posixpath.join(root, name), "rb")
+
+        listing = Listing(root, _sizes(root, paths), "parquet", open_file)
+        return Files(listing, self._options, self._columns)
+
+    def _hub_files(self, commit: str, folder: str, sizes: dict[str, int]) -> Files:
+        def open_file(name: str, seeks: bool) -> Any:
+            return open_hub_file(self._name, commit, posixpath.join(folder, name), sizes[name])
+
+        listing = Listing(posixpath.join(self._name, folder), sizes, "parquet", open_file)
+        return Files(listing, self._options, self._columns, version=commit)
+
+    def _commit(self) -> str:
+        from huggingface_hub import HfApi, constants
+
+        if constants.HF_HUB_OFFLINE:  # the cache cannot tell whether it has all of a split's files
+            raise BatchspecError(
+                "HF_HUB_OFFLINE is set, and a job's first task needs the Hub to list the files. "
+                "Download the dataset, and give its folder as input.dataset"
+            )
+        revision = self._options.revision
+        return str(with_backoff(lambda: HfApi().dataset_info(self._name, revision=revision)).sha)
 
     def _resolve(self, commit: str | None) -> tuple[Any, str, list[str]]:
         """The builder, the split, and the split's files."""
@@ -88,7 +117,10 @@ class DatasetSource:
             raise BatchspecError(
                 "install the `datasets` package, or batchspec's extra `all`"
             ) from None
-        builder = datasets.load_dataset_builder(self._name, self._options.subset, revision=commit)
+        subset = self._options.subset
+        builder = with_backoff(
+            lambda: datasets.load_dataset_builder(self._name, subset, revision=commit)
+        )
         splits = builder.config.data_files or {}
         split = self._options.split or (next(iter(splits)) if len(splits) == 1 else "train")
         if split not in splits:
@@ -103,26 +135,19 @@ class DatasetSource:
         digests = []
         for path in paths:
             with open(path, "rb") as file:
-                digests.append(sampled_digest(file, os.path.getsize(path), 256))
+                digests.append(whole_digest(file))
         return digest(digests)
 
-    @contextmanager
-    def _naming(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # `datasets` passes on whatever its readers and clients raise
-            cause = " ".join(str(error).split())
-            raise BatchspecError(f"cannot read input.dataset={self._name}: {cause}") from error
 
-
-def _tables(stream: Any) -> Iterator[pa.Table]:
-    yield from stream.with_format("arrow").iter(BATCH_ROWS)
+def _tables(builder: Any, split: str) -> Iterator[pa.Table]:
+    yield from builder.as_streaming_dataset(split).with_format("arrow").iter(BATCH_ROWS)
 
 
 def _common_root(paths: list[str]) -> str:
     return posixpath.commonprefix(paths).rpartition("/")[0]
 
 
-def _size(url: str) -> int:
-    fs, path = fsspec.url_to_fs(url)
-    return int(fs.size(path))
+def _sizes(root: str, paths: list[str]) -> dict[str, int]:
+    fs, base = fsspec.url_to_fs(root)
+    names = [path.removeprefix(root).lstrip("/") for path in paths]
+    return with_backoff(lambda: {name: int(fs.size(f"{base}/{name}")) for name in names})

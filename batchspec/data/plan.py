@@ -6,6 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from batchspec.data.json_column import stored_type
+
 
 @dataclass(frozen=True)
 class InputFile:
@@ -19,7 +21,7 @@ class InputFile:
 class InputPlan:
     schema: pa.Schema
     files: tuple[InputFile, ...] | None  # None for a stream, which cannot be counted
-    # For `input.dataset`: the commit that the name resolved to, and where its Parquet files are.
+    # For `input.dataset`: the commit that the name resolved to, and its Parquet files' folder.
     commit: str | None = None
     root: str | None = None
     fingerprint: str | None = None  # of a stream's local files
@@ -30,7 +32,8 @@ class InputPlan:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "columns": {field.name: str(field.type) for field in self.schema},  # for people
+            # For people; only "schema" is read back.
+            "columns": {field.name: str(stored_type(field.type)) for field in self.schema},
             "schema": base64.b64encode(self.schema.serialize()).decode(),
             "files": None if self.files is None else [asdict(file) for file in self.files],
             "commit": self.commit,

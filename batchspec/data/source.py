@@ -1,13 +1,17 @@
 """A job's input: planned by the first task, then checked and read by all."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
+
+from fsspec.implementations.local import LocalFileSystem
 
 from batchspec.data.files import Files
 from batchspec.data.formats.protocol import Chunk, Wanted
 from batchspec.data.hub import DatasetSource
 from batchspec.data.input_options import InputOptions
+from batchspec.data.listing import is_saved_dataset, list_files
 from batchspec.data.plan import InputPlan
 
 
@@ -25,18 +29,10 @@ class Source(Protocol):
 
 def open_source(options: InputOptions, output: Path, columns: Sequence[str]) -> Source:
     """`columns` are those that the prompt needs, by the names that the user gave them."""
-    return PathSource(options.path, output) if options.path else DatasetSource(options)
-
-
-class PathSource:
-    def __init__(self, path: str, output: Path) -> None:
-        self._files, self._sizes = Files.find(path, output)
-
-    def plan(self) -> InputPlan:
-        return self._files.plan(self._sizes)
-
-    def differences(self, plan: InputPlan, rows: range) -> list[str]:
-        return self._files.differences(plan, self._sizes, rows)
-
-    def read(self, plan: InputPlan, wanted: Wanted) -> Iterator[Chunk]:
-        return self._files.read(plan, wanted)
+    if options.dataset and is_saved_dataset(LocalFileSystem(), options.dataset):
+        # `datasets` itself would read such a folder's metadata as rows.
+        options.refuse("subset", "revision", reason="does not apply to a save_to_disk folder")
+        options = replace(options, path=options.dataset, dataset=None)
+    if options.path:
+        return Files(list_files(options, output), options, columns)
+    return DatasetSource(options, columns)

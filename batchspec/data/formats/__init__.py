@@ -1,18 +1,46 @@
 """One module for each kind of input file."""
 
+import posixpath
+from collections.abc import Sequence
+from typing import Any
+
+from batchspec.data.formats.arrow import Arrow
+from batchspec.data.formats.delimited import Delimited
+from batchspec.data.formats.json_rows import JsonRows
 from batchspec.data.formats.parquet import Parquet
+from batchspec.data.formats.plain_text import PlainText
 from batchspec.data.formats.protocol import FileFormat
-from batchspec.errors import BatchspecError
+from batchspec.data.input_options import InputOptions
 
-_FORMATS: dict[str, FileFormat] = {".parquet": Parquet(), ".pq": Parquet()}
+SUFFIXES = {
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".arrow": "arrow",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".txt": "text",
+}
+# Only gzip is read. The others count as data so that they are refused, not passed over.
+_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".zip")
 
 
-def is_data_file(name: str) -> bool:
-    return name.lower().endswith(tuple(_FORMATS))
+def format_name(file_name: str) -> str | None:
+    stem, suffix = posixpath.splitext(file_name.lower())
+    return SUFFIXES.get(posixpath.splitext(stem)[1] if suffix in _COMPRESSED else suffix)
 
 
-def format_of(name: str) -> FileFormat:
-    for suffix, file_format in _FORMATS.items():
-        if name.lower().endswith(suffix):
-            return file_format
-    raise BatchspecError(f"its name does not end in {', '.join(_FORMATS)}")
+def open_format(name: str, options: InputOptions, columns: Sequence[str]) -> FileFormat[Any]:
+    """`columns` are those that the prompt needs."""
+    if name in ("csv", "tsv"):
+        return Delimited(options, columns)
+    reason = f"does not apply to {name} input; if that is not the format, set input.format"
+    options.refuse("delimiter", reason=reason)
+    if name in ("json", "jsonl"):
+        return JsonRows(options, lines_only=name == "jsonl")
+    if name == "text":
+        return PlainText(options)
+    options.refuse("encoding", "skip_lines", reason=reason)
+    return Parquet() if name == "parquet" else Arrow()

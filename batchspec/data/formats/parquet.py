@@ -1,16 +1,20 @@
 """Parquet. Planning reads footers, and a shard reads only its own row groups."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchspec.data.formats.protocol import BATCH_BYTES, BATCH_ROWS, Chunk, Wanted
+from batchspec.data.columns import unify
+from batchspec.data.formats.batching import DECODED_ROWS, rebatch
+from batchspec.data.formats.protocol import BATCH_BYTES, Chunk, Scan, Tally, Wanted
 from batchspec.digests import digest, sampled_digest
 
 
 class Parquet:
+    seeks = True
+
     def fingerprint(self, file: BinaryIO, size: int) -> str:
         # The footer has every column chunk's size and statistics, so few edits leave it unchanged.
         file.seek(max(0, size - 8))
@@ -19,9 +23,13 @@ class Parquet:
         footer = digest(file.read(min(footer_size, 2**24)))
         return digest([footer, sampled_digest(file, size, 16 if size <= 2**20 else 2)])
 
-    def inspect(self, file: BinaryIO) -> tuple[int, pa.Schema]:
+    def scan(self, file: BinaryIO) -> Scan[pa.Schema]:
         parquet = pq.ParquetFile(file)
-        return parquet.metadata.num_rows, parquet.schema_arrow
+        schema = parquet.schema_arrow
+        return Scan(Tally(parquet.metadata.num_rows), schema.names, schema)
+
+    def schema(self, files: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
+        return unify(files)
 
     def read(self, file: BinaryIO, schema: pa.Schema, wanted: Wanted) -> Iterator[Chunk]:
         # Buffered reads, so that a file with one huge row group is still never held whole.
@@ -33,7 +41,11 @@ class Parquet:
             if not wanted(start, end):
                 continue
             fitting = BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)
-            rows = max(1, min(BATCH_ROWS, fitting))
-            for batch in parquet.iter_batches(rows, [index], use_threads=False):
-                yield Chunk(start, batch)
-                start += len(batch)
+            rows = max(1, min(DECODED_ROWS, fitting))
+            batches = parquet.iter_batches(rows, [index], use_threads=False)
+            while not wanted(start, min(start + rows, end)):  # cheaper than measuring them
+                start += len(next(batches))
+            for chunk in rebatch(batches, start, wanted):
+                yield chunk
+                if not wanted(chunk.start + len(chunk.batch), end):
+                    break
