@@ -1,11 +1,18 @@
-"""`input.dataset`, on local folders."""
+"""`input.dataset`, on local folders and on a mock of the Hub."""
 
 import json
+import os
+import re
+import subprocess
+import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+from inputs import refusal, write
 from running import read_rows, texts, write_prompts
+from servers import Hub
 
 datasets = pytest.importorskip("datasets")
 
@@ -54,3 +61,83 @@ def test_a_limit_ends_a_stream_early(jobs):
     jobs.run("input.dataset=corpus", "input.limit=3")
     assert [row["id"] for row in read_rows()] == [0, 1, 2]
     assert "already complete" in jobs.run("input.dataset=corpus", "input.limit=3")
+
+
+def test_options_for_files_are_refused():
+    assert "applies to input.path" in refusal(dataset="org/corpus", delimiter=";")
+
+
+CARD = b"""---
+configs:
+- config_name: default
+  data_files:
+  - {split: train, path: data/train-*}
+  - {split: test, path: data/test-*}
+dataset_info:
+  features:
+  - {name: id, dtype: int64}
+  - {name: prompt, dtype: string}
+---
+"""
+
+
+def parquet(count, first=0):
+    write_prompts("part.parquet", count, first)
+    return Path("part.parquet").read_bytes()
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with closing(Hub()) as hub:
+        train = {"data/train-0.parquet": parquet(2), "data/train-1.parquet": parquet(3, first=2)}
+        hub.commit({"README.md": CARD, "data/test-0.parquet": parquet(1, first=50), **train})
+        yield hub
+
+
+def task(hub, *arguments, **variables):
+    """A process of its own, since the Hub's client reads its settings on import."""
+    environment = {k: v for k, v in os.environ.items() if not re.match("HF_|.*_PROXY", k.upper())}
+    environment |= variables
+    environment |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(Path("cache").absolute())}
+    environment |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    hub.requests.clear()
+    command = [sys.executable, Path(__file__).parents[1] / "hub_task.py", *arguments]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_a_hub_dataset_is_resolved_once_through_429s_and_keeps_its_commit(hub):
+    pinned = hub.main
+    hub.busy = {part: [429, 429] for part in ("/tree/", "/api/", "train-1.parquet")}
+    assert task(hub, "org/corpus") == [0, 1, 2, 3, 4]
+    assert not any(hub.busy.values())
+    plan = json.loads(Path("plan.json").read_text())
+    assert (plan["commit"], [file["rows"] for file in plan["files"]]) == (pinned, [2, 3])
+
+    hub.commit({"README.md": CARD, "data/train-0.parquet": parquet(9, first=100)})
+    assert task(hub, "org/corpus") == [0, 1, 2, 3, 4]
+    assert set(hub.requests) == {
+        f"/datasets/org/corpus/resolve/{pinned}/data/train-{i}.parquet" for i in (0, 1)
+    }
+
+    hub.busy = {"train-1.parquet": [503] * 99}
+    assert task(hub, "org/corpus").startswith("Incomplete: cannot read org/corpus/data/train-1")
+    hub.close()
+    assert task(hub, "org/corpus").startswith("Incomplete")
+
+    assert "HF_HUB_OFFLINE" in task(hub, "org/corpus", HF_HUB_OFFLINE="1")
+    for name, content in hub.commits[pinned].items():
+        write(f"cache/hub/datasets--org--corpus/snapshots/{pinned}/{name}", content)
+    assert task(hub, "org/corpus", HF_HUB_OFFLINE="1") == [0, 1, 2, 3, 4]
+
+
+def test_a_hub_dataset_without_parquet_is_streamed_at_the_given_revision(hub):
+    revision = hub.commit({"train.jsonl": b'{"id": 7, "prompt": "a"}\n'})
+    hub.commit({"train.jsonl": b'{"id": 8, "prompt": "b"}\n'})
+    assert task(hub, "org/corpus", revision) == [7]
+
+
+def test_a_dataset_that_the_hub_lacks_is_refused(hub):
+    assert task(hub, "org/other").startswith("BatchspecError: cannot read input.dataset=org/other")
