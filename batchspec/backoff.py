@@ -13,12 +13,17 @@ Result = TypeVar("Result")
 _WAITS = (1, 2, 4, 8, 16, 32, 64, 128)  # seconds; the Hub's rate limits last five minutes
 
 
+def http_status(error: BaseException) -> int | None:
+    """As httpx, requests and aiohttp report it."""
+    response = getattr(error, "response", None)
+    status = getattr(response, "status_code", None) or getattr(error, "status", None)
+    return status if isinstance(status, int) else None
+
+
 def busy_status(error: BaseException | None) -> int | None:
     """The HTTP 429 or 5xx status behind an error, however it has been wrapped."""
     while error is not None:
-        response = getattr(error, "response", None)
-        status = getattr(response, "status_code", None) or getattr(error, "status", None)
-        if isinstance(status, int) and (status == 429 or status >= 500):
+        if (status := http_status(error)) and (status == 429 or status >= 500):
             return status
         error = error.__cause__ or error.__context__
     return None

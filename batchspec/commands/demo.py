@@ -1,14 +1,11 @@
 """`job=demo`: a small job over prompts that ship with the package, and a look at its output."""
 
-import json
 import tempfile
 import textwrap
-from importlib.resources import files
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchspec.commands.generate import generate
@@ -24,13 +21,10 @@ def demo(settings: dict[str, Any]) -> None:
         raise BatchspecError("job=demo runs in this process, and takes no launcher")
     source, output = settings["input"], settings["output"]
     output["dir"] = output["dir"] or tempfile.mkdtemp(prefix="batchspec-demo-")
-    with tempfile.TemporaryDirectory() as scratch:
-        if not source["path"] and not source["dataset"]:
-            lines = (files("batchspec.commands") / "demo_prompts.jsonl").read_text().splitlines()
-            source["path"] = str(Path(scratch, "demo_prompts.parquet"))
-            pq.write_table(pa.Table.from_pylist([*map(json.loads, lines)]), source["path"])
-        config = job_config(settings)
-        generate(config)
+    if not source["path"] and not source["dataset"]:
+        source["path"] = str(Path(__file__).with_name("demo_prompts.jsonl"))
+    config = job_config(settings)
+    generate(config)
 
     folder = OutputFolder(config.output.path)
     batches = (

@@ -5,6 +5,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from batchspec.backoff import http_status
 from batchspec.errors import BatchspecError, Incomplete
 
 # By name, since each client library is optional: httpx, aiohttp, requests and botocore.
@@ -42,9 +43,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _will_pass(error: BaseException) -> bool:
-    response = getattr(error, "response", None)
-    status = getattr(response, "status_code", None) or getattr(error, "status", None)
-    if isinstance(status, int):
+    if status := http_status(error):
         return status in (408, 429) or status >= 500
     return (
         isinstance(error, TimeoutError | socket.gaierror)

@@ -15,11 +15,9 @@ from batchspec.data.failures import reading
 from batchspec.data.formats import open_format
 from batchspec.data.formats.protocol import Chunk, Scan, Wanted
 from batchspec.data.input_options import InputOptions
-from batchspec.data.listing import MANIFEST, Listing
+from batchspec.data.listing import Listing
 from batchspec.data.plan import InputFile, InputPlan
 from batchspec.errors import BatchspecError, Incomplete
-
-__all__ = ["MANIFEST", "Files"]
 
 log = logging.getLogger(__name__)
 

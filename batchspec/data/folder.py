@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchspec.data.durable import publish_text, sync_folder
-from batchspec.data.files import MANIFEST
+from batchspec.data.listing import MANIFEST
 from batchspec.data.manifest import Manifest
 from batchspec.data.shards import Ledger, Shard
 from batchspec.errors import BatchspecError

@@ -127,6 +127,13 @@ class DatasetSource:
             raise BatchspecError(
                 f"it has no split {split!r}; set input.split to one of {[*map(str, splits)]}"
             )
+        if builder.name == "csv" and builder.info.features is None:
+            # Types guessed from the first rows would turn 007 into 7, and NA into null.
+            first = with_backoff(lambda: next(_tables(builder, split), None))
+            names = first.column_names if first is not None else []
+            strings = datasets.Features(dict.fromkeys(names, datasets.Value("string")))
+            builder.config.features = builder.info.features = strings
+            builder.config.keep_default_na = False
         return builder, str(split), list(splits[split])
 
     def _fingerprint(self, paths: list[str]) -> str | None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from batchspec.completion import Completion
+from batchspec.data.json_column import stored, stored_type
 
 _RESULT_FIELDS = [
     pa.field("row_index", pa.int64()),
@@ -41,7 +42,7 @@ class OutputColumns:
                 while name.lower() in taken:
                     name = f"input_{name}"
                 taken.add(name.lower())
-            fields.append(field.with_name(name))
+            fields.append(field.with_name(name).with_type(stored_type(field.type)))
         self.schema = pa.schema(fields + self._results)
 
     def table(
@@ -54,6 +55,7 @@ class OutputColumns:
         columns = pa.Table.from_batches(rows).combine_chunks().columns
         if len(rows) == 1:  # nothing was combined, so this is still a view of a whole batch
             columns = [pa.concat_arrays(column.chunks) for column in columns]
+        columns = [stored(column) for column in columns]
         for field in self._results:
             attribute = "text" if field.name == "completion" else field.name
             values = (

@@ -7,6 +7,7 @@ import pyarrow as pa
 from jinja2 import StrictUndefined, TemplateSyntaxError, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from batchspec.data.columns import folded
 from batchspec.data.truncation import SIDES
 from batchspec.errors import BatchspecError, RowError
 from batchspec.options import check_choice, check_flag, check_whole
@@ -95,7 +96,7 @@ class RowPrompts:
 
 def find_column(name: str, columns: Sequence[str], user: str) -> str:
     """The column called `name`, in any letter case if that leaves no doubt."""
-    similar = [c for c in columns if c.strip().casefold() == name.strip().casefold()]
+    similar = [c for c in columns if folded(c) == folded(name)]
     if name in columns or len(similar) == 1:
         return name if name in columns else similar[0]
     if similar:

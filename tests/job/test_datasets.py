@@ -141,3 +141,10 @@ def test_a_hub_dataset_without_parquet_is_streamed_at_the_given_revision(hub):
 
 def test_a_dataset_that_the_hub_lacks_is_refused(hub):
     assert task(hub, "org/other").startswith("BatchspecError: cannot read input.dataset=org/other")
+
+
+def test_a_csv_stream_keeps_its_cells_as_text(jobs):
+    Path("corpus").mkdir()
+    Path("corpus/train.csv").write_text("prompt,note\n007,NA\n1.50,x\n")
+    jobs.run("input.dataset=corpus")
+    assert [(row["prompt"], row["note"]) for row in read_rows()] == [("007", "NA"), ("1.50", "x")]

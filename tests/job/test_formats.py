@@ -350,7 +350,6 @@ def test_a_job_takes_each_kind_of_prompt_from_one_file(jobs):
     assert number["error"].startswith("bad_prompt")
 
 
-@pytest.mark.xfail(strict=True, reason="results.OutputColumns does not call json_column.stored yet")
 def test_a_job_writes_json_columns_in_types_that_every_reader_opens(jobs):
     duckdb, pandas, polars, datasets = map(
         pytest.importorskip, ("duckdb", "pandas", "polars", "datasets")
