@@ -157,7 +157,7 @@ def test_an_option_that_cannot_work_is_refused(name, options, message):
     [
         ("a.jsonl", "", "has no rows"),
         ("a.jsonl", CSV, "no row of the input can be read as jsonl"),
-        ("a.jsonl.gz", gzip.compress(json_lines(ROWS).encode())[:-9], "ended before"),
+        ("a.jsonl.gz", gzip.compress(json_lines(ROWS).encode(), mtime=0)[:-9], "ended before"),
         ("a.jsonl.zst", b"\x28\xb5\x2f\xfd....", "zstd"),
         ("a.json", '[\n{"prompt": "a"},\n{"prompt": b}]', "line 3: invalid JSON"),
         ("a.json", '[{"prompt": "a"}', "ends before its array does"),
