@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from batchspec.config.compose import compose_settings
+from batchspec.config.keys import known_keys
 from running import write_prompts
 
 
@@ -118,3 +119,9 @@ def test_a_mistake_in_a_job_file_is_named(jobs, text, message):
 
 def test_help_lists_the_keys(jobs):
     assert "flush_seconds: 300.0" in jobs.main("--help")
+
+
+def test_the_manual_names_every_key():
+    docs = Path(__file__).parents[2] / "docs"
+    manual = (docs / "configuration.md").read_text() + (docs / "clusters.md").read_text()
+    assert [key for key in known_keys() if f"`{key}`" not in manual] == []

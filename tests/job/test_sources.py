@@ -188,7 +188,8 @@ def test_a_path_needs_neither_datasets_nor_torch():
         "assert not {'datasets', 'torch'} & sys.modules.keys()"
     )
     write("a.txt", "a")
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    path = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(path)}
     assert subprocess.run([sys.executable, "-c", program], env=environment).returncode == 0
 
 
