@@ -1,5 +1,6 @@
 """The command line: turns errors into messages and exit codes."""
 
+import errno
 import logging
 import os
 import sys
@@ -9,6 +10,16 @@ from collections.abc import Sequence
 from batchspec.commands.interrupts import exit_at_once, on_signal
 from batchspec.commands.logs import log_to_terminal
 from batchspec.errors import EXIT_INCOMPLETE, EXIT_REFUSED, BatchspecError, Incomplete
+
+# Running the job again would not mend these.
+_LASTING_ERRNOS = (
+    errno.EACCES,
+    errno.EROFS,
+    errno.ENOTDIR,
+    errno.EEXIST,
+    errno.ENAMETOOLONG,
+    errno.ELOOP,
+)
 
 log = logging.getLogger("batchspec")
 
@@ -22,6 +33,9 @@ def main(arguments: Sequence[str]) -> int:
         log.error("error: %s", error)
         return EXIT_REFUSED
     except (Incomplete, OSError) as error:  # a full disk, say
+        if getattr(error, "errno", None) in _LASTING_ERRNOS:
+            log.error("error: %s", error)
+            return EXIT_REFUSED
         log.error("incomplete: %s. Run the job again to continue it.", error)
         return EXIT_INCOMPLETE
     return 0

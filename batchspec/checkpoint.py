@@ -1,6 +1,7 @@
 """A model's files, in a folder or on the Hugging Face Hub. Weights are fetched only on demand."""
 
 import json
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -28,7 +29,7 @@ class Checkpoint:
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> "Checkpoint":
-        folder = Path(name).expanduser()
+        folder = Path(os.path.expanduser(name))
         if folder.is_dir():
             if revision is not None:
                 raise BatchspecError(f"a revision applies to Hub models, but {name} is a folder")

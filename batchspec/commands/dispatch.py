@@ -35,7 +35,7 @@ def dispatch(arguments: Sequence[str]) -> None:
     elif command == "status":
         if not settings["output"]["dir"]:
             raise BatchspecError("output.dir is not set")
-        status(OutputFolder(Path(settings["output"]["dir"]).expanduser()))
+        status(OutputFolder(Path(settings["output"]["dir"])))
     elif command == "demo":
         demo(settings)
     elif isinstance((config := job_config(settings)).launcher, LocalLauncher):

@@ -10,12 +10,12 @@ _FEWEST_ROWS = 20  # in a smaller job, error rows are easy enough to read
 
 
 class ErrorGuard:
-    def __init__(self, max_rate: float, total: int | None, rows: int = 0, errors: int = 0) -> None:
-        """`rows` and `errors` are those already committed, of the `total` that there will be."""
+    def __init__(
+        self, max_rate: float, job_rows: int, samples: int = 1, rows: int = 0, errors: int = 0
+    ) -> None:
+        """`job_rows` counts input rows; `rows` and `errors` the shard's committed output rows."""
         self._max_rate, self._rows, self._errors = max_rate, rows, errors
-        self._enough = (
-            EVIDENCE_ROWS if total is None else max(_FEWEST_ROWS, min(EVIDENCE_ROWS, total))
-        )
+        self._enough = samples * max(_FEWEST_ROWS, min(EVIDENCE_ROWS, job_rows))
         self._causes: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
 

@@ -15,6 +15,7 @@ from batchspec.commands.triton_cache import use_local_triton_cache
 from batchspec.config.job import JobConfig
 from batchspec.data.feed import InputRow
 from batchspec.data.folder import OutputFolder
+from batchspec.data.shards import Shard
 from batchspec.data.writer import PartWriter
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,6 @@ def generate(config: JobConfig) -> None:
     if finished:
         print(f"{name} is already complete in {folder.data}")
         return
-    earlier = job.earlier()
     use_local_triton_cache(os.environ)
 
     # Importing torch and transformers takes seconds, which the paths above need not wait.
@@ -53,9 +53,9 @@ def generate(config: JobConfig) -> None:
         return PartWriter(folder, job.columns, shard.index, next_part, seconds, provenance)
 
     committed = folder.committed(manifest, shard)
-    if earlier is not None:
+    if job.earlier is not None:
         with writer(committed.next_part, kept_from=config.output.keep_from) as copier:
-            for table in earlier.good_rows(committed.ledger, config.output.redo or ()):
+            for table in job.earlier.good_rows(committed.ledger, config.output.redo or ()):
                 copier.add_table(table)
             copier.commit()
         committed = folder.committed(manifest, shard)
@@ -64,7 +64,13 @@ def generate(config: JobConfig) -> None:
     done = committed.ledger.done
     counted = manifest.input.rows is not None or folder.stream_length() is not None
     total = done + committed.missing if counted else None
-    guard = ErrorGuard(config.output.max_error_rate, total, done, committed.total("errors"))
+    guard = ErrorGuard(
+        config.output.max_error_rate,
+        len(manifest.rows_of(Shard(0, 1), folder.stream_length())),
+        config.sampling.n,
+        done,
+        committed.total("errors"),
+    )
     facts = {"gpu": runtime.device_name, "drafter": config.drafter.kind, "versions": _versions()}
     log.info("%s: %s rows are done", name, f"{done:,}" + (f" of {total:,}" if counted else ""))
     meter = Meter(done, total)

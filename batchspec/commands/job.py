@@ -1,5 +1,6 @@
 """A job's settings joined to its output folder: a new job is planned, a resumed one checked."""
 
+import logging
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import cached_property
@@ -18,6 +19,8 @@ from batchspec.data.source import open_source
 from batchspec.data.template import RowPrompts
 from batchspec.errors import BatchspecError
 
+log = logging.getLogger(__name__)
+
 _MOST_NAMED = 8
 
 
@@ -30,7 +33,7 @@ class Job:
         folder: OutputFolder,
         manifest: Manifest | None,
         shard: Shard,
-        finished: bool,  # nothing is left to generate, so the model's files may be gone
+        finished: bool,  # nothing is left to generate, so the model and earlier job may be gone
     ) -> None:
         self._config, self._folder, self._manifest = config, folder, manifest
         self._settings = pinned_settings(config, shard.count)
@@ -40,11 +43,15 @@ class Job:
             self.dtype = manifest.pinned["model.dtype"] if self.dtype == "auto" else self.dtype
         self.source = open_source(config.input, folder.path, config.prompt.columns)
         self.plan = manifest.input if manifest else self.source.plan()
+        if 0 in (self.plan.rows, config.input.limit):
+            log.warning("the job has no rows, so its output will have no parts")
         self.prompts = RowPrompts(config.prompt, self.plan.schema)
         truncating = config.prompt.truncate is not None
         self.columns = OutputColumns(self.plan.schema, config.output.token_ids, truncating)
+        keep_from = None if finished else config.output.keep_from
+        self.earlier = None if keep_from is None else self._open_earlier(keep_from)
         if manifest:
-            now = {"model.dtype": self.dtype}
+            now = self._settings | {"model.dtype": self.dtype}
             try:
                 now |= pinned_model(config, self.checkpoint)
                 now |= pinned_weights(self.checkpoint)
@@ -69,10 +76,10 @@ class Job:
                 return cached
         return Checkpoint.find(name, revision)
 
-    def earlier(self) -> EarlierJob | None:
-        if (path := self._config.output.keep_from) is None:
-            return None
-        return EarlierJob(OutputFolder(Path(path).expanduser()), self.plan, self.columns.schema)
+    def _open_earlier(self, path: str) -> EarlierJob:
+        earlier = EarlierJob(OutputFolder(Path(path)), self.plan, self.columns.schema)
+        self._settings["output.keep_from"] = earlier.identity
+        return earlier
 
     def pin(self, dtype: str) -> Manifest:
         """Call it once the job is known to be able to run, so that a mistake pins nothing."""
@@ -85,9 +92,9 @@ class Job:
         files = self.checkpoint.small_files()
         ours = Manifest(datetime.now(UTC), model.name, model.revision, files, pinned, self.plan)
         manifest = self._folder.publish_manifest(ours)
-        same_input = manifest.input.to_json() == self.plan.to_json()
+        other = manifest.input.difference(self.plan)
         self._refuse_changes(
-            manifest, pinned, [] if same_input else ["another task planned another input"]
+            manifest, pinned, [f"another task planned another input: {other}"] * bool(other)
         )
         return manifest
 

@@ -51,7 +51,6 @@ def prepare_launch(
     if not unfinished:
         print(f"all {count} shards are already complete in {folder.data}")
         return Launch(folder, {})
-    job.earlier()
 
     import torch
 

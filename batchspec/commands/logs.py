@@ -1,6 +1,7 @@
 """Where a command's log goes: standard error, and one file for each shard."""
 
 import logging
+import os
 import sys
 from pathlib import Path
 
@@ -20,6 +21,9 @@ class _Held(logging.Handler):
 
 
 def log_to_terminal() -> None:
+    """Call it before the Hub's client is imported, which reads its settings then."""
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     terminal = logging.StreamHandler(sys.stderr)
     terminal.setFormatter(_FORMAT)
     terminal.addFilter(lambda record: not getattr(record, "file_only", False))

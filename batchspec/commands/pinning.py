@@ -1,7 +1,6 @@
 """The settings and files that a job's text depends on, as the manifest records them."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
@@ -32,8 +31,6 @@ def pinned_settings(config: JobConfig, shard_count: int) -> dict[str, Any]:
             if value is not None
         },
         "output.token_ids": config.output.token_ids,
-        "output.keep_from": config.output.keep_from
-        and str(Path(config.output.keep_from).expanduser().resolve()),
         "output.redo": config.output.redo,
         "shard.count": shard_count,
     }

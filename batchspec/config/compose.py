@@ -4,6 +4,7 @@ Hydra's compose API is used rather than `@hydra.main`, which makes run folders n
 clock, cannot take a path as a job, and fails on Python 3.14.
 """
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, cast
@@ -13,7 +14,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from batchspec.config.job_file import read_job
-from batchspec.config.keys import GROUPS, STRINGS, VERBATIM, check_key, check_option
+from batchspec.config.keys import GROUPS, PATHS, STRINGS, VERBATIM, check_key, check_option
 from batchspec.config.overrides import parse_overrides
 from batchspec.errors import BatchspecError
 
@@ -52,6 +53,8 @@ def compose_settings(arguments: Sequence[str]) -> dict[str, Any]:
         if key in VERBATIM and key in given:
             tree[block][name] = _unescape(given[key])
         _check_text(key, tree[block].get(name))
+        if key in PATHS and tree[block][name]:
+            tree[block][name] = os.path.expanduser(tree[block][name])
     return tree
 
 

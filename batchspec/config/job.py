@@ -49,7 +49,7 @@ class OutputOptions:
         if self.keep_from is None and self.redo is not None:
             raise BatchspecError("output.redo needs output.keep_from, the earlier job's folder")
         if self.keep_from is not None:
-            if Path(self.keep_from).expanduser().resolve() == self.path.resolve():
+            if Path(self.keep_from).resolve() == self.path.resolve():
                 raise BatchspecError("output.keep_from must be another folder than output.dir")
             given = _REDO if self.redo is None else self.redo
             reasons = given if isinstance(given, list | tuple) else [given]
@@ -59,7 +59,7 @@ class OutputOptions:
 
     @property
     def path(self) -> Path:
-        return Path(self.dir).expanduser()
+        return Path(self.dir)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +94,7 @@ def _prompt_options(template_file: str | None, **settings: Any) -> PromptOptions
         if settings["template"] is not None:
             raise BatchspecError("set prompt.template or prompt.template_file, not both")
         try:
-            settings["template"] = Path(template_file).expanduser().read_text("utf-8-sig")
+            settings["template"] = Path(template_file).read_text("utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise BatchspecError(f"cannot read prompt.template_file: {error}") from error
     return PromptOptions(**settings)

@@ -1,5 +1,8 @@
 """Job files: one that ships in `conf/job`, or a user's plain YAML file."""
 
+import os
+import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +20,19 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _whole_number(loader: _Loader, node: yaml.ScalarNode) -> int:
+    decimal = re.fullmatch(r"[-+]?\d+", node.value)  # YAML 1.1 reads 010 as 8
+    return int(node.value) if decimal else loader.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _whole_number)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+
+
 def read_job(job: str) -> dict[str, Any]:
     """The job's settings by dotted key. A group's option, however chosen, is its `kind`."""
     shipped = group_options("job")
-    source = CONF / "job" / f"{job}.yaml" if job in shipped else Path(job).expanduser()
+    source = CONF / "job" / f"{job}.yaml" if job in shipped else Path(os.path.expanduser(job))
     if not source.is_file():
         raise BatchspecError(f"job={job} is neither a YAML file nor one of {', '.join(shipped)}")
     try:
@@ -31,7 +43,10 @@ def read_job(job: str) -> dict[str, Any]:
         raise BatchspecError(f"the job file {job} must hold a mapping of settings")
 
     settings = _defaults_list(tree.pop("defaults", []), job)
-    for key, value in flatten(tree):
+    given = list(flatten(tree))
+    if repeated := [key for key, count in Counter(key for key, _ in given).items() if count > 1]:
+        raise BatchspecError(f"in the job file {job}, {repeated[0]} is set twice")
+    for key, value in given:
         if key == "job" and value in shipped:
             settings = read_job(value) | settings
         elif key in GROUPS:

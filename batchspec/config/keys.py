@@ -15,14 +15,27 @@ GROUPS = ("drafter", "launcher")  # blocks whose keys depend on their `kind`
 
 # The user's own words. They bypass OmegaConf, which would read `${` as an interpolation.
 VERBATIM = frozenset({"prompt.template", "prompt.system", "sampling.stop"})
+PATHS = frozenset(
+    {
+        "model.name",
+        "drafter.name",
+        "input.path",
+        "input.dataset",
+        "prompt.template_file",
+        "output.dir",
+        "output.keep_from",
+    }
+)
 # Keys whose values are strings even when they look like numbers.
-STRINGS = VERBATIM | {
-    *("model.name", "model.revision", "drafter.name", "output.dir"),
-    *("input.path", "input.dataset", "input.subset", "input.split", "input.revision"),
-    *("input.format", "input.encoding", "input.delimiter"),
-    *("prompt.column", "prompt.template_file", "output.keep_from"),
-    *("launcher.partition", "launcher.account", "launcher.memory"),
-}
+STRINGS = (
+    VERBATIM
+    | PATHS
+    | {
+        *("model.revision", "prompt.column", "input.subset", "input.split", "input.revision"),
+        *("input.format", "input.encoding", "input.delimiter"),
+        *("launcher.partition", "launcher.account", "launcher.memory"),
+    }
+)
 
 
 def group_options(group: str) -> list[str]:

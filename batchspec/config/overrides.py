@@ -1,5 +1,6 @@
 """Reads `key=value` arguments in Hydra's grammar, and explains its quoting traps."""
 
+import logging
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from batchspec.config.keys import STRINGS
+from batchspec.config.keys import PATHS, STRINGS, VERBATIM
 from batchspec.errors import BatchspecError
+
+log = logging.getLogger(__name__)
 
 _ARGUMENT = re.compile(r"\+{0,2}([\w.]+)=(.*)", re.DOTALL)
 
@@ -25,6 +28,8 @@ def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def _value(key: str, text: str) -> Any:
+    if key in PATHS and text.startswith("~"):  # neither bash nor Hydra takes it after a dotted key
+        return text
     hint = f"""Quote it for Hydra as well as for the shell: '{key}="..."', or use a job file."""
     try:
         override = OverridesParser.create().parse_override(f"{key}={text}")
@@ -41,4 +46,6 @@ def _value(key: str, text: str) -> Any:
             r"""newline. In bash, pass $'sampling.stop=["\n"]'. """
             "For a real backslash, use a job file."
         )
+    if key in VERBATIM and r"\n" in text:
+        log.warning(r"\n in %s stays two characters; for a newline, use a job file", key)
     return value

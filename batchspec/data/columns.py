@@ -20,8 +20,7 @@ def unify(files: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
             known = pa.unify_schemas([known, own], promote_options="permissive")
         except pa.ArrowException as error:
             raise BatchspecError(f"{source} disagrees with the files before it: {error}") from None
-    _check_writable(known)
-    return known
+    return _as_stored(known)
 
 
 def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
@@ -34,9 +33,35 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
-def decoded(kind: pa.DataType) -> pa.DataType:
-    """Rows from many dictionaries meet in one part, where their indices could overflow."""
-    return kind.value_type if pa.types.is_dictionary(kind) else kind
+def decoded(kind: pa.DataType, dictionaries: bool = True) -> pa.DataType:
+    """The type without views and, if asked, dictionaries, at any depth.
+
+    Arrow can neither filter views nor write nested ones. Rows from many dictionaries meet in one
+    part, where their indices could overflow.
+    """
+
+    def inner(field: pa.Field) -> pa.Field:
+        return field.with_type(decoded(field.type, dictionaries))
+
+    if pa.types.is_dictionary(kind):
+        values = decoded(kind.value_type, dictionaries)
+        return values if dictionaries else pa.dictionary(kind.index_type, values)
+    if pa.types.is_struct(kind):
+        return pa.struct(map(inner, kind))
+    if pa.types.is_map(kind):
+        return pa.map_(inner(kind.key_field), inner(kind.item_field), kind.keys_sorted)
+    if pa.types.is_large_list(kind):
+        return pa.large_list(inner(kind.value_field))
+    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        return pa.list_(inner(kind.value_field), getattr(kind, "list_size", -1))
+    if pa.types.is_string_view(kind):
+        return pa.string()
+    return pa.binary() if pa.types.is_binary_view(kind) else kind
+
+
+def decode(column: pa.Array) -> pa.Array:
+    """In two steps, since a dictionary of views cannot be looked up."""
+    return column.cast(decoded(column.type, dictionaries=False)).cast(decoded(column.type))
 
 
 def folded(name: str) -> str:
@@ -53,10 +78,10 @@ def _spelled(names: list[str], known: pa.Schema) -> list[str]:
     ]
 
 
-def _check_writable(schema: pa.Schema) -> None:
-    """The manifest and the parts must both be able to hold it."""
+def _as_stored(schema: pa.Schema) -> pa.Schema:
+    """As later tasks will read it from the manifest. The parts must be able to hold it too."""
     try:
-        pa.ipc.read_schema(schema.serialize())
         pq.ParquetWriter(pa.BufferOutputStream(), schema).close()
+        return pa.ipc.read_schema(schema.serialize())
     except (pa.ArrowException, OSError) as error:
         raise BatchspecError(f"the input's columns cannot be written to Parquet: {error}") from None

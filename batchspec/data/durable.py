@@ -44,10 +44,11 @@ def publish_text(text: str, staging: Path, target: Path) -> bool:
 
 
 def sync_folder(folder: Path) -> None:
+    """As far as it can be done: some network mounts cannot, and a parent may be unreadable."""
     try:
         _sync(folder)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # some network mounts cannot
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP, errno.EACCES):
             raise
 
 

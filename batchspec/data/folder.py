@@ -4,7 +4,8 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from batchspec.data.durable import publish_text, sync_folder
 from batchspec.data.listing import MANIFEST
@@ -64,9 +66,9 @@ class OutputFolder:
         try:
             for folder in (self.data, self.staging, self.logs):
                 folder.mkdir(parents=True, exist_ok=True)
-            sync_folder(self.path.parent)
-        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+        except FileNotFoundError as error:
             raise BatchspecError(f"cannot create output.dir: {error}") from error
+        sync_folder(self.path.parent)
 
     def publish_manifest(self, manifest: Manifest) -> Manifest:
         """Returns the manifest in force: another task's, if that one came first."""
@@ -125,17 +127,25 @@ def read_footer(part: pq.ParquetFile) -> dict[str, Any]:
     return dict(json.loads((part.metadata.metadata or {}).get(FOOTER_KEY, "{}")))
 
 
-def _read_part(path: Path, ledger: Ledger) -> dict[str, Any]:
+@contextmanager
+def open_part(path: Path) -> Iterator[pq.ParquetFile]:
     try:
         with pq.ParquetFile(path) as part:
-            for batch in part.iter_batches(
-                columns=["row_index", "sample_index"], use_threads=False
-            ):
-                ledger.add(
-                    *(np.asarray(batch[name], np.int64) for name in ("row_index", "sample_index"))
-                )
-            return read_footer(part)
+            yield part
     except (OSError, KeyError, pa.ArrowException) as error:
+        if getattr(error, "errno", None):  # the filesystem failed, not the file
+            raise
         raise BatchspecError(
             f"{path} is damaged ({error}); delete it, and its rows will be generated again"
         ) from error
+
+
+def indices(batch: pa.RecordBatch) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    return np.asarray(batch["row_index"], np.int64), np.asarray(batch["sample_index"], np.int64)
+
+
+def _read_part(path: Path, ledger: Ledger) -> dict[str, Any]:
+    with open_part(path) as part:
+        for batch in part.iter_batches(columns=["row_index", "sample_index"], use_threads=False):
+            ledger.add(*indices(batch))
+        return read_footer(part)

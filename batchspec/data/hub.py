@@ -1,5 +1,6 @@
 """A `datasets` name: its Parquet files at a pinned revision if it has them, else a stream."""
 
+import logging
 import os
 import posixpath
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,8 @@ from batchspec.data.listing import Listing
 from batchspec.data.plan import InputPlan
 from batchspec.digests import digest
 from batchspec.errors import BatchspecError
+
+log = logging.getLogger(__name__)
 
 
 class DatasetSource:
@@ -50,6 +53,11 @@ class DatasetSource:
             # A column that is null so far is most likely text.
             fields = [f.with_type(pa.string()) if f.type == pa.null() else f for f in first.schema]
             schema = unify([(self._name, pa.schema(fields))])
+            dates = [f.name for f in schema if pa.types.is_timestamp(f.type)]
+            if dates and builder.name == "json" and builder.config.features is None:
+                log.warning(
+                    "`datasets` reads %s as timestamps; input.path keeps them as text", dates
+                )
             return InputPlan(schema, None, commit, fingerprint=self._fingerprint(paths))
 
     def differences(self, plan: InputPlan, rows: range) -> list[str]:

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from batchspec.data.folder import OutputFolder, read_footer
+from batchspec.data.folder import OutputFolder, indices, open_part, read_footer
 from batchspec.data.plan import InputPlan
 from batchspec.data.shards import Ledger
 from batchspec.errors import BatchspecError
@@ -21,12 +20,12 @@ class EarlierJob:
         self._folder, self._schema = folder, schema
         if (manifest := folder.manifest()) is None:
             raise BatchspecError(f"output.keep_from={folder.path} holds no job")
-        if manifest.input.to_json() != plan.to_json():
-            raise BatchspecError(
-                f"the job in {folder.path} read another input, so its row indices mean other rows"
-            )
+        if difference := manifest.input.difference(plan):
+            raise BatchspecError(f"the job in {folder.path} read another input: {difference}")
+        self.identity = f"the job of {manifest.created.isoformat()}"  # wherever it is moved
         for path in folder.parts()[:1]:
-            names, inputs = pq.read_schema(path).names, len(plan.schema)
+            with open_part(path) as part:
+                names, inputs = part.schema_arrow.names, len(plan.schema)
             if lost := set(names[:inputs]) - set(schema.names[:inputs]) or set(names) - set(
                 schema.names
             ):
@@ -38,14 +37,12 @@ class EarlierJob:
     def good_rows(self, ledger: Ledger, redo: Sequence[str]) -> Iterator[pa.Table]:
         """Rows that the ledger lacks, in the new schema. Each is entered as it is yielded."""
         for path in self._folder.parts():
-            with pq.ParquetFile(path) as part:
+            with open_part(path) as part:
                 least, most = read_footer(part).get("row_index", (0, ledger.rows.stop))
                 if not ledger.wanted(least, most + 1):
                     continue
                 for batch in part.iter_batches(_BATCH_ROWS, use_threads=False):
-                    rows, samples = (
-                        np.asarray(batch[n], np.int64) for n in ("row_index", "sample_index")
-                    )
+                    rows, samples = indices(batch)
                     bad = pc.is_in(batch["finish_reason"], pa.array(redo, pa.string()))
                     keep = ledger.lacks(rows, samples) & ~np.asarray(bad)
                     if keep.any():

@@ -1,7 +1,7 @@
 """The record of a job's input. It defines `row_index`, and so the shards and the limit."""
 
 import base64
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -29,6 +29,21 @@ class InputPlan:
     @property
     def rows(self) -> int | None:
         return None if self.files is None else sum(file.rows for file in self.files)
+
+    def difference(self, other: "InputPlan") -> str | None:
+        """Why the two do not number the same rows alike. What the files are called is no matter."""
+        if not self.schema.equals(other.schema):
+            return (
+                f"the columns {self.schema.names} and {other.schema.names} differ in name or type"
+            )
+        if self.rows != other.rows or len(self.files or ()) != len(other.files or ()):
+            return f"one has {self.rows} rows and the other {other.rows}, or other files hold them"
+        for ours, theirs in zip(self.files or (), other.files or (), strict=True):
+            if replace(theirs, name=ours.name) != ours:
+                return f"the content of {ours.name} differs"
+        if (self.commit, self.fingerprint) != (other.commit, other.fingerprint):
+            return "the dataset's revision or files differ"
+        return None
 
     def to_json(self) -> dict[str, Any]:
         return {

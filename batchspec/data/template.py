@@ -1,16 +1,19 @@
 """From an input row to its prompt: a column, or a Jinja template over the columns."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
-from jinja2 import StrictUndefined, TemplateSyntaxError, meta
+from jinja2 import StrictUndefined, TemplateSyntaxError, meta, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from batchspec.data.columns import folded
 from batchspec.data.truncation import SIDES
 from batchspec.errors import BatchspecError, RowError
 from batchspec.options import check_choice, check_flag, check_whole
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +48,9 @@ class PromptOptions:
     def columns(self) -> list[str]:
         """Those that the prompt names."""
         return (
-            [str(self.column)] if self.template is None else sorted(_names(self.template) - {"row"})
+            [str(self.column)]
+            if self.template is None
+            else sorted(_names(self.template) - {"row"} | _row_keys(self.template))
         )
 
 
@@ -60,17 +65,11 @@ class RowPrompts:
             self._columns = {"prompt": column}
             return
         self._template, names = _JINJA.from_string(options.template), _names(options.template)
-        if unfilled := [
-            name for name in schema.names if f"{{{name}}}" in options.template and not names
-        ]:
-            raise BatchspecError(
-                f"the prompt template is Jinja: write {{{{ {unfilled[0]} }}}}, "
-                f"not {{{unfilled[0]}}}"
-            )
+        _check_braces(options.template, schema.names, is_jinja=bool(names))
         names |= _JINJA.globals.keys() & set(schema.names)  # a column may be called `range`
         self._whole_row = "row" in names and "row" not in schema.names
         if self._whole_row:
-            names = names - {"row"} | set(schema.names)
+            names = names - {"row"} | set(schema.names) | _row_keys(options.template)
         self._columns = {
             n: find_column(n, schema.names, "the prompt template") for n in sorted(names)
         }
@@ -105,7 +104,7 @@ def find_column(name: str, columns: Sequence[str], user: str) -> str:
 
 
 def _check_prompt_type(field: pa.Field) -> None:
-    kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+    kind = field.type
     if pa.types.is_primitive(kind) and not pa.types.is_null(kind):
         raise BatchspecError(
             f"the column {field.name!r} holds {kind}, not text, messages or token ids; "
@@ -127,6 +126,28 @@ def _names(template: str) -> set[str]:
         return meta.find_undeclared_variables(_JINJA.parse(template))
     except TemplateSyntaxError as error:
         raise BatchspecError(f"the prompt template, line {error.lineno}: {error}") from None
+
+
+def _row_keys(template: str) -> set[str]:
+    """The names in `row["a name"]` and `row.name`."""
+    keys = set()
+    for node in _JINJA.parse(template).find_all((nodes.Getitem, nodes.Getattr)):
+        assert isinstance(node, nodes.Getitem | nodes.Getattr)
+        if isinstance(node.node, nodes.Name) and node.node.name == "row":
+            if isinstance(node, nodes.Getattr):
+                keys |= {node.attr} - set(dir(dict))
+            elif isinstance(node.arg, nodes.Const):
+                keys.add(str(node.arg.value))
+    return keys if "row" in _names(template) else set()
+
+
+def _check_braces(template: str, columns: Sequence[str], is_jinja: bool) -> None:
+    text = "".join(value for _, kind, value in _JINJA.lex(template) if kind == "data")
+    for name in (name for name in columns if f"{{{name}}}" in text):
+        message = f"the prompt template is Jinja: write {{{{ {name} }}}}, not {{{name}}}"
+        if not is_jinja:
+            raise BatchspecError(message)
+        log.warning("%s, unless you mean that text", message)
 
 
 def _values(column: pa.Array) -> list[object]:

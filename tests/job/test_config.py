@@ -57,6 +57,19 @@ def test_paths_interpolate_and_prompts_do_not(job_file, monkeypatch):
     assert settings["prompt"]["template"] == "${{ price }} ${y}"
 
 
+def test_yaml_dates_stay_text_and_leading_zeros_are_decimal(job_file, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    settings = job_file("model: {revision: 2024-13-01}\nsampling: {seed: 010}", "input.path=~/a")
+    assert (settings["model"]["revision"], settings["sampling"]["seed"]) == ("2024-13-01", 10)
+    assert settings["input"]["path"] == "/home/me/a"
+
+
+def test_an_output_folder_that_cannot_exist_is_refused_not_retried(jobs):
+    write_prompts()
+    for folder in ("in.parquet/out", "x" * 300, "/proc/no/out"):
+        assert "error: " in jobs.run(f"output.dir={folder}", status=2)
+
+
 def test_text_that_looks_like_a_number_or_holds_a_newline():
     settings = compose_settings(
         ["output.dir=007", "model.revision=1e10", 'sampling.stop=["\n\n",END]']
@@ -107,6 +120,7 @@ def test_a_mistake_gets_a_short_message_before_any_model_loads(jobs, override, m
     [
         ("sampling: {stop: [no]}", "Put it in quotes"),
         ("sampling: {n: 1}\nsampling: {seed: 2}", "sampling is set twice"),
+        ("sampling: {n: 1}\nsampling.n: 2", "sampling.n is set twice"),
         ("samplng: {n: 1}", "Did you mean sampling.n"),
         ("- a list", "must hold a mapping"),
         ("model: !!python/object/apply:os.getcwd []", "cannot read the job file"),

@@ -113,4 +113,5 @@ def test_the_demo_shows_completions_and_accepts_drafts(tmp_path):
     command += [f"model.name={model}"] if model else []
     printed = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True)
     assert "Paris" in printed.stdout
+    assert "%|" not in printed.stderr  # no library draws a bar into a pipe
     assert sum(row["num_accepted_draft_tokens"] for row in read_rows(tmp_path / "out")) > 0

@@ -61,7 +61,7 @@ def test_a_rows_text_is_never_evaluated():
 
 
 def test_columns_with_awkward_names():
-    assert render("{{ row['my text'] }} {{ range }}", **{"my text": ["a"], "range": [2]}) == ["a 2"]
+    assert render("{{ row['my text'] }} {{ range }}", **{"My Text": ["a"], "range": [2]}) == ["a 2"]
 
 
 def test_a_null_or_a_forbidden_attribute_fails_the_row():
@@ -75,6 +75,7 @@ def test_a_null_or_a_forbidden_attribute_fails_the_row():
     ("template", "message"),
     [
         ("{{ txet }}", r"'txet', but the input's columns are \['text'\]"),
+        ("{{ row['txet'] }}", "'txet', but the input's columns"),
         ("{{ text", "line 1"),
         ("Say {text}", "write {{ text }}"),
     ],

@@ -149,3 +149,43 @@ def test_over_two_gigabytes_of_strings_are_flushed_by_size(tmp_path):
     groups = [f.row_group(i).num_rows for f in footers for i in range(f.num_row_groups)]
     assert (len(footers), sum(groups)) == (3, 2200)
     assert max(groups) < 40
+
+
+def test_one_bad_row_with_many_samples_or_one_small_bad_shard_does_not_stop_the_job(jobs):
+    write([None, "fine"])
+    assert "512 rows, 256 errors" in jobs.run("sampling.n=256", "sampling.max_tokens=1")
+    write(["fine"] * 100 + [None] * 20)
+    assert "20 rows, 20 errors" in jobs.run("output.dir=last", "shard.count=6", "shard.index=5")
+
+
+def test_maps_views_and_nested_dictionaries_pass_through_a_job_and_its_redo(jobs):
+    view = pa.string_view()
+    message = pa.struct({"role": view, "content": view})
+    expected = []
+    for file in range(2):
+        ids = [str(i) for i in range(100 * file, 100 * file + 100)]
+        tags = pa.array(ids).dictionary_encode().cast(pa.dictionary(pa.int8(), pa.string()))
+        table = pa.table(
+            {
+                "prompt": pa.array([chat(i) for i in ids], pa.large_list(message)),
+                "meta": pa.array([[("k", 1)]] * 100, pa.map_(pa.string(), pa.int32())),
+                "kind": pa.DictionaryArray.from_arrays([0] * 100, pa.array(["a"], view)),
+                "tags": pa.ListArray.from_arrays(range(101), tags),
+            }
+        )
+        with pa.ipc.new_file(f"{file}.arrow", table.schema) as sink:
+            sink.write_table(table)
+        expected += table.to_pylist()
+    job = ["input.path='*.arrow'", "sampling.max_tokens=1"]
+    jobs.run(*job, "output.dir=old")
+    jobs.run(*job, "output.keep_from=old", "output.redo=error")
+    assert [{name: row[name] for name in expected[0]} for row in read_rows()] == expected
+    Path("old").rename("moved")
+    assert "already complete" in jobs.run(*job, "output.keep_from=old", "output.redo=error")
+
+
+def test_a_parquet_map_column_is_the_same_input_to_every_task(jobs):
+    write(["a", "b"], meta=pa.array([[("k", 1)]] * 2, pa.map_(pa.string(), pa.int32())))
+    for index in range(2):
+        jobs.run("shard.count=2", f"shard.index={index}")
+    assert pq.read_table("out/data")["meta"].to_pylist() == [[("k", 1)]] * 2

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from batchspec.data.columns import decoded
+from batchspec.data.columns import decode, decoded
 from batchspec.data.formats.protocol import (
     BATCH_BYTES,
     BATCH_ROWS,
@@ -66,7 +66,7 @@ def rebatch(batches: Iterable[pa.RecordBatch], start: int, wanted: Wanted) -> It
     """Joins and splits consecutive batches of any size. No chunk keeps a larger batch alive."""
     held: list[pa.RecordBatch] = []
     rows = size = 0
-    for piece, piece_size in (piece for batch in batches for piece in _pieces(batch)):
+    for piece, piece_size in (p for batch in _decoded(batches) for p in _pieces(batch)):
         if held and (rows + len(piece) > BATCH_ROWS or size + piece_size > BATCH_BYTES):
             if wanted(start, start + rows):
                 yield _joined(start, held, size)
@@ -90,13 +90,17 @@ def _groups(records: Iterable[Record[Raw]]) -> Iterator[list[Record[Raw]]]:
         yield group
 
 
-def _pieces(batch: pa.RecordBatch) -> Iterator[tuple[pa.RecordBatch, int]]:
-    if any(map(pa.types.is_dictionary, batch.schema.types)):
+def _decoded(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        if all(kind == decoded(kind) for kind in batch.schema.types):
+            yield batch
+            continue
         for first in range(0, len(batch), DECODED_ROWS):
-            part = batch.slice(first, DECODED_ROWS)
-            columns = [column.cast(decoded(column.type)) for column in part.columns]
-            yield from _pieces(pa.record_batch(columns, names=batch.schema.names))
-        return
+            columns = map(decode, batch.slice(first, DECODED_ROWS).columns)
+            yield pa.record_batch(list(columns), names=batch.schema.names)
+
+
+def _pieces(batch: pa.RecordBatch) -> Iterator[tuple[pa.RecordBatch, int]]:
     size = batch.nbytes
     if len(batch) > 1 and (len(batch) > BATCH_ROWS or size > BATCH_BYTES):
         yield from _pieces(batch.slice(0, len(batch) // 2))
