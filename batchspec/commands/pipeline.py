@@ -25,7 +25,7 @@ Item = TypeVar("Item")
 Steps = Callable[[Iterable[Work[InputRow] | None]], Generator[Progress[InputRow], None, None]]
 
 _POLL_SECONDS = 0.1
-_READ_AHEAD_BATCHES = 8
+_READ_AHEAD_BATCHES = 32
 _WRITE_BEHIND_STEPS = 4096
 # The engine gives up the GIL in every PyTorch call. At Python's default of 5 ms, a busy reader or
 # writer would make it wait that long to get it back, dozens of times a step.

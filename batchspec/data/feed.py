@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from batchspec.data.formats.protocol import Chunk
 from batchspec.data.plan import InputPlan
 from batchspec.data.prompts import PromptEncoder
 from batchspec.data.shards import Ledger
@@ -13,6 +14,10 @@ from batchspec.data.template import RowPrompts
 from batchspec.data.truncation import Truncation
 from batchspec.errors import RowError
 from batchspec.work import Work
+
+# The reader shares the GIL with the engine, which is one step ahead of the GPU. A burst of work
+# that is shorter than a step fits in that slack.
+_BURST_ROWS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,34 +47,32 @@ class Feed:
         end = 0
         for chunk in self._source.read(self._plan, self._ledger.wanted):
             end = chunk.start + len(chunk.batch)
-            if pending := self._ledger.pending(chunk.start, end):
-                offsets = [row - chunk.start for row, _ in pending]
-                rows = [chunk.batch.slice(offset, 1) for offset in offsets]
-                whole = len(rows) == len(chunk.batch)
-                prompts = self._prompts.of(chunk.batch if whole else pa.concat_batches(rows))
-                for i, offset in enumerate(offsets):
-                    if offset in chunk.faults:
-                        prompts[i] = RowError(chunk.faults[offset])
-                size = chunk.batch.nbytes // len(chunk.batch)
-                encoded = self._encoder.encode(prompts)
-                yield [
-                    self._work(row, samples, prompt, values, size)
-                    for (row, samples), prompt, values in zip(pending, encoded, rows, strict=True)
-                ]
+            for start in range(chunk.start, end, _BURST_ROWS * self._ledger.rows.step):
+                stop = min(end, start + _BURST_ROWS * self._ledger.rows.step)
+                if pending := self._ledger.pending(start, stop):
+                    yield self._prepare(chunk, pending)
             if end >= self._ledger.rows.stop:
                 return
         if self._plan.files is None:
             self.stream_length = end
 
-    def _work(
-        self,
-        row: int,
-        samples: Sequence[int],
-        prompt: list[int] | RowError,
-        values: pa.RecordBatch,
-        size: int,
-    ) -> Work[InputRow]:
-        if self._truncation is None or isinstance(prompt, RowError):
-            return Work(row, samples, prompt, InputRow(values, size, 0))
-        kept = self._truncation(prompt)
-        return Work(row, samples, kept, InputRow(values, size, len(prompt) - len(kept)))
+    def _prepare(
+        self, chunk: Chunk, pending: Sequence[tuple[int, Sequence[int]]]
+    ) -> list[Work[InputRow]]:
+        offsets = [row - chunk.start for row, _ in pending]
+        rows = [chunk.batch.slice(offset, 1) for offset in offsets]
+        prompts = self._prompts.of(pa.concat_batches(rows))
+        for i, offset in enumerate(offsets):
+            if offset in chunk.faults:
+                prompts[i] = RowError(chunk.faults[offset])
+        size = chunk.batch.nbytes // len(chunk.batch)
+        work = []
+        for (row, samples), prompt, values in zip(
+            pending, self._encoder.encode(prompts), rows, strict=True
+        ):
+            removed = 0
+            if self._truncation is not None and not isinstance(prompt, RowError):
+                kept = self._truncation(prompt)
+                prompt, removed = kept, len(prompt) - len(kept)
+            work.append(Work(row, samples, prompt, InputRow(values, size, removed)))
+        return work

@@ -237,6 +237,6 @@ def test_a_busy_server_is_awaited_and_one_that_is_down_leaves_the_job_incomplete
         source_of(f"{server.url}/a.txt")
 
 
-@pytest.mark.skipif(find_spec("aiohttp") is not None, reason="fsspec[http] is installed")
-def test_a_url_without_its_client_names_the_package(server):
-    assert "aiohttp" in refusal(f"{server.url}/a.txt")
+def test_a_url_without_its_client_names_the_package():
+    fsspec.register_implementation("clientless", "absent.FileSystem", True, "install absent-fs")
+    assert "install absent-fs" in refusal("clientless://bucket/a.txt")
