@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from batchspec.errors import BatchspecError
+from batchspec.options import check_flag
 
 NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 
@@ -46,10 +47,7 @@ class Sampling:
                 continue
             if isinstance(value, bool) or not isinstance(value, kind) or not holds(value):
                 raise BatchspecError(f"sampling.{name} must be {wanted}, not {value!r}")
-        if not isinstance(self.ignore_eos, bool):
-            raise BatchspecError(
-                f"sampling.ignore_eos must be true or false, not {self.ignore_eos!r}"
-            )
+        check_flag("sampling.ignore_eos", self.ignore_eos)
         stop = [self.stop] if isinstance(self.stop, str) else [] if self.stop is None else self.stop
         if not isinstance(stop, Sequence) or not all(isinstance(s, str) and s for s in stop):
             raise BatchspecError(

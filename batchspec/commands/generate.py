@@ -61,8 +61,7 @@ def generate(config: JobConfig) -> None:
         committed = folder.committed(manifest, shard)
 
     feed = reading.feed(committed.ledger, manifest.created)
-    done = committed.ledger.done
-    counted = manifest.input.rows is not None or folder.stream_length() is not None
+    done, counted = committed.ledger.done, committed.counted
     total = done + committed.missing if counted else None
     guard = ErrorGuard(
         config.output.max_error_rate,

@@ -1,6 +1,5 @@
 """What the launchers share: plan and check the job once, and list the shards still to run."""
 
-import logging
 import os
 import sys
 import uuid
@@ -16,8 +15,6 @@ from batchspec.config.job_file import job_file_text
 from batchspec.data.folder import OutputFolder
 from batchspec.data.shards import Shard
 from batchspec.errors import BatchspecError
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

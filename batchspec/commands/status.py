@@ -18,12 +18,11 @@ def status(folder: OutputFolder) -> None:
     count = len(manifest.shards)
     foreign += [folder.part_path(s, parts[s][0]).name for s in parts if s >= count]
     problems = [f"{folder.data / name} is not a part of this job" for name in foreign]
-    counted = manifest.input.rows is not None or folder.stream_length() is not None
 
     shards = []
     for shard in manifest.shards:  # one ledger at a time: together they hold a byte for every row
         committed = folder.committed(manifest, shard, parts[shard.index])
-        shards.append(_ShardStatus(committed, counted))
+        shards.append(_ShardStatus(committed))
         if repeats := committed.ledger.repeats:
             problems.append(f"shard {shard.index} has {repeats:,} repeated rows")
         if strays := committed.ledger.strays:
@@ -45,9 +44,9 @@ def spans(indices: Iterable[int]) -> str:
 
 
 class _ShardStatus:
-    def __init__(self, committed: Committed, counted: bool) -> None:
+    def __init__(self, committed: Committed) -> None:
         self.done = committed.ledger.done
-        self.missing = committed.missing if counted or not committed.missing else None
+        self.missing = committed.missing if committed.counted or not committed.missing else None
         self.failed, self.capped = committed.total("errors"), committed.total("capped")
         self.last = max((footer.get("ended", 0) for footer in committed.footers), default=0)
         # Parts copied from an earlier job say nothing about this one's speed.

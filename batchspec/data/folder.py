@@ -33,6 +33,7 @@ class Committed:
     ledger: Ledger
     footers: list[dict[str, Any]]
     next_part: int
+    counted: bool  # false for a stream whose end no task has seen
 
     def total(self, count: str) -> int:
         return sum(footer.get(count, 0) for footer in self.footers)
@@ -72,7 +73,6 @@ class OutputFolder:
 
     def publish_manifest(self, manifest: Manifest) -> Manifest:
         """Returns the manifest in force: another task's, if that one came first."""
-        self.create()
         file = self.path / MANIFEST
         publish_text(manifest.to_json(), self.staging, file)
         return Manifest.from_json(file.read_bytes(), str(file))
@@ -107,15 +107,15 @@ class OutputFolder:
         self, manifest: Manifest, shard: Shard, listed: Iterable[int] | None = None
     ) -> Committed:
         listed = self.list_parts()[0][shard.index] if listed is None else listed
-        ledger = Ledger(
-            manifest.rows_of(shard, self.stream_length()), manifest.pinned["sampling.n"]
-        )
+        streamed = self.stream_length()
+        ledger = Ledger(manifest.rows_of(shard, streamed), manifest.pinned["sampling.n"])
         footers, next_part = [], max(listed, default=-1) + 1
         # A listing made while another task commits can skip a name, so every lower one is tried.
         for path in (self.part_path(shard.index, number) for number in range(next_part)):
             if path.exists():
                 footers.append(_read_part(path, ledger))
-        return Committed(ledger, footers, next_part)
+        counted = manifest.input.rows is not None or streamed is not None
+        return Committed(ledger, footers, next_part, counted)
 
     def parts(self) -> list[Path]:
         listed = self.list_parts()[0].items()
