@@ -43,6 +43,9 @@ class Engine:
         drafter: str = "suffix",
         draft_model: DraftModel | None = None,
         draft_tokens: int | Auto = "auto",
+        draft_top_k: int = 1,
+        draft_depth: int | Auto = "auto",
+        draft_suffix: bool = False,
         date: datetime | None = None,
     ) -> None:
         self._date = date or datetime.now(UTC)
@@ -50,7 +53,14 @@ class Engine:
         engine = EngineOptions(
             device=str(device), max_requests=max_requests, kv_cache_tokens=kv_cache_tokens
         )
-        drafting = DrafterOptions(kind=drafter, name=draft_model, tokens=draft_tokens)
+        drafting = DrafterOptions(
+            kind=drafter,
+            name=draft_model,
+            tokens=draft_tokens,
+            top_k=draft_top_k,
+            depth=draft_depth,
+            suffix=draft_suffix,
+        )
         checkpoint = Checkpoint.find(target.name, target.revision)
         self._runtime = Runtime(checkpoint, target.dtype, engine, drafting)
         self._streaming = False
@@ -98,7 +108,7 @@ class Engine:
 
     @property
     def speculation(self) -> str:
-        """The drafter in use: "suffix", "model" or "none"."""
+        """The drafter in use, as `drafter` names it; "none" while speculation is disabled."""
         return self._runtime.speculation
 
     def enable_speculation(
@@ -107,6 +117,9 @@ class Engine:
         *,
         draft_model: DraftModel | None = None,
         draft_tokens: int | Auto = "auto",
+        draft_top_k: int = 1,
+        draft_depth: int | Auto = "auto",
+        draft_suffix: bool = False,
     ) -> None:
         """Switch to a drafter or, with no arguments, resume the one that was disabled.
 
@@ -114,11 +127,18 @@ class Engine:
         """
         self._check_idle()
         if drafter is None and draft_model is None:
-            if draft_tokens != "auto":
-                raise BatchspecError("name the drafter whose draft_tokens should change")
+            if (draft_tokens, draft_top_k, draft_depth, draft_suffix) != ("auto", 1, "auto", False):
+                raise BatchspecError("name the drafter whose settings should change")
             self._runtime.set_speculating(True)
         else:
-            options = DrafterOptions(kind=drafter or "model", name=draft_model, tokens=draft_tokens)
+            options = DrafterOptions(
+                kind=drafter or "model",
+                name=draft_model,
+                tokens=draft_tokens,
+                top_k=draft_top_k,
+                depth=draft_depth,
+                suffix=draft_suffix,
+            )
             self._runtime.swap_drafter(options)
 
     def disable_speculation(self) -> None:

@@ -6,6 +6,7 @@ could fill; entries past the step's requests point at a spare row and count zero
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from batchspec_kernels.attention import Segments
@@ -33,6 +34,12 @@ class Drafts:
     parents: Tensor  # [requests, width] an earlier draft, or -1 for the root
     kinds: Tensor  # [requests, width] index into the drafter's priors, or -1 for no draft
 
+    def widened(self, width: int) -> "Drafts":
+        if not (spare := width - self.tokens.shape[1]):
+            return self
+        fills = [(self.tokens, 0), (self.parents, -1), (self.kinds, -1)]
+        return Drafts(*(torch.nn.functional.pad(t, (0, spare), value=fill) for t, fill in fills))
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -52,3 +59,12 @@ class Accepted:
     counts: Tensor  # [requests] tokens emitted; 0 while a prompt is being prefilled
     paths: Tensor  # [requests, width + 1] the accepted drafts' indices in their segment's drafts
     first: Tensor  # [requests] bool: the request's first tokens since it was admitted
+
+
+def owners(counts: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For `size` places filled by runs of `counts`: each one's run, offset, and whether used."""
+    ends = counts.cumsum(0)
+    place = torch.arange(size, device=counts.device)
+    run = torch.searchsorted(ends, place, right=True).clamp(max=len(counts) - 1)
+    used = place < ends[-1]
+    return run, (place - (ends - counts)[run]) * used, used

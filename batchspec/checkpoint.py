@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"]
 _INDEX = "model.safetensors.index.json"
+PICKLED_WEIGHTS = "pytorch_model.bin"
 
 
 @dataclass(frozen=True)
@@ -63,22 +64,19 @@ class Checkpoint:
             raise BatchspecError(f"{path} does not hold a JSON object")
         return content
 
-    @property
-    def _has_weights(self) -> bool:
-        return all((self.folder / name).is_file() for name in self._weight_names())
-
-    def weight_files(self) -> list[Path]:
-        names = self._weight_names()
-        if self.commit is not None and not self._has_weights:
-            _download(self.name, self.commit, names)
-        for name in names:
-            if not (self.folder / name).is_file():
-                raise BatchspecError(f"{self.name} has no {name}; only safetensors weights load")
-        return [self.folder / name for name in names]
-
-    def _weight_names(self) -> list[str]:
+    def weight_files(self, pickled: bool = False) -> list[Path]:
+        """Safetensors files; with `pickled`, or else the one file that `torch.save` wrote."""
         sharded = sorted(set(self.read_json(_INDEX).get("weight_map", {}).values()))
-        return sharded or ["model.safetensors"]
+        choices = [sharded or ["model.safetensors"], *[[PICKLED_WEIGHTS]] * pickled]
+        for download in (False, True) if self.commit is not None else (False,):
+            for names in choices:
+                if download:
+                    _download(self.name, self.commit, names)
+                if all((self.folder / name).is_file() for name in names):
+                    return [self.folder / name for name in names]
+        missing = next(name for name in choices[0] if not (self.folder / name).is_file())
+        advice = f" and no {PICKLED_WEIGHTS}" if pickled else "; only safetensors weights load"
+        raise BatchspecError(f"{self.name} has no {missing}{advice}")
 
     @property
     def has_tokenizer(self) -> bool:

@@ -9,10 +9,13 @@ from batchspec.errors import BatchspecError
 
 Auto = Literal["auto"]
 DTYPES = ("auto", "bfloat16", "float16", "float32")
-DRAFTERS = ("none", "suffix", "model")
+TREE_DRAFTERS = ("model", "eagle", "glide")
+LEARNED_DRAFTERS = (*TREE_DRAFTERS, "dflash")
+DRAFTERS = ("none", "suffix", *LEARNED_DRAFTERS)
 MAX_ROWS = 10**15
 MAX_SHARDS = 100_000
 MAX_DRAFTS = 63  # a draft's ancestors are the bits of a non-negative int64
+_MAX_TOP_K = 16
 
 
 def check_choice(key: str, value: object, choices: tuple[str, ...]) -> None:
@@ -67,16 +70,29 @@ class DrafterOptions:
     kind: str = "suffix"
     name: Any = None  # a Hub name, a folder, or a transformers model in memory
     tokens: int | Auto = "auto"
+    top_k: int = 1
+    depth: int | Auto = "auto"
+    suffix: bool = False
 
     def __post_init__(self) -> None:
         check_choice("drafter", self.kind, DRAFTERS)
         check_whole("drafter.tokens", self.tokens, 1, MAX_DRAFTS, "auto")
-        if self.kind == "model" and self.name is None:
-            raise BatchspecError("drafter=model needs the draft model: set drafter.name")
-        if self.kind != "model" and self.name is not None:
-            raise BatchspecError(f"drafter={self.kind} takes no drafter.name; use drafter=model")
-        if self.kind == "none" and self.tokens != "auto":
-            raise BatchspecError("drafter=none takes no drafter.tokens")
+        check_whole("drafter.top_k", self.top_k, 1, _MAX_TOP_K)
+        check_whole("drafter.depth", self.depth, 1, MAX_DRAFTS, "auto")
+        check_flag("drafter.suffix", self.suffix)
+        if self.kind in LEARNED_DRAFTERS and self.name in (None, ""):
+            raise BatchspecError(f"drafter={self.kind} needs its weights: set drafter.name")
+        for key, given, takers in [
+            ("name", self.name is not None, LEARNED_DRAFTERS),
+            ("tokens", self.tokens != "auto", DRAFTERS[1:]),
+            ("top_k", self.top_k != 1, TREE_DRAFTERS),
+            ("depth", self.depth != "auto", TREE_DRAFTERS),
+            ("suffix", self.suffix, LEARNED_DRAFTERS),
+        ]:
+            if given and self.kind not in takers:
+                raise BatchspecError(
+                    f"drafter={self.kind} takes no drafter.{key}; use drafter={'|'.join(takers)}"
+                )
 
 
 @dataclass(frozen=True, kw_only=True)

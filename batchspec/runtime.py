@@ -101,14 +101,18 @@ class Runtime:
     def _build_loop(self) -> Loop:
         loop = Loop(self.target, self._speculation.drafter, self._speculation.fixed, self._settings)
         loop.set_speculating(self._speculation.enabled)
+        if not loop.graphs:
+            mode = "PyTorch kernels, so batch size and drafts can change the text through rounding"
+        elif self._speculation.drafter and self._speculation.drafter.branches:
+            mode = "Triton kernels, CUDA graphs; draft trees can change the text through rounding"
+        else:
+            mode = "Triton kernels, CUDA graphs, batch-invariant"
         log.info(
             "%s on %s in %s: %s; drafter=%s, up to %d requests, KV cache of %d tokens",
             self.target.spec.name,
             self.device_name,
             self.dtype_name,
-            "Triton kernels, CUDA graphs, batch-invariant"
-            if loop.graphs
-            else "PyTorch kernels, so batch size and drafts can change the text through rounding",
+            mode,
             self._speculation.kind,
             loop.limits.requests,
             loop.limits.pages * PAGE_SIZE,

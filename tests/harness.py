@@ -3,6 +3,7 @@
 import torch
 
 from batchspec.batch import Drafts
+from batchspec.drafters.protocol import Needs
 from batchspec.engine.limits import Settings
 from batchspec.engine.loop import Loop
 from batchspec.engine.request import Request, noise_key
@@ -42,7 +43,8 @@ def run(loop, requests):
 
 
 class _Stateless:
-    kv_spec = None
+    needs = Needs()
+    rivals = 1
     branches = False
     priors = torch.tensor([0.5, 0.7, 0.9])
 

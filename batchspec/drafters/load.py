@@ -1,19 +1,16 @@
 """From a drafter's options to the drafter."""
 
-import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
-from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
-from batchspec.checkpoint import Checkpoint
-from batchspec.drafters import model, suffix
+from batchspec.drafters.combined import CombinedDrafter
+from batchspec.drafters.load_head import prepare_head
+from batchspec.drafters.load_model import prepare_model
 from batchspec.drafters.protocol import Drafter
-from batchspec.errors import BatchspecError
+from batchspec.drafters.suffix import AUTO_WIDTH, SuffixDrafter
 from batchspec.models.decoder import Decoder
-from batchspec.models.load import load_decoder
-from batchspec.models.spec import ModelSpec, read_spec, spec_of
-from batchspec.models.weights import read_tensors
+from batchspec.models.spec import ModelSpec
 from batchspec.options import DrafterOptions
 
 
@@ -22,63 +19,16 @@ def prepare_drafter(
 ) -> Callable[[Decoder], Drafter | None]:
     """Refuse a wrong drafter now, before anything is loaded or freed. The result builds it."""
 
-    def width(auto: int) -> int:
-        return auto if options.tokens == "auto" else int(options.tokens)
+    def lookup(on: Decoder) -> SuffixDrafter:
+        width = AUTO_WIDTH if options.tokens == "auto" else int(options.tokens)
+        return SuffixDrafter(width, on.kernels, on.device)
 
     if options.kind == "none":
         return lambda _: None
     if options.kind == "suffix":
-        return lambda on: suffix.SuffixDrafter(width(suffix.AUTO_WIDTH), on.kernels, on.device)
-
-    tensors: Iterable[tuple[str, Tensor]]
-    if isinstance(options.name, str | os.PathLike):
-        checkpoint = Checkpoint.find(os.fspath(options.name))
-        spec = read_spec(checkpoint)
-        _check_tokens(spec, checkpoint, target, tokenizer)
-        tensors = read_tensors(checkpoint.weight_files())
-    elif isinstance(options.name, PreTrainedModel):
-        origin = options.name.name_or_path
-        spec = spec_of(options.name.config, origin or type(options.name).__name__)
-        _check_tokens(spec, _origin(origin), target, tokenizer)
-        tensors = options.name.state_dict().items()
+        return lookup
+    if options.kind == "model":
+        learned = prepare_model(options, target, tokenizer)
     else:
-        raise BatchspecError(
-            "a draft model is a Hub name, a folder or a transformers model, "
-            f"not {type(options.name).__name__}"
-        )
-
-    def build(on: Decoder) -> Drafter:
-        decoder = load_decoder(spec, tensors, on.dtype, on.device, invariant=False)
-        return model.ModelDrafter(width(model.AUTO_WIDTH), decoder, target.vocab)
-
-    return build
-
-
-def _origin(name: str | None) -> Checkpoint | None:
-    """Where a model in memory was loaded from, if that is known and still there."""
-    try:
-        return Checkpoint.find(name) if name else None
-    except BatchspecError:
-        return None
-
-
-def _check_tokens(
-    draft: ModelSpec,
-    checkpoint: Checkpoint | None,
-    target: ModelSpec,
-    tokenizer: PreTrainedTokenizerBase,
-) -> None:
-    if checkpoint is None or not checkpoint.has_tokenizer:
-        if draft.vocab != target.vocab:
-            raise BatchspecError(
-                f"the draft model {draft.name} comes with no tokenizer, and its vocabulary of "
-                f"{draft.vocab} tokens is not that of {target.name}, which has {target.vocab}"
-            )
-        return
-    ours, theirs = tokenizer.get_vocab(), checkpoint.tokenizer().get_vocab()
-    if ours != theirs:
-        token, _ = min(ours.items() ^ theirs.items(), key=lambda entry: (entry[1], entry[0]))
-        raise BatchspecError(
-            f"the draft model {draft.name} and {target.name} have different tokenizers: {token!r} "
-            f"has id {theirs.get(token)} in the first and {ours.get(token)} in the second"
-        )
+        learned = prepare_head(options, target)
+    return (lambda on: CombinedDrafter(learned(on), lookup(on))) if options.suffix else learned

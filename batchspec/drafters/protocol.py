@@ -9,12 +9,27 @@ from batchspec.batch import Accepted, Batch, Drafts, RequestRows
 from batchspec.models.spec import ModelSpec
 
 
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What the engine holds and reserves for a drafter."""
+
+    kv_spec: ModelSpec | None = None  # the model whose KV it keeps
+    taps: tuple[int, ...] = ()  # the target's hidden states that it reads
+    features: int = 0  # values that it keeps for each request between steps
+    lookahead: int = 0  # later tokens that a slot of its KV depends on
+    slots: int = 0  # after a request's root, written while drafting; counts if above the width
+    rows: int = 1  # of one request in its largest pass
+
+
 @dataclass(frozen=True)
 class DraftContext:
-    """The engine's state that a drafter may use."""
+    """The engine's state that a drafter may use. Only `cache` and `features` are its to write."""
 
-    rows: RequestRows  # read only
+    rows: RequestRows
     cache: Tensor  # the drafter's own KV, under the target's page ids; empty if it keeps none
+    features: Tensor  # [rows, needs.features]
+    target_cache: Tensor
+    taps: Tensor  # [tokens, needs.taps, target's hidden] of the step being observed
 
 
 class Drafter(Protocol):
@@ -26,15 +41,19 @@ class Drafter(Protocol):
     width: int  # most drafts for one request
     depths: tuple[int, ...]  # ascending depths to choose from; their cost is taken as proportional
     branches: bool  # whether its drafts can form a tree rather than a chain
+    # Proposals for each request, of which the engine takes the likeliest. All but the first cost
+    # next to nothing, and come whole at any depth.
+    rivals: int
     # [kinds] the chance that a draft of each kind is accepted, given that its parent was. The
     # engine replaces these guesses with what it observes.
     priors: Tensor
-    kv_spec: ModelSpec | None  # the model whose KV the engine should hold for the drafter
+    needs: Needs
 
     def propose(self, context: DraftContext, rows: Tensor, limits: Tensor, depth: int) -> Drafts:
         """Draft up to `depth` levels under the newest token of each of `rows`.
 
-        A request has slots for `limits` drafts; with 0, its row must not be touched.
+        A request has `limits` slots after its root; with 0, its row must not be touched. The
+        result has a line for each rival of each request, a request's lines together.
         """
         ...
 

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from batchspec.batch import Accepted, Batch, Drafts
-from batchspec.drafters.protocol import DraftContext
-from batchspec.models.spec import ModelSpec
+from batchspec.drafters.protocol import DraftContext, Needs
 from batchspec_kernels import Kernels
 from batchspec_kernels.ngrams import KIND_SHAPE
 
@@ -16,7 +15,8 @@ _TABLE_ENTRIES = {"cuda": 2**25, "cpu": 2**22}
 
 class SuffixDrafter:
     branches = False
-    kv_spec: ModelSpec | None = None
+    rivals = 1
+    needs = Needs()
 
     def __init__(self, width: int, kernels: Kernels, device: torch.device) -> None:
         self.width = width

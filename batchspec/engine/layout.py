@@ -6,21 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchspec.batch import Batch, RequestRows
+from batchspec.batch import Batch, RequestRows, owners
 from batchspec.engine.rows import upload
 from batchspec.engine.scheduler import Plan
 from batchspec.engine.selection import Chosen
 from batchspec_kernels.attention import Segments
 from batchspec_kernels.paging import slots_of
-
-
-def owners(counts: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For `size` places filled by runs of `counts`: each one's run, offset, and whether used."""
-    ends = counts.cumsum(0)
-    place = torch.arange(size, device=counts.device)
-    run = torch.searchsorted(ends, place, right=True).clamp(max=len(counts) - 1)
-    used = place < ends[-1]
-    return run, (place - (ends - counts)[run]) * used, used
 
 
 class Layout:

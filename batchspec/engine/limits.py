@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from batchspec.drafters.protocol import Drafter
+from batchspec.drafters.protocol import Drafter, Needs
 from batchspec.errors import BatchspecError
 from batchspec.models.decoder import Decoder
 from batchspec.models.products import MAX_ROWS
+from batchspec.models.spec import ModelSpec
 from batchspec_kernels.paging import PAGE_SIZE
 
 _GIB = 2**30
@@ -38,6 +39,13 @@ class Limits:
     step_tokens: int  # prefill fills a step up to here
     width: int  # most drafts for one request
     fixed_drafts: int  # drafts that every request is guaranteed room for in a step
+    draft_slots: int = 0  # that the drafter writes after a request's root
+    lookahead: int = 0  # tokens after a page that the drafter's KV in it depends on
+
+    @property
+    def reach(self) -> int:
+        """Slots after its root that a request may need in a step."""
+        return max(self.width, self.draft_slots)
 
     @property
     def length(self) -> int:
@@ -59,7 +67,7 @@ def choose_limits(
 ) -> Limits:
     """Call it once all weights are loaded: the KV cache takes what they leave."""
     kind, width = target.device.type, drafter.width if drafter else 0
-
+    needs = drafter.needs if drafter else Needs()
     fixed = width if fixed_drafts else 0
     auto_requests = min(_AUTO_REQUESTS[kind], _AUTO_FIXED_TOKENS // (1 + fixed))
 
@@ -71,14 +79,16 @@ def choose_limits(
             step_tokens=settings.step_tokens or _AUTO_STEP_TOKENS[kind],
             width=width,
             fixed_drafts=fixed,
+            draft_slots=needs.slots,
+            lookahead=needs.lookahead,
         )
 
-    specs = [target.spec] + ([drafter.kv_spec] if drafter and drafter.kv_spec else [])
+    specs = [target.spec] + ([needs.kv_spec] if needs.kv_spec else [])
     page_bytes = sum(math.prod(spec.cache_shape(1)) for spec in specs) * target.dtype.itemsize
     if kind == "cuda":
         torch.cuda.empty_cache()
         free = torch.cuda.mem_get_info(target.device)[0]
-        spare = int(0.96 * free) - _working_bytes(with_pages(free // page_bytes), target)
+        spare = int(0.96 * free) - _working_bytes(with_pages(free // page_bytes), target, needs)
         auto_bytes = spare
     else:
         spare = psutil.virtual_memory().available
@@ -104,12 +114,21 @@ def choose_limits(
     return with_pages(pages)
 
 
-def _working_bytes(limits: Limits, target: Decoder) -> int:
+def _working_bytes(limits: Limits, target: Decoder, needs: Needs) -> int:
     """An upper estimate of GPU memory that is neither weights nor KV."""
     spec, size = target.spec, target.dtype.itemsize
-    attention = (2 * spec.heads + 2 * spec.kv_heads) * spec.head_dim
-    activations = limits.batch_tokens * (3 * spec.intermediate + 5 * spec.hidden + attention) * size
-    logits = max(min(limits.batch_tokens, MAX_ROWS), 2 * limits.requests) * spec.vocab * size
-    rows = limits.requests * limits.length * 5
+    activations = limits.batch_tokens * _token_values(spec)
+    if needs.kv_spec:
+        drafted = max(limits.batch_tokens, limits.requests * needs.rows)
+        activations = max(activations, drafted * _token_values(needs.kv_spec))
+    activations = (activations + 3 * limits.batch_tokens * len(needs.taps) * spec.hidden) * size
+    nodes = max(limits.batch_tokens, 2 * limits.requests * needs.rows)
+    logits = min(nodes, MAX_ROWS * (2 if needs.kv_spec else 1)) * spec.vocab * size
+    rows = limits.requests * (limits.length * 5 + limits.width**2 * 32)
     # Twice, for the allocator's fragments; and room for graphs, kernels and cuBLAS.
     return 2 * (activations + logits) + rows + _GIB
+
+
+def _token_values(spec: ModelSpec) -> int:
+    attention = (2 * spec.heads + 2 * spec.kv_heads) * spec.head_dim
+    return 3 * spec.intermediate + 5 * spec.hidden + attention

@@ -12,12 +12,12 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
-def prefix_digests(tokens: Sequence[int]) -> list[bytes]:
-    """One per full page, covering that page and all before it."""
-    data, size = array("i", tokens).tobytes(), PAGE_SIZE * array("i").itemsize
+def prefix_digests(tokens: Sequence[int], lookahead: int) -> list[bytes]:
+    """One per full page, covering that page, all before it, and `lookahead` tokens after it."""
+    data = array("i", tokens)
     digests = [b""]
-    for start in range(0, len(data) - size + 1, size):
-        content = digests[-1] + data[start : start + size]
+    for end in range(PAGE_SIZE + lookahead, len(data) + 1, PAGE_SIZE):
+        content = digests[-1] + data[end - PAGE_SIZE - lookahead : end].tobytes()
         digests.append(hashlib.blake2b(content, digest_size=16).digest())
     return digests[1:]
 

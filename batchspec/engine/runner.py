@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from batchspec.drafters.protocol import DraftContext, Drafter
+from batchspec.drafters.protocol import DraftContext, Drafter, Needs
 from batchspec.engine.budget import Drafting, Measured, StepCosts
 from batchspec.engine.graphs import Moment, Stages
 from batchspec.engine.layout import Layout
@@ -15,7 +15,7 @@ from batchspec.engine.rows import RowStore
 from batchspec.engine.scheduler import Plan
 from batchspec.engine.selection import DraftSelector
 from batchspec.engine.verifier import Verifier
-from batchspec.models.decoder import Decoder
+from batchspec.models.decoder import Decoder, Taps
 from batchspec.models.products import padded_rows
 from batchspec.models.spec import ModelSpec
 
@@ -52,15 +52,24 @@ class Runner:
             shape = spec.cache_shape(limits.pages) if spec else (0,)
             return torch.empty(shape, dtype=target.dtype, device=device)  # read only once written
 
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=target.dtype, device=device)
+
+        needs = drafter.needs if drafter else Needs()
         self._store = RowStore(limits, device)
         self._cache = cache(target.spec)
-        self._context = DraftContext(self._store.rows, cache(drafter.kv_spec if drafter else None))
-        priors = drafter.priors if drafter else torch.zeros(0)
-        self._selector = DraftSelector(requests, limits.width, priors, device)
-        self._layout = Layout(self._store.rows, self._store.spare_row, requests, self.capacity)
-        self._states = torch.zeros(
-            self.capacity, target.spec.hidden, dtype=target.dtype, device=device
+        self._taps = Taps(needs.taps, zeros(self.capacity, len(needs.taps), target.spec.hidden))
+        self._context = DraftContext(
+            rows=self._store.rows,
+            cache=cache(needs.kv_spec),
+            features=zeros(len(self._store.rows.lengths), needs.features),
+            target_cache=self._cache,
+            taps=self._taps.states,
         )
+        priors, rivals = (drafter.priors, drafter.rivals) if drafter else (torch.zeros(0), 1)
+        self._selector = DraftSelector(requests, limits.width, priors, device, rivals)
+        self._layout = Layout(self._store.rows, self._store.spare_row, requests, self.capacity)
+        self._states = zeros(self.capacity, target.spec.hidden)
         self._verifier = Verifier(target, self._store.rows, requests, limits.width)
         self._stages = Stages(device, graphs)
         if device.type == "cuda":
@@ -105,7 +114,7 @@ class Runner:
     def _propose(self, requests: int, depth: int) -> None:
         assert self._drafter is not None
         rows = self._layout.rows[:requests]
-        limits = self._layout.draft_limits(self._limits.width)[:requests]
+        limits = self._layout.draft_limits(self._limits.reach)[:requests]
         self._selector.offer(self._drafter.propose(self._context, rows, limits, depth))
 
     def _select(self) -> None:
@@ -115,7 +124,8 @@ class Runner:
         self._layout.build(tokens, self._selector.chosen if drafted else None)
 
     def _forward(self, tokens: int) -> None:
-        self._states[:tokens] = self._target.forward(self._layout.batch(tokens), self._cache)
+        batch = self._layout.batch(tokens)
+        self._states[:tokens] = self._target.forward(batch, self._cache, self._taps)
 
     def _verify(self, nodes: int) -> None:
         batch = self._layout.batch(self.capacity)
@@ -129,12 +139,13 @@ class Runner:
     def _observe(self, tokens: int) -> None:
         assert self._drafter is not None
         batch, accepted = self._layout.batch(tokens), self._verifier.accepted
-        self._drafter.observe(self._context, batch, accepted)
         if self._drafter.branches:  # a chain's accepted drafts are already in place
             segments = batch.segments
             places = (segments.page_table, segments.rows, segments.cached + segments.uncached)
-            for cache in filter(len, (self._cache, self._context.cache)):
-                self._target.kernels.compact_paths(cache, *places, accepted.paths, accepted.counts)
+            self._target.kernels.compact_paths(
+                self._cache, *places, accepted.paths, accepted.counts
+            )
+        self._drafter.observe(self._context, batch, accepted)
 
     def _warm_up(self) -> None:
         """Compile every kernel and capture the costly graphs, on padding alone."""

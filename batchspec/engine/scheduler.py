@@ -95,7 +95,7 @@ class Scheduler:
     def plan(self, width: int) -> Plan:
         """Plan a step in which a decoding request may get `width` drafts. The plan must be run."""
         plan, preemptions = Plan(), self.preemptions
-        unfilled = None
+        unfilled, reach = None, self._limits.reach if width else 0
         for seat in list(self._running.values()):
             if seat.request not in self._running:
                 break  # preempted just now, like all after it
@@ -105,7 +105,7 @@ class Scheduler:
             length = len(seat.request)
             if length + seat.in_flight >= seat.limit:
                 continue  # the steps in flight are sure to finish it
-            slots = min(length + seat.in_flight * (1 + width) + width, seat.limit - 1)
+            slots = min(length + seat.in_flight * (1 + width) + reach, seat.limit - 1)
             if slots <= len(seat.pages) * PAGE_SIZE or self._grow(seat, pages_for(slots), plan):
                 seat.in_flight += 1
                 plan.decoding.append(seat)
@@ -166,7 +166,7 @@ class Scheduler:
             return None
         request = self.waiting[0]
         known = len(request)
-        digests = prefix_digests(request.prompt + request.output)
+        digests = prefix_digests(request.prompt + request.output, self._limits.lookahead)
         # The last token is always computed, in a private page: its logits are needed.
         shared = self.pages.match(digests[: (known - 1) // PAGE_SIZE])
         fresh = pages_for(known) - len(shared)
@@ -192,7 +192,8 @@ class Scheduler:
         chunk = min(room, seat.known - seat.prefilled)
         # Each layer writes the whole batch's KV before it attends, so a request later in this very
         # step can share these pages. That is how the samples of one prompt prefill it once.
-        for index in range(seat.prefilled // PAGE_SIZE, (seat.prefilled + chunk) // PAGE_SIZE):
+        full = min((seat.prefilled + chunk) // PAGE_SIZE, len(seat.digests))
+        for index in range(seat.prefilled // PAGE_SIZE, full):
             self.pages.publish(seat.pages[index], seat.digests[index])
         seat.prefilled += chunk
         plan.prefilling.append(seat)

@@ -23,16 +23,19 @@ class Chosen:
 
 
 class DraftSelector:
-    """Holds the step's proposal, and what the job has shown about each kind of draft."""
+    """Holds the step's proposals, and what the job has shown about each kind of draft."""
 
-    def __init__(self, requests: int, width: int, priors: Tensor, device: torch.device) -> None:
+    def __init__(
+        self, requests: int, width: int, priors: Tensor, device: torch.device, rivals: int = 1
+    ) -> None:
         def zeros(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int64, device=device)
 
         self.chosen = Chosen(zeros(requests), *zeros(3, requests, width + 1))
         self.proposed = zeros(width, CHANCE_BANDS)  # drafts by depth and chance, for the host
-        self._drafts = Drafts(*zeros(3, requests, width))
-        self._lineage = zeros(requests, width, width).bool()  # [r, i, j]: j is i or its ancestor
+        self._rivals, lines = rivals, requests * rivals
+        self._drafts = Drafts(*zeros(3, lines, width))
+        self._lineage = zeros(lines, width, width).bool()  # [line, i, j]: j is i or its ancestor
         self._priors = priors.float().to(device)
         self._tried, self._kept = self._priors.new_zeros(2, len(priors))
 
@@ -45,21 +48,29 @@ class DraftSelector:
         return chances.clamp(0.001, 0.999)
 
     def offer(self, drafts: Drafts) -> None:
-        """Take the proposal for the step's first requests."""
-        requests = len(drafts.tokens)
-        self._drafts.tokens[:requests] = drafts.tokens
-        self._drafts.parents[:requests] = drafts.parents
-        self._drafts.kinds[:requests] = drafts.kinds
+        """Take the proposals for the step's first requests."""
+        lines = len(drafts.tokens)
+        self._drafts.tokens[:lines] = drafts.tokens
+        self._drafts.parents[:lines] = drafts.parents
+        self._drafts.kinds[:lines] = drafts.kinds
 
     def select(self, limits: Tensor, budget: Tensor) -> None:
         """Choose at most `budget` drafts, and only among each request's first `limits`."""
         drafts, chosen = self._drafts, self.chosen
         width = drafts.tokens.shape[1]
-        drafts.kinds.masked_fill_(torch.arange(width, device=limits.device) >= limits[:, None], -1)
+        beyond = torch.arange(width, device=limits.device) >= self._per_line(limits)[:, None]
+        drafts.kinds.masked_fill_(beyond, -1)
         lineage = self._lineage.copy_(_lineage(drafts.parents))
         own = self.chances.log()[drafts.kinds].masked_fill(drafts.kinds < 0, -torch.inf)
         scores = own[:, None, :].where(lineage, 0.0).sum(2)  # log P(the whole path is accepted)
-        exists, depths = scores > -torch.inf, lineage.sum(2)
+        tokens, depths = drafts.tokens, lineage.sum(2)
+        levels = depths - 1  # the drafting that each draft takes
+        if self._rivals > 1:
+            rival = scores.exp().sum(1).view(-1, self._rivals).argmax(1)
+            line = torch.arange(len(rival), device=rival.device) * self._rivals + rival
+            tokens, depths, scores, lineage = (t[line] for t in (tokens, depths, scores, lineage))
+            levels = (depths - 1) * (rival == 0)[:, None]
+        exists = scores > -torch.inf
 
         order = scores.flatten().argsort(descending=True, stable=True)
         affordable = torch.arange(len(order), device=order.device) < budget
@@ -69,23 +80,23 @@ class DraftSelector:
         columns = (picked.cumsum(1) - 1).masked_fill(~picked, width)
         bits = picked.long() << columns
         chosen.counts.copy_(picked.sum(1))
-        chosen.tokens.scatter_(1, columns, drafts.tokens)
+        chosen.tokens.scatter_(1, columns, tokens)
         chosen.depths.scatter_(1, columns, depths)
         chosen.ancestors.scatter_(1, columns, (lineage * bits[:, None, :]).sum(2))
 
-        cells = (depths - 1) * CHANCE_BANDS + (scores.exp() * CHANCE_BANDS).long()
+        cells = levels * CHANCE_BANDS + (scores.exp() * CHANCE_BANDS).long()
         self.proposed.zero_().view(-1).index_add_(0, cells.flatten(), exists.flatten().long())
 
     def learn(self, accepted: Accepted) -> None:
         """Score each draft whose parent was reached, verified or not.
 
         The target's token after that parent is known either way, so the estimates keep improving
-        while the budget is zero.
+        while the budget is zero, and for a rival that is never taken.
         """
         drafts, lineage = self._drafts, self._lineage
         depths = lineage.sum(2)
-        known = (drafts.kinds >= 0) & (depths <= accepted.counts[:, None])
-        right = known & (drafts.tokens == accepted.tokens.gather(1, depths - 1))
+        known = (drafts.kinds >= 0) & (depths <= self._per_line(accepted.counts)[:, None])
+        right = known & (drafts.tokens == self._per_line(accepted.tokens).gather(1, depths - 1))
         right_on_path = (lineage & right[:, None, :]).sum(2)
         tried = known & (right_on_path - right.long() == depths - 1)
         kinds = drafts.kinds.clamp(min=0).flatten()
@@ -94,6 +105,9 @@ class DraftSelector:
         fading = _HORIZON / self._tried.clamp(min=_HORIZON)
         self._tried *= fading
         self._kept *= fading
+
+    def _per_line(self, per_request: Tensor) -> Tensor:
+        return per_request if self._rivals == 1 else per_request.repeat_interleave(self._rivals, 0)
 
 
 def _lineage(parents: Tensor) -> Tensor:

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from batchspec.batch import Accepted, Batch, RequestRows
-from batchspec.engine.layout import owners
+from batchspec.batch import Accepted, Batch, RequestRows, owners
 from batchspec.models.decoder import Decoder
 from batchspec.models.products import MAX_ROWS
 

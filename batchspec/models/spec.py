@@ -41,8 +41,12 @@ class ModelSpec:
     tied: bool
     dtype: torch.dtype | None  # the checkpoint's
 
+    @property
+    def layers(self) -> int:
+        return len(self.windows)
+
     def cache_shape(self, pages: int) -> tuple[int, ...]:
-        return (len(self.windows), 2, pages, self.kv_heads, PAGE_SIZE, self.head_dim)
+        return (self.layers, 2, pages, self.kv_heads, PAGE_SIZE, self.head_dim)
 
 
 def read_spec(checkpoint: Checkpoint) -> ModelSpec:
@@ -61,20 +65,8 @@ def spec_of(config: PreTrainedConfig, name: str) -> ModelSpec:
     rope: dict[str, Any] = dict(config.rope_parameters or {})
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    quantization = getattr(config, "quantization_config", None)
-    rotary_share = rope.get("partial_rotary_factor", 1)
-    for setting, value, supported in [
-        ("quantization_config", quantization, quantization is None),
-        ("hidden_act", config.hidden_act, config.hidden_act in ("silu", "swish")),
-        ("rope_type", rope.get("rope_type"), rope.get("rope_type") in _ROPE_TYPES),
-        ("partial_rotary_factor", rotary_share, rotary_share in (1, None)),
-        ("head_dim", head_dim, head_dim % 2 == 0 and head_dim <= _MAX_HEAD_DIM),
-        ("num_key_value_heads", kv_heads, heads % kv_heads == 0 and heads // kv_heads <= TILE_ROWS),
-    ]:
-        if not supported:
-            raise BatchspecError(f"{name}: {setting}={value!r} is not supported")
     attention_bias = family in ("llama", "qwen3") and config.attention_bias
-    return ModelSpec(
+    spec = ModelSpec(
         name=name,
         vocab=config.vocab_size,
         hidden=config.hidden_size,
@@ -93,6 +85,25 @@ def spec_of(config: PreTrainedConfig, name: str) -> ModelSpec:
         tied=bool(config.tie_word_embeddings),
         dtype=config.dtype if isinstance(config.dtype, torch.dtype) else None,
     )
+    return check_supported(spec, config.hidden_act, getattr(config, "quantization_config", None))
+
+
+def check_supported(
+    spec: ModelSpec, activation: str = "silu", quantization: object = None
+) -> ModelSpec:
+    rope_type, rotary_share = spec.rope.get("rope_type"), spec.rope.get("partial_rotary_factor", 1)
+    group, ungrouped = divmod(spec.heads, spec.kv_heads)
+    for setting, value, supported in [
+        ("quantization_config", quantization, quantization is None),
+        ("hidden_act", activation, activation in ("silu", "swish")),
+        ("rope_type", rope_type, rope_type in _ROPE_TYPES),
+        ("partial_rotary_factor", rotary_share, rotary_share in (1, None)),
+        ("head_dim", spec.head_dim, spec.head_dim % 2 == 0 and spec.head_dim <= _MAX_HEAD_DIM),
+        ("num_key_value_heads", spec.kv_heads, not ungrouped and group <= TILE_ROWS),
+    ]:
+        if not supported:
+            raise BatchspecError(f"{spec.name}: {setting}={value!r} is not supported")
+    return spec
 
 
 def _check_family(name: str, family: str | None, architectures: list[str] | None) -> None:

@@ -19,10 +19,13 @@ class Linear:
     weight: Tensor  # [out, in]
     bias: Tensor | None = None
 
+    def outputs_from(self, first: int) -> "Linear":
+        return Linear(self.weight[first:], None if self.bias is None else self.bias[first:])
+
 
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: Tensor
+    attention_norm: Tensor | None  # an EAGLE-1 head's first layer has none
     qkv: Linear
     q_norm: Tensor | None
     k_norm: Tensor | None
@@ -50,71 +53,94 @@ def read_tensors(files: Iterable[Path]) -> Iterator[tuple[str, Tensor]]:
             raise BatchspecError(f"cannot read the weights in {file}: {error}") from error
 
 
+class Blanks:
+    """Hands out the tensors that a model needs, then fills them from a checkpoint by name."""
+
+    def __init__(self, model: str, dtype: torch.dtype, device: torch.device) -> None:
+        self._model, self._dtype, self._device = model, dtype, device
+        self._parts: dict[str, Tensor] = {}  # checkpoint name -> the part of a tensor that it fills
+        self.unfilled: set[str] = set()
+
+    def weight(self, module: str, rows: int, *trailing: int) -> Tensor:
+        return self._fused({f"{module}.weight": rows}, *trailing)
+
+    def linear(self, outputs: dict[str, int], inputs: int, bias: bool = False) -> Linear:
+        """The modules in `outputs`, each with its size, as one product."""
+
+        def names(suffix: str) -> dict[str, int]:
+            return {f"{module}.{suffix}": size for module, size in outputs.items()}
+
+        weight = self._fused(names("weight"), inputs)
+        return Linear(weight, self._fused(names("bias")) if bias else None)
+
+    def layer(
+        self, prefix: str, spec: ModelSpec, inputs: int | None = None, normed: bool = True
+    ) -> Layer:
+        """`inputs` is the width that attention reads, if that is not the hidden size."""
+        attention, mlp, hidden = f"{prefix}.self_attn", f"{prefix}.mlp", spec.hidden
+        q, kv, wide = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim, spec.intermediate
+        qkv = {f"{attention}.q_proj": q, f"{attention}.k_proj": kv, f"{attention}.v_proj": kv}
+        gate_up = {f"{mlp}.gate_proj": wide, f"{mlp}.up_proj": wide}
+        return Layer(
+            attention_norm=self.weight(f"{prefix}.input_layernorm", hidden) if normed else None,
+            qkv=self.linear(qkv, inputs or hidden, spec.qkv_bias),
+            q_norm=self.weight(f"{attention}.q_norm", spec.head_dim) if spec.qk_norm else None,
+            k_norm=self.weight(f"{attention}.k_norm", spec.head_dim) if spec.qk_norm else None,
+            output=self.linear({f"{attention}.o_proj": hidden}, q, spec.output_bias),
+            mlp_norm=self.weight(f"{prefix}.post_attention_layernorm", hidden),
+            gate_up=self.linear(gate_up, hidden, spec.mlp_bias),
+            down=self.linear({f"{mlp}.down_proj": hidden}, wide, spec.mlp_bias),
+        )
+
+    def fill(self, tensors: Iterable[tuple[str, Tensor]], optional: Iterable[str] = ()) -> None:
+        """Copy the tensors in one at a time, so that the host never holds the whole model."""
+        model = self._model
+        for name, tensor in tensors:
+            if name.endswith("rotary_emb.inv_freq"):  # older checkpoints store this derived buffer
+                continue
+            if name not in self._parts:
+                raise BatchspecError(
+                    f"{model} has a tensor that its config does not explain: {name}"
+                )
+            if tensor.shape != self._parts[name].shape:
+                raise BatchspecError(
+                    f"{model}: {name} has shape {list(tensor.shape)}, "
+                    f"but the config implies {list(self._parts[name].shape)}"
+                )
+            if not tensor.is_floating_point() or tensor.element_size() < 2:
+                raise BatchspecError(
+                    f"{model}: {name} is quantized ({tensor.dtype}): not supported"
+                )
+            self._parts[name].copy_(tensor)
+            self.unfilled.discard(name)
+        self.require(self.unfilled - set(optional))
+
+    def require(self, names: set[str]) -> None:
+        if missing := names & self.unfilled:
+            raise BatchspecError(
+                f"{self._model} lacks {len(missing)} tensors, such as {min(missing)}"
+            )
+
+    def _fused(self, sizes: dict[str, int], *trailing: int) -> Tensor:
+        whole = torch.empty(sum(sizes.values()), *trailing, dtype=self._dtype, device=self._device)
+        self._parts.update(zip(sizes, whole.split(list(sizes.values())), strict=True))
+        self.unfilled.update(sizes)
+        return whole
+
+
 def load_weights(
     spec: ModelSpec, tensors: Iterable[tuple[str, Tensor]], dtype: torch.dtype, device: torch.device
 ) -> Weights:
-    """Copy the tensors in one at a time, so that the host never holds the whole model."""
-    targets: dict[str, Tensor] = {}  # checkpoint name -> the part of a fused tensor that it fills
-
-    def fused(sizes: dict[str, int], *trailing: int) -> Tensor:
-        whole = torch.empty(sum(sizes.values()), *trailing, dtype=dtype, device=device)
-        targets.update(zip(sizes, whole.split(list(sizes.values())), strict=True))
-        return whole
-
-    def linear(prefix: str, outputs: dict[str, int], inputs: int, bias: bool) -> Linear:
-        def names(suffix: str) -> dict[str, int]:
-            return {f"{prefix}.{name}_proj.{suffix}": size for name, size in outputs.items()}
-
-        return Linear(fused(names("weight"), inputs), fused(names("bias")) if bias else None)
-
-    def layer(prefix: str) -> Layer:
-        attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
-        q, kv, wide = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim, spec.intermediate
-        return Layer(
-            attention_norm=fused({f"{prefix}.input_layernorm.weight": spec.hidden}),
-            qkv=linear(attention, {"q": q, "k": kv, "v": kv}, spec.hidden, spec.qkv_bias),
-            q_norm=fused({f"{attention}.q_norm.weight": spec.head_dim}) if spec.qk_norm else None,
-            k_norm=fused({f"{attention}.k_norm.weight": spec.head_dim}) if spec.qk_norm else None,
-            output=linear(attention, {"o": spec.hidden}, q, spec.output_bias),
-            mlp_norm=fused({f"{prefix}.post_attention_layernorm.weight": spec.hidden}),
-            gate_up=linear(mlp, {"gate": wide, "up": wide}, spec.hidden, spec.mlp_bias),
-            down=linear(mlp, {"down": spec.hidden}, wide, spec.mlp_bias),
-        )
-
-    layers = tuple(layer(f"model.layers.{index}") for index in range(len(spec.windows)))
-    norm = fused({"model.norm.weight": spec.hidden})
-    embedding = fused({_EMBEDDING: spec.vocab}, spec.hidden)
-    head = fused({_HEAD: spec.vocab}, spec.hidden)
-    missing = _fill(targets, tensors, spec.name)
+    blanks = Blanks(spec.name, dtype, device)
+    layers = tuple(blanks.layer(f"model.layers.{index}", spec) for index in range(spec.layers))
+    norm = blanks.weight("model.norm", spec.hidden)
+    embedding = blanks.weight("model.embed_tokens", spec.vocab, spec.hidden)
+    head = blanks.weight("lm_head", spec.vocab, spec.hidden)
     # A tied checkpoint may store either name or both; two different tensors are both honoured.
-    if spec.tied and _HEAD in missing and _EMBEDDING not in missing:
-        head, missing = embedding, missing - {_HEAD}
-    elif spec.tied and _EMBEDDING in missing and _HEAD not in missing:
-        embedding, missing = head, missing - {_EMBEDDING}
-    elif spec.tied and torch.equal(head, embedding):
+    blanks.fill(tensors, optional=(_EMBEDDING, _HEAD) if spec.tied else ())
+    if _EMBEDDING in blanks.unfilled:
+        blanks.require({_HEAD})
+        embedding = head
+    elif _HEAD in blanks.unfilled or (spec.tied and torch.equal(head, embedding)):
         head = embedding
-    if missing:
-        raise BatchspecError(f"{spec.name} lacks {len(missing)} tensors, such as {min(missing)}")
     return Weights(embedding, layers, norm, Linear(head))
-
-
-def _fill(
-    targets: dict[str, Tensor], tensors: Iterable[tuple[str, Tensor]], model: str
-) -> set[str]:
-    """Returns the names that stayed unfilled."""
-    missing = set(targets)
-    for name, tensor in tensors:
-        if name.endswith("rotary_emb.inv_freq"):  # older checkpoints store this derived buffer
-            continue
-        if name not in targets:
-            raise BatchspecError(f"{model} has a tensor that its config does not explain: {name}")
-        if tensor.shape != targets[name].shape:
-            raise BatchspecError(
-                f"{model}: {name} has shape {list(tensor.shape)}, "
-                f"but the config implies {list(targets[name].shape)}"
-            )
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise BatchspecError(f"{model}: {name} is quantized ({tensor.dtype}): not supported")
-        targets[name].copy_(tensor)
-        missing.discard(name)
-    return missing

@@ -1,3 +1,6 @@
 kind: model
 name: null
 tokens: auto
+top_k: 1
+depth: auto
+suffix: false

@@ -8,7 +8,17 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from batchspec_kernels import activation, attention, compact, ngrams, norm, rope, sampling, verify
+from batchspec_kernels import (
+    activation,
+    attention,
+    compact,
+    ngrams,
+    norm,
+    ranking,
+    rope,
+    sampling,
+    verify,
+)
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,7 @@ class Kernels:
     rope_and_store: Callable[..., None]
     paged_attention: Callable[..., Tensor]
     sample: Callable[..., Tensor]
+    rank_drafts: Callable[..., tuple[Tensor, Tensor]]
     verify: Callable[..., tuple[Tensor, Tensor, Tensor]]
     compact_paths: Callable[..., None]
     record_ngrams: Callable[..., None]
@@ -32,6 +43,7 @@ TRITON = Kernels(
     rope_and_store=rope.rope_and_store,
     paged_attention=attention.paged_attention,
     sample=sampling.sample,
+    rank_drafts=ranking.rank_drafts,
     verify=verify.verify,
     compact_paths=compact.compact_paths,
     record_ngrams=ngrams.record_ngrams,
@@ -43,6 +55,7 @@ TWINS = Kernels(
     rope_and_store=rope.rope_and_store_twin,
     paged_attention=attention.paged_attention_twin,
     sample=sampling.sample_twin,
+    rank_drafts=ranking.rank_drafts_twin,
     verify=verify.verify_twin,
     compact_paths=compact.compact_paths_twin,
     record_ngrams=ngrams.record_ngrams_twin,

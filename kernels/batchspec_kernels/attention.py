@@ -31,7 +31,9 @@ class Segments:
     starts: Tensor  # [requests] first token in the flat batch
     counts: Tensor  # [requests] tokens, drafts included; 0 for padding
     cached: Tensor  # [requests] tokens in the cache before the segment
-    uncached: Tensor  # [requests] tokens of the segment that are not drafts
+    # [requests] from the segment's start to the request's first draft: its tokens that are not
+    # drafts, or less than 0 where a drafter adds a level to a tree that is already in its cache
+    uncached: Tensor
     ancestors: Tensor  # [tokens] bit j is set if the token is draft j or descends from it
     page_table: Tensor  # [rows, pages a row] int32
 
@@ -78,6 +80,7 @@ def _paged_attention(
     out_ptr,
     tiles_ptr,
     ancestors_ptr,
+    horizons_ptr,
     table_ptr,
     tile_count,
     table_stride,
@@ -109,11 +112,16 @@ def _paged_attention(
             peak = tl.full((ROWS,), -1e30, tl.float32)  # finite, so a hidden block gives no NaN
             weight = tl.zeros((ROWS,), tl.float32)
             total = tl.zeros((ROWS, DIM_BLOCK), tl.float32)
+            end, seen_by_all = first + count, tl.minimum(first + 1, drafts_at)
+            if horizons_ptr is not None:
+                horizon = tl.load(horizons_ptr + token, member < count, 0).to(tl.int32)
+                end = tl.max(horizon)
+                seen_by_all = tl.min(tl.where(member < count, horizon, end))
             if WINDOW > 0:
                 masked_from = tl.maximum(tl.minimum(first, drafts_at) + 1 - WINDOW, 0)
                 masked_from = masked_from // KEYS * KEYS
             else:
-                masked_from = tl.minimum(first + 1, drafts_at) // KEYS * KEYS
+                masked_from = seen_by_all // KEYS * KEYS
                 for start in range(0, masked_from, KEYS):
                     key = start + tl.arange(0, KEYS)
                     page = tl.load(pages_ptr + key // PAGE).to(tl.int64)
@@ -129,17 +137,20 @@ def _paged_attention(
             if WINDOW > 0:
                 depth = tl.sum(((ancestors >> tl.arange(0, 64)[None, :]) & 1).to(tl.int32), axis=1)
                 position = tl.minimum(index, drafts_at - 1) + depth[:, None]
-            for start in tl.range(masked_from, first + count, KEYS, num_stages=1):
+            for start in tl.range(masked_from, end, KEYS, num_stages=1):
                 key = start + tl.arange(0, KEYS)
-                written = key < first + count
+                written = key < end
                 page = tl.load(pages_ptr + key // PAGE, written, 0).to(tl.int64)
                 at = (((page * KV_HEADS + kv_head) * PAGE + key % PAGE) * DIM)[:, None] + lane
                 k = tl.load(keys_ptr + at, written[:, None] & (lane < DIM), 0.0)
                 v = tl.load(values_ptr + at, written[:, None] & (lane < DIM), 0.0)
-                draft = key - drafts_at
-                bit = tl.full((KEYS,), 1, tl.int64) << tl.minimum(tl.maximum(draft, 0), 62)
-                related = (draft < 0)[None, :] | ((ancestors & bit[None, :]) != 0)
-                visible = (key[None, :] <= index) & related
+                if horizons_ptr is not None:
+                    visible = key[None, :] < tl.maximum(horizon, 1)[:, None]
+                else:
+                    draft = key - drafts_at
+                    bit = tl.full((KEYS,), 1, tl.int64) << tl.minimum(tl.maximum(draft, 0), 62)
+                    related = (draft < 0)[None, :] | ((ancestors & bit[None, :]) != 0)
+                    visible = (key[None, :] <= index) & related
                 if WINDOW > 0:
                     visible &= key[None, :] > position - WINDOW
                 scores = tl.dot(q, tl.trans(k), input_precision="ieee")
@@ -158,11 +169,14 @@ def paged_attention(
     segments: Segments,
     tiles: Tensor,  # from `plan_tiles`
     window: int,  # positions a query sees, its own included; 0 for all. Exceeds any tree's depth.
+    horizons: Tensor | None = None,  # [tokens], each at least 1; not together with a window
 ) -> Tensor:
     """Attention of each token over its request's earlier tokens, its ancestors and itself.
 
+    With `horizons`, a token instead sees that many of its request's first keys, wherever it lies.
     Returns [tokens, heads, head_dim]; the rows of padding tokens are undefined.
     """
+    assert horizons is None or not window
     _, heads, dim = q.shape
     kv_heads = cache.shape[2]
     out = q.new_empty(q.shape)
@@ -173,6 +187,7 @@ def paged_attention(
         out,
         tiles,
         segments.ancestors,
+        horizons,
         segments.page_table,
         len(tiles),
         segments.page_table.stride(0),
@@ -194,19 +209,28 @@ def paged_attention(
 
 
 def paged_attention_twin(
-    q: Tensor, cache: Tensor, segments: Segments, tiles: Tensor, window: int
+    q: Tensor,
+    cache: Tensor,
+    segments: Segments,
+    tiles: Tensor,
+    window: int,
+    horizons: Tensor | None = None,
 ) -> Tensor:
     out = torch.zeros_like(q)
     fields = (segments.rows, segments.starts, segments.counts, segments.cached, segments.uncached)
     for row, start, count, cached, uncached in torch.stack(fields, dim=1).tolist():
         if count == 0:
             continue
-        length, own = cached + count, slice(start, start + count)
+        own = slice(start, start + count)
+        length = cached + count if horizons is None else int(horizons[own].max())
         pages = segments.page_table[row, : -(-length // PAGE_SIZE)]
         k, v = (half[pages].transpose(0, 1).flatten(1, 2)[:, :length].float() for half in cache)
         queries = q[own].transpose(0, 1).reshape(len(k), -1, q.shape[2]).float()
         scores = queries @ k.mT / math.sqrt(q.shape[2])  # [kv_heads, group * count, length]
-        if count > 1 or window:
+        if horizons is not None:
+            hidden = torch.arange(length, device=q.device) >= horizons[own, None]
+            scores.view(-1, count, length).masked_fill_(hidden, -torch.inf)
+        elif count > 1 or window or uncached < 0:
             visible = _visibility(segments.ancestors[own], cached, uncached, window)
             scores.view(-1, count, length).masked_fill_(~visible, -torch.inf)
         out[own] = (scores.softmax(2) @ v).view(-1, count, q.shape[2]).transpose(0, 1)

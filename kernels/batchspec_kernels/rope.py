@@ -56,30 +56,32 @@ def _rope_and_store(
         sin = tl.load(angles_ptr + HALF, lane < HALF, 0.0)
         token_ptr = qkv_ptr + token * (HEADS + 2 * KV_HEADS) * 2 * HALF + lane
 
-        head = tl.arange(0, HEADS_BLOCK)[:, None]
-        q_inside = (head < HEADS) & (lane < HALF)
-        q_ptr = token_ptr + head * 2 * HALF
-        q_first, q_second = _rotate(q_ptr, q_inside, lane, cos, sin, q_norm_ptr, eps, HALF)
-        tl.debug_barrier()  # small heads are held by several threads: all read before one writes
-        tl.store(q_ptr, q_first, mask=q_inside)
-        tl.store(q_ptr + HALF, q_second, mask=q_inside)
+        if HEADS > 0:
+            head = tl.arange(0, HEADS_BLOCK)[:, None]
+            q_inside = (head < HEADS) & (lane < HALF)
+            q_ptr = token_ptr + head * 2 * HALF
+            q_first, q_second = _rotate(q_ptr, q_inside, lane, cos, sin, q_norm_ptr, eps, HALF)
+            tl.debug_barrier()  # several threads hold a small head: all read before one writes
+            tl.store(q_ptr, q_first, mask=q_inside)
+            tl.store(q_ptr + HALF, q_second, mask=q_inside)
 
-        kv_head = tl.arange(0, KV_BLOCK)[:, None]
-        inside = (kv_head < KV_HEADS) & (lane < HALF)
-        k_ptr = token_ptr + (HEADS + kv_head) * 2 * HALF
-        v_ptr = k_ptr + KV_HEADS * 2 * HALF
-        first, second = _rotate(k_ptr, inside, lane, cos, sin, k_norm_ptr, eps, HALF)
-        target = ((slot // PAGE * KV_HEADS + kv_head) * PAGE + slot % PAGE) * 2 * HALF + lane
-        _store(keys_ptr, values_ptr, target, first, tl.load(v_ptr, inside), inside)
-        _store(keys_ptr, values_ptr, target + HALF, second, tl.load(v_ptr + HALF, inside), inside)
+        if KV_HEADS > 0:
+            kv_head = tl.arange(0, KV_BLOCK)[:, None]
+            inside = (kv_head < KV_HEADS) & (lane < HALF)
+            k_ptr = token_ptr + (HEADS + kv_head) * 2 * HALF
+            v_ptr = k_ptr + KV_HEADS * 2 * HALF
+            first, second = _rotate(k_ptr, inside, lane, cos, sin, k_norm_ptr, eps, HALF)
+            at = ((slot // PAGE * KV_HEADS + kv_head) * PAGE + slot % PAGE) * 2 * HALF + lane
+            _store(keys_ptr, values_ptr, at, first, tl.load(v_ptr, inside), inside)
+            _store(keys_ptr, values_ptr, at + HALF, second, tl.load(v_ptr + HALF, inside), inside)
 
 
 def rope_and_store(
-    qkv: Tensor,  # [tokens, heads + 2 * kv_heads, head_dim]
+    qkv: Tensor,  # [tokens, heads + 2 * kv_heads, head_dim]; heads may be 0
     positions: Tensor,  # [tokens]
     slots: Tensor,  # [tokens]; -1 marks padding, which is left alone
     cos_sin: Tensor,  # [context, head_dim] in fp32: cosines, then sines
-    cache: Tensor,  # one layer
+    cache: Tensor | None,  # one layer; None if `qkv` holds queries alone
     q_norm: Tensor | None,
     k_norm: Tensor | None,
     eps: float,
@@ -90,11 +92,11 @@ def rope_and_store(
     it and no others: a hidden key is masked, but a hidden value is multiplied by zero.
     """
     tokens, all_heads, head_dim = qkv.shape
-    kv_heads = cache.shape[2]
+    kv_heads, kv = (0, (None, None)) if cache is None else (cache.shape[2], cache.unbind())
     sizes = (all_heads - 2 * kv_heads, kv_heads, head_dim // 2)
     blocks = map(triton.next_power_of_2, sizes)
     _rope_and_store[(tokens,)](
-        qkv, positions, slots, cos_sin, *cache, q_norm, k_norm, eps, *sizes, *blocks, PAGE_SIZE
+        qkv, positions, slots, cos_sin, *kv, q_norm, k_norm, eps, *sizes, *blocks, PAGE_SIZE
     )
 
 
@@ -103,13 +105,13 @@ def rope_and_store_twin(
     positions: Tensor,
     slots: Tensor,
     cos_sin: Tensor,
-    cache: Tensor,
+    cache: Tensor | None,
     q_norm: Tensor | None,
     k_norm: Tensor | None,
     eps: float,
 ) -> None:
     live = (slots >= 0).nonzero()[:, 0]
-    kv_heads = cache.shape[2]
+    kv_heads = 0 if cache is None else cache.shape[2]
     heads = qkv.shape[1] - 2 * kv_heads
     q, k, v = qkv[live].split([heads, kv_heads, kv_heads], dim=1)
     cos, sin = cos_sin[positions[live], None].chunk(2, dim=-1)
@@ -122,6 +124,7 @@ def rope_and_store_twin(
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(v.dtype)
 
     qkv[live, :heads] = rotate(q, q_norm)
-    page, offset = slots[live] // PAGE_SIZE, slots[live] % PAGE_SIZE
-    cache[0, page, :, offset] = rotate(k, k_norm).where(v.isfinite(), torch.nan)
-    cache[1, page, :, offset] = v.where(v.isfinite(), 0.0)
+    if cache is not None:
+        page, offset = slots[live] // PAGE_SIZE, slots[live] % PAGE_SIZE
+        cache[0, page, :, offset] = rotate(k, k_norm).where(v.isfinite(), torch.nan)
+        cache[1, page, :, offset] = v.where(v.isfinite(), 0.0)

@@ -5,6 +5,8 @@ logit. Min-p and top-k give theirs directly. Top-p's is never found: the winner 
 the mass above it, and a loser is redrawn from the larger logits with the same noise.
 """
 
+from collections.abc import Iterator
+
 import torch
 import triton
 import triton.language as tl
@@ -64,8 +66,10 @@ def _kth_largest(logits_ptr, lane_peaks, k, VOCAB: tl.constexpr, BLOCK: tl.const
 
 
 @triton.jit
-def _draw(logits_ptr, floor, temperature, key, position, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
-    """The first token with the best noisy score among logits >= floor; -1 if it is not finite."""
+def _draw(
+    logits_ptr, ids_ptr, floor, temperature, key, position, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Among logits >= floor: the winner, and each lane's best noisy score and its column."""
     best = tl.full((BLOCK,), float("-inf"), tl.float32)
     winner = tl.zeros((BLOCK,), tl.int32)
     for start in range(0, VOCAB, BLOCK):
@@ -73,28 +77,35 @@ def _draw(logits_ptr, floor, temperature, key, position, VOCAB: tl.constexpr, BL
         x = _load(logits_ptr, token, VOCAB)
         score = tl.where(x >= floor, x, float("-inf"))
         if temperature > 0:
-            score += temperature * gumbel(key, position, token)
+            if ids_ptr is not None:
+                noise = gumbel(key, position, tl.load(ids_ptr + token, token < VOCAB, 0))
+            else:
+                noise = gumbel(key, position, token)
+            score += temperature * noise
         winner = tl.where(score > best, token, winner)
         best = tl.maximum(best, score)
-    top = tl.max(best)
-    return tl.where(tl.abs(top) < float("inf"), tl.min(tl.where(best == top, winner, VOCAB)), -1)
+    return best_column(best, winner, VOCAB), best, winner
 
 
 @triton.jit
-def _sample(
+def best_column(scores, columns, VOCAB: tl.constexpr):
+    """The first column with the best score; -1 if that is not finite."""
+    top = tl.max(scores)
+    return tl.where(tl.abs(top) < float("inf"), tl.min(tl.where(scores == top, columns, VOCAB)), -1)
+
+
+@triton.jit
+def filtered_draw(
     logits_ptr,
-    rows_ptr,
-    positions_ptr,
+    ids_ptr,
+    row,
+    position,
     keys_ptr,
     settings_ptr,
-    out_ptr,
-    STRIDE: tl.constexpr,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    node = tl.program_id(0).to(tl.int64)
-    logits_ptr += node * STRIDE
-    row, position = tl.load(rows_ptr + node), tl.load(positions_ptr + node)
+    """The draw whose winner passes every filter. `ids_ptr` maps columns to token ids, if needed."""
     key = tl.load(keys_ptr + row)
     temperature = tl.load(settings_ptr + row * 4)
     top_k = tl.load(settings_ptr + row * 4 + 1)
@@ -114,7 +125,9 @@ def _sample(
         if (top_k > 0) & (top_k < VOCAB) & (peak < float("inf")):
             floor = tl.maximum(floor, _kth_largest(logits_ptr, lane_peaks, top_k, VOCAB, BLOCK))
 
-    winner = _draw(logits_ptr, floor, temperature, key, position, VOCAB, BLOCK)
+    winner, scores, columns = _draw(
+        logits_ptr, ids_ptr, floor, temperature, key, position, VOCAB, BLOCK
+    )
     unsettled = (temperature > 0) & (top_p < 1) & (winner >= 0)
     while unsettled:
         level = _load(logits_ptr, winner, VOCAB)
@@ -130,8 +143,34 @@ def _sample(
             next_level = tl.where(x > level, tl.minimum(next_level, x), next_level)
         unsettled = (level < peak) & (tl.sum(mass_above) >= top_p * tl.sum(mass))
         if unsettled:
-            winner = _draw(logits_ptr, tl.min(next_level), temperature, key, position, VOCAB, BLOCK)
+            winner, scores, columns = _draw(
+                logits_ptr, ids_ptr, tl.min(next_level), temperature, key, position, VOCAB, BLOCK
+            )
+    return winner, scores, columns
+
+
+@triton.jit
+def _sample(
+    logits_ptr,
+    rows_ptr,
+    positions_ptr,
+    keys_ptr,
+    settings_ptr,
+    out_ptr,
+    STRIDE: tl.constexpr,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    node = tl.program_id(0).to(tl.int64)
+    row, position = tl.load(rows_ptr + node), tl.load(positions_ptr + node)
+    winner, _, _ = filtered_draw(
+        logits_ptr + node * STRIDE, None, row, position, keys_ptr, settings_ptr, VOCAB, BLOCK
+    )
     tl.store(out_ptr + node, winner)
+
+
+def lanes_for(vocab: int) -> int:
+    return min(4096, 1 << (vocab - 1).bit_length())
 
 
 def sample(
@@ -144,7 +183,7 @@ def sample(
     """One token per node, or NO_TOKEN where the logits hold NaN or +inf."""
     nodes, vocab = logits.shape
     out = torch.empty(nodes, dtype=torch.int64, device=logits.device)
-    block = min(4096, triton.next_power_of_2(vocab))
+    block = lanes_for(vocab)
     _sample[(nodes,)](
         logits, rows, positions, keys, settings, out, logits.stride(0), vocab, block, num_warps=16
     )
@@ -156,19 +195,25 @@ def sample_twin(
 ) -> Tensor:
     out = torch.empty_like(rows)
     tokens = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
-    distinct, which = settings[rows].unique(dim=0, return_inverse=True)
-    for index, (temperature, top_k, top_p, min_p) in enumerate(distinct.tolist()):
-        for nodes in (which == index).nonzero()[:, 0].split(1 + _TWIN_LOGITS // len(tokens)):
-            x = logits[nodes].float()
-            finite = x.amax(1).isfinite()
-            if temperature > 0:
-                noise = gumbel_twin(keys[rows[nodes], None], positions[nodes, None], tokens)
-                x = _truncate(x, temperature, int(top_k), top_p, min_p) + temperature * noise
-            out[nodes] = x.argmax(1).where(finite, NO_TOKEN)
+    for nodes, (temperature, top_k, top_p, min_p) in alike(settings[rows], len(tokens)):
+        x = logits[nodes].float()
+        finite = x.amax(1).isfinite()
+        if temperature > 0:
+            noise = gumbel_twin(keys[rows[nodes], None], positions[nodes, None], tokens)
+            x = truncate(x, temperature, int(top_k), top_p, min_p) + temperature * noise
+        out[nodes] = x.argmax(1).where(finite, NO_TOKEN)
     return out
 
 
-def _truncate(x: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
+def alike(settings: Tensor, vocab: int) -> Iterator[tuple[Tensor, list[float]]]:
+    """Small groups of nodes that share their settings."""
+    distinct, which = settings.unique(dim=0, return_inverse=True)
+    for index, shared in enumerate(distinct.tolist()):
+        for nodes in (which == index).nonzero()[:, 0].split(1 + _TWIN_LOGITS // vocab):
+            yield nodes, shared
+
+
+def truncate(x: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
     if min_p > 0:
         x = x.where(((x - x.amax(1, keepdim=True)) / temperature).exp() >= min_p, -torch.inf)
     if 0 < top_k < x.shape[1]:

@@ -9,6 +9,7 @@ from scipy import stats
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from batchspec.drafters.model import ModelDrafter
+from batchspec.drafters.shape import TreeShape
 from harness import decoder_of, make_loop, request, run
 from tiny_models import make_model
 
@@ -38,7 +39,7 @@ def exact_distribution(model, temperature, top_k, top_p, min_p):
 )
 def test_frequencies_pass_a_chi_square_test(settings, samples):
     model = make_model(**SHAPE)
-    drafter = ModelDrafter(1, decoder_of(make_model(seed=1, **SHAPE)), VOCAB)
+    drafter = ModelDrafter(TreeShape.chain(1), decoder_of(make_model(seed=1, **SHAPE)), VOCAB)
     loop = make_loop(decoder_of(model), drafter, max_requests=256, step_tokens=1024)
     requests = [request(PROMPT, LENGTH, settings, row) for row in range(samples)]
     seen = Counter(map(tuple, run(loop, requests)))

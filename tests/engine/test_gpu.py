@@ -7,6 +7,7 @@ import torch
 
 from batchspec import Engine, Sampling
 from batchspec.drafters.model import ModelDrafter
+from batchspec.drafters.shape import TreeShape
 from batchspec.drafters.suffix import SuffixDrafter
 from batchspec.models import products
 from batchspec.models.weights import Linear
@@ -50,7 +51,7 @@ def test_a_step_waits_only_for_its_results(name):
     drafter = (
         SuffixDrafter(3, target.kernels, target.device)
         if name == "suffix"
-        else ModelDrafter(3, target, VOCAB)
+        else ModelDrafter(TreeShape.chain(3), target, VOCAB)
     )
     loop = make_loop(target, drafter, fixed=False, kv_cache_tokens=256)
     requests = [request([row] * 20, 40, row=row) for row in range(12)]

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from batchspec.drafters.model import ModelDrafter
+from batchspec.drafters.shape import TreeShape
 from batchspec.drafters.suffix import SuffixDrafter
 from batchspec_kernels import TRITON
 from harness import GREEDY, RandomDrafter, TreeOracle, decoder_of, make_loop, request, run
@@ -50,8 +51,8 @@ def make_drafter(name, width, target, finished):
     return {
         "none": lambda: None,
         "suffix": lambda: SuffixDrafter(width, target.kernels, target.device),
-        "model": lambda: ModelDrafter(width, model(target.dtype, seed=1), VOCAB),
-        "perfect": lambda: ModelDrafter(width, target, VOCAB),
+        "model": lambda: ModelDrafter(TreeShape.chain(width), model(target.dtype, seed=1), VOCAB),
+        "perfect": lambda: ModelDrafter(TreeShape.chain(width), target, VOCAB),
         "random": lambda: RandomDrafter(width, VOCAB),
         "tree": lambda: TreeOracle(finished, VOCAB),
     }[name]()
@@ -110,7 +111,9 @@ def test_preemption_changes_no_token(name, overlap):
 def test_the_target_drafting_for_itself_is_always_accepted(overlap):
     """A miswired drafter still gives the right text; only its acceptance shows the fault."""
     target = model(CHAIN_DTYPE)
-    loop = make_loop(target, ModelDrafter(4, target, VOCAB), overlap=overlap, step_tokens=23)
+    loop = make_loop(
+        target, ModelDrafter(TreeShape.chain(4), target, VOCAB), overlap=overlap, step_tokens=23
+    )
     requests = workload(5)
     for item in requests:
         item.stop_ids = frozenset()

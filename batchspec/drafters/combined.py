@@ -1,0 +1,36 @@
+"""A learned drafter and suffix lookup as rivals: each request takes the likelier proposal."""
+
+import torch
+from torch import Tensor
+
+from batchspec.batch import Accepted, Batch, Drafts
+from batchspec.drafters.protocol import DraftContext, Drafter
+from batchspec.drafters.suffix import SuffixDrafter
+
+
+class CombinedDrafter:
+    rivals = 2
+
+    def __init__(self, learned: Drafter, suffix: SuffixDrafter) -> None:
+        self.width = max(learned.width, suffix.width)
+        self.depths, self.branches, self.needs = learned.depths, learned.branches, learned.needs
+        self.priors = torch.cat([learned.priors, suffix.priors])
+        self._learned, self._suffix = learned, suffix
+
+    def propose(self, context: DraftContext, rows: Tensor, limits: Tensor, depth: int) -> Drafts:
+        def proposal(drafter: Drafter) -> Drafts:
+            own = limits.clamp(max=max(drafter.width, drafter.needs.slots))
+            return drafter.propose(context, rows, own, depth).widened(self.width)
+
+        first, second = proposal(self._learned), proposal(self._suffix)
+        kinds = second.kinds.where(second.kinds < 0, second.kinds + len(self._learned.priors))
+        pairs = [
+            (first.tokens, second.tokens),
+            (first.parents, second.parents),
+            (first.kinds, kinds),
+        ]
+        return Drafts(*(torch.stack(pair, 1).flatten(0, 1) for pair in pairs))
+
+    def observe(self, context: DraftContext, batch: Batch, accepted: Accepted) -> None:
+        self._learned.observe(context, batch, accepted)
+        self._suffix.observe(context, batch, accepted)

@@ -1,0 +1,43 @@
+"""Drafts from an EAGLE head, which continues the target's hidden states."""
+
+from torch import Tensor
+
+from batchspec.batch import Accepted, Batch
+from batchspec.drafters.kept import kept_batch
+from batchspec.drafters.protocol import DraftContext, Needs
+from batchspec.drafters.shape import TreeShape
+from batchspec.drafters.tree import TreeDrafter
+from batchspec.models.heads.eagle import EagleHead
+from batchspec_kernels import Kernels
+
+
+class EagleDrafter(TreeDrafter):
+    def __init__(self, shape: TreeShape, head: EagleHead, kernels: Kernels) -> None:
+        super().__init__(shape, kernels, head.vocabulary.logits, head.vocabulary.ids)
+        self.needs = Needs(
+            kv_spec=head.spec,
+            taps=head.taps,
+            features=head.spec.hidden,
+            lookahead=1,
+            slots=shape.slots,
+            rows=shape.top_k,
+        )
+        self._head = head
+
+    def expand(
+        self, context: DraftContext, batch: Batch, features: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return self._head.forward(batch, features, context.cache)
+
+    def observe(self, context: DraftContext, batch: Batch, accepted: Accepted) -> None:
+        """Replace what drafting wrote by rows made from the target's real states.
+
+        The last of them is the next root. Only its features are kept, so that a step without
+        drafts pays for no more than the KV.
+        """
+        kept, sources = kept_batch(context.rows, batch, accepted, shift=1)
+        features = self._head.features(context.taps[sources])
+        self._head.remember(kept, features, context.cache)
+        segments = kept.segments
+        last = (segments.starts + segments.counts - 1).clamp(min=0)
+        context.features[segments.rows] = features[last]

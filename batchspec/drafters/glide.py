@@ -1,0 +1,31 @@
+"""Drafts from a GLIDE head, which reads the target's paged KV in place."""
+
+from torch import Tensor
+
+from batchspec.batch import Accepted, Batch
+from batchspec.drafters.kept import kept_batch
+from batchspec.drafters.protocol import DraftContext, Needs
+from batchspec.drafters.shape import TreeShape
+from batchspec.drafters.tree import TreeDrafter
+from batchspec.models.heads.glide import GlideHead
+from batchspec_kernels import Kernels
+
+
+class GlideDrafter(TreeDrafter):
+    def __init__(self, shape: TreeShape, head: GlideHead, kernels: Kernels) -> None:
+        super().__init__(shape, kernels, head.vocabulary.logits, head.vocabulary.ids)
+        self.needs = Needs(kv_spec=head.spec, slots=shape.slots, rows=shape.top_k)
+        self._head = head
+
+    def expand(
+        self, context: DraftContext, batch: Batch, features: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        verified = context.rows.cached[batch.segments.rows]  # the target has not seen the root
+        horizons = verified.repeat_interleave(len(batch.tokens) // len(verified))
+        return self._head.forward(batch, horizons, context.cache, context.target_cache), features
+
+    def observe(self, context: DraftContext, batch: Batch, accepted: Accepted) -> None:
+        kept, _ = kept_batch(context.rows, batch, accepted)
+        # Each token sees what it would as a root, so its KV does not depend on how it got here.
+        horizons = kept.positions.clamp(min=1)
+        self._head.remember(kept, horizons, context.cache, context.target_cache)

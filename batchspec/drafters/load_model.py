@@ -1,0 +1,76 @@
+"""Checks and builds `drafter=model`."""
+
+import os
+from collections.abc import Callable, Iterable
+
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from batchspec.checkpoint import Checkpoint
+from batchspec.drafters.model import ModelDrafter
+from batchspec.drafters.protocol import Drafter
+from batchspec.drafters.shape import TreeShape
+from batchspec.errors import BatchspecError
+from batchspec.models.decoder import Decoder
+from batchspec.models.load import load_decoder
+from batchspec.models.spec import ModelSpec, read_spec, spec_of
+from batchspec.models.weights import read_tensors
+from batchspec.options import DrafterOptions
+
+
+def prepare_model(
+    options: DrafterOptions, target: ModelSpec, tokenizer: PreTrainedTokenizerBase
+) -> Callable[[Decoder], Drafter]:
+    shape = TreeShape.of(options)
+    tensors: Iterable[tuple[str, Tensor]]
+    if isinstance(options.name, str | os.PathLike):
+        checkpoint = Checkpoint.find(os.fspath(options.name))
+        spec = read_spec(checkpoint)
+        _check_tokens(spec, checkpoint, target, tokenizer)
+        tensors = read_tensors(checkpoint.weight_files())
+    elif isinstance(options.name, PreTrainedModel):
+        origin = options.name.name_or_path
+        spec = spec_of(options.name.config, origin or type(options.name).__name__)
+        _check_tokens(spec, _origin(origin), target, tokenizer)
+        tensors = options.name.state_dict().items()
+    else:
+        raise BatchspecError(
+            "a draft model is a Hub name, a folder or a transformers model, "
+            f"not {type(options.name).__name__}"
+        )
+
+    def build(on: Decoder) -> Drafter:
+        decoder = load_decoder(spec, tensors, on.dtype, on.device, invariant=False)
+        return ModelDrafter(shape, decoder, target.vocab)
+
+    return build
+
+
+def _origin(name: str | None) -> Checkpoint | None:
+    """Where a model in memory was loaded from, if that is known and still there."""
+    try:
+        return Checkpoint.find(name) if name else None
+    except BatchspecError:
+        return None
+
+
+def _check_tokens(
+    draft: ModelSpec,
+    checkpoint: Checkpoint | None,
+    target: ModelSpec,
+    tokenizer: PreTrainedTokenizerBase,
+) -> None:
+    if checkpoint is None or not checkpoint.has_tokenizer:
+        if draft.vocab != target.vocab:
+            raise BatchspecError(
+                f"the draft model {draft.name} comes with no tokenizer, and its vocabulary of "
+                f"{draft.vocab} tokens is not that of {target.name}, which has {target.vocab}"
+            )
+        return
+    ours, theirs = tokenizer.get_vocab(), checkpoint.tokenizer().get_vocab()
+    if ours != theirs:
+        token, _ = min(ours.items() ^ theirs.items(), key=lambda entry: (entry[1], entry[0]))
+        raise BatchspecError(
+            f"the draft model {draft.name} and {target.name} have different tokenizers: {token!r} "
+            f"has id {theirs.get(token)} in the first and {ours.get(token)} in the second"
+        )

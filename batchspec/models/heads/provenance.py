@@ -1,0 +1,73 @@
+"""What a head says of the target that it was trained for, where shapes alone cannot tell."""
+
+import logging
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batchspec.errors import BatchspecError
+from batchspec.models.decoder import Decoder
+from batchspec.models.heads.files import Config
+from batchspec.models.spec import ModelSpec
+
+log = logging.getLogger(__name__)
+
+KEY = "batchspec"  # the block in the config of a head that `job=train_drafter` wrote
+FORMAT_VERSION = 1
+_SIGNS = 1024
+# Unrelated embeddings agree in half of their signs, give or take 0.016. A fine-tuned or quantized
+# copy, for which the head still works, agrees in nearly all.
+_RELATED = 0.7
+
+
+def describe(target: Decoder) -> dict[str, Any]:
+    bits = "".join(str(int(sign)) for sign in _signs(target.weights.embedding))
+    return {
+        "format_version": FORMAT_VERSION,
+        "target": target.spec.name,
+        "target_layers": target.spec.layers,
+        "target_signs": f"{int(bits, 2):0{_SIGNS // 4}x}",
+    }
+
+
+def check_named_target(config: Config, target: ModelSpec) -> None:
+    ours = config.block(KEY)
+    if ours.values:
+        if (version := ours.get("format_version", int)) != FORMAT_VERSION:
+            raise BatchspecError(
+                f"{config.name} has format version {version}, and this release reads "
+                f"{FORMAT_VERSION}; upgrade batchspec"
+            )
+        if ours.size("target_layers") != target.layers:
+            raise _another_target(config, target)
+    named = config.block("speculators_config").block("verifier").get("name_or_path", str, "")
+    if named and PurePath(named).name.lower() != PurePath(target.name).name.lower():
+        # A local copy may have any name, so this cannot be refused.
+        log.warning("%s was trained for %s, and the target is %s", config.name, named, target.name)
+
+
+def check_target_weights(config: Config, target: Decoder) -> None:
+    if ours := config.block(KEY).values:
+        try:
+            differing = int(ours["target_signs"], 16) ^ int(describe(target)["target_signs"], 16)
+        except (KeyError, TypeError, ValueError):
+            raise BatchspecError(f"{config.name}: {KEY}.target_signs is damaged") from None
+        if differing.bit_count() > (1 - _RELATED) * _SIGNS:
+            raise _another_target(config, target.spec)
+
+
+def _another_target(config: Config, target: ModelSpec) -> BatchspecError:
+    return BatchspecError(
+        f"{config.name} is a head for another target: it was trained for "
+        f"{config.block(KEY).get('target', str)}, and {target.name} has other weights"
+    )
+
+
+def _signs(embedding: Tensor) -> list[bool]:
+    """Of differences between tokens, since trained embeddings share a large mean."""
+    vocab, hidden = embedding.shape
+    place = torch.arange(_SIGNS, device=embedding.device)
+    tokens, lanes = place * 7919 % (vocab // 2), place * 104729 % (hidden + 1) % hidden
+    return (embedding[tokens, lanes] > embedding[tokens + vocab // 4, lanes]).tolist()

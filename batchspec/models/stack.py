@@ -1,0 +1,68 @@
+"""The halves of a decoder layer, over a flat batch and a paged cache, for targets and heads."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from batchspec.batch import Batch
+from batchspec.models.products import Products
+from batchspec.models.rotary import cos_sin_table
+from batchspec.models.spec import ModelSpec
+from batchspec.models.weights import Layer
+from batchspec_kernels import Kernels
+from batchspec_kernels.attention import plan_tiles
+
+
+class Stack:
+    """A residual stream is updated in place. Each half returns the delta that is still to add."""
+
+    def __init__(
+        self, spec: ModelSpec, layers: Sequence[Layer], kernels: Kernels, multiply: Products
+    ) -> None:
+        self.layers, self.multiply = layers, multiply
+        self._spec, self._kernels = spec, kernels
+        self._cos_sin = cos_sin_table(spec, layers[0].mlp_norm.device)
+
+    def plan(self, batch: Batch) -> Tensor:
+        """Attention's tiles, which serve all layers."""
+        return plan_tiles(batch.segments, self._spec.heads // self._spec.kv_heads)
+
+    def norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor | None) -> Tensor:
+        """Add the delta, and return the stream normalised; without a weight, as it is."""
+        if weight is None:
+            return residual if delta is None else residual.add_(delta)
+        return self._kernels.add_rms_norm(residual, delta, weight, self._spec.eps)
+
+    def attend(
+        self,
+        index: int,
+        x: Tensor,
+        batch: Batch,
+        cache: Tensor,
+        tiles: Tensor,
+        horizons: Tensor | None = None,
+    ) -> Tensor:
+        """Write the KV of `x`, the input of layer `index` after its norm, and attend."""
+        layer, spec = self.layers[index], self._spec
+        q = self._store(self.multiply(x, layer.qkv), layer, batch, cache[index])[:, : spec.heads]
+        mixed = self._kernels.paged_attention(
+            q, cache[index], batch.segments, tiles, spec.windows[index], horizons
+        )
+        return self.multiply(mixed.flatten(1), layer.output)
+
+    def remember(self, index: int, x: Tensor, batch: Batch, cache: Tensor) -> None:
+        """Like `attend`, but only writes the KV."""
+        layer = self.layers[index]
+        keys_and_values = layer.qkv.outputs_from(self._spec.heads * self._spec.head_dim)
+        self._store(self.multiply(x, keys_and_values), layer, batch, cache[index])
+
+    def mlp(self, index: int, residual: Tensor, delta: Tensor) -> Tensor:
+        layer = self.layers[index]
+        gate_up = self.multiply(self.norm(residual, delta, layer.mlp_norm), layer.gate_up)
+        return self.multiply(self._kernels.silu_mul(gate_up), layer.down)
+
+    def _store(self, product: Tensor, layer: Layer, batch: Batch, kv: Tensor) -> Tensor:
+        heads = product.view(len(product), -1, self._spec.head_dim)
+        norms = (layer.q_norm, layer.k_norm, self._spec.eps)
+        self._kernels.rope_and_store(heads, batch.positions, batch.slots, self._cos_sin, kv, *norms)
+        return heads

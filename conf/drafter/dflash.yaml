@@ -1,0 +1,4 @@
+kind: dflash
+name: null
+tokens: auto
+suffix: false
