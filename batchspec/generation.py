@@ -9,12 +9,10 @@ from batchspec.data.stops import StopStrings
 from batchspec.engine.request import Request, noise_key
 from batchspec.errors import RowError
 from batchspec.runtime import Runtime
-from batchspec.sampling import NEUTRAL, Sampling, with_defaults
+from batchspec.sampling import Sampling, kernel_settings, with_defaults
 from batchspec.work import Progress, Work
 
 Tag = TypeVar("Tag")
-
-_GREEDY_BELOW = 1e-5  # colder noise would vanish in the rounding of the logits
 
 
 @dataclass(slots=True)
@@ -29,8 +27,7 @@ class Generation(Generic[Tag]):
 
     def __init__(self, runtime: Runtime, sampling: Sampling) -> None:
         sampling = with_defaults(sampling, runtime.generation_config)
-        temperature, top_k, top_p, min_p = (float(getattr(sampling, name)) for name in NEUTRAL)
-        self._settings = (temperature * (temperature >= _GREEDY_BELOW), max(top_k, 0), top_p, min_p)
+        self._settings = kernel_settings(sampling)
         self._sampling, self._loop, self._text = sampling, runtime.loop, runtime.detokenizer
         self._vocab = runtime.target.spec.vocab
         # Special tokens never reach the text, so a stop string that names one stops on its id.

@@ -1,5 +1,6 @@
 """Validated groups of settings, shared by the command line and the API."""
 
+import math
 import re
 from dataclasses import dataclass
 from numbers import Integral
@@ -93,6 +94,23 @@ class DrafterOptions:
                 raise BatchspecError(
                     f"drafter={self.kind} takes no drafter.{key}; use drafter={'|'.join(takers)}"
                 )
+
+
+@dataclass(frozen=True)
+class TrainOptions:
+    kind: str
+    drafts: int  # the length of the chains that are trained and measured
+    minutes: float
+
+    @classmethod
+    def of(cls, kind: str, tokens: Any, minutes: Any) -> "TrainOptions":
+        if kind not in ("eagle", "glide"):
+            raise BatchspecError(f"job=train_drafter trains drafter=eagle or glide, not {kind}")
+        check_whole("drafter.tokens", tokens, 1, 16, "auto")
+        minutes = 10 if minutes is None else minutes
+        if type(minutes) not in (int, float) or not 0 < minutes < math.inf:
+            raise BatchspecError(f"train.minutes must be a number above 0, not {minutes!r}")
+        return cls(kind, 4 if tokens == "auto" else tokens, minutes)
 
 
 @dataclass(frozen=True, kw_only=True)

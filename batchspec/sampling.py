@@ -10,6 +10,7 @@ from batchspec.errors import BatchspecError
 from batchspec.options import check_flag
 
 NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+_GREEDY_BELOW = 1e-5  # colder noise would vanish in the rounding of the logits
 
 _RULES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "temperature": (Real, lambda x: 0 <= x <= 1e6, "a number from 0 (greedy) to 1e6"),
@@ -63,3 +64,9 @@ def with_defaults(sampling: Sampling, generation_config: Mapping[str, Any]) -> S
         choices = (getattr(sampling, name), generation_config.get(name), neutral)
         filled[name] = next(value for value in choices if value is not None)
     return replace(sampling, **filled)
+
+
+def kernel_settings(sampling: Sampling) -> tuple[float, float, float, float]:
+    """Temperature, top-k, top-p and min-p as the sampler takes them. None may be unset."""
+    temperature, top_k, top_p, min_p = (float(getattr(sampling, name)) for name in NEUTRAL)
+    return (temperature * (temperature >= _GREEDY_BELOW), max(top_k, 0), top_p, min_p)

@@ -62,3 +62,6 @@ output:
   max_error_rate: 0.9
   keep_from: null
   redo: null
+
+train:
+  minutes: null

@@ -3,6 +3,7 @@
 import torch
 
 from batchspec.batch import Drafts
+from batchspec.drafters.load import prepare_drafter
 from batchspec.drafters.protocol import Needs
 from batchspec.engine.limits import Settings
 from batchspec.engine.loop import Loop
@@ -10,7 +11,9 @@ from batchspec.engine.request import Request, noise_key
 from batchspec.models.decoder import Decoder
 from batchspec.models.spec import spec_of
 from batchspec.models.weights import load_weights
+from batchspec.options import DrafterOptions
 from batchspec_kernels import TRITON, TWINS
+from reference_heads import LAYOUTS
 from tiny_models import DEVICE
 
 GREEDY = (0.0, 0, 1.0, 0.0)
@@ -20,6 +23,12 @@ def decoder_of(model, dtype=torch.float32, kernels=None):
     spec = spec_of(model.config, "tiny")
     weights = load_weights(spec, model.state_dict().items(), dtype, torch.device(DEVICE))
     return Decoder(spec, weights, kernels or (TRITON if DEVICE == "cuda" else TWINS), True)
+
+
+def head_drafter(folder, layout, model, target, **options):
+    """A random head for the transformers `model`, whose decoder is `target`."""
+    options = DrafterOptions(kind=LAYOUTS[layout](folder, model).kind, name=folder, **options)
+    return prepare_drafter(options, target.spec, None)(target)
 
 
 def make_loop(target, drafter=None, fixed=True, **settings):

@@ -10,18 +10,21 @@ from batchspec.commands.generate import generate
 from batchspec.commands.launch_local import launch_local
 from batchspec.commands.launch_slurm import launch_slurm
 from batchspec.commands.status import status
+from batchspec.commands.train_drafter import train_drafter
 from batchspec.config.compose import compose_settings
 from batchspec.config.job import job_config
 from batchspec.config.launcher import LocalLauncher, SlurmLauncher
+from batchspec.config.train import train_config
 from batchspec.data.folder import OutputFolder
 from batchspec.errors import BatchspecError
 from batchspec.options import check_choice
 
 _USAGE = """\
-python -m batchspec job=JOB [drafter=none|suffix|model] [launcher=local|slurm] [key=value ...]
+python -m batchspec job=JOB [drafter=DRAFTER] [launcher=local|slurm] [key=value ...]
 
-JOB is demo, generate, status, or the path of a YAML file. Exit status: 0 complete; 2 bad settings
-or input; 75 interrupted or incomplete, so run it again. The settings, with your arguments applied:
+JOB is demo, generate, status, train_drafter, or the path of a YAML file. DRAFTER is none, suffix,
+model, eagle, glide or dflash. Exit status: 0 complete; 2 bad settings or input; 75 interrupted or
+incomplete, so run it again. The settings, with your arguments applied:
 """
 
 
@@ -29,13 +32,15 @@ def dispatch(arguments: Sequence[str]) -> None:
     given = [argument for argument in arguments if argument not in ("-h", "--help")]
     settings = compose_settings(given)
     command = settings.pop("command")
-    check_choice("command", command, ("demo", "generate", "status"))
+    check_choice("command", command, ("demo", "generate", "status", "train_drafter"))
     if not given or len(given) < len(arguments):
         print(_USAGE, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), sep="\n")
     elif command == "status":
         if not settings["output"]["dir"]:
             raise BatchspecError("output.dir is not set")
         status(OutputFolder(Path(settings["output"]["dir"])))
+    elif command == "train_drafter":
+        train_drafter(train_config(settings))
     elif command == "demo":
         demo(settings)
     elif isinstance((config := job_config(settings)).launcher, LocalLauncher):

@@ -37,13 +37,18 @@ def pinned_settings(config: JobConfig, shard_count: int) -> dict[str, Any]:
 
 
 def pinned_model(config: JobConfig, checkpoint: Checkpoint) -> dict[str, Any]:
-    """All but the weights and the dtype, from the checkpoint's small files."""
+    """All but the weights and the dtype."""
+    generation = checkpoint.read_json("generation_config.json")
+    sampling = asdict(with_defaults(config.sampling, generation))
+    return pinned_files(checkpoint) | {f"sampling.{key}": value for key, value in sampling.items()}
+
+
+def pinned_files(checkpoint: Checkpoint) -> dict[str, Any]:
     model_config = checkpoint.read_json("config.json")
     generation = checkpoint.read_json("generation_config.json")
     tokenizer = checkpoint.read_json("tokenizer_config.json")
     model_config.pop("transformers_version", None)
     templates = [tokenizer.pop("chat_template", None), _digests(checkpoint, "chat_template.jinja")]
-    sampling = asdict(with_defaults(config.sampling, generation))
     return {
         "model.revision": checkpoint.commit,
         "model.quantization": model_config.pop("quantization_config", None),
@@ -51,7 +56,6 @@ def pinned_model(config: JobConfig, checkpoint: Checkpoint) -> dict[str, Any]:
         "model.eos_token_id": generation.get("eos_token_id"),
         "model.tokenizer": digest([tokenizer, _digests(checkpoint, *_TOKENIZER_FILES)]),
         "model.chat_template": digest(templates),
-        **{f"sampling.{key}": value for key, value in sampling.items()},
     }
 
 

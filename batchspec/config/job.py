@@ -76,10 +76,12 @@ class JobConfig:
 
 
 def job_config(settings: Mapping[str, Any]) -> JobConfig:
+    if settings["train"]["minutes"] is not None:
+        raise BatchspecError("train.minutes applies only to job=train_drafter")
     return JobConfig(
         model=ModelOptions(**settings["model"]),
         input=InputOptions(**settings["input"]),
-        prompt=_prompt_options(**settings["prompt"]),
+        prompt=job_prompt_options(**settings["prompt"]),
         sampling=Sampling(**settings["sampling"]),
         drafter=DrafterOptions(**settings["drafter"]),
         engine=EngineOptions(**settings["engine"]),
@@ -89,7 +91,7 @@ def job_config(settings: Mapping[str, Any]) -> JobConfig:
     )
 
 
-def _prompt_options(template_file: str | None, **settings: Any) -> PromptOptions:
+def job_prompt_options(template_file: str | None, **settings: Any) -> PromptOptions:
     if template_file is not None:
         if settings["template"] is not None:
             raise BatchspecError("set prompt.template or prompt.template_file, not both")

@@ -46,12 +46,17 @@ def group_options(group: str) -> list[str]:
 @cache
 def known_keys() -> tuple[str, ...]:
     """Every dotted key, under any choice of groups."""
-    trees = [yaml.safe_load((CONF / "config.yaml").read_text())]
-    del trees[0]["defaults"]
-    for group in GROUPS:
-        texts = ((CONF / group / f"{option}.yaml").read_text() for option in group_options(group))
-        trees += [{group: yaml.safe_load(text)} for text in texts]
-    return tuple({key: None for tree in trees for key, _ in flatten(tree)})
+    choices = ({group: option} for group in GROUPS for option in group_options(group))
+    return tuple({key: None for choice in choices for key in default_settings(**choice)})
+
+
+def default_settings(**options: str) -> dict[str, Any]:
+    """By dotted key: the defaults outside the groups, and those of these groups' options."""
+    tree = yaml.safe_load((CONF / "config.yaml").read_text())
+    del tree["defaults"]
+    for group, option in options.items():
+        tree[group] = yaml.safe_load((CONF / group / f"{option}.yaml").read_text())
+    return dict(flatten(tree))
 
 
 def flatten(tree: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:

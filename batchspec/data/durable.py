@@ -43,6 +43,12 @@ def publish_text(text: str, staging: Path, target: Path) -> bool:
     return publish(staged, target)
 
 
+def replace_durably(staged: Path, target: Path) -> None:
+    _sync(staged)
+    staged.replace(target)
+    sync_folder(target.parent)
+
+
 def sync_folder(folder: Path) -> None:
     """As far as it can be done: some network mounts cannot, and a parent may be unreadable."""
     try:

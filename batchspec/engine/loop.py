@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +15,7 @@ from batchspec.engine.runner import Launched, Runner
 from batchspec.engine.scheduler import Plan, Scheduler
 from batchspec.errors import BatchspecError
 from batchspec.models.decoder import Decoder
+from batchspec.models.load import on_device
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,6 @@ class Loop:
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
-        current = torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
-        with current, torch.inference_mode(), torch.autocast(self._device.type, enabled=False):
+        device = self._device
+        with on_device(device), torch.inference_mode(), torch.autocast(device.type, enabled=False):
             yield

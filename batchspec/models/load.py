@@ -1,6 +1,7 @@
 """From a checkpoint or a transformers model to a decoder on its device."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -26,6 +27,11 @@ def choose_device(name: str) -> torch.device:
             "need; engine.device=cpu runs without it"
         )
     return device
+
+
+def on_device(device: torch.device) -> AbstractContextManager[None]:
+    """Triton launches on the current GPU, wherever its arguments are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def choose_dtype(name: str, spec: ModelSpec, device: torch.device) -> torch.dtype:

@@ -11,7 +11,7 @@ from batchspec.drafters.shape import TreeShape
 from batchspec.drafters.suffix import SuffixDrafter
 from batchspec.models import products
 from batchspec.models.weights import Linear
-from harness import decoder_of, make_loop, request, run
+from harness import decoder_of, head_drafter, make_loop, request, run
 from tiny_models import VOCAB, make_model, save_model
 
 pytestmark = pytest.mark.gpu
@@ -45,14 +45,17 @@ def test_the_callers_cublas_switches_are_left_alone(tiny):
         assert switches() == before
 
 
-@pytest.mark.parametrize("name", ["suffix", "model"])
-def test_a_step_waits_only_for_its_results(name):
-    target = decoder_of(make_model(), torch.bfloat16)
-    drafter = (
-        SuffixDrafter(3, target.kernels, target.device)
-        if name == "suffix"
-        else ModelDrafter(TreeShape.chain(3), target, VOCAB)
-    )
+@pytest.mark.parametrize("name", ["suffix", "model", "eagle31", "glide", "dspark-deepspec"])
+def test_a_step_waits_only_for_its_results(tmp_path, name):
+    source = make_model(num_hidden_layers=8)
+    target = decoder_of(source, torch.bfloat16)
+    if name == "suffix":
+        drafter = SuffixDrafter(3, target.kernels, target.device)
+    elif name == "model":
+        drafter = ModelDrafter(TreeShape.chain(3), target, VOCAB)
+    else:
+        top_k = 3 if name == "eagle31" else 1
+        drafter = head_drafter(tmp_path, name, source, target, top_k=top_k, suffix=True)
     loop = make_loop(target, drafter, fixed=False, kv_cache_tokens=256)
     requests = [request([row] * 20, 40, row=row) for row in range(12)]
     torch.cuda.set_sync_debug_mode("error")

@@ -10,18 +10,40 @@ from batchspec.drafters.model import ModelDrafter
 from batchspec.drafters.shape import TreeShape
 from batchspec.drafters.suffix import SuffixDrafter
 from batchspec_kernels import TRITON
-from harness import GREEDY, RandomDrafter, TreeOracle, decoder_of, make_loop, request, run
+from harness import (
+    GREEDY,
+    RandomDrafter,
+    TreeOracle,
+    decoder_of,
+    head_drafter,
+    make_loop,
+    request,
+    run,
+)
 from tiny_models import DEVICE, make_model
 
 VOCAB = 24  # small, so that weak drafters are sometimes right and EOS comes up
 CHAIN_DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
 SETTINGS = [GREEDY, (0.7, 0, 1, 0), (1.0, 5, 1, 0), (1.3, 0, 0.8, 0), (0.9, 12, 0.9, 0.05)]
-DRAFTERS = ["none", "suffix", "model", "perfect", "random", "tree"]
+DRAFTERS = ["none", "suffix", "model", "perfect", "random", "tree", "model tree"]
+HEADS = {
+    "eagle": ("eagle3-speculators", {"tokens": 4}),
+    "eagle and suffix": ("eagle1-safeailab", {"suffix": True}),
+    "eagle tree": ("eagle31", {"top_k": 3}),
+    "glide": ("glide-2-layers", {"tokens": 2}),
+    "glide tree and suffix": ("glide", {"top_k": 4, "tokens": 5, "suffix": True}),
+    "dflash": ("dflash-zlab", {}),
+    "dspark and suffix": ("dspark-deepspec", {"tokens": 3, "suffix": True}),
+}
 
 
 @cache
 def model(dtype, seed=0, kernels=None):
     return decoder_of(make_model(seed=seed, vocab_size=VOCAB), dtype, kernels)
+
+
+def dtype_for(name):
+    return torch.float32 if "tree" in name else CHAIN_DTYPE
 
 
 def workload(seed, count=14, longest=60):
@@ -53,6 +75,7 @@ def make_drafter(name, width, target, finished):
         "suffix": lambda: SuffixDrafter(width, target.kernels, target.device),
         "model": lambda: ModelDrafter(TreeShape.chain(width), model(target.dtype, seed=1), VOCAB),
         "perfect": lambda: ModelDrafter(TreeShape.chain(width), target, VOCAB),
+        "model tree": lambda: ModelDrafter(TreeShape(9, 3, 4), model(target.dtype, seed=1), VOCAB),
         "random": lambda: RandomDrafter(width, VOCAB),
         "tree": lambda: TreeOracle(finished, VOCAB),
     }[name]()
@@ -70,7 +93,7 @@ def accepted(item):
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_tokens_do_not_depend_on_how_the_job_runs(name, case):
     rng = random.Random(f"{name} {case}")
-    dtype = torch.float32 if name == "tree" else CHAIN_DTYPE
+    dtype = dtype_for(name)
     expected, requests = reference(case % 3, dtype), workload(case % 3)
     fixed, overlap, cramped = (bool(case >> bit & 1) for bit in range(3))
     loop = make_loop(
@@ -92,13 +115,33 @@ def test_tokens_do_not_depend_on_how_the_job_runs(name, case):
         assert sum(map(accepted, requests)) > 0
 
 
+@cache
+def deep(dtype):
+    """A target with enough layers for any head, and its tokens."""
+    source = make_model(vocab_size=VOCAB, num_hidden_layers=8)
+    run(make_loop(target := decoder_of(source, dtype)), requests := workload(4, 10, 50))
+    return source, target, outcomes(requests)
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+@pytest.mark.parametrize("name", HEADS)
+def test_no_head_changes_a_token_through_preemption_and_chunked_prefill(tmp_path, name, fixed):
+    (source, target, expected), (layout, options) = deep(dtype_for(name)), HEADS[name]
+    drafter = head_drafter(tmp_path, layout, source, target, **options)
+    loop = make_loop(target, drafter, fixed, overlap=True, kv_cache_tokens=160, step_tokens=23)
+    run(loop, requests := workload(4, 10, 50))
+    assert outcomes(requests) == expected
+    assert loop.scheduler.preemptions > 0
+    assert not fixed or sum(map(accepted, requests)) > 0
+
+
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_preemption_changes_no_token(name, overlap):
     def long_requests():
         return [request([3 + row] * 5, 90, SETTINGS[row % 5], row) for row in range(6)]
 
-    target = model(torch.float32 if name == "tree" else CHAIN_DTYPE)
+    target = model(dtype_for(name))
     run(make_loop(target), expected := long_requests())
     loop = make_loop(
         target, make_drafter(name, 3, target, expected), overlap=overlap, kv_cache_tokens=192

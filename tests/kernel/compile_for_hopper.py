@@ -52,8 +52,12 @@ def main():
     TRITON.add_rms_norm(floats(4, 4096), floats(4, 4096), floats(4096), 1e-5)
     TRITON.silu_mul(floats(4, 2 * 14336))
     TRITON.rope_and_store(qkv, ints, ints, torch.zeros(4, 128), cache[0], *floats(2, 128), 1e-6)
-    for window in (0, 4096):
-        TRITON.paged_attention(qkv[:, :32], cache[0], segments, plan_tiles(segments, 4), window)
+    for part, kv in [(qkv[:, :16], cache[0]), (qkv[:, :32], None)]:
+        TRITON.rope_and_store(part, ints, ints, torch.zeros(4, 128), kv, None, None, 1e-6)
+    for mask in [(0,), (4096,), (0, ints)]:
+        TRITON.paged_attention(qkv[:, :32], cache[0], segments, plan_tiles(segments, 4), *mask)
+    for ids, guesses in [(None, 1), (table, 4)]:
+        TRITON.rank_drafts(floats(4, 32000), ids, ints, ints, ints, settings, guesses)
     TRITON.sample(floats(4, 128256), ints, ints, ints, settings)
     TRITON.verify(ints, ints, ints, ints, ints, ints, 8)
     TRITON.compact_paths(cache, table, ints, ints, table.long(), ints)

@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -32,9 +33,10 @@ def make_cache(lengths, kv_heads, dim, dtype):
     return cache, page_table
 
 
-def attend(kernels, q, cache, segments, window=0):
+def attend(kernels, q, cache, segments, window=0, horizons=None):
     tiles = plan_tiles(segments, q.shape[1] // cache.shape[2])
-    return kernels.paged_attention(q, cache, segments, tiles, window)[: int(segments.counts.sum())]
+    out = kernels.paged_attention(q, cache, segments, tiles, window, horizons)
+    return out[: int(segments.counts.sum())]
 
 
 @pytest.mark.parametrize(
@@ -65,6 +67,36 @@ def test_a_tree_node_attends_as_if_its_path_were_the_whole_draft():
     slots = slots_of(page_table, torch.tensor(0), torch.tensor([*range(21), 22, 24]))
     keys, values = cache[:, slots // PAGE_SIZE, 0, slots % PAGE_SIZE]
     torch.testing.assert_close(tree[4], (q[4] @ keys.T / 4).softmax(1) @ values)
+
+
+@pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"])
+@pytest.mark.parametrize("last", [1, 3])
+def test_a_trees_last_level_attends_alone_as_it_does_with_the_rest(kernels, last):
+    cache, page_table = make_cache([69], 1, 16, torch.float32)
+    q = torch.randn(11, 2, 16)
+    tree = make_segments([(0, 61, 1, [-1, -1, 0, 1, 3, 2, 3])], page_table)
+    level = replace(
+        tree,
+        counts=torch.tensor([last]),
+        cached=torch.tensor([69 - last]),
+        uncached=torch.tensor([last - 7]),
+        ancestors=tree.ancestors[8 - last : 8].clone(),
+    )
+    whole = attend(TWINS, q, cache, tree)
+    torch.testing.assert_close(attend(kernels, q[8 - last : 8], cache, level), whole[-last:])
+
+
+def test_with_horizons_a_token_sees_that_many_keys_wherever_it_lies(dtype, close):
+    lengths = [200, 70, 40]
+    cache, page_table = make_cache(lengths, 2, 32, dtype)
+    segments = make_segments([(0, 190, 10, []), (1, 72, 3, []), (2, 0, 40, [])], page_table)
+    horizons = torch.tensor([200] * 10 + [70] * 3 + [1, *range(1, 40)] + [0] * 3)
+    q = torch.randn(len(horizons), 6, 32).to(dtype)
+    ours = attend(TRITON, q, cache, segments, horizons=horizons)
+    close(ours, attend(TWINS, q, cache, segments, horizons=horizons))
+    slots = slots_of(page_table, torch.tensor(0), torch.arange(200))
+    keys, values = cache[:, slots // PAGE_SIZE, 0, slots % PAGE_SIZE].float()
+    close(ours[0, 0].float(), (q[0, 0].float() @ keys.T / 32**0.5).softmax(0) @ values)
 
 
 def test_more_tiles_than_programs(monkeypatch):

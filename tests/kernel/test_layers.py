@@ -35,7 +35,9 @@ def test_matmul_matches_its_twin_and_ignores_other_rows(dtype, close):
     assert part[7:].isnan().all()
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 2, 16), (9, 3, 80), (32, 8, 128)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim"), [(4, 2, 16), (9, 3, 80), (32, 8, 128), (0, 3, 64), (9, 0, 64)]
+)
 @pytest.mark.parametrize("normed", [False, True])
 def test_rope_and_store(dtype, close, heads, kv_heads, dim, normed):
     qkv = torch.randn(6, heads + 2 * kv_heads, dim).to(dtype)
@@ -45,8 +47,8 @@ def test_rope_and_store(dtype, close, heads, kv_heads, dim, normed):
     cache = torch.randn(2, 3, kv_heads, PAGE_SIZE, dim).to(dtype)
     norms = torch.randn(2, dim).to(dtype) if normed else (None, None)
     twin_qkv, twin_cache = qkv.clone(), cache.clone()
-    TRITON.rope_and_store(qkv, positions, slots, cos_sin, cache, *norms, 1e-6)
-    TWINS.rope_and_store(twin_qkv, positions, slots, cos_sin, twin_cache, *norms, 1e-6)
+    for kernels, x, kv in [(TRITON, qkv, cache), (TWINS, twin_qkv, twin_cache)]:
+        kernels.rope_and_store(x, positions, slots, cos_sin, kv if kv_heads else None, *norms, 1e-6)
     close(qkv, twin_qkv)
     close(cache, twin_cache)
 

@@ -24,11 +24,14 @@ SETTINGS = [  # temperature, top-k, top-p, min-p
 ]
 
 
-def sample(kernels, logits, settings):
+def noise(logits, settings):
     nodes = torch.arange(len(logits))
     keys = torch.tensor([(-1) ** i * (0x1234567 << 33 | 77 * i) for i in range(len(settings))])
-    rows = nodes % len(settings)
-    return kernels.sample(logits, rows, 3 * nodes, keys, torch.tensor(settings).float())
+    return nodes % len(settings), 3 * nodes, keys, torch.tensor(settings).float()
+
+
+def sample(kernels, logits, settings):
+    return kernels.sample(logits, *noise(logits, settings))
 
 
 @pytest.mark.parametrize("vocab", [50, 9001] + [151936] * (DEVICE == "cuda"))
@@ -37,6 +40,29 @@ def test_sample_matches_its_twin(dtype, vocab):
     logits = (3 * torch.randn(nodes, vocab + 7)).to(dtype)[:, :vocab]
     logits[:, 3] = -torch.inf
     assert sample(TRITON, logits, SETTINGS).tolist() == sample(TWINS, logits, SETTINGS).tolist()
+
+
+@pytest.mark.parametrize(("vocab", "mapped"), [(3, False), (50, True), (9001, True), (9001, False)])
+def test_ranked_drafts_match_their_twin_and_start_with_the_targets_sample(dtype, vocab, mapped):
+    nodes = len(SETTINGS) * (10 if DEVICE == "cuda" else 1)
+    logits = (3 * torch.randn(nodes, vocab + 7)).to(dtype)[:, :vocab]
+    ids = torch.randperm(2 * vocab)[:vocab].sort().values if mapped else torch.arange(vocab)
+    arguments = (logits, ids.int() if mapped else None, *noise(logits, SETTINGS), 5)
+    tokens, chances = TRITON.rank_drafts(*arguments)
+    twin_tokens, twin_chances = TWINS.rank_drafts(*arguments)
+    assert tokens.tolist() == twin_tokens.tolist()
+    torch.testing.assert_close(chances, twin_chances, atol=1e-3, rtol=1e-4)
+    whole = logits.new_full((nodes, 2 * vocab), -torch.inf).index_copy_(1, ids, logits)
+    assert tokens[:, 0].tolist() == sample(TWINS, whole, SETTINGS).tolist()
+
+
+@pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"])
+def test_greedy_drafts_are_the_top_tokens_with_their_probabilities(kernels):
+    logits = torch.randn(2, 70)
+    tokens, chances = kernels.rank_drafts(logits, None, *noise(logits, SETTINGS[:1]), 4)
+    expected = logits.log_softmax(1).topk(4)
+    assert tokens.tolist() == expected.indices.tolist()
+    torch.testing.assert_close(chances, expected.values)
 
 
 def test_top_k_is_exact_when_the_best_tokens_share_a_lane():
@@ -62,6 +88,8 @@ def test_overflowed_logits_give_no_token(kernels, poison):
     logits = torch.randn(len(SETTINGS), 50)
     logits[:, 7] = poison
     assert set(sample(kernels, logits, SETTINGS).tolist()) == {NO_TOKEN}
+    tokens, chances = kernels.rank_drafts(logits, None, *noise(logits, SETTINGS), 2)
+    assert not tokens.any() and (chances == -torch.inf).all()
 
 
 @pytest.mark.parametrize("axis", ["key", "position", "token"])

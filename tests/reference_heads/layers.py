@@ -9,6 +9,7 @@ from functools import wraps
 import torch
 from safetensors.torch import save_file
 from torch.nn.functional import silu
+from transformers import Cache
 
 SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
 
@@ -61,7 +62,9 @@ class Target:
 
     def keys_and_values(self, context, layer):
         """Both [n, kv heads, d]; the keys are rotated."""
-        cached = self.run(context).cache.layers[layer]
+        # The output's name for the cache differs between versions of transformers.
+        (cache,) = (value for value in self.run(context).values() if isinstance(value, Cache))
+        cached = cache.layers[layer]
         return cached.keys[0].transpose(0, 1), cached.values[0].transpose(0, 1)
 
 

@@ -58,7 +58,7 @@ def read_eagle(files: HeadFiles, target: ModelSpec, blanks: Blanks) -> EagleWeig
     llama_style = not algorithm and "Llama" in config.architectures
     spec = layer_spec(config, target, layer.values.get("model_type") == "qwen3" and not llama_style)
     only_in_third = (".hidden_norm.weight", "d2t", "t2d")
-    third = algorithm == "eagle3" or "draft_vocab_size" in config
+    third = "eagle3" in (algorithm + config.architectures).lower() or "draft_vocab_size" in config
     if third or any(name.endswith(only_in_third) for name in files.tensors):
         weights = _third(files, spec, target, blanks)
     else:

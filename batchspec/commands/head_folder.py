@@ -1,0 +1,51 @@
+"""The folder that a trained head goes to. Its config is written last, and marks it finished."""
+
+import json
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from batchspec.checkpoint import Checkpoint
+from batchspec.data.durable import replace_durably, staging_path
+from batchspec.errors import BatchspecError
+
+_CONFIG, _WEIGHTS, _STAGED = "config.json", "model.safetensors", ".batchspec-head"
+
+
+class HeadFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def config(self) -> dict[str, Any] | None:
+        """None if a head may be written here. Nothing that is there is ever replaced."""
+        if self.path.exists() and not self.path.is_dir():
+            raise BatchspecError(f"output.dir={self.path} is a file")
+        names = set(os.listdir(self.path)) if self.path.exists() else set()
+        if {_CONFIG, _WEIGHTS} <= names:
+            return Checkpoint.find(str(self.path)).read_json(_CONFIG)
+        staged = {name for name in names if name.startswith(_STAGED)}
+        # Weights beside a staged file are ours, from a run that was killed between its renames.
+        if foreign := names - staged - ({_WEIGHTS} if staged else set()):
+            raise BatchspecError(
+                f"output.dir={self.path} holds {min(foreign)}; give a new folder for the head"
+            )
+        return None
+
+    def create(self) -> None:
+        """Fails now if saving would fail for want of permission."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=self.path, prefix=_STAGED).close()
+
+    def save(self, config: dict[str, Any], write_weights: Callable[[Path], None]) -> None:
+        weights, settings = (staging_path(self.path, _STAGED) for _ in range(2))
+        write_weights(weights)
+        settings.write_text(json.dumps(config, indent=2), "utf-8")
+        weights.chmod(settings.stat().st_mode)  # safetensors ignores the umask
+        if self.config() is not None:
+            raise BatchspecError(f"another run has saved a head in {self.path} meanwhile")
+        replace_durably(weights, self.path / _WEIGHTS)
+        replace_durably(settings, self.path / _CONFIG)
+        for leftover in self.path.glob(f"{_STAGED}*"):
+            leftover.unlink(missing_ok=True)

@@ -1,0 +1,120 @@
+"""`job=train_drafter`: fit a draft head to the rows that a job has written so far."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+from batchspec.checkpoint import Checkpoint
+from batchspec.commands.head_folder import HeadFolder
+from batchspec.commands.pinning import pinned_files, pinned_weights
+from batchspec.commands.triton_cache import use_local_triton_cache
+from batchspec.config.train import TrainConfig
+from batchspec.data.folder import OutputFolder
+from batchspec.data.manifest import Manifest
+from batchspec.data.transcripts import TranscriptReader
+from batchspec.errors import BatchspecError
+from batchspec.sampling import Sampling
+
+log = logging.getLogger(__name__)
+
+_REPORT = "batchspec"  # the block of the head's config
+# More tokens than the smallest models get through in a minute; reading further would be wasted.
+_TOKENS_A_MINUTE = {"cuda": 8_000_000, "cpu": 100_000}
+_TOKENS_READ = (500_000, 200_000_000)
+
+
+def train_drafter(config: TrainConfig) -> None:
+    source, head = OutputFolder(config.source), HeadFolder(config.output)
+    manifest = source.manifest() if config.source.is_dir() else None
+    if manifest is None:
+        raise BatchspecError(
+            f"input.path={config.source} holds no job: give the output.dir of a job=generate"
+        )
+    config.refuse_others(manifest.pinned)
+    model = config.model(manifest.model, manifest.pinned["model.revision"])
+    order = {
+        "job": manifest.created.isoformat(),
+        "model.name": model.name,
+        "input.limit": config.limit,
+        "drafter": config.train.kind,
+        "drafter.tokens": config.train.drafts,
+        "train.minutes": config.train.minutes,
+    }
+    if (saved := head.config()) is not None:
+        _refuse_another_head(head, saved, order)
+        print(f"the head in {head.path} is already trained: {_summary(saved[_REPORT])}")
+        return
+    checkpoint = Checkpoint.find(model.name, model.revision)
+    _check_model(checkpoint, manifest, source)
+    use_local_triton_cache(os.environ)
+
+    # Importing torch and transformers takes seconds, which the paths above need not wait.
+    from safetensors.torch import save_file
+
+    from batchspec.models.load import choose_device, choose_dtype, load_decoder, on_device
+    from batchspec.models.spec import read_spec
+    from batchspec.models.weights import read_tensors
+    from batchspec.training.excerpts import split, usable
+    from batchspec.training.trainer import train_head
+
+    spec, device = read_spec(checkpoint), choose_device(config.engine.device)
+    least, most = _TOKENS_READ
+    wanted = min(max(int(config.train.minutes * _TOKENS_A_MINUTE[device.type]), least), most)
+    transcripts = TranscriptReader(source, manifest, checkpoint.tokenizer()).read(
+        wanted, config.limit
+    )
+    training, held_out = split(usable(transcripts, spec))
+    head.create()
+    tensors = read_tensors(checkpoint.weight_files())
+    target = load_decoder(spec, tensors, choose_dtype(model.dtype, spec, device), device, False)
+    sampling = Sampling(**{f.name: manifest.pinned[f"sampling.{f.name}"] for f in fields(Sampling)})
+    with on_device(device):
+        settings, weights = train_head(
+            target, training, held_out, sampling, config.train, config.engine
+        )
+    settings[_REPORT]["settings"] = order
+    head.save(settings, partial(save_file, weights, metadata={"format": "pt"}))
+    print(f"the head is in {head.path}: {_summary(settings[_REPORT])}")
+    print(f"To use it: drafter={config.train.kind} drafter.name={head.path}")
+
+
+def _check_model(checkpoint: Checkpoint, manifest: Manifest, source: OutputFolder) -> None:
+    """Labels come from the target itself, so another model's text serves if its tokens do."""
+    now = pinned_files(checkpoint) | pinned_weights(checkpoint)
+    changed = {key for key, value in now.items() if value != manifest.pinned[key]}
+    if changed & {"model.tokenizer", "model.chat_template"}:
+        raise BatchspecError(
+            f"{checkpoint.name} has another tokenizer or chat template than {manifest.model}, "
+            f"which wrote {source.path}"
+        )
+    if changed & {"model.config", "model.weights"}:
+        log.warning(
+            "%s was written by other weights (%s), so the estimate of acceptance is approximate",
+            source.path,
+            manifest.model,
+        )
+
+
+def _refuse_another_head(head: HeadFolder, saved: Mapping[str, Any], order: dict[str, Any]) -> None:
+    report = saved.get(_REPORT)
+    earlier = report.get("settings") if isinstance(report, dict) else None
+    if earlier != order:
+        what = "another model"
+        if isinstance(earlier, dict):
+            key = next((key for key in order if earlier.get(key) != order[key]), "job")
+            what = f"a head trained with {key}={earlier.get(key)}"
+        raise BatchspecError(f"output.dir={head.path} holds {what}; give a new folder for the head")
+
+
+def _summary(report: Mapping[str, Any]) -> str:
+    held_out, training = report["held_out"], report["training"]
+    length = held_out["mean_acceptance_length"]
+    return (
+        f"acceptance length {'unknown' if length is None else f'{length:.2f}'} with "
+        f"{held_out['drafts']} drafts on {held_out['rows']:,} held-out rows, after "
+        f"{training['tokens']:,} tokens from {training['rows']:,} rows "
+        f"in {training['seconds']:.0f} s"
+    )

@@ -1,0 +1,87 @@
+"""The settings of `job=train_drafter`, which takes the rest from the job that it learns from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from batchspec.config.job import job_prompt_options
+from batchspec.config.keys import default_settings, flatten
+from batchspec.errors import BatchspecError
+from batchspec.options import (
+    MAX_ROWS,
+    EngineOptions,
+    ModelOptions,
+    TrainOptions,
+    check_whole,
+)
+from batchspec.sampling import Sampling
+
+_OWN = ("model.", "engine.", "train.", "input.path", "input.limit", "output.dir")
+_OWN_DRAFTER = ("drafter.kind", "drafter.tokens")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    source: Path
+    limit: int | None
+    output: Path
+    engine: EngineOptions
+    train: TrainOptions
+    _model: Mapping[str, Any]
+    _others: Mapping[
+        str, Any
+    ]  # by dotted key: settings, not at their defaults, meant for generating
+
+    def model(self, name: str, revision: str | None) -> ModelOptions:
+        """The arguments are the job's, which apply unless another model is named."""
+        given = dict(self._model)
+        if given["name"] in (None, name):
+            given |= {"name": name, "revision": given["revision"] or revision}
+        return ModelOptions(**given)
+
+    def refuse_others(self, pinned: Mapping[str, Any]) -> None:
+        """A job's own file may be reused for training: its settings agree with its manifest."""
+        for key, value in self._others.items():
+            if key not in pinned:
+                raise BatchspecError(f"{key} does not apply to job=train_drafter")
+            if value != pinned[key]:
+                raise BatchspecError(
+                    f"{key} is {value!r}, but job=train_drafter follows the job in {self.source}, "
+                    f"which has {pinned[key]!r}"
+                )
+
+
+def train_config(settings: Mapping[str, Any]) -> TrainConfig:
+    source, output, drafter = settings["input"], settings["output"], settings["drafter"]
+    if not source["path"]:
+        raise BatchspecError("input.path is not set: give the output.dir of a job to learn from")
+    if not output["dir"]:
+        raise BatchspecError("output.dir is not set: give a new folder for the head")
+    if "://" in source["path"] + output["dir"]:
+        raise BatchspecError("job=train_drafter reads and writes folders on a mounted filesystem")
+    if settings["launcher"]["kind"] != "none":
+        raise BatchspecError("job=train_drafter runs in this process; set launcher=none")
+    check_whole("input.limit", source["limit"], 0, MAX_ROWS, None)
+    train = TrainOptions.of(drafter["kind"], drafter["tokens"], settings["train"]["minutes"])
+
+    defaults = default_settings(drafter=train.kind, launcher="none")
+    others = {
+        key: value
+        for key, value in flatten(settings)
+        if value != defaults[key] and not key.startswith(_OWN + _OWN_DRAFTER)
+    }
+    # These two as the manifest records them.
+    if "sampling.stop" in others:
+        others["sampling.stop"] = list(Sampling(stop=others["sampling.stop"]).stop or ())
+    if others.pop("prompt.template_file", None):
+        others["prompt.template"] = job_prompt_options(**settings["prompt"]).template
+    return TrainConfig(
+        source=Path(source["path"]),
+        limit=source["limit"],
+        output=Path(output["dir"]),
+        engine=EngineOptions(**settings["engine"]),
+        train=train,
+        _model=settings["model"],
+        _others=others,
+    )

@@ -1,0 +1,66 @@
+"""A trainable GLIDE head of one layer. At every step it sees the target's KV before the anchor."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batchspec.models.decoder import Decoder
+from batchspec.training.lesson import Lesson
+from batchspec.training.student import Layer, Student, attention, inverse_size, projections
+
+
+class GlideStudent(Student):
+    def __init__(self, target: Decoder, ids: Tensor) -> None:
+        super().__init__(target, ids)
+        spec = target.spec
+        wide = spec.heads * spec.head_dim
+        self.layer = Layer(target, inputs=spec.hidden)
+        self.cross_attn = projections(q=(spec.hidden, wide), o=(wide, spec.hidden))
+        self._embedding = target.weights.embedding
+        # These are folded into the weights when saved.
+        self._embedding_scale = self._query_scale = self._value_scale = torch.ones(())
+
+    def calibrate(self, lesson: Lesson) -> None:
+        keys, values = map(inverse_size, lesson.keys_and_values.unbind(2))
+        group = self.spec.heads // self.spec.kv_heads
+        self._embedding_scale = inverse_size(self._embedding[lesson.tokens]).median()
+        self._query_scale = keys.median()
+        self._value_scale = values.repeat_interleave(group, 0).flatten()
+
+    def steps(self, lesson: Lesson) -> Iterator[Tensor]:
+        layer, tokens = self.layer, lesson.tokens
+        embedded = self._embedding[tokens].float() * self._embedding_scale
+        x = layer.input_layernorm(embedded)
+        places = torch.arange(tokens.shape[1], device=tokens.device)
+        kv = layer.keys_and_values(x, places.clamp(max=self.spec.context - 1))
+
+        # Self-attention does not depend on the anchor, so all steps share it.
+        read = lesson.positions[:, :, None]
+        own = layer.attend(x.take_along_dim(read, 1), lesson.positions, kv, places <= read)
+        residual = embedded.take_along_dim(read, 1) + own
+        queries = layer.rotated(self.cross_attn["q_proj"](residual), lesson.positions)
+        queries = queries * self._query_scale
+        verified = places < lesson.at(read, 0)
+        for step in range(lesson.steps):
+            glance = attention(lesson.at(queries, step), lesson.keys_and_values, verified)
+            delta = self.cross_attn["o_proj"](glance * self._value_scale)
+            yield self.lm_head(self.norm(layer.with_mlp(lesson.at(residual, step) + delta)))
+
+    def checkpoint(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        config, tensors = self._common(self.layer)
+        config |= {
+            "architectures": ["GlideLlamaForCausalLM"],
+            "large_hidden_size": self.spec.heads * self.spec.head_dim,
+            "large_num_attention_heads": self.spec.heads,
+            "cross_rope_parameters": self.spec.rope,
+        }
+        cross = self.cross_attn.state_dict()
+        return config, tensors | {
+            "model.embed_tokens.weight": self._embedding.float() * self._embedding_scale,
+            "model.layers.0.cross_attn.q_proj.weight": cross["q_proj.weight"] * self._query_scale,
+            "model.layers.0.cross_attn.o_proj.weight": cross["o_proj.weight"] * self._value_scale,
+            "model.norm.weight": self.norm.weight,
+            **self.layer.state_dict(prefix="model.layers.0."),
+        }

@@ -1,0 +1,77 @@
+"""The frozen target's pass over a batch of excerpts: a head's inputs, and its labels.
+
+An anchor is a position at which the engine could start to draft: its token is the root. Step s
+from anchor n reads the true token n + s, and should predict what the target does there.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchspec.batch import Batch, owners
+from batchspec.engine.pages import pages_for
+from batchspec.engine.rows import upload
+from batchspec.models.decoder import Decoder, Taps
+from batchspec.training.excerpts import Excerpt
+from batchspec_kernels.attention import Segments
+from batchspec_kernels.paging import PAGE_SIZE, slots_of
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """Padding repeats an excerpt's last token, so every value is finite and every index valid."""
+
+    steps: int
+    tokens: Tensor  # [rows, length]
+    taps: Tensor  # [rows, length, taps * hidden]
+    keys_and_values: Tensor  # [rows, length, 2, kv_heads, head_dim] of the target's last layer
+    positions: Tensor  # [rows, anchors + steps - 1] from the first anchor on
+    states: Tensor  # [rows, anchors + steps - 1, hidden] the target's final states there
+    labelled: Tensor  # [rows, anchors + steps - 1] bool: the excerpt has a next token
+
+    def at(self, per_position: Tensor, step: int) -> Tensor:
+        """[rows, anchors, ...]: the part of a tensor like `positions` that a step sees."""
+        return per_position[:, step : per_position.shape[1] - (self.steps - 1 - step)]
+
+
+@torch.no_grad()
+def make_lesson(
+    target: Decoder, excerpts: Sequence[Excerpt], taps: tuple[int, ...], steps: int
+) -> Lesson:
+    device, spec, count = target.device, target.spec, len(excerpts)
+    flat = np.concatenate([excerpt.transcript.tokens[: excerpt.end] for excerpt in excerpts])
+    tokens = upload(flat, np.int64, device)
+    firsts, ends = upload(
+        [[e.first for e in excerpts], [e.end for e in excerpts]], np.int64, device
+    )
+    rows, starts = torch.arange(count, device=device), ends.cumsum(0) - ends
+    pages = pages_for(max(excerpt.end for excerpt in excerpts))
+    table = torch.arange(count * pages, dtype=torch.int32, device=device).view(count, pages)
+    row, index, _ = owners(ends, len(tokens))
+    nothing, no_tree = torch.zeros_like(rows), torch.zeros_like(tokens)
+    segments = Segments(rows, starts, ends, nothing, ends, no_tree, table)
+    batch = Batch(tokens, index, slots_of(table, row, index), segments)
+
+    # No later pass reads the KV, so all layers share one layer's memory. The last one's remains.
+    shape = spec.cache_shape(count * pages)
+    kv = torch.empty(shape[1:], dtype=target.dtype, device=device)
+    tapped = Taps(taps, kv.new_empty(len(tokens), len(taps), spec.hidden))
+    states = target.forward(batch, kv.expand(shape), tapped)
+
+    last = ends[:, None] - 1
+    padded = torch.arange(pages * PAGE_SIZE, device=device).minimum(last)
+    anchors = pages_for(max(excerpt.anchors for excerpt in excerpts)) * PAGE_SIZE
+    positions = (firsts[:, None] + torch.arange(anchors + steps - 1, device=device)).minimum(last)
+    places, slots = starts[:, None] + padded, slots_of(table, rows[:, None], padded)
+    return Lesson(
+        steps=steps,
+        tokens=tokens[places],
+        taps=tapped.states[places].flatten(2),
+        keys_and_values=kv[:, slots // PAGE_SIZE, :, slots % PAGE_SIZE],
+        positions=positions,
+        states=states[starts[:, None] + positions],
+        labelled=positions < last,
+    )

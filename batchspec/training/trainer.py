@@ -1,0 +1,92 @@
+"""From transcripts to a trained head: its config, with the report, and its tensors."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batchspec.errors import BatchspecError
+from batchspec.models.decoder import Decoder
+from batchspec.models.heads import provenance
+from batchspec.options import EngineOptions, TrainOptions
+from batchspec.sampling import Sampling
+from batchspec.training.eagle3 import Eagle3Student
+from batchspec.training.estimate import estimate
+from batchspec.training.excerpts import (
+    BatchLimits,
+    batches_of,
+    draft_vocabulary,
+    excerpts_of,
+    shuffled_batches,
+)
+from batchspec.training.fit import fit
+from batchspec.training.glide import GlideStudent
+from batchspec.training.student import Student
+from batchspec.transcript import Transcript
+
+log = logging.getLogger(__name__)
+
+_STUDENTS: dict[str, Callable[[Decoder, Tensor], Student]] = {
+    "eagle": Eagle3Student,
+    "glide": GlideStudent,
+}
+_BATCH_TOKENS = {"cuda": 16384, "cpu": 1024}
+_ANCHOR_SHARE = 4  # a batch's tokens for each of its anchors; the prompts take the rest
+_ESTIMATE_SHARE, _ESTIMATE_SECONDS = 0.1, 10  # of the training time, and at least
+
+
+def train_head(
+    target: Decoder,
+    training: Sequence[Transcript],
+    held_out: Sequence[Transcript],
+    sampling: Sampling,  # the job's, with nothing unset
+    options: TrainOptions,
+    engine: EngineOptions,
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    device, seconds = target.device, 60 * options.minutes
+    tokens = engine.kv_cache_tokens
+    tokens = _BATCH_TOKENS[device.type] if tokens == "auto" else tokens
+    rows = tokens if engine.max_requests == "auto" else engine.max_requests
+    limits = BatchLimits(rows, max(1, tokens // _ANCHOR_SHARE), tokens)
+    ids = torch.from_numpy(draft_vocabulary(training, target.spec.vocab)).to(device)
+    batches = shuffled_batches(excerpts_of(training, limits), limits)
+    try:
+        torch.manual_seed(0)
+        with device:
+            student = _STUDENTS[options.kind](target, ids)
+        log.info(
+            "training %s parameters with a draft vocabulary of %s, on %s rows",
+            *(
+                f"{n:,}"
+                for n in (sum(map(Tensor.numel, student.parameters())), len(ids), len(training))
+            ),
+        )
+        effort = fit(student, target, batches, options.drafts, seconds)
+        batches = batches_of(excerpts_of(held_out, limits), limits)
+        allowed = max(_ESTIMATE_SECONDS, _ESTIMATE_SHARE * seconds)
+        result = estimate(student, target, batches, options.drafts, sampling, allowed)
+    except torch.OutOfMemoryError as error:
+        raise BatchspecError(
+            f"training does not fit on {device}; lower engine.kv_cache_tokens from {tokens}: "
+            f"{error}"
+        ) from None
+
+    config, tensors = student.checkpoint()
+    config[provenance.KEY] = provenance.describe(target) | {
+        "training": {"rows": len(training), **asdict(effort)},
+        "held_out": {
+            "rows": result.rows,
+            "drafts": options.drafts,
+            "mean_acceptance_length": result.acceptance_length,
+            "acceptance_histogram": result.histogram,
+        },
+    }
+    config["torch_dtype"] = str(target.dtype).removeprefix("torch.")
+    stored = {
+        name: tensor.detach().to("cpu", target.dtype if tensor.is_floating_point() else None)
+        for name, tensor in tensors.items()
+    }
+    return config, stored

@@ -1,0 +1,5 @@
+# @package _global_
+defaults:
+  - override /drafter: eagle
+
+command: train_drafter
