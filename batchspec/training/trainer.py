@@ -33,7 +33,9 @@ _STUDENTS: dict[str, Callable[[Decoder, Tensor], Student]] = {
     "eagle": Eagle3Student,
     "glide": GlideStudent,
 }
-_BATCH_TOKENS = {"cuda": 16384, "cpu": 1024}
+# A batch's tokens times the hidden size. A small model's update is bound by the host's launches,
+# so it gets more tokens, up to a point.
+_BATCH_VALUES, _BATCH_TOKENS = 2**26, {"cuda": 32768, "cpu": 1024}
 _ANCHOR_SHARE = 4  # a batch's tokens for each of its anchors; the prompts take the rest
 _ESTIMATE_SHARE, _ESTIMATE_SECONDS = 0.1, 10  # of the training time, and at least
 
@@ -47,8 +49,8 @@ def train_head(
     engine: EngineOptions,
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     device, seconds = target.device, 60 * options.minutes
-    tokens = engine.kv_cache_tokens
-    tokens = _BATCH_TOKENS[device.type] if tokens == "auto" else tokens
+    auto_tokens = min(_BATCH_TOKENS[device.type], _BATCH_VALUES // target.spec.hidden)
+    tokens = auto_tokens if engine.kv_cache_tokens == "auto" else engine.kv_cache_tokens
     rows = tokens if engine.max_requests == "auto" else engine.max_requests
     limits = BatchLimits(rows, max(1, tokens // _ANCHOR_SHARE), tokens)
     ids = torch.from_numpy(draft_vocabulary(training, target.spec.vocab)).to(device)
@@ -64,7 +66,7 @@ def train_head(
                 for n in (sum(map(Tensor.numel, student.parameters())), len(ids), len(training))
             ),
         )
-        effort = fit(student, target, batches, options.drafts, seconds)
+        effort = fit(student, target, batches, options.drafts, sampling.temperature or 0, seconds)
         batches = batches_of(excerpts_of(held_out, limits), limits)
         allowed = max(_ESTIMATE_SECONDS, _ESTIMATE_SHARE * seconds)
         result = estimate(student, target, batches, options.drafts, sampling, allowed)

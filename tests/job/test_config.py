@@ -38,6 +38,9 @@ def test_a_drafter_on_the_command_line_discards_the_files_block(job_file, text):
         "kind": "model",
         "name": "small",
         "tokens": 2,
+        "top_k": 1,
+        "depth": "auto",
+        "suffix": False,
     }
     assert job_file(text, "drafter=none")["drafter"] == {
         "kind": "none",
@@ -86,7 +89,7 @@ def test_text_that_looks_like_a_number_or_holds_a_newline():
         ("model=gpt2", "Did you mean model.name"),
         ("sampling.top_p=high", "sampling.top_p must be above 0"),
         ("model.dtype=bf16", "one of auto, bfloat16"),
-        ("drafter=ngram", "one of model, none, suffix"),
+        ("drafter=ngram", "one of dflash, eagle, glide, model, none, suffix"),
         ("drafter=model", "set drafter.name"),
         ("drafter.name=x", "use drafter=model"),
         ("drafter.tokens=64", "from 1 to 63"),
