@@ -21,5 +21,5 @@ batchspec job=train_drafter drafter=eagle train.minutes="${MINUTES:-10}" \
   input.path="$first" output.dir="$head"
 
 # A drafter never changes the text, so the first rows are kept as they are.
-batchspec job="$job" "$@" drafter=eagle drafter.name="$head" drafter.suffix=true \
+batchspec job="$job" "$@" drafter=eagle drafter.name="$head" \
   output.keep_from="$first" 'output.redo=[]' output.dir="$all"
