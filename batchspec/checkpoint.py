@@ -66,7 +66,10 @@ class Checkpoint:
 
     def weight_files(self, pickled: bool = False) -> list[Path]:
         """Safetensors files; with `pickled`, or else the one file that `torch.save` wrote."""
-        sharded = sorted(set(self.read_json(_INDEX).get("weight_map", {}).values()))
+        index = self.read_json(_INDEX).get("weight_map", {})
+        if not isinstance(index, dict) or not all(isinstance(n, str) for n in index.values()):
+            raise BatchspecError(f"{self.folder / _INDEX} does not map tensors to files")
+        sharded = sorted(set(index.values()))
         choices = [sharded or ["model.safetensors"], *[[PICKLED_WEIGHTS]] * pickled]
         for download in (False, True) if self.commit is not None else (False,):
             for names in choices:

@@ -5,6 +5,7 @@ import logging
 from dataclasses import dataclass
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from batchspec.checkpoint import Checkpoint
 from batchspec.data.detokenize import Detokenizer
@@ -23,6 +24,13 @@ log = logging.getLogger(__name__)
 
 # Settings of a generation config that would change the text, with their neutral values.
 _NOT_APPLIED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "typical_p": 1, "num_beams": 1}
+
+
+def eos_ids(checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
+    declared = map(checkpoint.read_json, ("generation_config.json", "config.json"))
+    ids = [tokenizer.eos_token_id, *(config.get("eos_token_id") for config in declared)]
+    lists = [id_ if isinstance(id_, list) else [id_] for id_ in ids if id_ is not None]
+    return frozenset().union(*lists)
 
 
 @dataclass
@@ -48,10 +56,7 @@ class Runtime:
         for name, neutral in _NOT_APPLIED.items():
             if (value := self.generation_config.get(name)) not in (None, neutral):
                 log.warning("the model suggests %s=%s, which is not applied", name, value)
-        declared = [self.generation_config, checkpoint.read_json("config.json")]
-        ids = [self.tokenizer.eos_token_id, *(config.get("eos_token_id") for config in declared)]
-        lists = [id_ if isinstance(id_, list) else [id_] for id_ in ids if id_ is not None]
-        self.eos_ids: frozenset[int] = frozenset().union(*lists)
+        self.eos_ids = eos_ids(checkpoint, self.tokenizer)
 
         build_drafter = prepare_drafter(drafter, spec, self.tokenizer)
         tensors = read_tensors(checkpoint.weight_files())

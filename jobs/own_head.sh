@@ -2,7 +2,8 @@
 # Runs a job with a draft head fitted to its own first rows. With batchspec's environment active:
 #   jobs/own_head.sh my_job.yaml out [key=value ...]
 # The job file names the model, the input and the prompt. The rows arrive in out/all/data.
-# Whatever is finished is skipped, so after an interruption the same command continues.
+# Whatever is finished is skipped, so after exit status 75 the same command continues. With
+# launcher=slurm that is also how it goes on, once the first rows' tasks have ended.
 set -euo pipefail
 if (($# < 2)); then
   echo "usage: [FIRST_ROWS=10000] [MINUTES=10] $0 JOB_FILE FOLDER [key=value ...]" >&2
@@ -10,16 +11,32 @@ if (($# < 2)); then
 fi
 job=$1 folder=$2
 shift 2
+generating=() drafting=()
+for argument; do
+  if [[ $argument == drafter.* ]]; then drafting+=("$argument"); else generating+=("$argument"); fi
+done
 
 batchspec() { "${PYTHON:-python}" -m batchspec "$@"; }
 # Quoted for Hydra, which would read a comma or an equals sign in the path as its own.
-first="'$folder/first'" head="'$folder/head'" all="'$folder/all'"
+path() { echo "'${folder//\'/\\\'}/$1'"; }
 
-batchspec job="$job" "$@" input.limit="${FIRST_ROWS:-10000}" output.dir="$first"
+settings=$(batchspec job="$job" "${generating[@]}" --help)
+limit=$(sed -n 's/^  limit: //p' <<<"$settings")
+device=$(sed -n 's/^  device: //p' <<<"$settings")
+first_rows=${FIRST_ROWS:-10000}
+if [[ $limit != null ]] && ((limit <= first_rows)); then # nothing would be left for a head
+  batchspec job="$job" "${generating[@]}" output.dir="$(path all)"
+  exit
+fi
 
-batchspec job=train_drafter drafter=eagle train.minutes="${MINUTES:-10}" \
-  input.path="$first" output.dir="$head"
+batchspec job="$job" "${generating[@]}" input.limit="$first_rows" output.dir="$(path first)"
+batchspec job=status output.dir="$(path first)"
+
+if [[ ! -f $folder/head/config.json ]]; then
+  batchspec job=train_drafter drafter=eagle train.minutes="${MINUTES:-10}" \
+    engine.device="$device" input.path="$(path first)" output.dir="$(path head)"
+fi
 
 # A drafter never changes the text, so the first rows are kept as they are.
-batchspec job="$job" "$@" drafter=eagle drafter.name="$head" \
-  output.keep_from="$first" 'output.redo=[]' output.dir="$all"
+batchspec job="$job" "${generating[@]}" drafter=eagle drafter.name="$(path head)" "${drafting[@]}" \
+  output.keep_from="$(path first)" 'output.redo=[]' output.dir="$(path all)"

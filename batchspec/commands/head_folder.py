@@ -7,9 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from batchspec.checkpoint import Checkpoint
-from batchspec.data.durable import replace_durably, staging_path
-from batchspec.errors import BatchspecError
+from batchspec.data.durable import replace_durably
+from batchspec.errors import BatchspecError, Incomplete
 
 _CONFIG, _WEIGHTS, _STAGED = "config.json", "model.safetensors", ".batchspec-head"
 
@@ -26,7 +28,7 @@ class HeadFolder:
         if {_CONFIG, _WEIGHTS} <= names:
             return Checkpoint.find(str(self.path)).read_json(_CONFIG)
         staged = {name for name in names if name.startswith(_STAGED)}
-        # Weights beside a staged file are ours, from a run that was killed between its renames.
+        # Weights beside a staging folder are ours, from a run that was killed between its renames.
         if foreign := names - staged - ({_WEIGHTS} if staged else set()):
             raise BatchspecError(
                 f"output.dir={self.path} holds {min(foreign)}; give a new folder for the head"
@@ -36,16 +38,18 @@ class HeadFolder:
     def create(self) -> None:
         """Fails now if saving would fail for want of permission."""
         self.path.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=self.path, prefix=_STAGED).close()
+        os.rmdir(tempfile.mkdtemp(dir=self.path, prefix=_STAGED))
 
     def save(self, config: dict[str, Any], write_weights: Callable[[Path], None]) -> None:
-        weights, settings = (staging_path(self.path, _STAGED) for _ in range(2))
-        write_weights(weights)
-        settings.write_text(json.dumps(config, indent=2), "utf-8")
-        weights.chmod(settings.stat().st_mode)  # safetensors ignores the umask
-        if self.config() is not None:
-            raise BatchspecError(f"another run has saved a head in {self.path} meanwhile")
-        replace_durably(weights, self.path / _WEIGHTS)
-        replace_durably(settings, self.path / _CONFIG)
-        for leftover in self.path.glob(f"{_STAGED}*"):
-            leftover.unlink(missing_ok=True)
+        """Does nothing if another run has saved a head meanwhile."""
+        with tempfile.TemporaryDirectory(dir=self.path, prefix=_STAGED) as staging:
+            weights, settings = Path(staging, _WEIGHTS), Path(staging, _CONFIG)
+            try:
+                write_weights(weights)
+            except SafetensorError as error:  # a full disk, say
+                raise Incomplete(f"cannot write the head in {self.path}: {error}") from error
+            settings.write_text(json.dumps(config, indent=2), "utf-8")
+            weights.chmod(settings.stat().st_mode)  # safetensors ignores the umask
+            if self.config() is None:
+                replace_durably(weights, self.path / _WEIGHTS)
+                replace_durably(settings, self.path / _CONFIG)

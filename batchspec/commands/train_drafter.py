@@ -35,9 +35,11 @@ def train_drafter(config: TrainConfig) -> None:
         )
     config.refuse_others(manifest.pinned)
     model = config.model(manifest.model, manifest.pinned["model.revision"])
+    if config.output.resolve().is_relative_to(source.data.resolve()):
+        raise BatchspecError(f"{source.data} is for the job's rows; give a new folder for the head")
     order = {
         "job": manifest.created.isoformat(),
-        "model.name": model.name,
+        "model.name": os.path.normpath(model.name),
         "input.limit": config.limit,
         "drafter": config.train.kind,
         "drafter.tokens": config.train.drafts,
@@ -47,7 +49,12 @@ def train_drafter(config: TrainConfig) -> None:
         _refuse_another_head(head, saved, order)
         print(f"the head in {head.path} is already trained: {_summary(saved[_REPORT])}")
         return
-    checkpoint = Checkpoint.find(model.name, model.revision)
+    try:
+        checkpoint = Checkpoint.find(model.name, model.revision)
+    except BatchspecError as error:
+        if model.name != manifest.model:
+            raise
+        raise BatchspecError(f"the job's {error}. If it has moved, set model.name.") from error
     _check_model(checkpoint, manifest, source)
     use_local_triton_cache(os.environ)
 
@@ -62,14 +69,16 @@ def train_drafter(config: TrainConfig) -> None:
 
     spec, device = read_spec(checkpoint), choose_device(config.engine.device)
     least, most = _TOKENS_READ
-    wanted = min(max(int(config.train.minutes * _TOKENS_A_MINUTE[device.type]), least), most)
+    wanted = int(min(max(config.train.minutes * _TOKENS_A_MINUTE[device.type], least), most))
     transcripts = TranscriptReader(source, manifest, checkpoint.tokenizer()).read(
         wanted, config.limit
     )
     training, held_out = split(usable(transcripts, spec))
     head.create()
     tensors = read_tensors(checkpoint.weight_files())
-    target = load_decoder(spec, tensors, choose_dtype(model.dtype, spec, device), device, False)
+    as_generated = model.dtype == "auto" and device.type == "cuda"
+    dtype = manifest.pinned["model.dtype"] if as_generated else model.dtype
+    target = load_decoder(spec, tensors, choose_dtype(dtype, spec, device), device, False)
     sampling = Sampling(**{f.name: manifest.pinned[f"sampling.{f.name}"] for f in fields(Sampling)})
     with on_device(device):
         settings, weights = train_head(
@@ -77,7 +86,8 @@ def train_drafter(config: TrainConfig) -> None:
         )
     settings[_REPORT]["settings"] = order
     head.save(settings, partial(save_file, weights, metadata={"format": "pt"}))
-    print(f"the head is in {head.path}: {_summary(settings[_REPORT])}")
+    _refuse_another_head(head, saved := head.config() or {}, order)
+    print(f"the head is in {head.path}: {_summary(saved[_REPORT])}")
     print(f"To use it: drafter={config.train.kind} drafter.name={head.path}")
 
 

@@ -43,8 +43,8 @@ class TrainConfig:
     def refuse_others(self, pinned: Mapping[str, Any]) -> None:
         """A job's own file may be reused for training: its settings agree with its manifest."""
         for key, value in self._others.items():
-            if key not in pinned:
-                raise BatchspecError(f"{key} does not apply to job=train_drafter")
+            if key not in pinned or key == "output.keep_from":
+                raise BatchspecError(f"{key} does not apply to job=train_drafter; leave it unset")
             if value != pinned[key]:
                 raise BatchspecError(
                     f"{key} is {value!r}, but job=train_drafter follows the job in {self.source}, "

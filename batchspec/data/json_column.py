@@ -53,3 +53,29 @@ def stored(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     if kind.output == pa.string():
         values = [v if v is None or isinstance(v, str) else _encode(v) for v in values]
     return pa.array(values, kind.output)
+
+
+def unstored(column: pa.Array, kind: pa.DataType) -> pa.Array:
+    """A guess at the input column of type `kind` that the output holds as `column`.
+
+    It undoes what one type for all rows does to most values, and spoils those that really were so.
+    """
+    if not isinstance(kind, JsonColumn):
+        return column
+    values = column.to_pylist()
+    return kind.array(map(_parsed if kind.output == pa.string() else _lean, values))
+
+
+def _parsed(text: str | None) -> object:
+    try:
+        return json.loads(text or "")
+    except (ValueError, RecursionError):
+        return text
+
+
+def _lean(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _lean(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_lean(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -4,18 +4,21 @@ import logging
 import random
 from collections.abc import Iterator
 from dataclasses import fields
+from itertools import chain, zip_longest
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from batchspec.data.folder import OutputFolder, open_part
-from batchspec.data.json_column import stored_type
+from batchspec.data.folder import OutputFolder, open_part, read_footer
+from batchspec.data.json_column import JsonColumn, unstored
 from batchspec.data.manifest import Manifest
 from batchspec.data.prompts import PromptEncoder
 from batchspec.data.template import PromptOptions, RowPrompts
 from batchspec.data.truncation import Truncation
-from batchspec.errors import RowError
+from batchspec.options import MAX_ROWS
 from batchspec.transcript import Transcript
 
 if TYPE_CHECKING:
@@ -23,8 +26,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_BATCH_ROWS = 256
-_RESULTS = ["row_index", "sample_index", "completion", "finish_reason", "prompt_tokens"]
+_BATCH_ROWS, _OPEN_PARTS = 256, 32
+_RESULTS = {"row_index", "sample_index", "completion", "finish_reason", "token_ids"}
+_RESULTS |= {"prompt_tokens", "completion_tokens", "truncated_tokens"}
 
 
 class TranscriptReader:
@@ -36,7 +40,7 @@ class TranscriptReader:
         self._folder, self._tokenizer = folder, tokenizer
         names = (field.name for field in fields(PromptOptions))
         options = PromptOptions(**{name: manifest.pinned[f"prompt.{name}"] for name in names})
-        self._inputs = pa.schema((f.name, stored_type(f.type)) for f in manifest.input.schema)
+        self._inputs = manifest.input.schema
         self._prompts, self._truncate = RowPrompts(options, self._inputs), options.truncate
         self._encoder = PromptEncoder(
             tokenizer,
@@ -47,21 +51,14 @@ class TranscriptReader:
         )
 
     def read(self, most_tokens: int, limit: int | None) -> list[Transcript]:
-        """Rows below `limit`, from the parts in a fixed random order, until there are enough."""
+        """Rows below `limit` that did not fail, from many parts, until there are enough."""
         transcripts: list[Transcript] = []
-        tokens = changed = 0
-        for batch in self._batches():
-            for row, prompt in zip(self._results(batch), self._encoded(batch), strict=True):
-                wanted = limit is None or row["row_index"] < limit
-                if not wanted or row["finish_reason"] == "error":
-                    continue
-                if self._truncate and not isinstance(prompt, RowError):
-                    cut = Truncation(
-                        self._truncate, row["prompt_tokens"], self._tokenizer.bos_token_id
-                    )
-                    prompt = cut(prompt)
-                if isinstance(prompt, RowError) or len(prompt) != row["prompt_tokens"]:
-                    changed += 1
+        tokens = lost = 0
+        for batch in self._batches(MAX_ROWS if limit is None else limit):
+            rows = self._results(batch)
+            for row, prompt in zip(rows, self._prompts_of(batch, rows), strict=True):
+                if prompt is None:
+                    lost += 1
                     continue
                 ids = np.array(prompt + row["token_ids"], np.int32)
                 capped = row["finish_reason"] == "length"
@@ -71,30 +68,39 @@ class TranscriptReader:
                 tokens += len(ids)
             if tokens >= most_tokens:
                 break
-        if changed:
-            log.warning(
-                "%s rows are left out: their columns no longer give the prompt that the job read",
-                f"{changed:,}",
-            )
+        if lost:
+            log.warning("%s rows are left out: their prompts cannot be rebuilt", f"{lost:,}")
         return transcripts
 
-    def _batches(self) -> Iterator[pa.RecordBatch]:
+    def _batches(self, limit: int) -> Iterator[pa.RecordBatch]:
+        """From the parts in turn, since a part holds neighbouring rows, which may be alike."""
         parts = self._folder.parts()
         random.Random(0).shuffle(parts)
-        for path in parts:
-            with open_part(path) as part:
-                yield from part.iter_batches(_BATCH_ROWS)
+        for start in range(0, len(parts), _OPEN_PARTS):
+            readers = [_good_rows(path, limit) for path in parts[start : start + _OPEN_PARTS]]
+            yield from filter(None, chain.from_iterable(zip_longest(*readers)))
 
-    def _encoded(self, batch: pa.RecordBatch) -> list[list[int] | RowError]:
+    def _prompts_of(
+        self, batch: pa.RecordBatch, rows: list[dict[str, Any]]
+    ) -> list[list[int] | None]:
+        """Each row's prompt, if a reading of its columns gives one of the recorded length."""
         # By position: a column whose name clashed with a result's was renamed.
-        inputs = pa.record_batch(batch.columns[: len(self._inputs)], names=self._inputs.names)
-        return self._encoder.encode(self._prompts.of(inputs))
+        readings = [batch.columns[: len(self._inputs)]]
+        if any(isinstance(kind, JsonColumn) for kind in self._inputs.types):
+            readings.insert(0, list(map(unstored, readings[0], self._inputs.types)))
+        prompts: list[list[int] | None] = [None] * len(rows)
+        for columns in readings:
+            inputs = pa.record_batch(columns, names=self._inputs.names)
+            for i, prompt in enumerate(self._encoder.encode(self._prompts.of(inputs))):
+                kept, cut = rows[i]["prompt_tokens"], rows[i].get("truncated_tokens") or 0
+                if prompts[i] is None and isinstance(prompt, list) and len(prompt) == kept + cut:
+                    bos = self._tokenizer.bos_token_id
+                    prompts[i] = Truncation(self._truncate or "left", kept, bos)(prompt)
+        return prompts
 
     def _results(self, batch: pa.RecordBatch) -> list[dict[str, Any]]:
-        stored_ids = ["token_ids"] * ("token_ids" in batch.schema.names[len(self._inputs) :])
-        rows: list[dict[str, Any]] = batch.select(
-            [*_RESULTS, "completion_tokens", *stored_ids]
-        ).to_pylist()
+        names = [name for name in batch.schema.names[len(self._inputs) :] if name in _RESULTS]
+        rows: list[dict[str, Any]] = batch.select(names).to_pylist()
         if lacking := [row for row in rows if row.get("token_ids") is None]:
             texts = [row["completion"] or "" for row in lacking]
             encoded = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
@@ -103,3 +109,11 @@ class TranscriptReader:
                 ended = row["finish_reason"] == "stop" and len(ids) < row["completion_tokens"]
                 row["token_ids"] = ids + [self._tokenizer.eos_token_id or 0] * ended
         return rows
+
+
+def _good_rows(path: Path, limit: int) -> Iterator[pa.RecordBatch]:
+    with open_part(path) as part:
+        least, _ = read_footer(part).get("row_index", (0, 0))
+        for batch in part.iter_batches(_BATCH_ROWS) if least < limit else ():
+            wanted = (pc.field("row_index") < limit) & (pc.field("finish_reason") != "error")
+            yield from pa.table(batch).filter(wanted).to_batches()

@@ -1,5 +1,7 @@
 """A learned drafter and suffix lookup as rivals: each request takes the likelier proposal."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -13,7 +15,8 @@ class CombinedDrafter:
 
     def __init__(self, learned: Drafter, suffix: SuffixDrafter) -> None:
         self.width = max(learned.width, suffix.width)
-        self.depths, self.branches, self.needs = learned.depths, learned.branches, learned.needs
+        self.depths = (0, *learned.depths)
+        self.branches, self.needs = learned.branches, learned.needs
         self.priors = torch.cat([learned.priors, suffix.priors])
         self._learned, self._suffix = learned, suffix
 
@@ -22,7 +25,9 @@ class CombinedDrafter:
             own = limits.clamp(max=max(drafter.width, drafter.needs.slots))
             return drafter.propose(context, rows, own, depth).widened(self.width)
 
-        first, second = proposal(self._learned), proposal(self._suffix)
+        second = proposal(self._suffix)
+        nothing = replace(second, kinds=torch.full_like(second.kinds, -1))
+        first = proposal(self._learned) if depth else nothing
         kinds = second.kinds.where(second.kinds < 0, second.kinds + len(self._learned.priors))
         pairs = [
             (first.tokens, second.tokens),

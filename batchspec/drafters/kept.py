@@ -28,6 +28,6 @@ def kept_batch(
         tokens=state.tokens[row, index + shift].long(),
         positions=index,
         slots=slots_of(state.page_table, row, index).masked_fill(~used, -1),
-        segments=replace(segments, counts=counts, uncached=counts),
+        segments=replace(segments, counts=counts, uncached=counts, ancestors=torch.zeros_like(row)),
     )
     return kept, torch.arange(len(index), device=index.device) + detour

@@ -51,7 +51,7 @@ def prepare_head(options: DrafterOptions, target: ModelSpec) -> Callable[[Decode
         """The weights without their values, which takes no memory, and what loads them."""
 
         def load(on: Decoder) -> Weights:
-            check_target_weights(files.config, on)
+            check_target_weights(files, on)
             try:
                 return read(files, target, Blanks(files.name, on.dtype, on.device))
             except torch.OutOfMemoryError as error:

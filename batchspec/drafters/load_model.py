@@ -13,9 +13,16 @@ from batchspec.drafters.shape import TreeShape
 from batchspec.errors import BatchspecError
 from batchspec.models.decoder import Decoder
 from batchspec.models.load import load_decoder
-from batchspec.models.spec import ModelSpec, read_spec, spec_of
+from batchspec.models.spec import ARCHITECTURES, ModelSpec, read_spec, spec_of
 from batchspec.models.weights import read_tensors
 from batchspec.options import DrafterOptions
+
+# Config keys that only heads have. The first match counts.
+_HEAD_KEYS = {
+    "dflash": {"dflash_config", "markov_rank", "aux_hidden_state_layer_ids"},
+    "glide": {"cross_rope_parameters"},
+    "eagle": {"draft_vocab_size", "speculators_model_type", "ttt_length"},
+}
 
 
 def prepare_model(
@@ -25,6 +32,7 @@ def prepare_model(
     tensors: Iterable[tuple[str, Tensor]]
     if isinstance(options.name, str | os.PathLike):
         checkpoint = Checkpoint.find(os.fspath(options.name))
+        _refuse_a_head(checkpoint)
         spec = read_spec(checkpoint)
         _check_tokens(spec, checkpoint, target, tokenizer)
         tensors = read_tensors(checkpoint.weight_files())
@@ -44,6 +52,13 @@ def prepare_model(
         return ModelDrafter(shape, decoder, target.vocab)
 
     return build
+
+
+def _refuse_a_head(checkpoint: Checkpoint) -> None:
+    config = checkpoint.read_json("config.json")
+    for kind, keys in _HEAD_KEYS.items():
+        if config.get("model_type") in (None, *ARCHITECTURES) and not keys.isdisjoint(config):
+            raise BatchspecError(f"{checkpoint.name} is a draft head; use drafter={kind}")
 
 
 def _origin(name: str | None) -> Checkpoint | None:

@@ -42,7 +42,7 @@ class Drafter(Protocol):
     depths: tuple[int, ...]  # ascending depths to choose from; their cost is taken as proportional
     branches: bool  # whether its drafts can form a tree rather than a chain
     # Proposals for each request, of which the engine takes the likeliest. All but the first cost
-    # next to nothing, and come whole at any depth.
+    # next to nothing and come whole at any depth; at depth 0 they come alone.
     rivals: int
     # [kinds] the chance that a draft of each kind is accepted, given that its parent was. The
     # engine replaces these guesses with what it observes.

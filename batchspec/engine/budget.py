@@ -9,14 +9,16 @@ from numpy.typing import NDArray
 CHANCE_BANDS = 20  # the device reports drafts by depth and by band of acceptance probability
 _CHANCES = (np.arange(CHANCE_BANDS, 0, -1) - 0.5) / CHANCE_BANDS  # likeliest band first
 _MEMORY = 0.8  # weight of the past in every running estimate
-_PROBE_EVERY = 32  # steps; drafting at full depth now and then keeps the estimates current
+# Trials at full depth keep the estimates current. They get this share of the time, within bounds
+# on the steps between them.
+_PROBE_SHARE, _PROBE_EVERY = 0.01, (8, 512)
 
 
 @dataclass(frozen=True)
 class Drafting:
     """The host's decision for a step. The device gives `tokens` to the likeliest drafts."""
 
-    depth: int = 0  # 0: the drafter does not propose
+    depth: int | None = None  # None: the drafter does not propose
     tokens: int = 0
 
 
@@ -69,25 +71,55 @@ class FixedBudget:
         """Nothing measured changes a fixed budget."""
 
 
+class _Source:
+    """What drafting to each of some depths yields and costs, where the deeper includes the rest."""
+
+    def __init__(self, depths: Sequence[int]) -> None:
+        self.depths = depths
+        levels = max(1, depths[-1])
+        self._proposed = np.zeros((levels, CHANCE_BANDS))  # per decoding request and step
+        self._evidence = np.zeros((levels, 1))  # faded count of the requests behind each level
+        self._level_seconds: dict[int, float] = {}  # drafting one level, by log2 of the requests
+        self.idle_steps = 0  # since it last ran at full depth
+
+    def wants_probe(self, requests: int, step_seconds: float) -> bool:
+        if requests.bit_length() not in self._level_seconds:
+            return True
+        wait = self.seconds(requests, self.depths[-1]) / (_PROBE_SHARE * step_seconds)
+        return self.idle_steps >= min(max(wait, _PROBE_EVERY[0]), _PROBE_EVERY[1])
+
+    def seconds(self, requests: int, depth: int) -> float:
+        return max(1, depth) * self._level_seconds[requests.bit_length()]
+
+    def supply(self, requests: int, depth: int) -> NDArray[np.float64]:
+        """Drafts in each band, the likeliest first."""
+        supply: NDArray[np.float64] = requests * self._proposed[: max(1, depth)].sum(0)[::-1]
+        return supply
+
+    def learn(self, requests: int, depth: int, measured: Measured) -> None:
+        levels = max(1, depth)
+        past_weight = _MEMORY * self._evidence[:levels]
+        self._evidence[:levels] = past_weight + requests
+        drafts = past_weight * self._proposed[:levels] + measured.proposed[:levels]
+        self._proposed[:levels] = drafts / self._evidence[:levels]
+        size, seconds = requests.bit_length(), measured.draft_seconds / levels
+        past = self._level_seconds.get(size, seconds)
+        self._level_seconds[size] = min(seconds, _MEMORY * past + (1 - _MEMORY) * seconds)
+
+
 class AutoBudget:
     def __init__(self, width: int, depths: Sequence[int], costs: StepCosts, capacity: int) -> None:
-        self._width, self._depths, self._costs, self._capacity = width, depths, costs, capacity
-        self._proposed = np.zeros((depths[-1], CHANCE_BANDS))  # per decoding request and step
-        self._evidence = np.zeros((depths[-1], 1))  # faded count of the requests behind each level
+        self._width, self._costs, self._capacity = width, costs, capacity
+        # At depth 0 the cheap rivals draft alone, so no deeper step shows what they would give.
+        groups = ([depth for depth in depths if not depth], [depth for depth in depths if depth])
+        self._sources = [_Source(group) for group in groups if group]
         self._overhead = 0.0  # seconds that the start-up costs leave out: mostly reading KV
-        self._level_seconds: dict[int, float] = {}  # drafting one level, by log2 of the requests
-        self._since_probe = 0
 
     def choose(self, shape: StepShape) -> Drafting:
-        if not shape.decoding:
-            return Drafting()
-        level_seconds = self._level_seconds.get(shape.decoding.bit_length())
-        self._since_probe += 1
-        if level_seconds is None or self._since_probe >= _PROBE_EVERY:
-            self._since_probe = 0
-            return self._best(shape, self._depths[-1], 0.0)[1]
-        options = [self._best(shape, depth, depth * level_seconds) for depth in (0, *self._depths)]
-        return max(options, key=lambda option: option[0])[1]
+        choice = self._choice(shape) if shape.decoding else Drafting()
+        for source in self._sources:
+            source.idle_steps = 0 if choice.depth == source.depths[-1] else source.idle_steps + 1
+        return choice
 
     def learn(self, shape: StepShape, drafting: Drafting, measured: Measured) -> None:
         tokens, nodes = np.array([[shape.tokens], [shape.sampling]]) + drafting.tokens
@@ -95,20 +127,33 @@ class AutoBudget:
         # One stalled step must not distort the estimate for long.
         overhead = min(measured.target_seconds - expected, expected + 2 * self._overhead)
         self._overhead = max(0.0, _MEMORY * self._overhead + (1 - _MEMORY) * overhead)
-        if depth := drafting.depth:
-            past_weight = _MEMORY * self._evidence[:depth]
-            self._evidence[:depth] = past_weight + shape.decoding
-            drafts = past_weight * self._proposed[:depth] + measured.proposed[:depth]
-            self._proposed[:depth] = drafts / self._evidence[:depth]
-            size, seconds = shape.decoding.bit_length(), measured.draft_seconds / depth
-            past = self._level_seconds.get(size, seconds)
-            self._level_seconds[size] = min(seconds, _MEMORY * past + (1 - _MEMORY) * seconds)
+        for source in self._sources:
+            if drafting.depth is not None and drafting.depth in source.depths:
+                source.learn(shape.decoding, drafting.depth, measured)
 
-    def _best(self, shape: StepShape, depth: int, draft_seconds: float) -> tuple[float, Drafting]:
-        """The best budget at this depth, and its tokens per second."""
-        most = min(self._capacity - shape.tokens, shape.decoding * self._width) if depth else 0
+    def _choice(self, shape: StepShape) -> Drafting:
+        requests = shape.decoding
+        best, choice = self._best(shape, None, 0.0)[0], Drafting()
+        for source in self._sources:
+            if source.wants_probe(requests, step_seconds=requests / best):
+                depth = source.depths[-1]
+                return Drafting(depth, self._best(shape, source.supply(requests, depth), 0.0)[1])
+        for source in self._sources:
+            for depth in source.depths:
+                supply, seconds = source.supply(requests, depth), source.seconds(requests, depth)
+                rate, tokens = self._best(shape, supply, seconds)
+                if rate > best:
+                    best, choice = rate, Drafting(depth, tokens)
+        return choice
+
+    def _best(
+        self, shape: StepShape, supply: NDArray[np.float64] | None, draft_seconds: float
+    ) -> tuple[float, int]:
+        """Tokens per second at the best budget for these drafts, and that budget."""
+        most = min(self._capacity - shape.tokens, shape.decoding * self._width)
+        if supply is None:
+            most, supply = 0, np.zeros(CHANCE_BANDS)
         budgets = np.arange(most + 1)
-        supply = shape.decoding * self._proposed[:depth].sum(0)[::-1]
         accepted = np.interp(budgets, [0, *supply.cumsum()], [0, *(supply * _CHANCES).cumsum()])
         # An accepted draft saves part of a future decoding step, so this step's prefill, which has
         # to be done either way, only decides what further tokens cost.
@@ -118,4 +163,4 @@ class AutoBudget:
         seconds = plain + self._overhead + draft_seconds + extra
         rates = (shape.decoding + accepted) / seconds
         best = most - int(rates[::-1].argmax())  # of equals the largest: padding is free
-        return float(rates[best]), Drafting(depth, best)
+        return float(rates[best]), best

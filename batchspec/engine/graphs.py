@@ -26,10 +26,12 @@ class Stages:
         if self._graphs is None:
             self.run_directly(stage, *shapes)
             return
-        key = (stage.__name__, shapes)
-        if key not in self._graphs:
+        self.prepare(stage, *shapes)
+        self._graphs[stage.__name__, shapes].replay()
+
+    def prepare(self, stage: Callable[..., None], *shapes: int) -> None:
+        if self._graphs is not None and (key := (stage.__name__, shapes)) not in self._graphs:
             self._graphs[key] = self._capture(stage, shapes)
-        self._graphs[key].replay()
 
     def run_directly(self, stage: Callable[..., None], *shapes: int) -> None:
         switches: AbstractContextManager[None] = (

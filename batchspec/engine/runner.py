@@ -76,13 +76,16 @@ class Runner:
             self._warm_up()
 
     def launch(self, plan: Plan, drafting: Drafting, speculating: bool) -> Launched:
-        run, drafted = self._stages.run, drafting.depth > 0
+        run, drafted = self._stages.run, drafting.depth is not None
         tokens = self._pad(plan.tokens + drafting.tokens)
         self._store.apply(plan)
         self._layout.load(plan, drafting.tokens)
+        proposal = (self._pad(len(plan.decoding)), drafting.depth or 0)
+        if drafted:
+            self._stages.prepare(self._propose, *proposal)  # a capture is not part of its cost
         start = Moment(self._device)
         if drafted:
-            run(self._propose, self._pad(len(plan.decoding)), drafting.depth)
+            run(self._propose, *proposal)
             run(self._select)
         after_drafting = Moment(self._device)
         run(self._lay_out, tokens, drafted)

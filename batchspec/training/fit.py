@@ -76,6 +76,8 @@ def fit(
             )
         if ended:
             break
+    if updates < _WARM_UP:
+        log.warning("%d updates are too few to learn from; raise train.minutes", updates)
     return Effort(time.monotonic() - start, updates, tokens)
 
 

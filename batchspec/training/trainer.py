@@ -49,8 +49,9 @@ def train_head(
     engine: EngineOptions,
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     device, seconds = target.device, 60 * options.minutes
-    auto_tokens = min(_BATCH_TOKENS[device.type], _BATCH_VALUES // target.spec.hidden)
-    tokens = auto_tokens if engine.kv_cache_tokens == "auto" else engine.kv_cache_tokens
+    tokens = min(_BATCH_TOKENS[device.type], _BATCH_VALUES // target.spec.hidden)
+    if engine.kv_cache_tokens != "auto":
+        tokens = min(tokens, engine.kv_cache_tokens)
     rows = tokens if engine.max_requests == "auto" else engine.max_requests
     limits = BatchLimits(rows, max(1, tokens // _ANCHOR_SHARE), tokens)
     ids = torch.from_numpy(draft_vocabulary(training, target.spec.vocab)).to(device)

@@ -19,11 +19,12 @@ def settle(budget, requests, chances, kv_seconds=0.0, level_seconds=1e-5):
     for _ in range(100):
         choices.append(drafting := budget.choose(shape))
         proposed = np.zeros((4, CHANCE_BANDS), np.int64)
-        for depth, chance in enumerate(chances[: drafting.depth]):
+        for depth, chance in enumerate(chances[: drafting.depth or 0]):
             proposed[depth, int(chance * CHANCE_BANDS)] = requests
         tokens = np.array([requests + drafting.tokens])
         seconds = COSTS.seconds(tokens, tokens)[0] + kv_seconds
-        budget.learn(shape, drafting, Measured(level_seconds * drafting.depth, seconds, proposed))
+        drafted = level_seconds * (drafting.depth or 0)
+        budget.learn(shape, drafting, Measured(drafted, seconds, proposed))
     return choices
 
 
@@ -48,8 +49,18 @@ def test_a_costly_drafter_runs_only_as_deep_as_pays():
 def test_a_drafter_that_was_switched_off_is_tried_again():
     budget = AutoBudget(4, (1, 2, 3, 4), COSTS, 2048)
     poor = settle(budget, 8, [0.02] * 4, level_seconds=1e-3)
-    assert sum(choice.depth > 0 for choice in poor) <= 5
+    assert sum(choice.depth is not None for choice in poor) <= 2
     assert settle(budget, 8, [0.95, 0.9, 0.85, 0.8], level_seconds=1e-3)[-1].depth == 4
+
+
+def test_lookup_goes_on_alone_where_its_learned_rival_does_not_pay():
+    budget, shape, depths = AutoBudget(4, (0, 4), COSTS, 2048), StepShape(64, 64, 64), []
+    proposed = np.zeros((4, CHANCE_BANDS), np.int64)
+    proposed[0, 16] = 64
+    for _ in range(100):
+        depths.append((drafting := budget.choose(shape)).depth)
+        budget.learn(shape, drafting, Measured(0.05 if drafting.depth else 1e-4, 5e-3, proposed))
+    assert depths.count(0) == 99
 
 
 def select(limits, budget):

@@ -11,6 +11,7 @@ from batchspec import BatchspecError, Engine, Sampling
 from batchspec.drafters.load import prepare_drafter
 from batchspec.models.spec import spec_of
 from batchspec.options import DrafterOptions
+from harness import decoder_of
 from reference_heads import LAYOUTS
 from tiny_models import make_model, save_model
 
@@ -86,6 +87,7 @@ def test_a_head_for_another_target_is_refused(tmp_path, target, layout, other, c
         ("eagle1-speculators", {"layernorms": True}, "layernorms=true"),
         ("dflash-zlab", {"architectures": ["DFlash2DraftModel"]}, "DFlash2DraftModel"),
         ("dflash-zlab", {"layer_types": ["sliding_attention"] * 2, "sliding_window": 8}, "sliding"),
+        ("dflash-zlab", {"input_embedding_scale": 2.0}, "input_embedding_scale=2.0"),
         ("dspark-deepspec", {"markov_head_type": "gated"}, "markov_head_type=gated"),
         ("dspark-deepspec", {"mask_token_id": 259}, "mask_token_id=259"),
     ],
@@ -107,7 +109,14 @@ def test_a_block_longer_than_the_trained_one_is_refused(tmp_path, target):
 
 
 @pytest.mark.parametrize(
-    ("layout", "kind"), [("eagle31", "glide"), ("glide", "dflash"), ("dflash-zlab", "eagle")]
+    ("layout", "kind"),
+    [
+        ("eagle31", "glide"),
+        ("glide", "dflash"),
+        ("dflash-zlab", "eagle"),
+        ("dflash-zlab", "model"),
+        ("eagle31", "model"),
+    ],
 )
 def test_the_wrong_drafter_points_to_the_right_one(tmp_path, target, layout, kind):
     head = Saved(tmp_path, layout, target)
@@ -118,6 +127,13 @@ def test_the_wrong_drafter_points_to_the_right_one(tmp_path, target, layout, kin
 def test_a_model_without_cross_attention_is_no_glide_head(tiny):
     with pytest.raises(BatchspecError, match=r"no cross-attention.*use drafter=model"):
         Engine(tiny, drafter="glide", draft_model=tiny)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_copy_of_another_targets_embedding_draws_a_warning(tmp_path, target, caplog, seed):
+    other = decoder_of(make_model(num_hidden_layers=8, seed=seed))
+    Saved(tmp_path, "eagle3-deepspec", target).prepare()(other)
+    assert ("probably a head for another target" in caplog.text) == bool(seed)
 
 
 class Touches:

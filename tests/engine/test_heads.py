@@ -1,5 +1,6 @@
 """Each head's logits inside the engine, against an uncached pass that shares no code with it."""
 
+import json
 import random
 from dataclasses import replace
 from functools import cache
@@ -124,6 +125,19 @@ def test_a_trees_logits_match_the_reference(tmp_path, layout):
     spy = Spy(tmp_path, head.kind, tokens=14, top_k=2, depth=4)
     _, kept = check_logits(head, spy, workload())
     assert max(kept) >= 2 and max(len(path) for _, path, _, _ in spy.seen) == 3
+
+
+def test_in_a_causal_block_a_slot_sees_no_later_one(tmp_path):
+    """Its first draft is then that of a one-slot block, which needs no mask."""
+    head = LAYOUTS["dspark-specforge"](tmp_path, target())
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"is_causal": True}))
+    spy = Spy(tmp_path, "dflash")
+    run(make_loop(spy.target, spy.drafter, graphs=False), workload()[:1])
+    firsts = [(context, logits) for context, path, _, logits in spy.seen if not path]
+    assert len(firsts) > 1
+    for context, logits in firsts:
+        torch.testing.assert_close(logits, head.logits(context, [], 1), atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("layout", ["dspark-deepspec", "dspark-specforge"])

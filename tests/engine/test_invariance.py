@@ -150,10 +150,10 @@ def test_preemption_changes_no_token(name, overlap):
     assert loop.scheduler.preemptions > 0
 
 
-@pytest.mark.parametrize("overlap", [False, True])
-def test_the_target_drafting_for_itself_is_always_accepted(overlap):
+@pytest.mark.parametrize(("overlap", "window"), [(False, None), (True, None), (True, 8)])
+def test_the_target_drafting_for_itself_is_always_accepted(overlap, window):
     """A miswired drafter still gives the right text; only its acceptance shows the fault."""
-    target = model(CHAIN_DTYPE)
+    target = decoder_of(make_model("mistral", vocab_size=VOCAB, sliding_window=window), CHAIN_DTYPE)
     loop = make_loop(
         target, ModelDrafter(TreeShape.chain(4), target, VOCAB), overlap=overlap, step_tokens=23
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer
 
@@ -107,6 +108,41 @@ def test_transcripts_are_what_the_model_read_and_wrote(jobs, tmp_path, token_ids
         assert (transcript.prompt_tokens, transcript.capped) == (len(ids), False)
 
 
+@pytest.mark.parametrize(
+    "values", [[3, 40, 0.5], ["text", [1, 2], {"a": 1}], [{"a": 1}, {"a": 2, "b": 1.0}, {"a": 3}]]
+)
+def test_prompts_are_rebuilt_from_a_column_of_mixed_types(jobs, values):
+    Path("in.jsonl").write_text("\n".join(json.dumps({"x": value}) for value in values))
+    jobs.run("input.path=in.jsonl", 'prompt.template="{{ x }}"', "prompt.chat=false")
+    decode = make_tokenizer().decode
+    prompts = [decode(t.tokens[1 : t.prompt_tokens]) for t in transcripts(jobs.model)]
+    assert prompts == list(map(str, values))
+
+
+def test_rows_kept_from_another_prompt_are_left_out_even_if_truncated(jobs):
+    write_prompts(count=4)
+    cut = ["prompt.truncate=middle", "prompt.max_tokens=10"]
+    jobs.run(*cut, "input.limit=2", "output.dir=first")
+    jobs.run(*cut, "prompt.system=New", "output.keep_from=first", "output.redo=[]")
+    assert [transcript.row_index for transcript in transcripts(jobs.model)] == [2, 3]
+
+
+def test_a_failed_or_killed_save_can_be_run_again(jobs, monkeypatch):
+    write_prompts()
+    jobs.run()
+
+    def full_disk(*arguments, **options):
+        raise SafetensorError("No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("safetensors.torch.save_file", full_disk)
+        assert "No space left" in train(jobs, status=75)
+    Path("head/.batchspec-head-killed").mkdir()
+    Path("head/model.safetensors").write_text("without its config")
+    train(jobs)
+    assert "fc.weight" in load_file("head/model.safetensors")
+
+
 @pytest.mark.parametrize("kind", ["eagle", "glide"])
 def test_a_partial_job_trains_a_head_and_resumes_with_it(jobs, kind):
     write_prompts()
@@ -168,6 +204,7 @@ def test_bad_settings_are_refused_before_anything_is_written(jobs):
         ("input.limit=1", "at least two rows"),
         ("output.dir=out", "give a new folder"),
         (f"output.dir={jobs.model}", "holds another model"),
+        ("output.dir=out/data/head", "give a new folder"),
         ("output.dir=in.parquet", "is a file"),
         ("train.minutes=0", "train.minutes must be"),
         ("train.minutes=soon", "train.minutes must be"),
@@ -190,6 +227,8 @@ def test_the_worked_job_gives_the_plain_jobs_text(jobs):
     script = Path(__file__).parents[2] / "jobs" / "own_head.sh"
     settings = ["input.path=in.parquet", "sampling.max_tokens=8", "engine.kv_cache_tokens=512"]
     env = os.environ | {"PYTHON": sys.executable, "FIRST_ROWS": "5", "MINUTES": "0.005"}
-    subprocess.run([script, "job.yaml", "run=1, a", *settings], env=env, check=True)
-    assert texts("run=1, a/all") == texts()
-    assert read_rows("run=1, a/all")[:5] == read_rows("run=1, a/first")
+    subprocess.run(
+        [script, "job.yaml", "run=1, it's", *settings, "drafter.tokens=2"], env=env, check=True
+    )
+    assert texts("run=1, it's/all") == texts()
+    assert read_rows("run=1, it's/all")[:5] == read_rows("run=1, it's/first")

@@ -1,7 +1,7 @@
 """DFlash and DSpark: layers that fill in a block of masked tokens at once.
 
 The context's keys and values come from the target's states. A block is the newest token, the
-anchor, and then mask tokens; every slot sees the context and the whole block.
+anchor, and then mask tokens; every slot sees the context and, as a rule, the whole block.
 """
 
 from dataclasses import dataclass
@@ -28,6 +28,14 @@ _ANCHOR_PREDICTS = {
     "dflash": False,
     "dspark": True,
 }
+# Settings of later variants, which no tensor gives away, with the values that change nothing.
+_UNSUPPORTED = {
+    "use_swa": False,
+    "shift_label": False,
+    "input_embedding_scale": 1,
+    "output_multiplier": 1,
+    "final_logit_softcapping": 0,
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,7 @@ class Block:
     mask_token: int
     # The first slot that predicts. 1: a slot predicts its own token. 0: it predicts the next.
     first_draft: int
+    causal: bool  # a slot sees only the slots before it, rather than the whole block
 
     @property
     def most_drafts(self) -> int:
@@ -110,7 +119,15 @@ def _block(config: Config, target: ModelSpec) -> Block:
     if layout not in _ANCHOR_PREDICTS:
         raise BatchspecError(f"{config.name}: the architecture {layout or '?'} is not supported")
     from_anchor = config.get("sample_from_anchor", bool, _ANCHOR_PREDICTS[layout])
-    block = Block(config.size("block_size"), config.get("mask_token_id", int), int(not from_anchor))
+    for key, neutral in _UNSUPPORTED.items():
+        if key in config and config.values[key] != neutral:
+            raise BatchspecError(f"{config.name}: {key}={config.values[key]} is not supported")
+    block = Block(
+        size=config.size("block_size"),
+        mask_token=config.get("mask_token_id", int),
+        first_draft=int(not from_anchor),
+        causal=config.get("causal", bool, config.get("is_causal", bool, False)),
+    )
     if block.most_drafts < 1:
         raise BatchspecError(f"{config.name}: block_size={block.size} leaves no room for a draft")
     if not 0 <= block.mask_token < target.vocab:
@@ -141,8 +158,9 @@ class DFlashHead:
         for index in range(self.spec.layers):
             stack.remember(index, context, batch, cache)
 
-    def forward(self, batch: Batch, horizons: Tensor, cache: Tensor) -> Tensor:
-        """The states of blocks, each of which ends at its tokens' horizon."""
+    def forward(self, batch: Batch, ends: Tensor, cache: Tensor) -> Tensor:
+        """The states of blocks. `ends` [tokens] is the position after each token's block."""
+        horizons = None if self.block.causal else ends
         stack, tiles = self._stack, self._stack.plan(batch)
         residual, delta = self.vocabulary.embedding[batch.tokens], None
         for index, layer in enumerate(stack.layers):

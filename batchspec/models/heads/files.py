@@ -16,6 +16,9 @@ from batchspec.models.weights import read_tensors
 
 Value = TypeVar("Value")
 
+_LARGEST_SIZE = 2**20
+_EAGLE_MODULES = ("fc.", "fusion_fc.", "midlayer.", "layers.", "transformer.self_attn.")
+
 
 @dataclass(frozen=True)
 class Config:
@@ -39,7 +42,7 @@ class Config:
         return value
 
     def size(self, key: str, default: int | None = None) -> int:
-        if (value := self.get(key, int, default)) < 1:
+        if not 1 <= (value := self.get(key, int, default)) <= _LARGEST_SIZE:
             raise BatchspecError(f"{self.name}: {key}={value} is not a size")
         return value
 
@@ -78,9 +81,10 @@ class HeadFiles:
         """The `drafter=` option that these tensors are for."""
         if any(".cross_attn." in name for name in self.tensors):
             return "glide"
-        if "hidden_norm.weight" in self.tensors or "block_size" in self.config:
-            return "dflash"
-        return "model" if "model.norm.weight" in self.tensors else "eagle"
+        if not any(name.startswith(_EAGLE_MODULES) for name in self.tensors):
+            return "model"
+        blocks = "hidden_norm.weight" in self.tensors or "block_size" in self.config
+        return "dflash" if blocks else "eagle"
 
 
 def _unpickle(path: Path) -> dict[str, Tensor]:

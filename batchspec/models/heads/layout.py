@@ -49,9 +49,11 @@ def layer_spec(config: Config, target: ModelSpec, qk_norm: bool) -> ModelSpec:
 def rope_of(layer: Config) -> dict[str, Any]:
     given = layer.with_block("rope_scaling").with_block("rope_parameters")
     kind = given.get("rope_type", str, given.get("type", str, "default"))
+    if not (base := given.get("rope_theta", float, 10000.0)) > 0:
+        raise BatchspecError(f"{layer.name}: rope_theta={base} is not supported")
     return {
         "rope_type": kind,
-        "rope_theta": given.get("rope_theta", float, 10000.0),
+        "rope_theta": base,
         "partial_rotary_factor": given.get("partial_rotary_factor", float, 1.0),
         **{key: given.get(key, float) for key in _LLAMA3_ROPE if kind == "llama3"},
     }

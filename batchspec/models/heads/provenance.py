@@ -9,7 +9,7 @@ from torch import Tensor
 
 from batchspec.errors import BatchspecError
 from batchspec.models.decoder import Decoder
-from batchspec.models.heads.files import Config
+from batchspec.models.heads.files import Config, HeadFiles
 from batchspec.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -23,12 +23,11 @@ _RELATED = 0.7
 
 
 def describe(target: Decoder) -> dict[str, Any]:
-    bits = "".join(str(int(sign)) for sign in _signs(target.weights.embedding))
     return {
         "format_version": FORMAT_VERSION,
         "target": target.spec.name,
         "target_layers": target.spec.layers,
-        "target_signs": f"{int(bits, 2):0{_SIGNS // 4}x}",
+        "target_signs": f"{_signs(target.weights.embedding):x}",
     }
 
 
@@ -48,14 +47,27 @@ def check_named_target(config: Config, target: ModelSpec) -> None:
         log.warning("%s was trained for %s, and the target is %s", config.name, named, target.name)
 
 
-def check_target_weights(config: Config, target: Decoder) -> None:
+def check_target_weights(files: HeadFiles, target: Decoder) -> None:
+    config, embedding = files.config, target.weights.embedding
+
+    def unrelated(signs: int) -> bool:
+        return (signs ^ _signs(embedding)).bit_count() > (1 - _RELATED) * _SIGNS
+
     if ours := config.block(KEY).values:
         try:
-            differing = int(ours["target_signs"], 16) ^ int(describe(target)["target_signs"], 16)
+            signs = int(ours["target_signs"], 16)
         except (KeyError, TypeError, ValueError):
             raise BatchspecError(f"{config.name}: {KEY}.target_signs is damaged") from None
-        if differing.bit_count() > (1 - _RELATED) * _SIGNS:
+        if unrelated(signs):
             raise _another_target(config, target.spec)
+    # This is nearly always a copy of the target's, but a head may have trained its own.
+    copy = files.tensors.get("embed_tokens.weight")
+    if copy is not None and copy.shape == embedding.shape and unrelated(_signs(copy)):
+        log.warning(
+            "the embedding in %s is not that of %s, so it is probably a head for another target",
+            config.name,
+            target.spec.name,
+        )
 
 
 def _another_target(config: Config, target: ModelSpec) -> BatchspecError:
@@ -65,9 +77,10 @@ def _another_target(config: Config, target: ModelSpec) -> BatchspecError:
     )
 
 
-def _signs(embedding: Tensor) -> list[bool]:
+def _signs(embedding: Tensor) -> int:
     """Of differences between tokens, since trained embeddings share a large mean."""
     vocab, hidden = embedding.shape
     place = torch.arange(_SIGNS, device=embedding.device)
     tokens, lanes = place * 7919 % (vocab // 2), place * 104729 % (hidden + 1) % hidden
-    return (embedding[tokens, lanes] > embedding[tokens + vocab // 4, lanes]).tolist()
+    signs = (embedding[tokens, lanes] > embedding[tokens + vocab // 4, lanes]).tolist()
+    return sum(sign << bit for bit, sign in enumerate(signs))
