@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from batchspec_kernels.attention import Segments
+from batchspec_kernels.segments import Segments
 
 
 @dataclass(frozen=True)
@@ -59,12 +59,3 @@ class Accepted:
     counts: Tensor  # [requests] tokens emitted; 0 while a prompt is being prefilled
     paths: Tensor  # [requests, width + 1] the accepted drafts' indices in their segment's drafts
     first: Tensor  # [requests] bool: the request's first tokens since it was admitted
-
-
-def owners(counts: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For `size` places filled by runs of `counts`: each one's run, offset, and whether used."""
-    ends = counts.cumsum(0)
-    place = torch.arange(size, device=counts.device)
-    run = torch.searchsorted(ends, place, right=True).clamp(max=len(counts) - 1)
-    used = place < ends[-1]
-    return run, (place - (ends - counts)[run]) * used, used

@@ -10,8 +10,8 @@ from batchspec.drafters.protocol import DraftContext, Needs
 from batchspec.models.heads.dflash import DFlashHead
 from batchspec.models.products import MAX_ROWS
 from batchspec_kernels import Kernels
-from batchspec_kernels.attention import Segments
 from batchspec_kernels.paging import slots_of
+from batchspec_kernels.segments import Segments
 
 
 class DFlashDrafter:

@@ -5,8 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from batchspec.batch import Accepted, Batch, RequestRows, owners
+from batchspec.batch import Accepted, Batch, RequestRows
 from batchspec_kernels.paging import slots_of
+from batchspec_kernels.segments import owners
 
 
 def kept_batch(

@@ -17,8 +17,8 @@ from batchspec.drafters.protocol import DraftContext, Needs
 from batchspec.drafters.shape import TreeShape
 from batchspec.models.products import MAX_ROWS
 from batchspec_kernels import Kernels
-from batchspec_kernels.attention import Segments
 from batchspec_kernels.paging import slots_of
+from batchspec_kernels.segments import Segments
 
 
 class TreeDrafter(ABC):
@@ -78,6 +78,7 @@ class TreeDrafter(ABC):
                 uncached=torch.full_like(rows, 1 - before),
                 ancestors=masks.flatten(),
                 page_table=state.page_table,
+                short=size <= 2,
             )
             slots = slots_of(state.page_table, rows[:, None], index).masked_fill(~used, -1)
             positions = (root[:, None] + level) * used

@@ -3,11 +3,8 @@
 import gc
 import time
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
-
-from batchspec.models.products import without_split_k
 
 
 class Stages:
@@ -16,7 +13,6 @@ class Stages:
     """
 
     def __init__(self, device: torch.device, graphs: bool) -> None:
-        self._on_gpu = device.type == "cuda"
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] | None = {} if graphs else None
         if graphs:
             self._pool = torch.cuda.graph_pool_handle()
@@ -24,7 +20,7 @@ class Stages:
 
     def run(self, stage: Callable[..., None], *shapes: int) -> None:
         if self._graphs is None:
-            self.run_directly(stage, *shapes)
+            stage(*shapes)
             return
         self.prepare(stage, *shapes)
         self._graphs[stage.__name__, shapes].replay()
@@ -32,13 +28,6 @@ class Stages:
     def prepare(self, stage: Callable[..., None], *shapes: int) -> None:
         if self._graphs is not None and (key := (stage.__name__, shapes)) not in self._graphs:
             self._graphs[key] = self._capture(stage, shapes)
-
-    def run_directly(self, stage: Callable[..., None], *shapes: int) -> None:
-        switches: AbstractContextManager[None] = (
-            without_split_k() if self._on_gpu else nullcontext()
-        )
-        with switches:
-            stage(*shapes)
 
     def _capture(self, stage: Callable[..., None], shapes: tuple[int, ...]) -> torch.cuda.CUDAGraph:
         # Capturing runs nothing, so it is safe between steps. `torch.cuda.graph` is avoided
@@ -51,7 +40,7 @@ class Stages:
                 torch.cuda.current_blas_handle()  # one per thread, and not creatable in a capture
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
-                    self.run_directly(stage, *shapes)
+                    stage(*shapes)
                 finally:
                     graph.capture_end()
         finally:

@@ -6,31 +6,36 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchspec.batch import Batch, RequestRows, owners
+from batchspec.batch import Batch, RequestRows
 from batchspec.engine.rows import upload
 from batchspec.engine.scheduler import Plan
 from batchspec.engine.selection import Chosen
-from batchspec_kernels.attention import Segments
-from batchspec_kernels.paging import slots_of
+from batchspec_kernels import Kernels
+from batchspec_kernels.layout import Nodes
+from batchspec_kernels.segments import Segments
 
 
 class Layout:
     """The step's inputs, at fixed addresses so that graphs can read them."""
 
-    def __init__(self, state: RequestRows, spare_row: int, requests: int, tokens: int) -> None:
-        device = state.tokens.device
-        self._state, self._spare_row = state, spare_row
-        self._planned = torch.zeros(4, requests, dtype=torch.int64, device=device)
+    def __init__(
+        self, state: RequestRows, spare_row: int, requests: int, tokens: int, kernels: Kernels
+    ) -> None:
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=torch.int64, device=state.tokens.device)
+
+        self._state, self._spare_row, self._kernels = state, spare_row, kernels
+        self._planned = zeros(4, requests)
         self.rows, self._chunks, self.decoding, budget = self._planned
         self.budget = budget[0]
         self.rows.fill_(spare_row)
-        per_request = torch.zeros(4, requests, dtype=torch.int64, device=device)
-        starts, counts, cached, uncached = per_request
-        ids, positions, slots, ancestors = torch.zeros(4, tokens, dtype=torch.int64, device=device)
+        starts, counts, cached, uncached = zeros(4, requests)
+        ids, positions, slots, ancestors = zeros(4, tokens)
         segments = Segments(
             self.rows, starts, counts, cached, uncached, ancestors, state.page_table
         )
         self._batch = Batch(ids, positions, slots, segments)
+        self.nodes = Nodes(*zeros(3, requests), *zeros(3, tokens))
 
     def load(self, plan: Plan, budget: int) -> None:
         planned = np.zeros(self._planned.shape, np.int64)
@@ -48,29 +53,16 @@ class Layout:
         room: Tensor = (self._state.limits - self._state.lengths)[self.rows] - 1
         return room.clamp(0, width).mul(self.decoding)
 
-    def batch(self, size: int) -> Batch:
+    def batch(self, size: int, short: bool = False) -> Batch:
         whole = self._batch
-        segments = replace(whole.segments, ancestors=whole.segments.ancestors[:size])
+        segments = replace(whole.segments, ancestors=whole.segments.ancestors[:size], short=short)
         return Batch(whole.tokens[:size], whole.positions[:size], whole.slots[:size], segments)
 
     def build(self, size: int, chosen: Chosen | None) -> None:
-        """Fill `batch(size)`. A request that has just reached its limit gets no tokens."""
+        """Fill `batch(size)` and `nodes`."""
         state, batch = self._state, self.batch(size)
-        segments = batch.segments
-        segments.cached.copy_(state.cached[self.rows])
-        segments.uncached.copy_(self._chunks * (state.lengths < state.limits)[self.rows])
-        segments.counts.copy_(segments.uncached + chosen.counts if chosen else segments.uncached)
-        segments.starts.copy_(segments.counts.cumsum(0) - segments.counts)
-
-        request, offset, used = owners(segments.counts, size)
-        row, index = self.rows[request], (segments.cached[request] + offset) * used
-        batch.slots.copy_(slots_of(state.page_table, row, index).masked_fill(~used, -1))
-        batch.tokens.copy_(state.tokens[row, index])
-        batch.positions.copy_(index)
-        segments.ancestors.zero_()
-        if chosen:
-            draft = offset - segments.uncached[request]
-            is_draft, at = used & (draft >= 0), (request, draft.clamp(min=0))
-            batch.tokens.copy_(chosen.tokens[at].where(is_draft, batch.tokens))
-            batch.positions.add_((chosen.depths[at] - 1 - draft) * is_draft)
-            segments.ancestors.copy_(chosen.ancestors[at] * is_draft)
+        counts, drafts = (chosen.counts, chosen.drafts) if chosen else (None, None)
+        sizes = (state.lengths, state.limits, state.cached)
+        self._kernels.place_segments(batch.segments, self.nodes, self._chunks, counts, *sizes)
+        flat = (batch.tokens, batch.positions, batch.slots)
+        self._kernels.fill_batch(batch.segments, self.nodes, state.tokens, drafts, *flat)

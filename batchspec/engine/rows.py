@@ -12,7 +12,8 @@ from batchspec.batch import Accepted, RequestRows
 from batchspec.engine.limits import Limits
 from batchspec.engine.pages import pages_for
 from batchspec.engine.scheduler import Plan, Seat
-from batchspec_kernels.attention import Segments
+from batchspec_kernels import Kernels
+from batchspec_kernels.segments import Segments
 
 
 def upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
@@ -22,11 +23,11 @@ def upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
 
 
 class RowStore:
-    def __init__(self, limits: Limits, device: torch.device) -> None:
+    def __init__(self, limits: Limits, device: torch.device, kernels: Kernels) -> None:
         self.spare_row = limits.requests  # stands in for padding, and is never admitted to
         rows = limits.requests + 1
-        columns = limits.length + limits.width + 1  # `commit` writes a full width past any length
-        self._device = device
+        columns = limits.length + limits.width + 1  # so that an index a few drafts too far is valid
+        self._device, self._kernels = device, kernels
         self._scalars = torch.zeros(5, rows, dtype=torch.int64, device=device)
         lengths, cached, ends, keys, serials = self._scalars
         self.rows = RequestRows(
@@ -48,14 +49,9 @@ class RowStore:
             self.rows.page_table[row, index] = page.int()
 
     def commit(self, segments: Segments, accepted: Accepted) -> None:
-        """Advance over the accepted tokens. Rejected drafts' slots are simply written again."""
-        state, rows = self.rows, segments.rows
-        lengths = state.lengths[rows]
-        columns = lengths[:, None] + torch.arange(accepted.tokens.shape[1], device=self._device)
-        state.tokens[rows[:, None], columns] = accepted.tokens.clamp(min=0).int()
-        state.lengths[rows] = lengths + accepted.counts
-        state.cached[rows] = (
-            segments.cached + segments.uncached + (accepted.counts - 1).clamp(min=0)
+        state = self.rows
+        self._kernels.advance_rows(
+            segments, accepted.tokens, accepted.counts, state.tokens, state.lengths, state.cached
         )
 
     def _admit(self, admitted: Sequence[tuple[Seat, int]]) -> None:

@@ -1,5 +1,6 @@
 """The device's half of a step: draft, lay out, forward, verify, commit. It never waits."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -18,8 +19,10 @@ from batchspec.engine.verifier import Verifier
 from batchspec.models.decoder import Decoder, Taps
 from batchspec.models.products import padded_rows
 from batchspec.models.spec import ModelSpec
+from batchspec_kernels.segments import tile_rows
 
 _CPU_TIMED_SIZES = (1, 4, 16, 64)  # beyond these, time is proportional to tokens
+_SHORT_PREFILL = 64  # tokens that may ride on a step of short tiles
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Runner:
             return torch.zeros(shape, dtype=target.dtype, device=device)
 
         needs = drafter.needs if drafter else Needs()
-        self._store = RowStore(limits, device)
+        self._store = RowStore(limits, device, target.kernels)
         self._cache = cache(target.spec)
         self._taps = Taps(needs.taps, zeros(self.capacity, len(needs.taps), target.spec.hidden))
         self._context = DraftContext(
@@ -68,9 +71,13 @@ class Runner:
         )
         priors, rivals = (drafter.priors, drafter.rivals) if drafter else (torch.zeros(0), 1)
         self._selector = DraftSelector(requests, limits.width, priors, device, rivals)
-        self._layout = Layout(self._store.rows, self._store.spare_row, requests, self.capacity)
+        self._layout = Layout(
+            self._store.rows, self._store.spare_row, requests, self.capacity, target.kernels
+        )
         self._states = zeros(self.capacity, target.spec.hidden)
         self._verifier = Verifier(target, self._store.rows, requests, limits.width)
+        group = target.spec.heads // target.spec.kv_heads
+        self._short_tokens = min(max(1, 0.6 * tile_rows(group, short=True) / group), 2.5)
         self._stages = Stages(device, graphs)
         if device.type == "cuda":
             self._warm_up()
@@ -89,7 +96,7 @@ class Runner:
             run(self._select)
         after_drafting = Moment(self._device)
         run(self._lay_out, tokens, drafted)
-        run(self._forward, tokens)
+        run(self._forward, tokens, self._is_short(plan, drafting))
         run(self._verify, self._pad(max(1, plan.sampling + drafting.tokens)))
         run(self._commit, drafted)
         if speculating:
@@ -108,7 +115,9 @@ class Runner:
         forward, sample = [], []
         for size in sizes:
             self._stages.run(self._lay_out, size, False)
-            forward.append(self._seconds(self._forward, size) + self._seconds(self._observe, size))
+            forward.append(
+                self._seconds(self._forward, size, False) + self._seconds(self._observe, size)
+            )
             sample.append(self._seconds(self._verify, size))
         return StepCosts(sizes, forward, sample, padded)
 
@@ -126,13 +135,13 @@ class Runner:
     def _lay_out(self, tokens: int, drafted: bool) -> None:
         self._layout.build(tokens, self._selector.chosen if drafted else None)
 
-    def _forward(self, tokens: int) -> None:
-        batch = self._layout.batch(tokens)
+    def _forward(self, tokens: int, short: bool) -> None:
+        batch = self._layout.batch(tokens, short)
         self._states[:tokens] = self._target.forward(batch, self._cache, self._taps)
 
     def _verify(self, nodes: int) -> None:
         batch = self._layout.batch(self.capacity)
-        self._verifier.run(batch, self._states, self._layout.decoding, nodes)
+        self._verifier.run(batch, self._layout.nodes, self._states, self._layout.decoding, nodes)
 
     def _commit(self, drafted: bool) -> None:
         self._store.commit(self._layout.batch(0).segments, self._verifier.accepted)
@@ -153,9 +162,10 @@ class Runner:
     def _warm_up(self) -> None:
         """Compile every kernel and capture the costly graphs, on padding alone."""
         # The largest shapes go first: memory failures come now, and the rest reuse that memory.
-        for run in (self._stages.run_directly, self._stages.run):
+        for run in (operator.call, self._stages.run):
             run(self._lay_out, self.capacity, False)
-            run(self._forward, self.capacity)
+            run(self._forward, self.capacity, False)
+            run(self._forward, self._pad(1), True)
             run(self._verify, self.capacity)
             run(self._commit, False)
             if self._drafter:
@@ -166,15 +176,22 @@ class Runner:
                 run(self._commit, True)
             torch.cuda.empty_cache()
         for size in reversed(self._padded_sizes()):
-            self._stages.run(self._forward, size)
+            self._stages.prepare(self._forward, size, False)
+            if size <= self._pad(int(self._short_tokens * self._limits.requests)):
+                self._stages.prepare(self._forward, size, True)
+
+    def _is_short(self, plan: Plan, drafting: Drafting) -> bool:
+        """Short tiles read KV faster, but read it again for each few tokens of a segment."""
+        most = self._short_tokens * len(plan.decoding)
+        return sum(plan.chunks) <= _SHORT_PREFILL and plan.tokens + drafting.tokens <= most
 
     def _padded_sizes(self) -> list[int]:
         return sorted({self._pad(tokens) for tokens in range(1, self.capacity + 1)})
 
-    def _seconds(self, stage: Callable[[int], None], size: int) -> float:
-        self._stages.run(stage, size)  # the first run may capture
+    def _seconds(self, stage: Callable[..., None], *shapes: int) -> float:
+        self._stages.run(stage, *shapes)  # the first run may capture
         start = Moment(self._device)
-        self._stages.run(stage, size)
+        self._stages.run(stage, *shapes)
         return Moment(self._device).since(start)
 
     def _download(self, tensor: Tensor) -> Tensor:

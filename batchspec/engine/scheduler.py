@@ -110,6 +110,8 @@ class Scheduler:
                 seat.in_flight += 1
                 plan.decoding.append(seat)
         plan.sampling = len(plan.decoding)
+        # Attention ends sooner when its longest programs start first.
+        plan.decoding.sort(key=lambda seat: len(seat.pages), reverse=True)
 
         reserved = len(plan.decoding) * (1 + min(width, self._limits.fixed_drafts))
         room = max(self._limits.step_tokens - reserved, self._limits.min_prefill)

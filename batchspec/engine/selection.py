@@ -17,9 +17,9 @@ class Chosen:
     """The drafts to verify, packed to the front of each request's columns, parents first."""
 
     counts: Tensor  # [requests]
-    tokens: Tensor  # [requests, width + 1]; the last column collects what was dropped
-    depths: Tensor  # [requests, width + 1] 1 for a child of the root
-    ancestors: Tensor  # [requests, width + 1] bit masks over the packed columns
+    # [3, requests, width + 1]: tokens; depths, 1 for a child of the root; and ancestors, as bit
+    # masks over the packed columns. The last column collects what was dropped.
+    drafts: Tensor
 
 
 class DraftSelector:
@@ -31,7 +31,7 @@ class DraftSelector:
         def zeros(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int64, device=device)
 
-        self.chosen = Chosen(zeros(requests), *zeros(3, requests, width + 1))
+        self.chosen = Chosen(zeros(requests), zeros(3, requests, width + 1))
         self.proposed = zeros(width, CHANCE_BANDS)  # drafts by depth and chance, for the host
         self._rivals, lines = rivals, requests * rivals
         self._drafts = Drafts(*zeros(3, lines, width))
@@ -80,9 +80,8 @@ class DraftSelector:
         columns = (picked.cumsum(1) - 1).masked_fill(~picked, width)
         bits = picked.long() << columns
         chosen.counts.copy_(picked.sum(1))
-        chosen.tokens.scatter_(1, columns, tokens)
-        chosen.depths.scatter_(1, columns, depths)
-        chosen.ancestors.scatter_(1, columns, (lineage * bits[:, None, :]).sum(2))
+        fields = torch.stack([tokens, depths, (lineage * bits[:, None, :]).sum(2)])
+        chosen.drafts.scatter_(2, columns.expand_as(fields), fields)
 
         cells = levels * CHANCE_BANDS + (scores.exp() * CHANCE_BANDS).long()
         self.proposed.zero_().view(-1).index_add_(0, cells.flatten(), exists.flatten().long())

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from batchspec.batch import Accepted, Batch, RequestRows, owners
+from batchspec.batch import Accepted, Batch, RequestRows
 from batchspec.models.decoder import Decoder
 from batchspec.models.products import MAX_ROWS
+from batchspec_kernels.layout import Nodes
 
 
 class Verifier:
@@ -17,30 +18,22 @@ class Verifier:
         counts = torch.zeros(requests, dtype=torch.int64, device=target.device)
         self.accepted = Accepted(self.report[:, 2:], counts, paths, counts.bool())
 
-    def run(self, batch: Batch, states: Tensor, decoding: Tensor, size: int) -> None:
-        """Fill `accepted` and `report`. `size` is at least the number of nodes, roots included."""
+    def run(self, batch: Batch, nodes: Nodes, states: Tensor, decoding: Tensor, size: int) -> None:
+        """Fill `accepted` and `report`. `size` is at least the number of nodes."""
         state, segments, kernels = self._state, batch.segments, self._target.kernels
-        drafts = segments.counts - segments.uncached
-        caught_up = segments.cached + segments.uncached == state.lengths[segments.rows]
-        nodes = (1 + drafts) * (caught_up & (segments.uncached > 0))
-        roots = segments.starts + segments.uncached - 1
-
-        request, offset, used = owners(nodes, size)
-        places = (roots[request] + offset) * used
-        rows, positions = segments.rows[request], batch.positions[places] + 1
         samples = []
         for start in range(0, size, MAX_ROWS):  # bounds the memory that logits take
-            part = slice(start, start + MAX_ROWS)
-            logits = self._target.logits(states[places[part]])
-            samples.append(
-                kernels.sample(logits, rows[part], positions[part], state.keys, state.settings)
-            )
+            part = slice(start, min(start + MAX_ROWS, size))
+            logits = self._target.logits(states[nodes.places[part]])
+            noise = (nodes.rows[part], nodes.positions[part], state.keys, state.settings)
+            samples.append(kernels.sample(logits, *noise))
             del logits
 
         tokens, counts, paths = kernels.verify(
-            *(torch.cat(samples), nodes.cumsum(0) - nodes, nodes, roots),
+            *(torch.cat(samples), nodes.starts, nodes.counts, nodes.roots),
             *(batch.tokens, segments.ancestors, self.accepted.paths.shape[1] - 1),
         )
+        drafts = segments.counts - segments.uncached
         torch.cat([counts[:, None], drafts[:, None], tokens], dim=1, out=self.report)
         self.accepted.counts.copy_(counts)
         self.accepted.paths.copy_(paths)

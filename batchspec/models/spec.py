@@ -8,8 +8,8 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from batchspec.checkpoint import Checkpoint
 from batchspec.errors import BatchspecError
-from batchspec_kernels.attention import TILE_ROWS
 from batchspec_kernels.paging import PAGE_SIZE
+from batchspec_kernels.segments import TILE_ROWS
 
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",

@@ -10,7 +10,6 @@ from batchspec.models.rotary import cos_sin_table
 from batchspec.models.spec import ModelSpec
 from batchspec.models.weights import Layer
 from batchspec_kernels import Kernels
-from batchspec_kernels.attention import plan_tiles
 
 
 class Stack:
@@ -25,7 +24,7 @@ class Stack:
 
     def plan(self, batch: Batch) -> Tensor:
         """Attention's tiles, which serve all layers."""
-        return plan_tiles(batch.segments, self._spec.heads // self._spec.kv_heads)
+        return self._kernels.plan_tiles(batch.segments, self._spec.heads // self._spec.kv_heads)
 
     def norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor | None) -> Tensor:
         """Add the delta, and return the stream normalised; without a weight, as it is."""

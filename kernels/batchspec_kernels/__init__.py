@@ -12,11 +12,13 @@ from batchspec_kernels import (
     activation,
     attention,
     compact,
+    layout,
     ngrams,
     norm,
     ranking,
     rope,
     sampling,
+    segments,
     verify,
 )
 
@@ -28,6 +30,10 @@ class Kernels:
     add_rms_norm: Callable[..., Tensor]
     silu_mul: Callable[..., Tensor]
     rope_and_store: Callable[..., None]
+    place_segments: Callable[..., None]
+    fill_batch: Callable[..., None]
+    advance_rows: Callable[..., None]
+    plan_tiles: Callable[..., Tensor]
     paged_attention: Callable[..., Tensor]
     sample: Callable[..., Tensor]
     rank_drafts: Callable[..., tuple[Tensor, Tensor]]
@@ -41,6 +47,10 @@ TRITON = Kernels(
     add_rms_norm=norm.add_rms_norm,
     silu_mul=activation.silu_mul,
     rope_and_store=rope.rope_and_store,
+    place_segments=layout.place_segments,
+    fill_batch=layout.fill_batch,
+    advance_rows=layout.advance_rows,
+    plan_tiles=segments.plan_tiles,
     paged_attention=attention.paged_attention,
     sample=sampling.sample,
     rank_drafts=ranking.rank_drafts,
@@ -53,6 +63,10 @@ TWINS = Kernels(
     add_rms_norm=norm.add_rms_norm_twin,
     silu_mul=activation.silu_mul_twin,
     rope_and_store=rope.rope_and_store_twin,
+    place_segments=layout.place_segments_twin,
+    fill_batch=layout.fill_batch_twin,
+    advance_rows=layout.advance_rows_twin,
+    plan_tiles=segments.plan_tiles_twin,
     paged_attention=attention.paged_attention_twin,
     sample=sampling.sample_twin,
     rank_drafts=ranking.rank_drafts_twin,

@@ -5,11 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from batchspec_kernels.overlap import follow, overlapping
+
 _BLOCK = 1024
 
 
 @triton.jit
-def _silu_mul(gate_up_ptr, out_ptr, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+def _silu_mul(gate_up_ptr, out_ptr, SIZE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+    follow(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     lane = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = lane < SIZE
@@ -23,7 +26,9 @@ def silu_mul(gate_up: Tensor) -> Tensor:
     """silu(gate) * up, where `gate_up` [tokens, 2 * size] holds the two side by side."""
     tokens, size = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, size)
-    _silu_mul[(tokens, triton.cdiv(size, _BLOCK))](gate_up, out, size, _BLOCK)
+    _silu_mul[(tokens, triton.cdiv(size, _BLOCK))](
+        gate_up, out, size, _BLOCK, **overlapping(out.device)
+    )
     return out
 
 

@@ -3,71 +3,36 @@
 A program takes one tile of one request for one KV head. The tile's rows are (token, query head of
 the group) pairs, so a request's drafts share one read of its KV.
 
-A query's bits do not depend on the batch: there is one tile shape, keys are reduced in blocks at
-absolute positions, and a block that is hidden from a query leaves its running sums unchanged.
+A query's bits do not depend on the batch or on the tile's shape: keys are reduced in blocks at
+absolute positions, a block that is hidden from a query leaves its running sums unchanged, and the
+one sum whose order follows the tile's layout is made in integers.
 """
 
 import math
-from dataclasses import dataclass
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from batchspec_kernels.overlap import follow, overlapping
 from batchspec_kernels.paging import PAGE_SIZE
+from batchspec_kernels.segments import Segments, tile_rows
 
-TILE_ROWS = 64
 _KEY_BLOCK = 64
 # The grid must be fixed before the tile count is known, and idle programs are not free.
-_MAX_PROGRAMS = 4096
-
-
-@dataclass(frozen=True)
-class Segments:
-    """Where each request's tokens lie in the flat batch: its uncached tokens, then its drafts."""
-
-    rows: Tensor  # [requests] row of the page table
-    starts: Tensor  # [requests] first token in the flat batch
-    counts: Tensor  # [requests] tokens, drafts included; 0 for padding
-    cached: Tensor  # [requests] tokens in the cache before the segment
-    # [requests] from the segment's start to the request's first draft: its tokens that are not
-    # drafts, or less than 0 where a drafter adds a level to a tree that is already in its cache
-    uncached: Tensor
-    ancestors: Tensor  # [tokens] bit j is set if the token is draft j or descends from it
-    page_table: Tensor  # [rows, pages a row] int32
-
-
-def plan_tiles(segments: Segments, group: int) -> Tensor:
-    """Cut the segments into tiles, once for all layers of a model with `group` heads a KV head.
-
-    Returns int32 [tiles, 5]: row, first token, token count (0 past the last tile), the first
-    token's index in its request, and the index of the request's first draft.
-    """
-    span = TILE_ROWS // group
-    tokens, requests = len(segments.ancestors), len(segments.rows)
-    tiles = (segments.counts + span - 1) // span
-    ends = tiles.cumsum(0)
-    tile = torch.arange(min(tokens, requests + tokens // span), device=ends.device)
-    request = torch.searchsorted(ends, tile, right=True).clamp(max=requests - 1)
-    offset = (tile - (ends - tiles)[request]) * span
-    columns = [
-        segments.rows[request],
-        segments.starts[request] + offset,
-        (segments.counts[request] - offset).clamp(0, span),
-        segments.cached[request] + offset,
-        (segments.cached + segments.uncached)[request],
-    ]
-    return torch.stack(columns, dim=1).int()
+_MAX_PROGRAMS = 8192
+_TWIN_KEYS = 2**13  # of requests handled at once, padding included
 
 
 @triton.jit
 def _accumulate(scores, values, peak, weight, total, scale):
-    # Explicit fused multiply-adds: the compiler must not round the two callers differently.
     new_peak = tl.maximum(peak, tl.max(scores, axis=1) * scale)
     weights = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
     decay = tl.exp2(peak - new_peak)
-    weight = tl.fma(weight, decay, tl.sum(weights, axis=1))
+    # The bits of a float from 1 to 2 count its fraction in steps of 2 ** -23.
+    steps = (weights + 1.0).to(tl.int32, bitcast=True) - 0x3F800000
+    weight = tl.fma(weight, decay, tl.sum(steps, axis=1).to(tl.float32) * 1.1920928955078125e-07)
     total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
     return new_peak, weight, total
 
@@ -94,67 +59,59 @@ def _paged_attention(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     PAGE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
+    follow(OVERLAP)
     kv_head = tl.program_id(0)
     lane = tl.arange(0, DIM_BLOCK)[None, :]
     member = tl.arange(0, ROWS) // GROUP
     head = kv_head * GROUP + tl.arange(0, ROWS) % GROUP
     for tile in range(tl.program_id(1), tile_count, tl.num_programs(1)):
+        pages_ptr = table_ptr + tl.load(tiles_ptr + tile * 5).to(tl.int64) * table_stride
+        token = (tl.load(tiles_ptr + tile * 5 + 1) + member).to(tl.int64)
         count = tl.load(tiles_ptr + tile * 5 + 2)
+        first = tl.load(tiles_ptr + tile * 5 + 3)
+        drafts_at = tl.load(tiles_ptr + tile * 5 + 4)
         if count > 0:
-            pages_ptr = table_ptr + tl.load(tiles_ptr + tile * 5).to(tl.int64) * table_stride
-            token = (tl.load(tiles_ptr + tile * 5 + 1) + member).to(tl.int64)
-            first = tl.load(tiles_ptr + tile * 5 + 3)
-            drafts_at = tl.load(tiles_ptr + tile * 5 + 4)
             inside = (member < count)[:, None] & (lane < DIM)
             q = tl.load(q_ptr + (token * Q_STRIDE + head * DIM)[:, None] + lane, inside, 0.0)
+            index = (first + member)[:, None]
+            ancestors = tl.load(ancestors_ptr + token, member < count, 0)[:, None]
+            begin, end, seen_by_all = 0, first + count, tl.minimum(first + 1, drafts_at)
+            if horizons_ptr is not None:
+                horizon = tl.load(horizons_ptr + token, member < count, 1).to(tl.int32)
+                end = tl.max(horizon)
+                seen_by_all = tl.min(tl.where(member < count, horizon, end))
+            if WINDOW > 0:
+                depth = tl.sum(((ancestors >> tl.arange(0, 64)[None, :]) & 1).to(tl.int32), axis=1)
+                oldest = tl.minimum(index, drafts_at - 1) + depth[:, None] + 1 - WINDOW
+                begin = tl.maximum(tl.minimum(first, drafts_at) + 1 - WINDOW, 0) // KEYS * KEYS
 
             peak = tl.full((ROWS,), -1e30, tl.float32)  # finite, so a hidden block gives no NaN
             weight = tl.zeros((ROWS,), tl.float32)
             total = tl.zeros((ROWS, DIM_BLOCK), tl.float32)
-            end, seen_by_all = first + count, tl.minimum(first + 1, drafts_at)
-            if horizons_ptr is not None:
-                horizon = tl.load(horizons_ptr + token, member < count, 0).to(tl.int32)
-                end = tl.max(horizon)
-                seen_by_all = tl.min(tl.where(member < count, horizon, end))
-            if WINDOW > 0:
-                masked_from = tl.maximum(tl.minimum(first, drafts_at) + 1 - WINDOW, 0)
-                masked_from = masked_from // KEYS * KEYS
-            else:
-                masked_from = seen_by_all // KEYS * KEYS
-                for start in range(0, masked_from, KEYS):
-                    key = start + tl.arange(0, KEYS)
-                    page = tl.load(pages_ptr + key // PAGE).to(tl.int64)
-                    at = (((page * KV_HEADS + kv_head) * PAGE + key % PAGE) * DIM)[:, None] + lane
-                    k = tl.load(keys_ptr + at, lane < DIM, 0.0)
-                    v = tl.load(values_ptr + at, lane < DIM, 0.0)
-                    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-                    peak, weight, total = _accumulate(scores, v, peak, weight, total, scale)
-
-            index = (first + member)[:, None]
-            ancestors = tl.load(ancestors_ptr + token, member < count, 0)[:, None]
-            position = index
-            if WINDOW > 0:
-                depth = tl.sum(((ancestors >> tl.arange(0, 64)[None, :]) & 1).to(tl.int32), axis=1)
-                position = tl.minimum(index, drafts_at - 1) + depth[:, None]
-            for start in tl.range(masked_from, end, KEYS, num_stages=1):
-                key = start + tl.arange(0, KEYS)
-                written = key < end
-                page = tl.load(pages_ptr + key // PAGE, written, 0).to(tl.int64)
-                at = (((page * KV_HEADS + kv_head) * PAGE + key % PAGE) * DIM)[:, None] + lane
-                k = tl.load(keys_ptr + at, written[:, None] & (lane < DIM), 0.0)
-                v = tl.load(values_ptr + at, written[:, None] & (lane < DIM), 0.0)
-                if horizons_ptr is not None:
-                    visible = key[None, :] < tl.maximum(horizon, 1)[:, None]
-                else:
-                    draft = key - drafts_at
-                    bit = tl.full((KEYS,), 1, tl.int64) << tl.minimum(tl.maximum(draft, 0), 62)
-                    related = (draft < 0)[None, :] | ((ancestors & bit[None, :]) != 0)
-                    visible = (key[None, :] <= index) & related
-                if WINDOW > 0:
-                    visible &= key[None, :] > position - WINDOW
+            # Pages are looked up a block ahead, which lets Triton fetch KV two blocks ahead.
+            block = tl.arange(0, KEYS)
+            page = tl.load(pages_ptr + (begin + block) // PAGE, begin + block < end, 0)
+            for start in range(begin, end, KEYS):
+                key = start + block
+                at = (((page.to(tl.int64) * KV_HEADS + kv_head) * PAGE + key % PAGE) * DIM)[:, None]
+                page = tl.load(pages_ptr + (key + KEYS) // PAGE, key + KEYS < end, 0)
+                written = (key < end)[:, None] & (lane < DIM)
+                k = tl.load(keys_ptr + at + lane, written, 0.0)
+                v = tl.load(values_ptr + at + lane, written, 0.0)
                 scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-                scores = tl.where(visible, scores, float("-inf"))
+                if WINDOW > 0:
+                    scores = tl.where(key[None, :] >= oldest, scores, float("-inf"))
+                if start + KEYS > seen_by_all:
+                    if horizons_ptr is not None:
+                        visible = key[None, :] < horizon[:, None]
+                    else:
+                        draft = key - drafts_at
+                        bit = tl.full((KEYS,), 1, tl.int64) << tl.minimum(tl.maximum(draft, 0), 62)
+                        related = (draft < 0)[None, :] | ((ancestors & bit[None, :]) != 0)
+                        visible = (key[None, :] <= index) & related
+                    scores = tl.where(visible, scores, float("-inf"))
                 peak, weight, total = _accumulate(scores, v, peak, weight, total, scale)
 
             out = (total / weight[:, None]).to(q.dtype)
@@ -181,7 +138,8 @@ def paged_attention(
     kv_heads = cache.shape[2]
     out = q.new_empty(q.shape)
     dim_block = max(16, triton.next_power_of_2(dim))
-    _paged_attention[(kv_heads, min(len(tiles), _MAX_PROGRAMS // kv_heads))](
+    programs = _MAX_PROGRAMS if segments.short else _MAX_PROGRAMS // 2
+    _paged_attention[(kv_heads, min(len(tiles), max(1, programs // kv_heads)))](
         q,
         *cache,
         out,
@@ -198,12 +156,13 @@ def paged_attention(
         DIM=dim,
         DIM_BLOCK=dim_block,
         WINDOW=window,
-        ROWS=TILE_ROWS,
+        ROWS=tile_rows(heads // kv_heads, segments.short),
         KEYS=_KEY_BLOCK,
         PAGE=PAGE_SIZE,
         num_warps=4,
         num_stages=3 if dim_block * q.element_size() <= 256 else 1,  # shared memory is the limit
-        enable_fp_fusion=False,
+        enable_fp_fusion=False,  # the compiler must not round two tile shapes differently
+        **overlapping(q.device),
     )
     return out
 
@@ -216,34 +175,55 @@ def paged_attention_twin(
     window: int,
     horizons: Tensor | None = None,
 ) -> Tensor:
-    out = torch.zeros_like(q)
-    fields = (segments.rows, segments.starts, segments.counts, segments.cached, segments.uncached)
-    for row, start, count, cached, uncached in torch.stack(fields, dim=1).tolist():
-        if count == 0:
-            continue
-        own = slice(start, start + count)
-        length = cached + count if horizons is None else int(horizons[own].max())
-        pages = segments.page_table[row, : -(-length // PAGE_SIZE)]
-        k, v = (half[pages].transpose(0, 1).flatten(1, 2)[:, :length].float() for half in cache)
-        queries = q[own].transpose(0, 1).reshape(len(k), -1, q.shape[2]).float()
-        scores = queries @ k.mT / math.sqrt(q.shape[2])  # [kv_heads, group * count, length]
-        if horizons is not None:
-            hidden = torch.arange(length, device=q.device) >= horizons[own, None]
-            scores.view(-1, count, length).masked_fill_(hidden, -torch.inf)
-        elif count > 1 or window or uncached < 0:
-            visible = _visibility(segments.ancestors[own], cached, uncached, window)
-            scores.view(-1, count, length).masked_fill_(~visible, -torch.inf)
-        out[own] = (scores.softmax(2) @ v).view(-1, count, q.shape[2]).transpose(0, 1)
+    """Requests of one token count and similar lengths are padded to one shape, and run together."""
+    out, (_, heads, dim), kv_heads = torch.zeros_like(q), q.shape, cache.shape[2]
+    for which, count in _alike(segments):
+        own = segments.starts[which, None] + torch.arange(count, device=q.device)
+        if horizons is None:
+            visible = _visibility(segments, which, own, window)
+        else:
+            ends = horizons[own][:, :, None]
+            visible = torch.arange(int(ends.max()), device=q.device) < ends
+        # Keys that no query sees are replaced by the first, since their slots may hold anything.
+        key = torch.arange(visible.shape[2], device=q.device) * visible.any(1)
+        page = segments.page_table[segments.rows[which, None], key // PAGE_SIZE].long()
+        head = torch.arange(kv_heads, device=q.device)[:, None]
+        at = (page[:, None] * kv_heads + head) * PAGE_SIZE + key[:, None] % PAGE_SIZE
+        k, v = (half.view(-1, dim).index_select(0, at.flatten()).float() for half in cache)
+        queries = q[own].transpose(1, 2).reshape(len(which) * kv_heads, -1, dim).float()
+        scores = (queries / math.sqrt(dim)) @ k.view(len(queries), -1, dim).mT
+        scores.view(len(which), heads, count, -1).masked_fill_(~visible[:, None], -torch.inf)
+        mixed = scores.softmax(2) @ v.view(len(queries), -1, dim)
+        out[own] = mixed.view(len(which), heads, count, dim).transpose(1, 2).to(q.dtype)
     return out
 
 
-def _visibility(ancestors: Tensor, cached: int, uncached: int, window: int) -> Tensor:
-    """[segment's tokens, request's tokens]: which keys each query of one request sees."""
-    drafts_at = cached + uncached
-    key = torch.arange(cached + len(ancestors), device=ancestors.device)
-    visible = key <= key[cached:, None]
-    visible[:, drafts_at:] &= (ancestors[:, None] >> (key[drafts_at:] - drafts_at)) & 1 == 1
+def _alike(segments: Segments) -> list[tuple[Tensor, int]]:
+    """Groups of requests, each with the token count that they share."""
+    groups: list[tuple[list[int], int]] = []
+    sizes = torch.stack([segments.counts, segments.cached], 1).tolist()
+    for request in sorted(range(len(sizes)), key=sizes.__getitem__):
+        count, cached = sizes[request]
+        if not count:
+            continue
+        members, shared = groups[-1] if groups else ([], 0)
+        if shared == count and (len(members) + 1) * (cached + count) <= _TWIN_KEYS:
+            members.append(request)
+        else:
+            groups.append(([request], count))
+    return [(segments.rows.new_tensor(members), count) for members, count in groups]
+
+
+def _visibility(segments: Segments, which: Tensor, own: Tensor, window: int) -> Tensor:
+    """[requests, tokens, keys]: which keys each query sees."""
+    cached = segments.cached[which, None, None]
+    index = cached + torch.arange(own.shape[1], device=own.device)[:, None]
+    key = torch.arange(int(index.max()) + 1, device=own.device)
+    draft = key - cached - segments.uncached[which, None, None]
+    visible = key <= index
+    if (ancestors := segments.ancestors[own][:, :, None]).any():
+        visible &= (draft < 0) | (ancestors >> draft.clamp(0, 62) & 1 == 1)
     if window:
-        position = torch.cat([key[:cached], visible.sum(1) - 1])
-        visible &= position > position[cached:, None] - window
+        position = visible.sum(2, keepdim=True) - 1
+        visible &= key > position - window
     return visible

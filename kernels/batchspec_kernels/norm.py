@@ -5,11 +5,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from batchspec_kernels.overlap import follow, overlapping
+
 
 @triton.jit
 def _add_rms_norm(
-    residual_ptr, delta_ptr, weight_ptr, out_ptr, eps, SIZE: tl.constexpr, BLOCK: tl.constexpr
+    residual_ptr,
+    delta_ptr,
+    weight_ptr,
+    out_ptr,
+    eps,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
+    follow(OVERLAP)
     lane = tl.arange(0, BLOCK)
     inside = lane < SIZE
     offsets = tl.program_id(0).to(tl.int64) * SIZE + lane
@@ -29,8 +39,9 @@ def add_rms_norm(residual: Tensor, delta: Tensor | None, weight: Tensor, eps: fl
     tokens, size = residual.shape
     out = torch.empty_like(residual)
     block = triton.next_power_of_2(size)
+    warps = 8 if block > 2048 else 4
     _add_rms_norm[(tokens,)](
-        residual, delta, weight, out, eps, size, block, num_warps=8 if block > 2048 else 4
+        residual, delta, weight, out, eps, size, block, num_warps=warps, **overlapping(out.device)
     )
     return out
 

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from batchspec_kernels.overlap import follow, overlapping
 from batchspec_kernels.paging import PAGE_SIZE
 
 
@@ -46,7 +47,9 @@ def _rope_and_store(
     KV_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
+    follow(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots_ptr + token)
     if slot >= 0:
@@ -96,7 +99,8 @@ def rope_and_store(
     sizes = (all_heads - 2 * kv_heads, kv_heads, head_dim // 2)
     blocks = map(triton.next_power_of_2, sizes)
     _rope_and_store[(tokens,)](
-        qkv, positions, slots, cos_sin, *kv, q_norm, k_norm, eps, *sizes, *blocks, PAGE_SIZE
+        *(qkv, positions, slots, cos_sin, *kv, q_norm, k_norm, eps, *sizes, *blocks, PAGE_SIZE),
+        **overlapping(qkv.device),
     )
 
 

@@ -73,7 +73,8 @@ def select(limits, budget):
 
 
 def chosen(selector, field):
-    columns, counts = getattr(selector.chosen, field).tolist(), selector.chosen.counts.tolist()
+    columns = selector.chosen.drafts[["tokens", "depths", "ancestors"].index(field)].tolist()
+    counts = selector.chosen.counts.tolist()
     return [row[:count] for row, count in zip(columns, counts, strict=True)]
 
 

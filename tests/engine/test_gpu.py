@@ -18,17 +18,18 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("probe_passes", [True, False])
-@pytest.mark.parametrize("shape", [(960, 576), (4096, 14336), (151936, 1024), (259, 64)])
+@pytest.mark.parametrize(
+    "shape", [(960, 576), (4096, 14336), (1024, 3072), (151936, 1024), (259, 64)]
+)
 def test_a_products_row_has_the_same_bits_in_any_batch(monkeypatch, shape, probe_passes):
     if not probe_passes:
-        monkeypatch.setattr(products, "_cublas_is_invariant", lambda weight: False)
+        monkeypatch.setattr(products, "_cublas_is_invariant", lambda x, weight: False)
     layer = Linear(torch.randn(shape, device="cuda").bfloat16())
     multiply = products.Products([layer])
     x = torch.randn(4224, shape[1], device="cuda").bfloat16()
-    with products.without_split_k():
-        whole = multiply(x, layer)
-        for rows in (64, 192, 1152, 2176):
-            assert torch.equal(multiply(x[3 : 3 + rows].clone(), layer), whole[3 : 3 + rows])
+    whole = multiply(x, layer)
+    for rows in (32, 64, 96, 192, 1152, 2176):
+        assert torch.equal(multiply(x[3 : 3 + rows].clone(), layer), whole[3 : 3 + rows])
 
 
 def test_the_callers_cublas_switches_are_left_alone(tiny):

@@ -1,14 +1,17 @@
 """Compile every kernel for sm_90, with the arguments its launcher gives it. Needs no GPU."""
 
+from dataclasses import replace
+
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
-from batchspec_kernels import TRITON
-from batchspec_kernels.attention import Segments, plan_tiles
+from batchspec_kernels import TRITON, overlap
+from batchspec_kernels.layout import Nodes
 from batchspec_kernels.matmul import matmul
+from batchspec_kernels.segments import Segments
 
 POINTERS = {
     torch.bfloat16: "*bf16",
@@ -41,6 +44,7 @@ def compile_instead(kernel, *args, grid, warmup, **options):
 
 def main():
     JITFunction.run = compile_instead
+    overlap.supported = lambda device: True
     ints, table = torch.zeros(4, dtype=torch.int64), torch.zeros(4, 4, dtype=torch.int32)
     settings = torch.zeros(4, 4)
 
@@ -54,8 +58,13 @@ def main():
     TRITON.rope_and_store(qkv, ints, ints, torch.zeros(4, 128), cache[0], *floats(2, 128), 1e-6)
     for part, kv in [(qkv[:, :16], cache[0]), (qkv[:, :32], None)]:
         TRITON.rope_and_store(part, ints, ints, torch.zeros(4, 128), kv, None, None, 1e-6)
-    for mask in [(0,), (4096,), (0, ints)]:
-        TRITON.paged_attention(qkv[:, :32], cache[0], segments, plan_tiles(segments, 4), *mask)
+    for short, *mask in [(True, 0), (False, 0), (False, 4096), (False, 0, ints)]:
+        tiled = replace(segments, short=short)
+        TRITON.paged_attention(qkv[:, :32], cache[0], tiled, TRITON.plan_tiles(tiled, 4), *mask)
+    nodes = Nodes(*[ints] * 6)
+    TRITON.place_segments(segments, nodes, *[ints] * 5)
+    TRITON.fill_batch(segments, nodes, table, table.long()[None], ints, ints, ints)
+    TRITON.advance_rows(segments, table.long(), ints, table, ints, ints)
     for ids, guesses in [(None, 1), (table, 4)]:
         TRITON.rank_drafts(floats(4, 32000), ids, ints, ints, ints, settings, guesses)
     TRITON.sample(floats(4, 128256), ints, ints, ints, settings)
@@ -63,7 +72,8 @@ def main():
     TRITON.compact_paths(cache, table, ints, ints, table.long(), ints)
     TRITON.record_ngrams(ints, table, ints, ints, ints, ints, ints)
     TRITON.continue_ngrams(ints, table, ints, ints, ints, ints, ints, settings, 8)
-    matmul(floats(4, 512), floats(512, 512), floats(4, 512))
+    for narrow in (False, True):
+        matmul(floats(4, 512), floats(512, 512), floats(4, 512), narrow)
 
 
 if __name__ == "__main__":

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from batchspec_kernels import TRITON, TWINS, attention
-from batchspec_kernels.attention import Segments, plan_tiles
 from batchspec_kernels.paging import PAGE_SIZE, slots_of
+from batchspec_kernels.segments import Segments
+from tiny_models import DEVICE
 from trees import ancestor_masks, random_parents
 
 
@@ -34,7 +35,7 @@ def make_cache(lengths, kv_heads, dim, dtype):
 
 
 def attend(kernels, q, cache, segments, window=0, horizons=None):
-    tiles = plan_tiles(segments, q.shape[1] // cache.shape[2])
+    tiles = kernels.plan_tiles(segments, q.shape[1] // cache.shape[2])
     out = kernels.paged_attention(q, cache, segments, tiles, window, horizons)
     return out[: int(segments.counts.sum())]
 
@@ -57,7 +58,10 @@ def test_prefill_decoding_chains_and_trees_in_one_batch(dtype, close, heads, kv_
     cache, page_table = make_cache(lengths, kv_heads, dim, dtype)
     segments = make_segments(requests, page_table)
     q = torch.randn(len(segments.ancestors), heads + 2, dim).to(dtype)[:, :heads]
-    close(attend(TRITON, q, cache, segments, window), attend(TWINS, q, cache, segments, window))
+    expected = attend(TWINS, q, cache, segments, window)
+    close(attend(TRITON, q, cache, segments, window), expected)
+    if dim <= 64 or DEVICE == "cuda":  # the interpreter is slow
+        close(attend(TRITON, q, cache, replace(segments, short=True), window), expected)
 
 
 def test_a_tree_node_attends_as_if_its_path_were_the_whole_draft():
@@ -111,7 +115,8 @@ def test_more_tiles_than_programs(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "window"), [(8, 2, 128, 0), (7, 1, 64, 0), (8, 2, 32, 70)]
+    ("heads", "kv_heads", "dim", "window"),
+    [(8, 2, 128, 0), (7, 1, 64, 0), (8, 2, 32, 70), (2, 1, 256, 0)],
 )
 def test_a_query_has_the_same_bits_in_prefill_decoding_and_chains(
     dtype, heads, kv_heads, dim, window
@@ -123,6 +128,6 @@ def test_a_query_has_the_same_bits_in_prefill_decoding_and_chains(
     for uncached, drafts in [(1, 0), (1, 4), (1, 19), (35, 0)]:
         chain = list(range(-1, drafts - 1))
         requests = [(0, start, uncached, chain) for start in range(0, length, uncached + drafts)]
-        assert torch.equal(
-            attend(TRITON, q, cache, make_segments(requests, page_table), window), prefill
-        )
+        for short in (False, True):
+            segments = replace(make_segments(requests, page_table), short=short)
+            assert torch.equal(attend(TRITON, q, cache, segments, window), prefill)

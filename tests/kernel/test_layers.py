@@ -31,6 +31,8 @@ def test_matmul_matches_its_twin_and_ignores_other_rows(dtype, close):
     matmul_twin(x, weight, twin)
     matmul(x[64:71], weight, part[:7])
     close(ours, twin)
+    matmul(x[:40], weight, narrow := torch.empty_like(twin[:40]), narrow=True)
+    close(narrow, twin[:40])
     assert torch.equal(part[:7], ours[64:71])
     assert part[7:].isnan().all()
 

@@ -17,7 +17,6 @@ from batchspec.models.rotary import cos_sin_table
 from batchspec.models.spec import ModelSpec, check_supported
 from batchspec.models.stack import Stack
 from batchspec.models.weights import Blanks, Layer, Linear
-from batchspec_kernels.attention import plan_tiles
 
 
 @dataclass(frozen=True)
@@ -106,7 +105,7 @@ class GlideHead:
         kernels.rope_and_store(
             q, batch.positions, batch.slots, self._cos_sin, None, None, None, 0.0
         )
-        tiles = plan_tiles(batch.segments, spec.heads // spec.kv_heads)
+        tiles = kernels.plan_tiles(batch.segments, spec.heads // spec.kv_heads)
         kv = theirs[index - self.spec.layers]
         mixed = kernels.paged_attention(q, kv, batch.segments, tiles, 0, horizons)
         return self._stack.multiply(mixed.flatten(1), output)

@@ -1,0 +1,74 @@
+"""What the engines' runners share: their arguments, and the line that each result becomes."""
+
+import argparse
+import json
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from workloads import Workload
+
+# vLLM's dummy loader draws every weight evenly within this of zero. A GPU's clock depends on the
+# values that it multiplies, so the other engines get the same.
+RANDOM_WEIGHTS = 1e-3
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    tokens: int
+    steps: int | None = None  # summed over the requests
+
+
+def runner_arguments(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model", type=Path, help="a folder; without weights, they are random")
+    parser.add_argument("workloads", type=Path, nargs="+", help="files from workloads.py")
+    parser.add_argument("--repeat", type=positive, default=3, help="timed runs, for the median")
+    parser.add_argument("--max-requests", type=positive, help="at a time")
+    parser.add_argument("--first", type=positive, help="run only this many of the requests")
+    parser.add_argument("--results", type=Path, help="a JSON Lines file to append to")
+    return parser
+
+
+def positive(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise ValueError(text)
+    return number
+
+
+def has_weights(model: Path) -> bool:
+    return any(model.glob("*.safetensors"))
+
+
+def read_workloads(args: argparse.Namespace) -> list[Workload]:
+    return [
+        Workload(w.name, w.sampling, w.prompts[: args.first], w.max_tokens[: args.first])
+        for w in map(Workload.read, args.workloads)
+    ]
+
+
+def report(args: argparse.Namespace, workload: Workload, runs: Sequence[Run], **facts: Any) -> None:
+    """`facts` has at least engine, gpu, precision and drafter."""
+    steps = sum(run.steps or 0 for run in runs)
+    line = json.dumps(
+        facts
+        | {
+            "model": args.model.resolve().name,
+            "workload": workload.name,
+            "requests": len(workload.prompts),
+            "max_requests": args.max_requests,
+            "output_tokens_per_s": round(statistics.median(r.tokens / r.seconds for r in runs)),
+            "tokens_per_step": round(sum(run.tokens for run in runs) / steps, 2) if steps else None,
+            "output_tokens": [run.tokens for run in runs],
+            "seconds": [round(run.seconds, 2) for run in runs],
+        }
+    )
+    print(line, flush=True)
+    if args.results:
+        with args.results.open("a") as file:
+            print(line, file=file)

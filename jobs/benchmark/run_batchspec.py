@@ -1,0 +1,121 @@
+"""Time batchspec's engine, from token ids to token ids, with its default settings.
+
+    python jobs/benchmark/run_batchspec.py MODEL WORKLOAD... --drafter none --drafter suffix
+
+A drafter is a kind, or its keys as JSON: '{"kind": "eagle", "name": "head", "top_k": 4}'.
+Every run gets a new drafter and a new cache, so that none learns from the one before.
+"""
+
+import gc
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from measuring import RANDOM_WEIGHTS, Run, has_weights, read_workloads, report, runner_arguments
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM
+from workloads import Workload
+
+from batchspec.checkpoint import Checkpoint
+from batchspec.drafters.load import prepare_drafter
+from batchspec.engine.limits import Settings
+from batchspec.engine.loop import Loop
+from batchspec.engine.request import Request, noise_key
+from batchspec.models.decoder import Decoder
+from batchspec.models.load import choose_device, choose_dtype, load_decoder
+from batchspec.models.spec import read_spec
+from batchspec.models.weights import read_tensors
+from batchspec.options import DrafterOptions
+from batchspec.runtime import eos_ids
+from batchspec.sampling import Sampling, kernel_settings, with_defaults
+
+PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+
+
+def random_tensors(model: Path, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    with torch.device("meta"):
+        outline = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
+    for name, tensor in outline.named_parameters():
+        values = torch.empty(tensor.shape, device=device)
+        yield name, values.uniform_(-RANDOM_WEIGHTS, RANDOM_WEIGHTS)
+
+
+class Bench:
+    def __init__(self, model: Path) -> None:
+        checkpoint, device = Checkpoint.find(str(model)), choose_device("auto")
+        spec = read_spec(checkpoint)
+        if has_weights(model):
+            tensors = read_tensors(checkpoint.weight_files())
+        else:
+            tensors = random_tensors(model, device)
+        dtype = choose_dtype("auto", spec, device)
+        self.target: Decoder = load_decoder(spec, tensors, dtype, device, invariant=True)
+        self._tokenizer = checkpoint.tokenizer() if checkpoint.has_tokenizer else None
+        self._eos_ids = eos_ids(checkpoint, self._tokenizer) if self._tokenizer else frozenset()
+
+    def loop(self, options: DrafterOptions, max_requests: int | None) -> Loop:
+        gc.collect()  # the last loop's KV cache
+        torch.cuda.empty_cache()
+        drafter = prepare_drafter(options, self.target.spec, self._tokenizer)(self.target)
+        fixed = options.tokens != "auto"
+        return Loop(self.target, drafter, fixed, Settings(max_requests=max_requests))
+
+    def requests(self, workload: Workload, seed: int) -> list[Request]:
+        sampling = with_defaults(Sampling(**workload.sampling), {})
+        stop_ids = frozenset() if sampling.ignore_eos else self._eos_ids
+        pairs = zip(workload.prompts, workload.max_tokens, strict=True)
+        return [
+            Request(prompt, cap, noise_key(seed, row, 0), kernel_settings(sampling), stop_ids)
+            for row, (prompt, cap) in enumerate(pairs)
+        ]
+
+    def run(self, loop: Loop, workload: Workload, seed: int) -> Run:
+        requests = self.requests(workload, seed)
+        start = time.perf_counter()
+        for request in requests:
+            loop.add(request)
+        while loop.busy:
+            loop.step()
+        seconds = time.perf_counter() - start
+        if errors := [request.error for request in requests if request.error]:
+            raise SystemExit(f"{len(errors)} requests failed, such as: {errors[0]}")
+        tokens = sum(len(request.output) for request in requests)
+        return Run(seconds, tokens, sum(request.acceptance().steps for request in requests))
+
+
+def drafter_options(text: str) -> DrafterOptions:
+    return DrafterOptions(**json.loads(text)) if text.startswith("{") else DrafterOptions(kind=text)
+
+
+def main() -> None:
+    parser = runner_arguments(__doc__)
+    parser.add_argument("--drafter", type=drafter_options, action="append", help="default: none")
+    args = parser.parse_args()
+    workloads, bench = read_workloads(args), Bench(args.model)
+    device = bench.target.device
+    for options in args.drafter or [DrafterOptions(kind="none")]:
+        defaults = asdict(DrafterOptions()) | {"kind": options.kind, "name": options.name}
+        for workload in workloads:
+            runs = []
+            for seed in range(args.repeat):
+                loop = bench.loop(options, args.max_requests)
+                bench.run(loop, workload.warm_up(), seed)
+                runs.append(bench.run(loop, workload, seed))
+                del loop
+            report(
+                args,
+                workload,
+                runs,
+                engine="batchspec",
+                gpu=torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
+                precision=PRECISIONS[bench.target.dtype],
+                drafter=options.kind,
+                settings={k: v for k, v in asdict(options).items() if v != defaults[k]},
+            )
+
+
+if __name__ == "__main__":
+    main()

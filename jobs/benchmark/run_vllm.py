@@ -1,0 +1,115 @@
+"""Time an installed vLLM's offline `generate`, from token ids to token ids.
+
+    python jobs/benchmark/run_vllm.py MODEL WORKLOAD... [--ngram 3] [--engine JSON]
+
+Its batch and graph limits are raised to the number of requests, up to 2,048, which its defaults
+are not. `--engine` overrides any argument of `LLM`.
+"""
+
+import json
+import os
+import time
+from typing import Any
+
+from measuring import Run, has_weights, positive, read_workloads, report, runner_arguments
+from workloads import Workload
+
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+_GRAPH_SIZES = [
+    1,
+    2,
+    4,
+    8,
+    16,
+    24,
+    32,
+    48,
+    64,
+    80,
+    96,
+    *range(128, 513, 32),
+    *range(640, 2049, 128),
+]
+
+
+def tuned(requests: int, drafts: int) -> dict[str, Any]:
+    tokens = min(requests * (1 + drafts), _GRAPH_SIZES[-1])
+    largest = next(size for size in _GRAPH_SIZES if size >= tokens)
+    sizes = [size for size in _GRAPH_SIZES if size <= largest]
+    arguments: dict[str, Any] = {
+        "max_num_seqs": requests,
+        "compilation_config": {
+            "cudagraph_capture_sizes": sizes,
+            "max_cudagraph_capture_size": largest,
+        },
+    }
+    if drafts:
+        arguments["speculative_config"] = {
+            "method": "ngram",
+            "num_speculative_tokens": drafts,
+            "prompt_lookup_min": 3,
+            "prompt_lookup_max": 5,
+        }
+    return arguments
+
+
+def run(llm: Any, workload: Workload) -> Run:
+    from vllm import SamplingParams
+
+    prompts = [{"prompt_token_ids": prompt} for prompt in workload.prompts]
+    # No seed: a seeded request takes a slower path through vLLM's sampler.
+    settings = [
+        SamplingParams(max_tokens=cap, detokenize=False, **workload.sampling)
+        for cap in workload.max_tokens
+    ]
+    if not llm.reset_prefix_cache():
+        raise SystemExit("vLLM did not empty its prefix cache")
+    start = time.perf_counter()
+    results = llm.generate(prompts, settings, use_tqdm=False)
+    seconds = time.perf_counter() - start
+    lengths = [len(result.outputs[0].token_ids) for result in results]
+    if workload.sampling.get("ignore_eos") and lengths != workload.max_tokens:
+        raise SystemExit("vLLM cut some outputs short; raise max_model_len with --engine")
+    return Run(seconds, sum(lengths))
+
+
+def main() -> None:
+    parser = runner_arguments(__doc__)
+    parser.add_argument("--ngram", type=positive, default=0, help="draft this many tokens")
+    parser.add_argument("--engine", type=json.loads, default={}, help="more arguments, as JSON")
+    args = parser.parse_args()
+    workloads = read_workloads(args)
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+
+    import vllm
+    from vllm.platforms import current_platform
+
+    requests = args.max_requests or min(2048, max(len(w.prompts) for w in workloads))
+    longest = max(max(map(len, w.prompts)) + max(w.max_tokens) for w in workloads)
+    settings = {"max_model_len": max(longest, 4096)} | tuned(requests, args.ngram) | args.engine
+    weights = (
+        {} if has_weights(args.model) else {"load_format": "dummy", "skip_tokenizer_init": True}
+    )
+    llm = vllm.LLM(str(args.model), dtype="bfloat16", **weights | settings)
+    for workload in workloads:
+        run(llm, workload.warm_up())
+        report(
+            args,
+            workload,
+            [run(llm, workload) for _ in range(args.repeat)],
+            engine=f"vllm {vllm.__version__}",
+            gpu=current_platform.get_device_name(),
+            precision="bf16",
+            drafter="ngram" if args.ngram else "none",
+            settings=settings,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""The benchmark's workloads as token ids, so that both engines get exactly the same requests.
+
+    python jobs/benchmark/workloads.py FOLDER [--tokenizer NAME --gsm8k FILE --spec-bench FILE]
+
+Without the options it writes only what needs no real weights: the Qwen3 shapes, and the workloads
+of random tokens.
+"""
+
+import argparse
+import json
+import random
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+_QWEN3 = {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "dtype": "bfloat16",
+    "vocab_size": 151936,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1000000,
+    "max_position_embeddings": 40960,
+}
+_SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size")
+_SHAPES = {"qwen3-8b": (36, 4096, 32, 12288), "qwen3-0.6b": (28, 1024, 16, 3072)}
+_FORMS = (
+    "a step-by-step tutorial",
+    "a list of questions and answers",
+    "a lesson for children",
+    "a formal report",
+)
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    sampling: dict[str, Any]  # under the names that both engines use
+    prompts: list[list[int]]
+    max_tokens: list[int]
+
+    @classmethod
+    def read(cls, path: Path) -> "Workload":
+        return cls(**json.loads(path.read_text()))
+
+    def warm_up(self) -> "Workload":
+        """As many requests, but so short that no cache or drafter learns the real ones."""
+        prompts = [prompt[:64][::-1] for prompt in self.prompts]
+        return Workload(self.name, self.sampling, prompts, [8] * len(prompts))
+
+
+def random_workloads() -> Iterator[Workload]:
+    for name, count, lengths, caps, sampling in [
+        ("mixed", 256, (100, 1024), (100, 1024), {"temperature": 0.6}),
+        ("wide", 1024, (256, 256), (256, 256), {"temperature": 0.7, "top_p": 0.95}),
+        ("narrow", 16, (256, 256), (512, 512), {"temperature": 0.0}),
+    ]:
+        draw = random.Random(0).randint
+        prompts = [[draw(0, 10000) for _ in range(draw(*lengths))] for _ in range(count)]
+        max_tokens = [draw(*caps) for _ in prompts]
+        yield Workload(name, sampling | {"ignore_eos": True}, prompts, max_tokens)
+
+
+def text_workloads(tokenizer_name: str, gsm8k: Path, spec_bench: Path) -> Iterator[Workload]:
+    import pyarrow.parquet as pq
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
+    questions = pq.read_table(gsm8k)["question"].to_pylist()
+    rows = pq.read_table(spec_bench).to_pylist()
+    documents = [
+        row["prompt"].removeprefix("Summarize: ")
+        for row in rows
+        if row["category"] in ("summarization", "rag")
+    ]
+    rewrites = [f"Rewrite the document as {f}.\n\n{text}" for f in _FORMS for text in documents]
+    for name, texts, cap, sampling in [
+        ("math", questions, 512, {"temperature": 0.7}),
+        ("rephrase", rewrites, 1024, {"temperature": 0.8}),
+        ("long", questions[:96], 3072, {"temperature": 0.9, "ignore_eos": True}),
+        # So hot that next to no draft is right.
+        ("noise", questions[:256], 256, {"temperature": 2.0, "ignore_eos": True}),
+    ]:
+        chats = [[{"role": "user", "content": text}] for text in texts]
+        prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+        yield Workload(name, sampling, prompts, [cap] * len(prompts))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--tokenizer", help="a Hub name or a folder, with a chat template")
+    parser.add_argument("--gsm8k", type=Path, help="Parquet with the column question")
+    parser.add_argument("--spec-bench", type=Path, help="Parquet with prompt and category")
+    args = parser.parse_args()
+    texts = (args.tokenizer, args.gsm8k, args.spec_bench)
+    if any(texts) and not all(texts):
+        parser.error("the text workloads need --tokenizer, --gsm8k and --spec-bench")
+    for name, sizes in _SHAPES.items():
+        config = _QWEN3 | dict(zip(_SIZES, sizes, strict=True))
+        config["tie_word_embeddings"] = name == "qwen3-0.6b"
+        (args.folder / name).mkdir(parents=True, exist_ok=True)
+        (args.folder / name / "config.json").write_text(json.dumps(config, indent=1))
+    for workload in [*random_workloads(), *(text_workloads(*texts) if all(texts) else ())]:
+        (args.folder / f"{workload.name}.json").write_text(json.dumps(asdict(workload)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+from dataclasses import astuple, replace
+
+import pytest
+import torch
+
+from batchspec_kernels import TRITON, TWINS, layout, segments
+from batchspec_kernels.layout import Nodes
+from batchspec_kernels.segments import Segments
+
+WIDTH, CONTEXT = 5, 192
+
+
+def step(kernels, requests, drafted):
+    """All that a random step writes, with decoding, prefill, ended and padding requests."""
+    torch.manual_seed(requests)
+    rows = torch.randperm(requests + 1)[:requests]
+    cached = torch.randint(1, 60, (requests + 1,))
+    role = torch.randint(5, (requests,))  # 0, 1: decoding; 2: a last chunk; 3: a chunk; 4: padding
+    chunks = torch.where(role < 2, 1, torch.randint(1, 90, (requests,))) * (role < 4)
+    lengths = cached.index_add(0, rows, chunks + 7 * (role == 3))
+    limits = lengths + 20 * (torch.rand(requests + 1) < 0.8)
+    counts = torch.randint(WIDTH + 1, (requests,)) * (role < 2) * (lengths < limits)[rows]
+    history = torch.randint(1000, (requests + 1, CONTEXT)).int()
+    table = torch.randperm((requests + 1) * 12).view(-1, 12).int()
+    drafts = torch.randint(1, 2**40, (3, requests, WIDTH + 1))
+    size = int((chunks + counts).sum()) + 9
+
+    *flat, ancestors = torch.full((4, size), 77)
+    placed = Segments(rows, *torch.full((4, requests), 77), ancestors, table)
+    nodes = Nodes(*torch.full((3, requests), 77), *torch.full((3, size), 77))
+    counts, drafts = (counts, drafts) if drafted else (None, None)
+    kernels.place_segments(placed, nodes, chunks, counts, lengths, limits, cached)
+    kernels.fill_batch(placed, nodes, history, drafts, *flat)
+    tiles = [kernels.plan_tiles(replace(placed, short=short), 3) for short in (False, True)]
+    emitted = torch.randint(-1, 1000, (requests, WIDTH + 3))[:, 2:]
+    kept = (torch.rand(requests) * nodes.counts).ceil().long()
+    kernels.advance_rows(placed, emitted, kept, history, lengths, cached)
+    return [*astuple(placed)[:-1], *astuple(nodes), *flat, *tiles, history, lengths, cached]
+
+
+@pytest.mark.parametrize("drafted", [False, True])
+@pytest.mark.parametrize("requests", [1, 2, 16, 37])
+def test_a_steps_bookkeeping_matches_its_twin(monkeypatch, requests, drafted):
+    monkeypatch.setattr(layout, "_REQUESTS", 16)
+    monkeypatch.setattr(segments, "_BLOCK", 16)
+    torch.testing.assert_close(step(TRITON, requests, drafted), step(TWINS, requests, drafted))
