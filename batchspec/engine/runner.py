@@ -22,7 +22,9 @@ from batchspec.models.spec import ModelSpec
 from batchspec_kernels.segments import tile_rows
 
 _CPU_TIMED_SIZES = (1, 4, 16, 64)  # beyond these, time is proportional to tokens
-_SHORT_PREFILL = 64  # tokens that may ride on a step of short tiles
+# In keys read by one prefill token, as measured on an H200: what short tiles save on a decoding
+# request, and what they cost a prefill token beyond its keys.
+_SHORT_GAIN_KEYS, _TILE_KEYS = 400, 150
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class Runner:
         self._states = zeros(self.capacity, target.spec.hidden)
         self._verifier = Verifier(target, self._store.rows, requests, limits.width)
         group = target.spec.heads // target.spec.kv_heads
-        self._short_tokens = min(max(1, 0.6 * tile_rows(group, short=True) / group), 2.5)
+        self._short_drafts = (tile_rows(group, short=True) // group - 1) / 2  # for each request
         self._stages = Stages(device, graphs)
         if device.type == "cuda":
             self._warm_up()
@@ -176,14 +178,15 @@ class Runner:
                 run(self._commit, True)
             torch.cuda.empty_cache()
         for size in reversed(self._padded_sizes()):
-            self._stages.prepare(self._forward, size, False)
-            if size <= self._pad(int(self._short_tokens * self._limits.requests)):
-                self._stages.prepare(self._forward, size, True)
+            for short in (False, True):
+                self._stages.prepare(self._forward, size, short)
 
     def _is_short(self, plan: Plan, drafting: Drafting) -> bool:
         """Short tiles read KV faster, but read it again for each few tokens of a segment."""
-        most = self._short_tokens * len(plan.decoding)
-        return sum(plan.chunks) <= _SHORT_PREFILL and plan.tokens + drafting.tokens <= most
+        chunks = zip(plan.prefilling, plan.chunks, strict=True)
+        keys = sum(chunk * (seat.prefilled - chunk // 2 + _TILE_KEYS) for seat, chunk in chunks)
+        few_drafts = drafting.tokens <= self._short_drafts * len(plan.decoding)
+        return few_drafts and keys <= _SHORT_GAIN_KEYS * len(plan.decoding)
 
     def _padded_sizes(self) -> list[int]:
         return sorted({self._pad(tokens) for tokens in range(1, self.capacity + 1)})

@@ -7,6 +7,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import libdevice
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -15,6 +18,16 @@ def _mix(x):
     x = (x ^ (x >> 16)) * 0x85EBCA6B
     x = (x ^ (x >> 13)) * 0xC2B2AE35
     return x ^ (x >> 16)
+
+
+@triton.jit
+def _log(x):
+    """The hardware's, good to about 1e-7. The exact one would be half of the sampler's work."""
+    if _INTERPRETED:  # noqa: SIM108
+        y = tl.log(x)
+    else:
+        y = libdevice.fast_logf(x)
+    return y
 
 
 @triton.jit
@@ -27,7 +40,7 @@ def gumbel(key, position, token):
     # Winners come from u near 0, where fp32 is dense; the series keeps -log(1 - u) precise there.
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.3283064365386963e-10, 0.99999994)
     series = u * (1.0 + u * (0.5 + u * (0.33333334 + u * 0.25)))
-    return -tl.log(tl.where(u < 0.02, series, -tl.log(1.0 - u)))
+    return -_log(tl.where(u < 0.02, series, -_log(1.0 - u)))
 
 
 def _mix_twin(x: Tensor) -> Tensor:
