@@ -6,7 +6,7 @@ from torch import Tensor
 from batchspec.batch import Accepted, Batch, Drafts
 from batchspec.drafters.protocol import DraftContext, Needs
 from batchspec_kernels import Kernels
-from batchspec_kernels.ngrams import KIND_SHAPE
+from batchspec_kernels.ngrams import BAND_ODDS, KIND_SHAPE, LOWEST_ODDS
 
 AUTO_WIDTH = 8
 # Half is for the running requests' own n-grams, eight a token; new entries overwrite old ones.
@@ -21,8 +21,9 @@ class SuffixDrafter:
     def __init__(self, width: int, kernels: Kernels, device: torch.device) -> None:
         self.width = width
         self.depths: tuple[int, ...] = (width,)  # a deeper lookup costs next to nothing
-        order, _, share, luck = torch.meshgrid(*map(torch.arange, KIND_SHAPE), indexing="ij")
-        self.priors = torch.sigmoid(0.35 * order + 0.3 * share + 0.6 * luck - 3).flatten()
+        scopes, bands = KIND_SHAPE
+        odds = LOWEST_ODDS + BAND_ODDS * (torch.arange(bands) + 0.5)
+        self.priors = odds.sigmoid().repeat(scopes)
         self._kernels = kernels
         self._table = torch.zeros(_TABLE_ENTRIES[device.type], dtype=torch.int64, device=device)
 

@@ -1,12 +1,16 @@
-"""A lossy hash table from recent tokens to the token that usually follows them.
+"""A lossy hash table from recent tokens to the tokens that follow them.
 
 A context is looked up in 16 lanes: eight n-gram orders, each once in the request's own scope and
-once in the scope that all requests share. An entry is one int64, so a race between two writers
-loses a vote but never tears an entry:
+once in the scope that all requests share. In each it has eight adjacent entries, the ways, and a
+token always votes in the same way. An entry is one int64, so a race between two writers loses a
+vote but never tears an entry:
 
     tag (23 bits) | token (24) | votes (8) | seen (8)
 
-`votes` is a Boyer-Moore majority count for `token` among the `seen` occurrences of the context.
+`votes` is a Boyer-Moore majority count for `token` among the `seen` tokens of its way.
+
+A draft is the best token by its share of a weighted mixture of the lanes, plus some of the target's
+noise. The weights were fitted to SmolLM2-135M's output on the benchmark's three text workloads.
 """
 
 import torch
@@ -17,9 +21,9 @@ from torch import Tensor
 from batchspec_kernels.noise import gumbel, gumbel_twin
 
 ORDERS = (1, 2, 3, 4, 6, 8, 12, 16)
-# A draft's kind, most significant first: longest order that agrees (8), the scopes that agree (3),
-# their share of the votes (4), and how far the target's noise favours the token (4).
-KIND_SHAPE = (8, 3, 4, 4)
+# A draft's kind: the scopes that agree with it (3), then a band of its estimated log odds (24).
+KIND_SHAPE = (3, 24)
+LOWEST_ODDS, BAND_ODDS = -5.0, 0.5
 _MULTIPLIER = 0x5851F42D4C957F2D
 
 
@@ -41,9 +45,16 @@ def _term(token, age):
 
 
 @triton.jit
+def _way(token):
+    return (token * 0x61C88647 >> 16) & 7
+
+
+@triton.jit
 def _locate(context, lane, scope, SIZE: tl.constexpr):
+    """A context's first way, and its tag."""
     hashed = _mix(context + tl.where(lane < 8, _mix(scope + 1), 0))
-    return ((hashed >> 8) & (SIZE // 2 - 1)) + lane // 8 * (SIZE // 2), (hashed >> 41) & 0x7FFFFF
+    at = tl.minimum((hashed >> 8) & (SIZE // 2 - 1), SIZE // 2 - 8) + lane // 8 * (SIZE // 2)
+    return at, (hashed >> 41) & 0x7FFFFF
 
 
 @triton.jit(do_not_specialize=["history_stride"])
@@ -74,16 +85,20 @@ def _record_ngrams(
             context += tl.where(age < order, _term(earlier, age), 0)
         live = (index < end) & (index >= order) & ((lane < 8) | (index >= shared_from))
         at, tag = _locate(context, lane, scope, SIZE)
-        entry = tl.load(table_ptr + at, live, 0)
-        entry = tl.where(entry >> 40 == tag, entry, 0)
-        token = tl.load(history_ptr + index, index < end, 0).to(tl.int64) & 0xFFFFFF
+        ways_ptr, way = table_ptr + at[:, :, None] + tl.arange(0, 8), tl.arange(0, 8)[None, None, :]
+        entry = tl.load(ways_ptr, live[:, :, None], 0)
+        ours = entry >> 40 == tag[:, :, None]
+        entry = tl.where(ours, entry, 0)
+        token = (tl.load(history_ptr + index, index < end, 0).to(tl.int64) & 0xFFFFFF)[:, :, None]
         held, votes, seen = (entry >> 16) & 0xFFFFFF, (entry >> 8) & 255, entry & 255
-        full = (seen == 255).to(tl.int64)
+        full = (tl.max(seen, axis=2) == 255).to(tl.int64)[:, :, None]  # then all ways are halved
         votes, seen = votes >> full, seen >> full
-        keeps = (held != token) & (votes > 1)
-        votes = tl.where(held == token, votes + 1, tl.maximum(votes - 1, 1))
-        entry = (tag << 40) | (tl.where(keeps, held, token) << 16) | (votes << 8) | (seen + 1)
-        tl.store(table_ptr + at, entry, live)
+        voted = way == _way(token)
+        keeps = ~voted | ((held != token) & (votes > 1))
+        votes = tl.where(voted, tl.where(held == token, votes + 1, tl.maximum(votes - 1, 1)), votes)
+        entry = (tag[:, :, None] << 40) | (tl.where(keeps, held, token) << 16) | (votes << 8)
+        changed = live[:, :, None] & (voted | (ours & (full > 0)))
+        tl.store(ways_ptr, entry | (seen + voted.to(tl.int64)), changed)
 
 
 @triton.jit(do_not_specialize=["history_stride"])
@@ -101,6 +116,9 @@ def _continue_ngrams(
     history_stride,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
+    BANDS: tl.constexpr,
+    LOWEST: tl.constexpr,
+    BAND: tl.constexpr,
 ):
     request = tl.program_id(0)
     row = tl.load(rows_ptr + request)
@@ -112,6 +130,7 @@ def _continue_ngrams(
     warmth = tl.minimum(tl.load(settings_ptr + row * 4), 1.0)
     lane = tl.arange(0, 16)
     order = _orders(lane)
+    log_trust = tl.where(lane < 8, 0.48 * lane, 2 * tl.maximum(lane - 13, 0) - 0.8)
     age = lane  # of the token in each slot of `recent`; a new draft replaces the oldest
     recent = tl.load(history_ptr + row * history_stride + length - 1 - age, age < length, 0)
     limit = tl.load(limits_ptr + request).to(tl.int32)
@@ -119,25 +138,30 @@ def _continue_ngrams(
     while depth < limit:
         terms = tl.where(age[None, :] < order[:, None], _term(recent, age)[None, :], 0)
         at, tag = _locate(tl.sum(terms, axis=1), lane, scope, SIZE)
-        entry = tl.load(table_ptr + at)
+        entry = tl.load(table_ptr + at[:, None] + tl.arange(0, 8)[None, :])  # [lanes, ways]
+        entry = tl.where(
+            (entry >> 40 == tag[:, None]) & (order <= length + depth)[:, None], entry, 0
+        )
         token = ((entry >> 16) & 0xFFFFFF).to(tl.int32)
         votes, seen = ((entry >> 8) & 255).to(tl.int32), (entry & 255).to(tl.int32)
-        found = (entry >> 40 == tag) & (seen > 0) & (order <= length + depth)
-        if tl.max(found.to(tl.int32)) > 0:
-            trust = tl.where(found, order * tl.where(lane < 8, 3, 2), 0)
-            weight = trust * 64 * votes // (seen + 1)
-            support = tl.sum(tl.where(token[None, :] == token[:, None], weight[None, :], 0), axis=1)
-            noise = gumbel(key, length + depth, token)
-            score = tl.where(found, tl.log(support + 1.0) + warmth * noise, float("-inf"))
+        total = tl.sum(seen, axis=1)
+        if tl.max(total) > 0:
+            counted = tl.maximum(total, 1)
+            trust = tl.exp(log_trust + 0.3 * tl.log(counted.to(tl.float32)))
+            trust = tl.where(total > 0, (256 * trust + 0.5).to(tl.int32), 0)
+            weight = trust[:, None] * (7 * votes + 3 * seen) // (10 * counted[:, None])
+            same = token[:, None, :] == token[None, :, :]
+            support = tl.sum(tl.where(same, weight[None, :, :], 0), axis=1)
+            noise = warmth * gumbel(key, length + depth, token)
+            score = tl.where(seen > 0, tl.log(support + 1.0) + 0.45 * noise, float("-inf"))
             best = tl.max(tl.where(score == tl.max(score), token, 0))
-            agrees = found & (token == best)
-            own = tl.max((agrees & (lane < 8)).to(tl.int32))
-            shared = tl.max((agrees & (lane >= 8)).to(tl.int32))
-            share = tl.minimum(tl.max(tl.where(agrees, support, 0)) // (tl.sum(trust) * 12), 3)
-            luck = (noise > -0.5).to(tl.int32) + (noise > 0.4).to(tl.int32) + (noise > 1.5)
-            luck = tl.where(warmth > 0, tl.max(tl.where(agrees, luck, 0)), 2)
-            rank = tl.max(tl.where(agrees, lane % 8, 0))
-            kind = ((rank * 3 + own + 2 * shared - 1) * 4 + share) * 4 + luck
+            agrees = (seen > 0) & (token == best)
+            own = tl.max((agrees & (lane < 8)[:, None]).to(tl.int32))
+            shared = tl.max((agrees & (lane >= 8)[:, None]).to(tl.int32))
+            odds = tl.log((support + 1.0) / (tl.sum(trust) + 256 - support))
+            odds = 0.95 * odds + 0.4 * noise + 0.1 * (lane % 8)[:, None]
+            band = (tl.max(tl.where(agrees, odds, LOWEST)) - LOWEST) / BAND
+            kind = (own + 2 * shared - 1) * BANDS + tl.minimum(band.to(tl.int32), BANDS - 1)
             tl.store(tokens_ptr + request * WIDTH + depth, best)
             tl.store(kinds_ptr + request * WIDTH + depth, kind)
             age = (age + 1) % 16
@@ -161,7 +185,7 @@ def record_ngrams(
     Of several votes for one entry in one call, only one is sure to count.
     """
     _record_ngrams[(len(rows),)](
-        table, history, rows, scopes, own_from, shared_from, ends, history.stride(0), len(table), 16
+        table, history, rows, scopes, own_from, shared_from, ends, history.stride(0), len(table), 8
     )
 
 
@@ -180,7 +204,7 @@ def continue_ngrams(
     tokens, kinds = rows.new_zeros(len(rows), width), rows.new_full((len(rows), width), -1)
     _continue_ngrams[(len(rows),)](
         *(table, history, rows, scopes, lengths, limits, keys, settings, tokens, kinds),
-        *(history.stride(0), len(table), width),
+        *(history.stride(0), len(table), width, KIND_SHAPE[1], LOWEST_ODDS, BAND_ODDS),
         num_warps=1,
     )
     return tokens, kinds
@@ -205,7 +229,8 @@ def _locate_twin(recent: Tensor, scopes: Tensor, size: int) -> tuple[Tensor, Ten
     lane, order = _lanes_twin(recent.device)
     context = _mix_twin(recent * 16 + lane + 17).cumsum(1)[:, order - 1]
     hashed = _mix_twin(context + _mix_twin(scopes[:, None] + 1) * (lane < 8))
-    return ((hashed >> 8) & (size // 2 - 1)) + lane // 8 * (size // 2), (hashed >> 41) & 0x7FFFFF
+    at = ((hashed >> 8) & (size // 2 - 1)).clamp(max=size // 2 - 8) + lane // 8 * (size // 2)
+    return at, (hashed >> 41) & 0x7FFFFF
 
 
 def record_ngrams_twin(
@@ -223,16 +248,21 @@ def record_ngrams_twin(
     index = torch.arange(len(request), device=table.device) + (ends - counts.cumsum(0))[request]
     row = rows[request]
     at, tag = _locate_twin(_recent_twin(history, row, index), scopes[row], len(table))
-    entry = table[at].where(table[at] >> 40 == tag, 0)
-    token = history[row, index, None].long() & 0xFFFFFF
+    way, tag = torch.arange(8, device=table.device), tag[:, :, None]
+    at = at[:, :, None] + way
+    ours = table[at] >> 40 == tag
+    entry = table[at] * ours
+    token = history[row, index, None, None].long() & 0xFFFFFF
     held, votes, seen = (entry >> 16) & 0xFFFFFF, (entry >> 8) & 255, entry & 255
-    full = (seen == 255).long()
-    votes, seen = votes >> full, seen >> full
-    keeps = (held != token) & (votes > 1)
-    votes = torch.where(held == token, votes + 1, (votes - 1).clamp(min=1))
-    entry = tag << 40 | held.where(keeps, token) << 16 | votes << 8 | (seen + 1)
+    full = (seen == 255).any(2, keepdim=True)
+    votes, seen = votes >> full.long(), seen >> full.long()
+    voted = way == (token * 0x61C88647 >> 16) & 7
+    keeps = ~voted | ((held != token) & (votes > 1))
+    votes = torch.where(held == token, votes + 1, (votes - 1).clamp(min=1)).where(voted, votes)
+    entry = tag << 40 | held.where(keeps, token) << 16 | votes << 8 | (seen + voted)
     live = (index[:, None] >= order) & ((lane < 8) | (index >= shared_from[request])[:, None])
-    table[at[live]] = entry[live]
+    changed = live[:, :, None] & (voted | (ours & full))
+    table[at[changed]] = entry[changed]
 
 
 def continue_ngrams_twin(
@@ -249,29 +279,32 @@ def continue_ngrams_twin(
     tokens, kinds = rows.new_zeros(len(rows), width), rows.new_full((len(rows), width), -1)
     lane, order = _lanes_twin(table.device)
     recent = _recent_twin(history, rows, lengths[rows])
-    warmth = settings[rows, :1].clamp(max=1)
+    warmth, rank = settings[rows, :1, None].clamp(max=1), lane % 8
+    log_trust = torch.where(lane < 8, 0.48 * rank, 2 * (rank - 5).clamp(min=0) - 0.8)
     going = torch.ones_like(rows, dtype=torch.bool)
     for depth in range(width):
         position = lengths[rows, None] + depth
         at, tag = _locate_twin(recent, scopes[rows], len(table))
-        entry = table[at]
+        entry = table[at[:, :, None] + lane[:8]]  # [requests, lanes, ways]
+        entry = entry * ((entry >> 40 == tag[:, :, None]) & (order <= position)[:, :, None])
         token, votes, seen = (entry >> 16) & 0xFFFFFF, (entry >> 8) & 255, entry & 255
-        found = (entry >> 40 == tag) & (seen > 0) & (order <= position)
-        going &= found.any(1) & (depth < limits)
+        total = seen.sum(2)
+        going &= total.any(1) & (depth < limits)
         if not going.any():
             break
-        trust = found * order * torch.where(lane < 8, 3, 2)
-        weight = trust * 64 * votes // (seen + 1)
-        support = ((token[:, :, None] == token[:, None, :]) * weight[:, None, :]).sum(2)
-        noise = gumbel_twin(keys[rows, None], position, token)
-        score = (torch.log(support + 1.0) + warmth * noise).where(found, -torch.inf)
-        best = (token * (score == score.amax(1, keepdim=True))).amax(1)
-        agrees = found & (token == best[:, None])
-        scope = agrees[:, :8].any(1) + 2 * agrees[:, 8:].any(1) - 1
-        share = ((support * agrees).amax(1) // (trust.sum(1) * 12).clamp(min=1)).clamp(max=3)
-        luck = (noise > -0.5).long() + (noise > 0.4) + (noise > 1.5)
-        luck = (luck * agrees).amax(1).where(warmth[:, 0] > 0, 2)
-        kind = (((lane % 8 * agrees).amax(1) * 3 + scope) * 4 + share) * 4 + luck
+        counted = total.clamp(min=1)
+        trust = (256 * (log_trust + 0.3 * counted.log()).exp() + 0.5).long() * (total > 0)
+        weight = trust[:, :, None] * (7 * votes + 3 * seen) // (10 * counted[:, :, None])
+        support = ((token[:, :, None] == token[:, None]) * weight[:, None]).sum(2)
+        noise = warmth * gumbel_twin(keys[rows, None, None], position[:, :, None], token)
+        score = (torch.log(support + 1.0) + 0.45 * noise).where(seen > 0, -torch.inf)
+        best = (token * (score == score.amax((1, 2), keepdim=True))).amax((1, 2))
+        agrees = (seen > 0) & (token == best[:, None, None])
+        scope = agrees[:, :8].any((1, 2)) + 2 * agrees[:, 8:].any((1, 2)) - 1
+        odds = torch.log((support + 1.0) / (trust.sum(1)[:, None, None] + 256 - support))
+        odds = (0.95 * odds + 0.4 * noise + 0.1 * rank[:, None]).where(agrees, LOWEST_ODDS)
+        band = ((odds.amax((1, 2)) - LOWEST_ODDS) / BAND_ODDS).long().clamp(0, KIND_SHAPE[1] - 1)
+        kind = scope * KIND_SHAPE[1] + band
         tokens[:, depth], kinds[:, depth] = best * going, kind.where(going, -1)
         recent = torch.cat([best[:, None], recent[:, :-1]], dim=1)
     return tokens, kinds

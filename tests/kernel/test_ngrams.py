@@ -5,6 +5,7 @@ import torch
 
 from batchspec_kernels import TRITON, TWINS
 from batchspec_kernels.ngrams import KIND_SHAPE
+from batchspec_kernels.noise import gumbel_twin
 
 both = pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"])
 
@@ -70,9 +71,22 @@ def test_both_kernels_match_their_twins():
 
 
 @both
-def test_a_full_counter_is_halved(kernels):
-    history, table = torch.tensor([[5, 1]], dtype=torch.int32), empty_table()
+def test_a_full_counter_halves_all_of_its_contexts(kernels):
+    history, table = torch.tensor([[5, 1], [5, 2]], dtype=torch.int32), empty_table()
+    for row in range(2):
+        record(kernels, table, history, row, 1, 1, 2)
+    shared = table[len(table) // 2 :]
+    shared[shared != 0] |= 0xFFFF
     record(kernels, table, history, 0, 1, 1, 2)
-    table[table != 0] |= 0xFFFF
-    record(kernels, table, history, 0, 1, 1, 2)
-    assert (table[table != 0] & 0xFFFFFF).tolist() == [1 << 16 | 128 << 8 | 128] * 2
+    counts = sorted((shared[shared != 0] & 0xFFFFFF).tolist())
+    assert counts == [1 << 16 | 128 << 8 | 128, 2 << 16 | 127 << 8 | 127]
+
+
+@both
+def test_the_noise_chooses_among_continuations_that_are_as_usual(kernels):
+    history, table = torch.tensor([[5, 1 + row % 2] for row in range(12)]).int(), empty_table()
+    for row in range(2):
+        record(kernels, table, history, row, 1, 1, 2)
+    drafts = propose(kernels, table, history, [1] * 12, [1] * 12, temperature=1.0)[0]
+    noise = gumbel_twin(torch.arange(12)[:, None] + 7, torch.tensor(1), torch.tensor([1, 2]))
+    assert [draft[0] for draft in drafts[2:]] == (1 + noise.argmax(1))[2:].tolist()
