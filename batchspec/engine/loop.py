@@ -88,9 +88,10 @@ class Loop:
 
     def finish(self, request: Request, at_token: int) -> None:
         """Stop a request after `at_token` output tokens, even one that has already ended later."""
-        if request.finish_reason is None:
-            self.scheduler.remove(request)
+        unfinished = request.finish_reason is None
         request.stop(at_token)
+        if unfinished:
+            self.scheduler.remove(request)
 
     def abort(self) -> None:
         """Drop every request."""

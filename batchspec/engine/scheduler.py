@@ -9,6 +9,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from itertools import count
 
+from batchspec.engine.forecast import Forecast, Lengths
 from batchspec.engine.limits import Limits
 from batchspec.engine.pages import PagePool, pages_for, prefix_digests
 from batchspec.engine.request import Request
@@ -64,6 +65,9 @@ class Scheduler:
         self._running: dict[Request, Seat] = {}  # oldest first
         self._free_rows = list(reversed(range(limits.requests)))
         self._serials = count(1)
+        self._lengths = Lengths()
+        self._forecast: Forecast | None = None  # made when a step first needs it
+        self._most_pages = 0  # that the running requests could ever hold, sharing none
 
     @property
     def running(self) -> int:
@@ -81,6 +85,8 @@ class Scheduler:
     def remove(self, request: Request) -> None:
         if seat := self._running.pop(request, None):
             self.pages.release(seat.pages)
+            self._most_pages -= pages_for(seat.limit)
+            self._lengths.record(request)
             self._free_rows.append(seat.row)
         elif request in self.waiting:
             self.waiting.remove(request)
@@ -94,7 +100,7 @@ class Scheduler:
 
     def plan(self, width: int) -> Plan:
         """Plan a step in which a decoding request may get `width` drafts. The plan must be run."""
-        plan, preemptions = Plan(), self.preemptions
+        plan, preemptions, self._forecast = Plan(), self.preemptions, None
         unfilled, reach = None, self._limits.reach if width else 0
         for seat in list(self._running.values()):
             if seat.request not in self._running:
@@ -172,15 +178,18 @@ class Scheduler:
         # The last token is always computed, in a private page: its logits are needed.
         shared = self.pages.match(digests[: (known - 1) // PAGE_SIZE])
         fresh = pages_for(known) - len(shared)
-        if fresh + self.pages.cost_of_sharing(shared) > spare:
+        cost = fresh + self.pages.cost_of_sharing(shared)
+        limit = min(len(request.prompt) + request.max_tokens, self._limits.length)
+        if cost > spare or not self._will_fit(request, cost, limit):
             return None
         self.waiting.popleft()
+        self._most_pages += pages_for(limit)
         self.pages.share(shared)
         seat = self._running[request] = Seat(
             request=request,
             serial=next(self._serials),
             row=self._free_rows.pop(),
-            limit=min(len(request.prompt) + request.max_tokens, self._limits.length),
+            limit=limit,
             known=known,
             prefilled=len(shared) * PAGE_SIZE,
             digests=digests,
@@ -189,6 +198,15 @@ class Scheduler:
         plan.admitted.append((seat, seat.prefilled))
         plan.page_updates += [(seat.row, index, page) for index, page in enumerate(seat.pages)]
         return seat
+
+    def _will_fit(self, request: Request, pages: int, limit: int) -> bool:
+        total = self.pages.total
+        if not self._running or self._most_pages + pages_for(limit) <= total:
+            return True
+        if self._forecast is None:
+            used = (total - self.pages.free) * PAGE_SIZE
+            self._forecast = Forecast(self._lengths, list(self._running), used, self._limits.length)
+        return self._forecast.admit(request, pages * PAGE_SIZE, total * PAGE_SIZE)
 
     def _prefill(self, seat: Seat, room: int, plan: Plan) -> int:
         chunk = min(room, seat.known - seat.prefilled)

@@ -5,6 +5,7 @@ from collections import deque
 
 import pytest
 
+from batchspec.engine.forecast import Forecast
 from batchspec.engine.limits import Limits
 from batchspec.engine.scheduler import Scheduler
 from batchspec_kernels.paging import PAGE_SIZE
@@ -56,9 +57,11 @@ class SimulatedDevice:
         return results
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_every_request_reads_its_own_prefix_and_returns_its_pages(seed):
+@pytest.mark.parametrize("seed", range(60))
+def test_every_request_reads_its_own_prefix_and_returns_its_pages(monkeypatch, seed):
     rng = random.Random(seed)
+    if seed % 3:
+        monkeypatch.setattr(Forecast, "admit", lambda *arguments: True)
     width, lag = rng.choice([0, 3, 20]), rng.choice([0, 1])
     scheduler = make_scheduler(
         rng.choice([8, 12, 64]), rng.choice([1, 3, 8]), rng.choice([5, 64]), width
@@ -81,6 +84,30 @@ def test_every_request_reads_its_own_prefix_and_returns_its_pages(seed):
         tokens = item.prompt + item.output
         assert len(item.output) == item.max_tokens
         assert item.output == [next_token(tokens[:i]) for i in range(len(item.prompt), len(tokens))]
+
+
+def crowd(lengths, stop_ids):
+    """The most requests at a time, and the preemptions, if they end at these lengths."""
+    scheduler, ends, most = make_scheduler(pages=128, requests=64), {}, 0
+    for index, length in enumerate(lengths):
+        scheduler.add(item := request([index + 2] * 8, 200, stop_ids=stop_ids))
+        ends[item] = length
+    while scheduler.running or scheduler.waiting:
+        plan, most = scheduler.plan(0), max(most, scheduler.running)
+        for seat in plan.seats[: plan.sampling]:
+            scheduler.record(seat, [int(len(seat.request.output) + 1 == ends[seat.request])], 0)
+    return most, scheduler.preemptions
+
+
+def test_requests_that_will_fill_their_limit_are_not_overbooked(monkeypatch):
+    _, preemptions = crowd([200] * 100, ())
+    monkeypatch.setattr(Forecast, "admit", lambda *arguments: True)
+    assert 4 * preemptions < crowd([200] * 100, ())[1]
+
+
+def test_requests_that_stop_early_are_not_held_to_their_limit():
+    most, preemptions = crowd([10, 20, 30] * 60, (1,))
+    assert most > 3 * (128 * PAGE_SIZE // 208) and preemptions == 0
 
 
 def test_samples_of_one_prompt_prefill_it_once():
