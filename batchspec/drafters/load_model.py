@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from batchspec.checkpoint import Checkpoint
 from batchspec.drafters.model import ModelDrafter
@@ -36,7 +36,7 @@ def prepare_model(
         spec = read_spec(checkpoint)
         _check_tokens(spec, checkpoint, target, tokenizer)
         tensors = read_tensors(checkpoint.weight_files())
-    elif isinstance(options.name, PreTrainedModel):
+    elif _is_transformers_model(options.name):
         origin = options.name.name_or_path
         spec = spec_of(options.name.config, origin or type(options.name).__name__)
         _check_tokens(spec, _origin(origin), target, tokenizer)
@@ -52,6 +52,12 @@ def prepare_model(
         return ModelDrafter(shape, decoder, target.vocab)
 
     return build
+
+
+def _is_transformers_model(value: object) -> bool:
+    from transformers import PreTrainedModel  # takes seconds, unless the caller has such a model
+
+    return isinstance(value, PreTrainedModel)
 
 
 def _refuse_a_head(checkpoint: Checkpoint) -> None:

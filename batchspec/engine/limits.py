@@ -14,7 +14,7 @@ from batchspec.models.spec import ModelSpec
 from batchspec_kernels.paging import PAGE_SIZE
 
 _GIB = 2**30
-_AUTO_REQUESTS = {"cuda": 1024, "cpu": 32}
+_AUTO_REQUESTS = {"cuda": 1024, "cpu": 64}
 _AUTO_STEP_TOKENS = {"cuda": 2048, "cpu": 512}
 _AUTO_FIXED_TOKENS = 8192  # in a step; wide fixed drafts lower the automatic request count
 _CPU_CACHE_BYTES = 4 * _GIB
