@@ -18,12 +18,6 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
-@pytest.fixture
-def overfilling(monkeypatch):
-    """The scheduler admits whatever fits now, and so has to preempt."""
-    monkeypatch.setattr("batchspec.engine.forecast.Forecast.admit", lambda *arguments: True)
-
-
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A random Llama checkpoint with a byte-level tokenizer and a chat template."""

@@ -41,7 +41,7 @@ class Lengths:
         order = np.argsort(lengths, kind="stable")
         # One imagined endless output keeps every chance above zero.
         at_risk = np.arange(len(order) + 1, 1, -1)
-        return lengths[order], np.cumprod([1.0, *(1 - stopped[order] / at_risk)])
+        return lengths[order], np.append(1.0, (1 - stopped[order] / at_risk).cumprod())
 
 
 class Forecast:

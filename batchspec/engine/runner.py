@@ -80,6 +80,9 @@ class Runner:
         self._verifier = Verifier(target, self._store.rows, requests, limits.width)
         group = target.spec.heads // target.spec.kv_heads
         self._short_drafts = (tile_rows(group, short=True) // group - 1) / 2  # for each request
+        # Only on Hopper are short tiles known to give the bits of the long ones.
+        hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+        self._tilings = (False, True) if hopper else (False,)
         self._stages = Stages(device, graphs)
         if device.type == "cuda":
             self._warm_up()
@@ -167,7 +170,7 @@ class Runner:
         for run in (operator.call, self._stages.run):
             run(self._lay_out, self.capacity, False)
             run(self._forward, self.capacity, False)
-            run(self._forward, self._pad(1), True)
+            run(self._forward, self._pad(1), self._tilings[-1])
             run(self._verify, self.capacity)
             run(self._commit, False)
             if self._drafter:
@@ -178,7 +181,7 @@ class Runner:
                 run(self._commit, True)
             torch.cuda.empty_cache()
         for size in reversed(self._padded_sizes()):
-            for short in (False, True):
+            for short in self._tilings:
                 self._stages.prepare(self._forward, size, short)
 
     def _is_short(self, plan: Plan, drafting: Drafting) -> bool:
@@ -186,7 +189,7 @@ class Runner:
         chunks = zip(plan.prefilling, plan.chunks, strict=True)
         keys = sum(chunk * (seat.prefilled - chunk // 2 + _TILE_KEYS) for seat, chunk in chunks)
         few_drafts = drafting.tokens <= self._short_drafts * len(plan.decoding)
-        return few_drafts and keys <= _SHORT_GAIN_KEYS * len(plan.decoding)
+        return self._tilings[-1] and few_drafts and keys <= _SHORT_GAIN_KEYS * len(plan.decoding)
 
     def _padded_sizes(self) -> list[int]:
         return sorted({self._pad(tokens) for tokens in range(1, self.capacity + 1)})

@@ -18,6 +18,10 @@ from batchspec_kernels.paging import PAGE_SIZE
 from batchspec_kernels.sampling import NO_TOKEN
 
 _SPARE_PAGES = 2  # per running request, left free at admission so that they have room to grow
+# With fewer requests a step mostly waits for the weights, so a full cache is worth more than what
+# preempted requests cost to prefill again.
+_FORECAST_FROM = 192
+_FORECAST_STEPS = 8  # that one forecast serves
 
 
 @dataclass(eq=False, slots=True)
@@ -66,7 +70,8 @@ class Scheduler:
         self._free_rows = list(reversed(range(limits.requests)))
         self._serials = count(1)
         self._lengths = Lengths()
-        self._forecast: Forecast | None = None  # made when a step first needs it
+        self._forecast: Forecast | None = None  # made when a step needs it
+        self._steps = count()
         self._most_pages = 0  # that the running requests could ever hold, sharing none
 
     @property
@@ -100,7 +105,9 @@ class Scheduler:
 
     def plan(self, width: int) -> Plan:
         """Plan a step in which a decoding request may get `width` drafts. The plan must be run."""
-        plan, preemptions, self._forecast = Plan(), self.preemptions, None
+        plan, preemptions = Plan(), self.preemptions
+        if next(self._steps) % _FORECAST_STEPS == 0:
+            self._forecast = None
         unfilled, reach = None, self._limits.reach if width else 0
         for seat in list(self._running.values()):
             if seat.request not in self._running:
@@ -201,7 +208,7 @@ class Scheduler:
 
     def _will_fit(self, request: Request, pages: int, limit: int) -> bool:
         total = self.pages.total
-        if not self._running or self._most_pages + pages_for(limit) <= total:
+        if len(self._running) < _FORECAST_FROM or self._most_pages + pages_for(limit) <= total:
             return True
         if self._forecast is None:
             used = (total - self.pages.free) * PAGE_SIZE

@@ -2,8 +2,8 @@
 
     python jobs/benchmark/run_vllm.py MODEL WORKLOAD... [--ngram 3] [--engine JSON]
 
-Its batch and graph limits are raised to the number of requests, up to 2,048, which its defaults
-are not. `--engine` overrides any argument of `LLM`.
+Its batch and graph limits are raised to 2,048, which suits whole jobs better than its defaults.
+`--engine` overrides any argument of `LLM`.
 """
 
 import json
@@ -20,34 +20,13 @@ _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
-_GRAPH_SIZES = [
-    1,
-    2,
-    4,
-    8,
-    16,
-    24,
-    32,
-    48,
-    64,
-    80,
-    96,
-    *range(128, 513, 32),
-    *range(640, 2049, 128),
-]
+_MOST = 2048
+_GRAPH_SIZES = [1, 2, 4, 8, *range(16, 128, 16), *range(128, 512, 32), *range(512, _MOST + 1, 128)]
 
 
 def tuned(requests: int, drafts: int) -> dict[str, Any]:
-    tokens = min(requests * (1 + drafts), _GRAPH_SIZES[-1])
-    largest = next(size for size in _GRAPH_SIZES if size >= tokens)
-    sizes = [size for size in _GRAPH_SIZES if size <= largest]
-    arguments: dict[str, Any] = {
-        "max_num_seqs": requests,
-        "compilation_config": {
-            "cudagraph_capture_sizes": sizes,
-            "max_cudagraph_capture_size": largest,
-        },
-    }
+    graphs = {"cudagraph_capture_sizes": _GRAPH_SIZES, "max_cudagraph_capture_size": _MOST}
+    arguments: dict[str, Any] = {"max_num_seqs": requests, "compilation_config": graphs}
     if drafts:
         arguments["speculative_config"] = {
             "method": "ngram",
@@ -90,7 +69,7 @@ def main() -> None:
     import vllm
     from vllm.platforms import current_platform
 
-    requests = args.max_requests or min(2048, max(len(w.prompts) for w in workloads))
+    requests = args.max_requests or _MOST
     longest = max(max(map(len, w.prompts)) + max(w.max_tokens) for w in workloads)
     settings = {"max_model_len": max(longest, 4096)} | tuned(requests, args.ngram) | args.engine
     weights = (

@@ -143,7 +143,7 @@ def _fill_batch(
     for halving in tl.static_range(HALVINGS):
         later = request + (1 << (HALVINGS - 1 - halving))
         request = tl.where(
-            tl.load(starts_ptr + later, later < requests, size) <= place, later, request
+            tl.load(starts_ptr + later, later < requests, 2**31 - 1) <= place, later, request
         )
     offset = place - tl.load(starts_ptr + request)
     used = (offset < tl.load(counts_ptr + request)) & (place < size)

@@ -89,7 +89,6 @@ def accepted(item):
     return sum(kept * steps for kept, steps in enumerate(item.acceptance().histogram))
 
 
-@pytest.mark.usefixtures("overfilling")
 @pytest.mark.parametrize("case", range(8))
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_tokens_do_not_depend_on_how_the_job_runs(name, case):
@@ -124,7 +123,6 @@ def deep(dtype):
     return source, target, outcomes(requests)
 
 
-@pytest.mark.usefixtures("overfilling")
 @pytest.mark.parametrize("fixed", [False, True])
 @pytest.mark.parametrize("name", HEADS)
 def test_no_head_changes_a_token_through_preemption_and_chunked_prefill(tmp_path, name, fixed):
@@ -137,7 +135,6 @@ def test_no_head_changes_a_token_through_preemption_and_chunked_prefill(tmp_path
     assert not fixed or sum(map(accepted, requests)) > 0
 
 
-@pytest.mark.usefixtures("overfilling")
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_preemption_changes_no_token(name, overlap):

@@ -5,11 +5,12 @@ from collections import deque
 
 import pytest
 
-from batchspec.engine.forecast import Forecast
 from batchspec.engine.limits import Limits
 from batchspec.engine.scheduler import Scheduler
 from batchspec_kernels.paging import PAGE_SIZE
 from harness import request
+
+FORECAST_FROM = "batchspec.engine.scheduler._FORECAST_FROM"
 
 
 def make_scheduler(pages=64, requests=8, step_tokens=256, width=0):
@@ -60,8 +61,8 @@ class SimulatedDevice:
 @pytest.mark.parametrize("seed", range(60))
 def test_every_request_reads_its_own_prefix_and_returns_its_pages(monkeypatch, seed):
     rng = random.Random(seed)
-    if seed % 3:
-        monkeypatch.setattr(Forecast, "admit", lambda *arguments: True)
+    if seed % 3 == 0:
+        monkeypatch.setattr(FORECAST_FROM, 1)
     width, lag = rng.choice([0, 3, 20]), rng.choice([0, 1])
     scheduler = make_scheduler(
         rng.choice([8, 12, 64]), rng.choice([1, 3, 8]), rng.choice([5, 64]), width
@@ -101,11 +102,12 @@ def crowd(lengths, stop_ids):
 
 def test_requests_that_will_fill_their_limit_are_not_overbooked(monkeypatch):
     _, preemptions = crowd([200] * 100, ())
-    monkeypatch.setattr(Forecast, "admit", lambda *arguments: True)
-    assert 4 * preemptions < crowd([200] * 100, ())[1]
+    monkeypatch.setattr(FORECAST_FROM, 1)
+    assert 4 * crowd([200] * 100, ())[1] < preemptions
 
 
-def test_requests_that_stop_early_are_not_held_to_their_limit():
+def test_requests_that_stop_early_are_not_held_to_their_limit(monkeypatch):
+    monkeypatch.setattr(FORECAST_FROM, 1)
     most, preemptions = crowd([10, 20, 30] * 60, (1,))
     assert most > 3 * (128 * PAGE_SIZE // 208) and preemptions == 0
 
