@@ -160,6 +160,8 @@ class AutoBudget:
         with_drafts = self._costs.seconds(shape.tokens + budgets, shape.sampling + budgets)
         plain = self._costs.seconds(np.array([shape.decoding]), np.array([shape.decoding]))[0]
         extra = np.maximum(with_drafts - with_drafts[0], -plain / 2)
+        if not self._costs.padded:  # on a CPU, the overhead is arithmetic, and drafts add to it
+            extra *= 1 + self._overhead / plain
         seconds = plain + self._overhead + draft_seconds + extra
         rates = (shape.decoding + accepted) / seconds
         best = most - int(rates[::-1].argmax())  # of equals the largest: padding is free

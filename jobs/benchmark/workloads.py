@@ -81,6 +81,7 @@ def text_workloads(tokenizer_name: str, gsm8k: Path, spec_bench: Path) -> Iterat
         ("math", questions, 512, {"temperature": 0.7}),
         ("rephrase", rewrites, 1024, {"temperature": 0.8}),
         ("long", questions[:96], 3072, {"temperature": 0.9, "ignore_eos": True}),
+        ("short", questions[:64], 96, {"temperature": 0.7}),  # for a CPU
         # So hot that next to no draft is right.
         ("noise", questions[:256], 256, {"temperature": 2.0, "ignore_eos": True}),
     ]:

@@ -1,5 +1,7 @@
 """The host's choice of how many drafts to verify, and the device's choice of which."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -39,6 +41,11 @@ def settle(budget, requests, chances, kv_seconds=0.0, level_seconds=1e-5):
 def test_only_drafts_that_pay_are_verified(requests, chances, kv_seconds, tokens):
     budget = AutoBudget(4, (4,), COSTS, 2048)
     assert settle(budget, requests, chances, kv_seconds)[-1].tokens == tokens
+
+
+def test_on_a_cpu_drafts_share_in_no_overhead():
+    budget = AutoBudget(4, (4,), replace(COSTS, padded=False), 2048)
+    assert settle(budget, 512, [0.6, 0.3, 0.1, 0.05], 15e-3)[-1].tokens == 0
 
 
 def test_a_costly_drafter_runs_only_as_deep_as_pays():
