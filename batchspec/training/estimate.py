@@ -46,9 +46,8 @@ def estimate(
     deadline, rows = time.monotonic() + seconds, set()
     kept: Counter[int] = Counter()
     for batch in batches:
-        for excerpt, runs in zip(
-            batch, _runs(student, target, batch, steps, sampling), strict=True
-        ):
+        all_runs = _runs(student, target, batch, steps, sampling)
+        for excerpt, runs in zip(batch, all_runs, strict=True):
             transcript, anchor = excerpt.transcript, 0
             rows.add((transcript.row_index, transcript.sample_index))
             capped = transcript.capped and excerpt.end == len(transcript.tokens)
@@ -76,9 +75,8 @@ def _runs(
     rows = torch.arange(len(batch), device=device)[:, None].expand_as(lesson.positions)
     drawn = lesson.positions + 1
     logits = target.logits(lesson.states.flatten(0, 1))
-    samples = kernels.sample(logits, rows.flatten().contiguous(), drawn.flatten(), *noise).view_as(
-        drawn
-    )
+    samples = kernels.sample(logits, rows.flatten().contiguous(), drawn.flatten(), *noise)
+    samples = samples.view_as(drawn)
     with mixed_precision(device):
         drafted = list(student.steps(lesson))
     right = []

@@ -60,13 +60,8 @@ def train_head(
         torch.manual_seed(0)
         with device:
             student = _STUDENTS[options.kind](target, ids)
-        log.info(
-            "training %s parameters with a draft vocabulary of %s, on %s rows",
-            *(
-                f"{n:,}"
-                for n in (sum(map(Tensor.numel, student.parameters())), len(ids), len(training))
-            ),
-        )
+        sizes = (sum(map(Tensor.numel, student.parameters())), len(ids), len(training))
+        log.info("training {:,} parameters and a vocabulary of {:,}, on {:,} rows".format(*sizes))
         effort = fit(student, target, batches, options.drafts, sampling.temperature or 0, seconds)
         batches = batches_of(excerpts_of(held_out, limits), limits)
         allowed = max(_ESTIMATE_SECONDS, _ESTIMATE_SHARE * seconds)
