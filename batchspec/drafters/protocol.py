@@ -60,3 +60,7 @@ class Drafter(Protocol):
     def observe(self, context: DraftContext, batch: Batch, accepted: Accepted) -> None:
         """Follow a step, drafted or not. The rows already include the accepted tokens."""
         ...
+
+
+def needs_of(drafter: Drafter | None) -> Needs:
+    return drafter.needs if drafter else Needs()

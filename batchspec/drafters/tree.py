@@ -13,12 +13,11 @@ from torch import Tensor
 
 from batchspec.batch import Accepted, Batch, Drafts, RequestRows
 from batchspec.drafters.chances import kinds_of, priors
+from batchspec.drafters.levels import Levels
 from batchspec.drafters.protocol import DraftContext, Needs
 from batchspec.drafters.shape import TreeShape
 from batchspec.models.products import MAX_ROWS
 from batchspec_kernels import Kernels
-from batchspec_kernels.paging import slots_of
-from batchspec_kernels.segments import Segments
 
 
 class TreeDrafter(ABC):
@@ -55,9 +54,9 @@ class TreeDrafter(ABC):
     def propose(self, context: DraftContext, rows: Tensor, limits: Tensor, depth: int) -> Drafts:
         state, k, requests = context.rows, self._top_k, len(rows)
         newest = (state.lengths[rows] - 1).clamp(min=0)
-        root = (newest - self.needs.lookahead).clamp(min=0)  # its slot, and its position
-        order = torch.arange(requests, device=rows.device)[:, None]
-        column = torch.arange(k, device=rows.device)
+        root = (newest - self.needs.lookahead).clamp(min=0)
+        levels = Levels(state.page_table, rows, root, limits, depth, k)
+        drawn = newest + torch.arange(1, depth + 1, device=rows.device)[:, None]  # positions
 
         # The frontier, [requests, 1] and later [requests, k].
         tokens, features = state.tokens[rows, newest].long()[:, None], context.features[rows]
@@ -66,40 +65,24 @@ class TreeDrafter(ABC):
         found: list[tuple[Tensor, ...]] = []  # per level: tokens, parents, depths, chances, scores
         recorded = 0
         for level in range(depth):
-            size, before = tokens.shape[1], (level - 1) * k + 1 if level else 0
-            counts = (limits + 1 - before).clamp(0, size) * (limits > level)
-            used = column[:size] < counts[:, None]
-            index = (root[:, None] + before + column[:size]) * used
-            segments = Segments(
-                rows=rows,
-                starts=order[:, 0] * size,
-                counts=counts,
-                cached=root + before,
-                uncached=torch.full_like(rows, 1 - before),
-                ancestors=masks.flatten(),
-                page_table=state.page_table,
-                short=size <= 2,
-            )
-            slots = slots_of(state.page_table, rows[:, None], index).masked_fill(~used, -1)
-            positions = (root[:, None] + level) * used
-            batch = Batch(tokens.flatten(), positions.flatten(), slots.flatten(), segments)
-            states, features = self.expand(context, batch, features)
-
-            tokens, chances = self._children(state, states, rows, newest + level + 1)
-            chances = chances.masked_fill(~used[:, :, None], -torch.inf)
+            size = tokens.shape[1]
+            states, features = self.expand(context, levels.batch(level, tokens, masks), features)
+            tokens, chances = self._children(state, states, rows, drawn[level])
+            chances.masked_fill_(levels.unused[level, :, :size, None], -torch.inf)
             scores, tokens = (scores[:, :, None] + chances).flatten(1), tokens.flatten(1)
-            parents, levels = nodes.repeat_interleave(k, 1), torch.full_like(tokens, level)
-            found.append((tokens, parents, levels, chances.flatten(1), scores))
+            parents, depths = _repeated(nodes, k), torch.full_like(tokens, level)
+            found.append((tokens, parents, depths, chances.flatten(1), scores))
             if level + 1 == depth:
                 break
             if self.branches:
                 scores, best = (t[:, :k] for t in scores.sort(dim=1, descending=True, stable=True))
                 tokens, masks = tokens.gather(1, best), masks.gather(1, best // k)
-                features = features[(order * size + best // k).flatten()]
+                firsts = torch.arange(0, requests * size, size, device=rows.device)
+                features = features[(firsts[:, None] + best // k).flatten()]
                 nodes = recorded + best
             else:
                 nodes = nodes + 1
-            masks, recorded = masks | 1 << (level * k + column), recorded + size * k
+            masks, recorded = masks | levels.bits[level], recorded + size * k
         return self._rerank(*(torch.cat(parts, 1) for parts in zip(*found, strict=True)))
 
     def _children(
@@ -107,7 +90,7 @@ class TreeDrafter(ABC):
     ) -> tuple[Tensor, Tensor]:
         """Tokens and log chances, [requests, frontier, k]. Slices bound the logits' memory."""
         size = len(states) // len(rows)
-        per_node = (states, rows.repeat_interleave(size), positions.repeat_interleave(size))
+        per_node = (states, _repeated(rows, size), _repeated(positions, size))
         parts = [
             self._kernels.rank_drafts(
                 self._logits(x), self._ids, row, position, state.keys, state.settings, self._top_k
@@ -129,3 +112,7 @@ class TreeDrafter(ABC):
             best = order[:, : self.width]
             drafts = Drafts(*(t.gather(1, best) for t in (tokens, parents, kinds)))
         return drafts.widened(self.width)
+
+
+def _repeated(values: Tensor, times: int) -> Tensor:
+    return values.repeat_interleave(times, -1) if times > 1 else values

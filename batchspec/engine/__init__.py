@@ -1,5 +1,6 @@
 """The continuous-batching engine. It sees token ids, never text.
 
 Host: `request`, `pages`, `scheduler`, `budget`, joined by `loop`.
-Device: `runner`, which steps `rows`, `selection`, `layout` and `verifier` under `graphs`.
+Device: `runner`, which steps `rows`, `selection`, `layout`, `target` and `verifier` under
+`graphs`.
 """

@@ -63,6 +63,7 @@ class FixedBudget:
 
     def __init__(self, width: int, depth: int) -> None:
         self._width, self._depth = width, depth
+        self.room = float(width)
 
     def choose(self, shape: StepShape) -> Drafting:
         return Drafting(self._depth, shape.decoding * self._width) if shape.decoding else Drafting()
@@ -82,8 +83,11 @@ class _Source:
         self._level_seconds: dict[int, float] = {}  # drafting one level, by log2 of the requests
         self.idle_steps = 0  # since it last ran at full depth
 
+    def is_timed(self, requests: int) -> bool:
+        return requests.bit_length() in self._level_seconds
+
     def wants_probe(self, requests: int, step_seconds: float) -> bool:
-        if requests.bit_length() not in self._level_seconds:
+        if not self.is_timed(requests):
             return True
         wait = self.seconds(requests, self.depths[-1]) / (_PROBE_SHARE * step_seconds)
         return self.idle_steps >= min(max(wait, _PROBE_EVERY[0]), _PROBE_EVERY[1])
@@ -114,8 +118,10 @@ class AutoBudget:
         groups = ([depth for depth in depths if not depth], [depth for depth in depths if depth])
         self._sources = [_Source(group) for group in groups if group]
         self._overhead = 0.0  # seconds that the start-up costs leave out: mostly reading KV
+        self.room = 0.0  # drafts for each decoding request that are worth more than prefill
 
     def choose(self, shape: StepShape) -> Drafting:
+        self.room = self._room(shape.decoding)
         choice = self._choice(shape) if shape.decoding else Drafting()
         for source in self._sources:
             source.idle_steps = 0 if choice.depth == source.depths[-1] else source.idle_steps + 1
@@ -145,6 +151,23 @@ class AutoBudget:
                 if rate > best:
                     best, choice = rate, Drafting(depth, tokens)
         return choice
+
+    def _room(self, requests: int) -> float:
+        """Where prefill fills the steps, every token has one price, and a draft saves KV reads."""
+        if not requests or not self._costs.padded:
+            return 0.0
+        price = self._costs.forward[-1] / self._costs.sizes[-1]
+        price += self._costs.sample[-1] / self._costs.sizes[-1]
+        plain = requests * price + self._overhead
+        best, room = requests / plain, 0.0
+        for source in self._sources:
+            for depth in source.depths if source.is_timed(requests) else ():
+                supply = source.supply(requests, depth)
+                seconds = plain + source.seconds(requests, depth) + price * supply.cumsum()
+                rates = (requests + (supply * _CHANCES).cumsum()) / seconds
+                if rates.max() > best:
+                    best, room = rates.max(), supply.cumsum()[rates.argmax()] / requests
+        return room
 
     def _best(
         self, shape: StepShape, supply: NDArray[np.float64] | None, draft_seconds: float

@@ -1,10 +1,11 @@
 """Runs the stages of a step, as CUDA graphs or directly, and times them."""
 
-import gc
 import time
 from collections.abc import Callable, Hashable
 
 import torch
+
+from batchspec.capture import Recorder
 
 
 class Stages:
@@ -15,8 +16,7 @@ class Stages:
     def __init__(self, device: torch.device, graphs: bool) -> None:
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] | None = {} if graphs else None
         if graphs:
-            self._pool = torch.cuda.graph_pool_handle()
-            self._stream = torch.cuda.Stream(device)
+            self._recorder = Recorder(device)
 
     def run(self, stage: Callable[..., None], *shapes: int) -> None:
         if self._graphs is None:
@@ -27,26 +27,7 @@ class Stages:
 
     def prepare(self, stage: Callable[..., None], *shapes: int) -> None:
         if self._graphs is not None and (key := (stage.__name__, shapes)) not in self._graphs:
-            self._graphs[key] = self._capture(stage, shapes)
-
-    def _capture(self, stage: Callable[..., None], shapes: tuple[int, ...]) -> torch.cuda.CUDAGraph:
-        # Capturing runs nothing, so it is safe between steps. `torch.cuda.graph` is avoided
-        # because it waits for the device and empties the allocator's cache each time.
-        graph = torch.cuda.CUDAGraph()
-        collecting = gc.isenabled()
-        gc.disable()  # collecting an old engine's graphs now would invalidate the capture
-        try:
-            with torch.cuda.stream(self._stream):
-                torch.cuda.current_blas_handle()  # one per thread, and not creatable in a capture
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")
-                try:
-                    stage(*shapes)
-                finally:
-                    graph.capture_end()
-        finally:
-            if collecting:
-                gc.enable()
-        return graph
+            self._graphs[key] = self._recorder.capture(lambda: stage(*shapes))
 
 
 class Moment:

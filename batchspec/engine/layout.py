@@ -9,10 +9,10 @@ from torch import Tensor
 from batchspec.batch import Batch, RequestRows
 from batchspec.engine.rows import upload
 from batchspec.engine.scheduler import Plan
-from batchspec.engine.selection import Chosen
 from batchspec_kernels import Kernels
 from batchspec_kernels.layout import Nodes
 from batchspec_kernels.segments import Segments
+from batchspec_kernels.selection import Chosen
 
 
 class Layout:
@@ -53,9 +53,9 @@ class Layout:
         room: Tensor = (self._state.limits - self._state.lengths)[self.rows] - 1
         return room.clamp(0, width).mul(self.decoding)
 
-    def batch(self, size: int, short: bool = False) -> Batch:
+    def batch(self, size: int) -> Batch:
         whole = self._batch
-        segments = replace(whole.segments, ancestors=whole.segments.ancestors[:size], short=short)
+        segments = replace(whole.segments, ancestors=whole.segments.ancestors[:size])
         return Batch(whole.tokens[:size], whole.positions[:size], whole.slots[:size], segments)
 
     def build(self, size: int, chosen: Chosen | None) -> None:

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from batchspec.drafters.protocol import Drafter, Needs
+from batchspec.drafters.protocol import Drafter, Needs, needs_of
 from batchspec.errors import BatchspecError
 from batchspec.models.decoder import Decoder
 from batchspec.models.products import MAX_ROWS
 from batchspec.models.spec import ModelSpec
 from batchspec_kernels.paging import PAGE_SIZE
+from batchspec_kernels.tiles import PARTIAL_TOKENS
 
 _GIB = 2**30
 _AUTO_REQUESTS = {"cuda": 1024, "cpu": 64}
@@ -67,7 +68,7 @@ def choose_limits(
 ) -> Limits:
     """Call it once all weights are loaded: the KV cache takes what they leave."""
     kind, width = target.device.type, drafter.width if drafter else 0
-    needs = drafter.needs if drafter else Needs()
+    needs = needs_of(drafter)
     fixed = width if fixed_drafts else 0
     auto_requests = min(_AUTO_REQUESTS[kind], _AUTO_FIXED_TOKENS // (1 + fixed))
 
@@ -124,9 +125,10 @@ def _working_bytes(limits: Limits, target: Decoder, needs: Needs) -> int:
     activations = (activations + 3 * limits.batch_tokens * len(needs.taps) * spec.hidden) * size
     nodes = max(limits.batch_tokens, 2 * limits.requests * needs.rows)
     logits = min(nodes, MAX_ROWS * (2 if needs.kv_spec else 1)) * spec.vocab * size
-    rows = limits.requests * (limits.length * 5 + limits.width**2 * 32)
+    rows = limits.requests * (limits.length * 5 + limits.width * 128)
+    pieces = PARTIAL_TOKENS * spec.heads * spec.head_dim * 4
     # Twice, for the allocator's fragments; and room for graphs, kernels and cuBLAS.
-    return 2 * (activations + logits) + rows + _GIB
+    return 2 * (activations + logits + pieces) + rows + _GIB
 
 
 def _token_values(spec: ModelSpec) -> int:

@@ -75,7 +75,8 @@ class Loop:
         self.scheduler.add(request)
 
     def step(self) -> StepRecord:
-        plan = self.scheduler.plan(self.limits.width if self._speculating else 0)
+        width, drafts = (self.limits.width, self._budget.room) if self._speculating else (0, 0)
+        plan = self.scheduler.plan(width, drafts)
         if plan.tokens:
             shape = StepShape(len(plan.decoding), plan.sampling, plan.tokens)
             drafting = self._budget.choose(shape) if self._speculating else Drafting()

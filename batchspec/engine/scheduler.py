@@ -103,8 +103,11 @@ class Scheduler:
             self.remove(request)
         self.pages.forget_prefixes()
 
-    def plan(self, width: int) -> Plan:
-        """Plan a step in which a decoding request may get `width` drafts. The plan must be run."""
+    def plan(self, width: int, drafts: float = 0) -> Plan:
+        """Plan a step in which a decoding request may get `width` drafts. The plan must be run.
+
+        Prefill leaves room for `drafts` of them on average.
+        """
         plan, preemptions = Plan(), self.preemptions
         if next(self._steps) % _FORECAST_STEPS == 0:
             self._forecast = None
@@ -126,7 +129,7 @@ class Scheduler:
         # Attention ends sooner when its longest programs start first.
         plan.decoding.sort(key=lambda seat: len(seat.pages), reverse=True)
 
-        reserved = len(plan.decoding) * (1 + min(width, self._limits.fixed_drafts))
+        reserved = int(len(plan.decoding) * (1 + drafts))
         room = max(self._limits.step_tokens - reserved, self._limits.min_prefill)
         if unfilled is not None:  # it is the newest, so nothing was preempted after it was seen
             room -= self._prefill(unfilled, room, plan)

@@ -4,27 +4,30 @@ import torch
 from torch import Tensor
 
 from batchspec.batch import Accepted, Batch, RequestRows
-from batchspec.models.decoder import Decoder
+from batchspec.engine.target import TargetPass
 from batchspec.models.products import MAX_ROWS
+from batchspec_kernels import Kernels
 from batchspec_kernels.layout import Nodes
 
 
 class Verifier:
-    def __init__(self, target: Decoder, state: RequestRows, requests: int, width: int) -> None:
-        self._target, self._state = target, state
+    def __init__(
+        self, target: TargetPass, state: RequestRows, requests: int, width: int, kernels: Kernels
+    ) -> None:
+        self._target, self._state, self._kernels = target, state, kernels
         # Per request: tokens emitted, drafts verified, then the tokens. The host reads this.
-        self.report = torch.zeros(requests, width + 3, dtype=torch.int64, device=target.device)
+        self.report = state.lengths.new_zeros(requests, width + 3)
         paths = torch.zeros_like(self.report[:, 2:], memory_format=torch.contiguous_format)
-        counts = torch.zeros(requests, dtype=torch.int64, device=target.device)
+        counts = state.lengths.new_zeros(requests)
         self.accepted = Accepted(self.report[:, 2:], counts, paths, counts.bool())
 
-    def run(self, batch: Batch, nodes: Nodes, states: Tensor, decoding: Tensor, size: int) -> None:
+    def run(self, batch: Batch, nodes: Nodes, decoding: Tensor, size: int) -> None:
         """Fill `accepted` and `report`. `size` is at least the number of nodes."""
-        state, segments, kernels = self._state, batch.segments, self._target.kernels
+        state, segments, kernels = self._state, batch.segments, self._kernels
         samples = []
         for start in range(0, size, MAX_ROWS):  # bounds the memory that logits take
             part = slice(start, min(start + MAX_ROWS, size))
-            logits = self._target.logits(states[nodes.places[part]])
+            logits = self._target.logits(nodes.places[part])
             noise = (nodes.rows[part], nodes.positions[part], state.keys, state.settings)
             samples.append(kernels.sample(logits, *noise))
             del logits

@@ -39,23 +39,42 @@ class Decoder:
         self.kernels = kernels
         self.dtype: torch.dtype = weights.embedding.dtype
         self.device: torch.device = weights.embedding.device
-        first = weights.layers[0]
-        linears = [first.qkv, first.output, first.gate_up, first.down, weights.head]
-        self._stack = Stack(spec, weights.layers, kernels, Products(linears if invariant else ()))
+        products = None
+        if invariant:
+            gates = [layer.gate_up for layer in weights.layers]
+            others = [x for layer in weights.layers for x in (layer.qkv, layer.output, layer.down)]
+            products = Products(kernels, [*gates, *others, weights.head], gates)
+        self._stack = Stack(spec, weights.layers, kernels, products)
+
+    def new_cache(self, spec: ModelSpec | None, pages: int) -> Tensor:
+        """For this model or a drafter of it. It is read only where it has been written."""
+        shape = spec.cache_shape(pages) if spec else (0,)
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
 
     def forward(self, batch: Batch, cache: Tensor, taps: Taps | None = None) -> Tensor:
         """Write the batch's KV to `cache` and return its final states, [tokens, hidden]."""
+        states = self.finish(*self.begin(batch, cache, taps))
+        if taps:
+            taps.offer(self.spec.layers, states)
+        return states
+
+    def begin(self, batch: Batch, cache: Tensor, taps: Taps | None = None) -> tuple[Tensor, Tensor]:
+        """All that later tokens depend on. Returns the residual stream and the last attention."""
         stack, tiles = self._stack, self._stack.plan(batch)
         residual, delta = self.weights.embedding[batch.tokens], None
         for index, layer in enumerate(stack.layers):
             x = stack.norm(residual, delta, layer.attention_norm)
             if taps:
                 taps.offer(index, residual)
-            delta = stack.mlp(index, residual, stack.attend(index, x, batch, cache, tiles))
-        states = stack.norm(residual, delta, self.weights.norm)
-        if taps:
-            taps.offer(self.spec.layers, states)
-        return states
+            if index + 1 < self.spec.layers:
+                delta = stack.mlp(index, residual, stack.attend(index, x, batch, cache, tiles))
+        return residual, stack.mix(index, x, batch, cache, tiles)
+
+    def finish(self, residual: Tensor, mixed: Tensor) -> Tensor:
+        """The final states of any rows of what `begin` returned. Overwrites `residual`."""
+        stack, last = self._stack, self.spec.layers - 1
+        delta = stack.mlp(last, residual, stack.multiply(mixed, stack.layers[last].output))
+        return stack.norm(residual, delta, self.weights.norm)
 
     def logits(self, states: Tensor) -> Tensor:
         return self._stack.multiply(states, self.weights.head)

@@ -4,31 +4,36 @@ cuBLASLt has that property once split-K is off, on the cards tried. No document 
 each weight shape is probed, and a shape that fails gets a slower Triton kernel that has it by
 construction. The probe ignores the engine's settings: every job on a card makes the same choice.
 
-Without split-K, cuBLASLt is ten times too slow for some shapes at few rows. A narrow Triton kernel
-takes those over, if it gives the same bits, so that timing cannot change a result.
+Without split-K, cuBLASLt is ten times too slow for some shapes at few rows, and it cannot apply an
+MLP's gate. Triton kernels take over at the row counts where they are faster with the same bits.
 """
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
+from batchspec.capture import Recorder
+from batchspec.models.tuning import Product, Tuner
 from batchspec.models.weights import Linear
+from batchspec_kernels import Kernels
+from batchspec_kernels.gated_matmul import TILINGS, can_fuse, gated_matmul
 from batchspec_kernels.matmul import matmul, matmul_twin
 
 log = logging.getLogger(__name__)
 
 MAX_ROWS = 2048  # more are multiplied in slices, so that only probed row counts occur
 _FEW_ROWS, _ENOUGH_ROWS = 128, 256
+_TIMED_WEIGHTS, _TIMED_BYTES = 8, 2**27  # twice a large L2 cache
 
 
 def padded_rows(rows: int) -> int:
     """The next row count that has been probed."""
-    step = 32 if rows <= _FEW_ROWS else 64
+    step = 32 if rows <= 320 else 64
     step = max(step, 2 ** (rows - 1).bit_length() // 16)  # above 512, eight sizes to an octave
     return max(1, -(-rows // step)) * step
 
@@ -59,78 +64,94 @@ def without_split_k() -> Iterator[None]:
 class Products:
     """Applies linear layers. Those that are invariant on a GPU are so at padded row counts."""
 
-    def __init__(self, invariant: Iterable[Linear] = ()) -> None:
-        """Probe the shapes of the layers in `invariant`, if they are on a GPU."""
-        weights = {layer.weight.shape: layer.weight for layer in invariant if layer.weight.is_cuda}
-        self._invariant = bool(weights)
-        self._triton_shapes: set[torch.Size] = set()
-        self._narrow: set[tuple[torch.Size, int]] = set()
-        for shape, weight in weights.items():
-            with torch.cuda.device(weight.device), without_split_k():
-                generator = torch.Generator(weight.device).manual_seed(0)
-                x = weight.new_empty(MAX_ROWS, shape[1]).normal_(generator=generator)
-                if _cublas_is_invariant(x, weight):
-                    self._narrow |= {(shape, rows) for rows in _better_narrow(x, weight)}
-                else:
-                    self._triton_shapes.add(shape)
-        if self._triton_shapes:
+    def __init__(
+        self, kernels: Kernels, invariant: Sequence[Linear] = (), gates: Sequence[Linear] = ()
+    ) -> None:
+        """On a GPU, probe and tune `invariant`; and `gates`, which are among them, for `gated`."""
+        self._kernels = kernels
+        # By shape; and by shape and rows, where another kernel is faster.
+        self._usual: dict[torch.Size, Product] = {}
+        self._faster: dict[tuple[torch.Size, int], Product] = {}
+        self._fused: dict[tuple[torch.Size, int], Product] = {}
+        if invariant and (device := invariant[0].weight.device).type == "cuda":
+            with torch.cuda.device(device):
+                self._probe(invariant, gates, Recorder(device))
+        if slow := sorted(shape for shape, usual in self._usual.items() if usual is _triton):
             log.warning(
                 "cuBLAS is not batch-invariant here for weights of shape %s; "
                 "they use a slower Triton kernel that is",
-                ", ".join(str(list(shape)) for shape in sorted(self._triton_shapes)),
+                ", ".join(str(list(shape)) for shape in slow),
             )
 
     def __call__(self, x: Tensor, layer: Linear) -> Tensor:
-        weight, out = layer.weight, x.new_empty(len(x), len(layer.weight))
-        if (weight.shape, len(x)) in self._narrow:
-            matmul(x, weight, out, narrow=True)
-        elif weight.shape in self._triton_shapes:
-            matmul(x, weight, out)
-        elif self._invariant:
-            with without_split_k():
-                for start in range(0, len(x), MAX_ROWS):
-                    matmul_twin(x[start : start + MAX_ROWS], weight, out[start : start + MAX_ROWS])
-        else:
-            matmul_twin(x, weight, out)
+        shape = layer.weight.shape
+        product = self._faster.get((shape, len(x))) or self._usual.get(shape, linear)
+        out = product(x, layer.weight)
         return out if layer.bias is None else out.add_(layer.bias)
+
+    def gated(self, x: Tensor, layer: Linear) -> Tensor:
+        """silu(gate) * up, where the layer gives the two side by side."""
+        fused = self._fused.get((layer.weight.shape, min(len(x), MAX_ROWS)))
+        if fused and layer.bias is None:
+            return fused(x, layer.weight)
+        return self._kernels.silu_mul(self(x, layer))
+
+    def _probe(self, layers: Sequence[Linear], gates: Sequence[Linear], recorder: Recorder) -> None:
+        for shape, weights in _by_shape(layers).items():
+            generator = torch.Generator(weights[0].device).manual_seed(0)
+            x = weights[0].new_empty(MAX_ROWS, shape[1]).normal_(generator=generator)
+            self._usual[shape] = _cublas if _cublas_is_invariant(x, weights[0]) else _triton
+            tuner = Tuner(x, weights, recorder)
+            if self._usual[shape] is _cublas:
+                self._tune(shape, tuner)
+            if shape in _by_shape(gates) and can_fuse(weights[0]):
+                self._tune_gate(shape, tuner)
+
+    def _tune(self, shape: torch.Size, tuner: Tuner) -> None:
+        enough, narrow = tuner.seconds(_cublas, _ENOUGH_ROWS), partial(_triton, narrow=True)
+        for rows in _PROBED_ROWS:
+            if rows <= _FEW_ROWS and tuner.seconds(_cublas, rows) > 2 * enough:
+                self._faster[shape, rows] = tuner.fastest(_cublas, [narrow], rows)
+
+    def _tune_gate(self, shape: torch.Size, tuner: Tuner) -> None:
+        def separate(x: Tensor, weight: Tensor) -> Tensor:
+            return self._kernels.silu_mul(self(x, Linear(weight)))
+
+        for rows in reversed(_PROBED_ROWS):  # the smaller graphs reuse the larger ones' memory
+            fused = [partial(gated_matmul, tiling=each) for each in TILINGS if rows in each.suits]
+            if (best := tuner.fastest(separate, fused, rows)) is not separate:
+                self._fused[shape, rows] = best
+
+
+def _by_shape(layers: Sequence[Linear]) -> dict[torch.Size, list[Tensor]]:
+    """Of each shape, enough weights to time."""
+    groups: dict[torch.Size, list[Tensor]] = {}
+    for layer in layers:
+        group = groups.setdefault(layer.weight.shape, [])
+        if len(group) < _TIMED_WEIGHTS and len(group) * layer.weight.nbytes < _TIMED_BYTES:
+            group.append(layer.weight)
+    return groups
+
+
+def _cublas(x: Tensor, weight: Tensor) -> Tensor:
+    out = x.new_empty(len(x), len(weight))
+    with without_split_k():
+        for start in range(0, len(x), MAX_ROWS):
+            matmul_twin(x[start : start + MAX_ROWS], weight, out[start : start + MAX_ROWS])
+    return out
+
+
+def _triton(x: Tensor, weight: Tensor, narrow: bool = False) -> Tensor:
+    matmul(x, weight, out := x.new_empty(len(x), len(weight)), narrow)
+    return out
 
 
 def _cublas_is_invariant(x: Tensor, weight: Tensor) -> bool:
     if weight.dtype == torch.float32:  # no switch turns split-K off, and TF32 is the caller's
         return False
     differs = torch.zeros((), dtype=torch.bool, device=weight.device)
-    whole = x @ weight.T
+    whole = _cublas(x, weight)
     for rows in _PROBED_ROWS:
-        part = x[-rows:].roll(1, 0) @ weight.T  # other rows, in other places
+        part = _cublas(x[-rows:].roll(1, 0), weight)  # other rows, in other places
         differs |= (part[1:] != whole[-rows:-1]).any()
     return not differs.item()
-
-
-def _better_narrow(x: Tensor, weight: Tensor) -> list[int]:
-    """The row counts at which cuBLAS takes much longer than for more rows, and is matched."""
-    out = x.new_empty(_ENOUGH_ROWS, len(weight))
-    counts = [rows for rows in _PROBED_ROWS if rows <= _FEW_ROWS]
-    *few, enough = _device_seconds(
-        [partial(matmul_twin, x[:rows], weight, out[:rows]) for rows in (*counts, _ENOUGH_ROWS)]
-    )
-
-    def matched(rows: int) -> bool:
-        matmul(x[:rows], weight, ours := torch.empty_like(out[:rows]), narrow=True)
-        return torch.equal(ours, out[:rows])
-
-    return [rows for rows, s in zip(counts, few, strict=True) if s > 2 * enough and matched(rows)]
-
-
-def _device_seconds(calls: list[Callable[[], None]]) -> list[float]:
-    """The least of three times for each call."""
-    times = []
-    for _ in range(3):
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(calls) + 1)]
-        torch.cuda._sleep(2_000_000)  # about 1 ms, in which the host queues all the calls
-        marks[0].record()
-        for call, mark in zip(calls, marks[1:], strict=True):
-            call()
-            mark.record()
-        marks[-1].synchronize()
-        times.append([start.elapsed_time(end) / 1000 for start, end in pairwise(marks)])
-    return [min(column) for column in zip(*times, strict=True)]

@@ -9,7 +9,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from batchspec.checkpoint import Checkpoint
 from batchspec.errors import BatchspecError
 from batchspec_kernels.paging import PAGE_SIZE
-from batchspec_kernels.segments import TILE_ROWS
+from batchspec_kernels.tiles import TALL_ROWS
 
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
@@ -99,7 +99,7 @@ def check_supported(
         ("rope_type", rope_type, rope_type in _ROPE_TYPES),
         ("partial_rotary_factor", rotary_share, rotary_share in (1, None)),
         ("head_dim", spec.head_dim, spec.head_dim % 2 == 0 and spec.head_dim <= _MAX_HEAD_DIM),
-        ("num_key_value_heads", spec.kv_heads, not ungrouped and group <= TILE_ROWS),
+        ("num_key_value_heads", spec.kv_heads, not ungrouped and group <= TALL_ROWS),
     ]:
         if not supported:
             raise BatchspecError(f"{spec.name}: {setting}={value!r} is not supported")

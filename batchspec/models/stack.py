@@ -10,21 +10,27 @@ from batchspec.models.rotary import cos_sin_table
 from batchspec.models.spec import ModelSpec
 from batchspec.models.weights import Layer
 from batchspec_kernels import Kernels
+from batchspec_kernels.tiles import Tiles
 
 
 class Stack:
     """A residual stream is updated in place. Each half returns the delta that is still to add."""
 
     def __init__(
-        self, spec: ModelSpec, layers: Sequence[Layer], kernels: Kernels, multiply: Products
+        self,
+        spec: ModelSpec,
+        layers: Sequence[Layer],
+        kernels: Kernels,
+        multiply: Products | None = None,  # by default, not batch-invariant
     ) -> None:
-        self.layers, self.multiply = layers, multiply
+        self.layers, self.multiply = layers, multiply or Products(kernels)
         self._spec, self._kernels = spec, kernels
         self._cos_sin = cos_sin_table(spec, layers[0].mlp_norm.device)
 
-    def plan(self, batch: Batch) -> Tensor:
+    def plan(self, batch: Batch) -> Tiles:
         """Attention's tiles, which serve all layers."""
-        return self._kernels.plan_tiles(batch.segments, self._spec.heads // self._spec.kv_heads)
+        spec = self._spec
+        return self._kernels.plan_tiles(batch.segments, spec.heads, spec.kv_heads, spec.head_dim)
 
     def norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor | None) -> Tensor:
         """Add the delta, and return the stream normalised; without a weight, as it is."""
@@ -38,16 +44,30 @@ class Stack:
         x: Tensor,
         batch: Batch,
         cache: Tensor,
-        tiles: Tensor,
+        tiles: Tiles,
         horizons: Tensor | None = None,
     ) -> Tensor:
         """Write the KV of `x`, the input of layer `index` after its norm, and attend."""
+        return self.multiply(
+            self.mix(index, x, batch, cache, tiles, horizons), self.layers[index].output
+        )
+
+    def mix(
+        self,
+        index: int,
+        x: Tensor,
+        batch: Batch,
+        cache: Tensor,
+        tiles: Tiles,
+        horizons: Tensor | None = None,
+    ) -> Tensor:
+        """Like `attend`, without the output projection."""
         layer, spec = self.layers[index], self._spec
         q = self._store(self.multiply(x, layer.qkv), layer, batch, cache[index])[:, : spec.heads]
         mixed = self._kernels.paged_attention(
             q, cache[index], batch.segments, tiles, spec.windows[index], horizons
         )
-        return self.multiply(mixed.flatten(1), layer.output)
+        return mixed.flatten(1)
 
     def remember(self, index: int, x: Tensor, batch: Batch, cache: Tensor) -> None:
         """Like `attend`, but only writes the KV."""
@@ -57,8 +77,8 @@ class Stack:
 
     def mlp(self, index: int, residual: Tensor, delta: Tensor) -> Tensor:
         layer = self.layers[index]
-        gate_up = self.multiply(self.norm(residual, delta, layer.mlp_norm), layer.gate_up)
-        return self.multiply(self._kernels.silu_mul(gate_up), layer.down)
+        x = self.norm(residual, delta, layer.mlp_norm)
+        return self.multiply(self.multiply.gated(x, layer.gate_up), layer.down)
 
     def _store(self, product: Tensor, layer: Layer, batch: Batch, kv: Tensor) -> Tensor:
         heads = product.view(len(product), -1, self._spec.head_dim)

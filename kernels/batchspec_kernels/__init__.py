@@ -18,7 +18,8 @@ from batchspec_kernels import (
     ranking,
     rope,
     sampling,
-    segments,
+    selection,
+    tiles,
     verify,
 )
 
@@ -33,10 +34,12 @@ class Kernels:
     place_segments: Callable[..., None]
     fill_batch: Callable[..., None]
     advance_rows: Callable[..., None]
-    plan_tiles: Callable[..., Tensor]
+    plan_tiles: Callable[..., tiles.Tiles]
     paged_attention: Callable[..., Tensor]
     sample: Callable[..., Tensor]
     rank_drafts: Callable[..., tuple[Tensor, Tensor]]
+    select_drafts: Callable[..., None]
+    tally_drafts: Callable[..., None]
     verify: Callable[..., tuple[Tensor, Tensor, Tensor]]
     compact_paths: Callable[..., None]
     record_ngrams: Callable[..., None]
@@ -50,10 +53,12 @@ TRITON = Kernels(
     place_segments=layout.place_segments,
     fill_batch=layout.fill_batch,
     advance_rows=layout.advance_rows,
-    plan_tiles=segments.plan_tiles,
+    plan_tiles=tiles.plan_tiles,
     paged_attention=attention.paged_attention,
     sample=sampling.sample,
     rank_drafts=ranking.rank_drafts,
+    select_drafts=selection.select_drafts,
+    tally_drafts=selection.tally_drafts,
     verify=verify.verify,
     compact_paths=compact.compact_paths,
     record_ngrams=ngrams.record_ngrams,
@@ -66,10 +71,12 @@ TWINS = Kernels(
     place_segments=layout.place_segments_twin,
     fill_batch=layout.fill_batch_twin,
     advance_rows=layout.advance_rows_twin,
-    plan_tiles=segments.plan_tiles_twin,
+    plan_tiles=tiles.plan_tiles_twin,
     paged_attention=attention.paged_attention_twin,
     sample=sampling.sample_twin,
     rank_drafts=ranking.rank_drafts_twin,
+    select_drafts=selection.select_drafts_twin,
+    tally_drafts=selection.tally_drafts_twin,
     verify=verify.verify_twin,
     compact_paths=compact.compact_paths_twin,
     record_ngrams=ngrams.record_ngrams_twin,

@@ -11,15 +11,20 @@ _BLOCK = 1024
 
 
 @triton.jit
+def gated(gate, up):
+    wide = gate.to(tl.float32)
+    return (wide * tl.sigmoid(wide) * up.to(tl.float32)).to(up.dtype)
+
+
+@triton.jit
 def _silu_mul(gate_up_ptr, out_ptr, SIZE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
     follow(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     lane = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = lane < SIZE
-    gate = tl.load(gate_up_ptr + token * 2 * SIZE + lane, mask=inside, other=0.0).to(tl.float32)
+    gate = tl.load(gate_up_ptr + token * 2 * SIZE + lane, mask=inside, other=0.0)
     up = tl.load(gate_up_ptr + token * 2 * SIZE + SIZE + lane, mask=inside, other=0.0)
-    out = gate * tl.sigmoid(gate) * up.to(tl.float32)
-    tl.store(out_ptr + token * SIZE + lane, out.to(up.dtype), mask=inside)
+    tl.store(out_ptr + token * SIZE + lane, gated(gate, up), mask=inside)
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:

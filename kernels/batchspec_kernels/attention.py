@@ -1,11 +1,12 @@
 """Paged attention over a ragged batch: prefill chunks, decoding, and draft chains and trees.
 
-A program takes one tile of one request for one KV head. The tile's rows are (token, query head of
-the group) pairs, so a request's drafts share one read of its KV.
+A program takes one entry of the tiles' list for one KV head. A request's drafts lie in one tile,
+so they share one read of its KV.
 
-A query's bits do not depend on the batch or on the tile's shape: keys are reduced in blocks at
-absolute positions, a block that is hidden from a query leaves its running sums unchanged, and the
-one sum whose order follows the tile's layout is made in integers.
+A query's bits do not depend on the batch, the tile's height or whether it is cut. Keys are reduced
+in blocks and pieces at absolute positions, and pieces are joined in order. A block that is hidden
+from a query leaves its running sums unchanged, and the one sum whose order follows the tile's
+layout is made in integers.
 """
 
 import math
@@ -15,13 +16,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchspec_kernels.overlap import follow, overlapping
+from batchspec_kernels.overlap import begin_pair, end_pair, overlapping
 from batchspec_kernels.paging import PAGE_SIZE
-from batchspec_kernels.segments import Segments, tile_rows
+from batchspec_kernels.segments import Segments
+from batchspec_kernels.tiles import FIELDS, PIECE_KEYS, SHORT_ROWS, TALL_ROWS, Tiles
 
 _KEY_BLOCK = 64
-# The grid must be fixed before the tile count is known, and idle programs are not free.
-_MAX_PROGRAMS = 8192
+# The grid must be fixed before the entries are counted, and idle programs are not free.
+_MAX_PROGRAMS, _SPARE_ENTRIES = 4096, 32
+_FEW_TOKENS = 32
 _TWIN_KEYS = 2**13  # of requests handled at once, padding included
 
 
@@ -37,18 +40,35 @@ def _accumulate(scores, values, peak, weight, total, scale):
     return new_peak, weight, total
 
 
-@triton.jit(do_not_specialize=["tile_count", "table_stride"])
+@triton.jit
+def _fold(peak, weight, total, later_peak, later_weight, later_total):
+    """Join the sums of a piece to those of all the pieces before it."""
+    new_peak = tl.maximum(peak, later_peak)
+    decay, later_decay = tl.exp2(peak - new_peak), tl.exp2(later_peak - new_peak)
+    weight = tl.fma(weight, decay, later_weight * later_decay)
+    return new_peak, weight, tl.fma(total, decay[:, None], later_total * later_decay[:, None])
+
+
+@triton.jit
+def _empty(ROWS: tl.constexpr, DIM_BLOCK: tl.constexpr):
+    peak = tl.full((ROWS,), -1e30, tl.float32)  # finite, so a hidden block gives no NaN
+    return peak, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, DIM_BLOCK), tl.float32)
+
+
+@triton.jit(do_not_specialize=["entries_ptr", "count_ptr", "table_stride", "second"])
 def _paged_attention(
     q_ptr,
     keys_ptr,
     values_ptr,
     out_ptr,
-    tiles_ptr,
+    entries_ptr,
+    count_ptr,
+    partials_ptr,
     ancestors_ptr,
     horizons_ptr,
     table_ptr,
-    tile_count,
     table_stride,
+    second,
     scale,
     Q_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -58,73 +78,110 @@ def _paged_attention(
     WINDOW: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    PIECE: tl.constexpr,
     PAGE: tl.constexpr,
+    FIELDS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
-    follow(OVERLAP)
-    kv_head = tl.program_id(0)
-    lane = tl.arange(0, DIM_BLOCK)[None, :]
-    member = tl.arange(0, ROWS) // GROUP
-    head = kv_head * GROUP + tl.arange(0, ROWS) % GROUP
-    for tile in range(tl.program_id(1), tile_count, tl.num_programs(1)):
-        pages_ptr = table_ptr + tl.load(tiles_ptr + tile * 5).to(tl.int64) * table_stride
-        token = (tl.load(tiles_ptr + tile * 5 + 1) + member).to(tl.int64)
-        count = tl.load(tiles_ptr + tile * 5 + 2)
-        first = tl.load(tiles_ptr + tile * 5 + 3)
-        drafts_at = tl.load(tiles_ptr + tile * 5 + 4)
-        if count > 0:
-            inside = (member < count)[:, None] & (lane < DIM)
-            q = tl.load(q_ptr + (token * Q_STRIDE + head * DIM)[:, None] + lane, inside, 0.0)
-            index = (first + member)[:, None]
-            ancestors = tl.load(ancestors_ptr + token, member < count, 0)[:, None]
-            begin, end, seen_by_all = 0, first + count, tl.minimum(first + 1, drafts_at)
-            if horizons_ptr is not None:
-                horizon = tl.load(horizons_ptr + token, member < count, 1).to(tl.int32)
-                end = tl.max(horizon)
-                seen_by_all = tl.min(tl.where(member < count, horizon, end))
+    begin_pair(second, OVERLAP)
+    tasks = tl.load(count_ptr) * KV_HEADS
+    # Values hoisted out of this loop would make the registers spill.
+    for task in tl.range(tl.program_id(0), tasks, tl.num_programs(0), disable_licm=True):
+        lane, member = tl.arange(0, DIM_BLOCK)[None, :], tl.arange(0, ROWS) // GROUP
+        kv_head, entry_ptr = task % KV_HEADS, entries_ptr + task // KV_HEADS * (FIELDS + KV_HEADS)
+        head = kv_head * GROUP + tl.arange(0, ROWS) % GROUP
+        pages_ptr = table_ptr + tl.load(entry_ptr).to(tl.int64) * table_stride
+        token = (tl.load(entry_ptr + 1) + member).to(tl.int64)
+        count = tl.load(entry_ptr + 2)
+        first = tl.load(entry_ptr + 3)
+        drafts_at = tl.load(entry_ptr + 4)
+        piece, pieces = tl.load(entry_ptr + 5), tl.load(entry_ptr + 6)
+        live = member < count
+        inside = live[:, None] & (lane < DIM)
+        q_at = (token * Q_STRIDE + head * DIM)[:, None] + lane
+        q = tl.load(q_ptr + q_at, inside, 0.0, cache_modifier=".cg")
+        index = (first + member)[:, None]
+        ancestors = tl.load(ancestors_ptr + token, live, 0)[:, None]
+        begin, end, seen_by_all = piece * PIECE, first + count, tl.minimum(first + 1, drafts_at)
+        if horizons_ptr is not None:
+            horizon = tl.load(horizons_ptr + token, live, 1).to(tl.int32)
+            end = tl.max(horizon)
+            seen_by_all = tl.min(tl.where(live, horizon, end))
+        if piece + 1 < pieces:
+            end = tl.minimum(end, begin + PIECE)
+        if WINDOW > 0:
+            depth = tl.sum(((ancestors >> tl.arange(0, 64)[None, :]) & 1).to(tl.int32), axis=1)
+            oldest = tl.minimum(index, drafts_at - 1) + depth[:, None] + 1 - WINDOW
+            begin = tl.maximum(tl.minimum(first, drafts_at) + 1 - WINDOW, begin) // KEYS * KEYS
+
+        past_peak, past_weight, past_total = _empty(ROWS, DIM_BLOCK)
+        peak, weight, total = _empty(ROWS, DIM_BLOCK)
+        # Pages are looked up a block ahead, which lets Triton fetch KV two blocks ahead.
+        block = tl.arange(0, KEYS)
+        page = tl.load(pages_ptr + (begin + block) // PAGE, begin + block < end, 0)
+        for start in range(begin, end, KEYS):
+            key = start + block
+            at = (((page.to(tl.int64) * KV_HEADS + kv_head) * PAGE + block % PAGE) * DIM)[:, None]
+            page = tl.load(pages_ptr + (key + KEYS).to(tl.uint32) // PAGE, key + KEYS < end, 0)
+            written = (key < end)[:, None]
+            if DIM < DIM_BLOCK:
+                written = written & (lane < DIM)
+            k = tl.load(keys_ptr + at + lane, written, 0.0)
+            v = tl.load(values_ptr + at + lane, written, 0.0)
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee")
             if WINDOW > 0:
-                depth = tl.sum(((ancestors >> tl.arange(0, 64)[None, :]) & 1).to(tl.int32), axis=1)
-                oldest = tl.minimum(index, drafts_at - 1) + depth[:, None] + 1 - WINDOW
-                begin = tl.maximum(tl.minimum(first, drafts_at) + 1 - WINDOW, 0) // KEYS * KEYS
+                scores = tl.where(key[None, :] >= oldest, scores, float("-inf"))
+            if start + KEYS > seen_by_all:
+                if horizons_ptr is not None:
+                    visible = key[None, :] < horizon[:, None]
+                else:
+                    draft = key - drafts_at
+                    bit = tl.full((KEYS,), 1, tl.int64) << tl.minimum(tl.maximum(draft, 0), 62)
+                    related = (draft < 0)[None, :] | ((ancestors & bit[None, :]) != 0)
+                    visible = (key[None, :] <= index) & related
+                scores = tl.where(visible, scores, float("-inf"))
+            if (start % PIECE == 0) & (start > begin):
+                past_peak, past_weight, past_total = _fold(
+                    past_peak, past_weight, past_total, peak, weight, total
+                )
+                peak, weight, total = _empty(ROWS, DIM_BLOCK)
+            peak, weight, total = _accumulate(scores, v, peak, weight, total, scale)
+        peak, weight, total = _fold(past_peak, past_weight, past_total, peak, weight, total)
 
-            peak = tl.full((ROWS,), -1e30, tl.float32)  # finite, so a hidden block gives no NaN
-            weight = tl.zeros((ROWS,), tl.float32)
-            total = tl.zeros((ROWS, DIM_BLOCK), tl.float32)
-            # Pages are looked up a block ahead, which lets Triton fetch KV two blocks ahead.
-            block = tl.arange(0, KEYS)
-            page = tl.load(pages_ptr + (begin + block) // PAGE, begin + block < end, 0)
-            for start in range(begin, end, KEYS):
-                key = start + block
-                at = (((page.to(tl.int64) * KV_HEADS + kv_head) * PAGE + key % PAGE) * DIM)[:, None]
-                page = tl.load(pages_ptr + (key + KEYS) // PAGE, key + KEYS < end, 0)
-                written = (key < end)[:, None] & (lane < DIM)
-                k = tl.load(keys_ptr + at + lane, written, 0.0)
-                v = tl.load(values_ptr + at + lane, written, 0.0)
-                scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-                if WINDOW > 0:
-                    scores = tl.where(key[None, :] >= oldest, scores, float("-inf"))
-                if start + KEYS > seen_by_all:
-                    if horizons_ptr is not None:
-                        visible = key[None, :] < horizon[:, None]
-                    else:
-                        draft = key - drafts_at
-                        bit = tl.full((KEYS,), 1, tl.int64) << tl.minimum(tl.maximum(draft, 0), 62)
-                        related = (draft < 0)[None, :] | ((ancestors & bit[None, :]) != 0)
-                        visible = (key[None, :] <= index) & related
-                    scores = tl.where(visible, scores, float("-inf"))
-                peak, weight, total = _accumulate(scores, v, peak, weight, total, scale)
-
-            out = (total / weight[:, None]).to(q.dtype)
-            tl.store(
-                out_ptr + ((token * KV_HEADS * GROUP + head) * DIM)[:, None] + lane, out, inside
-            )
+        out_ptrs = out_ptr + ((token * KV_HEADS * GROUP + head) * DIM)[:, None] + lane
+        if pieces == 1:
+            tl.store(out_ptrs, (total / weight[:, None]).to(q.dtype), inside)
+        else:  # the piece that finishes last joins them all, in the same order
+            partial = (tl.load(entry_ptr + 7) + member) * KV_HEADS * GROUP + head
+            sums_ptr, stride = partials_ptr + partial * (DIM + 4), count * KV_HEADS * GROUP
+            own_ptr = sums_ptr + piece * stride * (DIM + 4)
+            tl.store(own_ptr[:, None] + lane, total, inside)
+            tl.store(own_ptr + DIM, peak, live)
+            tl.store(own_ptr + DIM + 1, weight, live)
+            tl.debug_barrier()
+            finished_ptr = entry_ptr - piece * (FIELDS + KV_HEADS) + FIELDS + kv_head
+            if tl.atomic_add(finished_ptr, 1) == pieces - 1:
+                tl.store(finished_ptr, 0)  # for the next layer
+                peak, weight, total = _empty(ROWS, DIM_BLOCK)
+                for other in range(pieces):
+                    part_ptr = sums_ptr + other * stride * (DIM + 4)
+                    peak, weight, total = _fold(
+                        peak,
+                        weight,
+                        total,
+                        tl.load(part_ptr + DIM, live, 0.0, cache_modifier=".cg"),
+                        tl.load(part_ptr + DIM + 1, live, 1.0, cache_modifier=".cg"),
+                        tl.load(part_ptr[:, None] + lane, inside, 0.0, cache_modifier=".cg"),
+                    )
+                tl.store(out_ptrs, (total / weight[:, None]).to(q.dtype), inside)
+    end_pair(second, OVERLAP)
 
 
 def paged_attention(
     q: Tensor,  # [tokens, heads, head_dim]; tokens may be strided
     cache: Tensor,  # one layer, already holding this batch's keys and values
     segments: Segments,
-    tiles: Tensor,  # from `plan_tiles`
+    tiles: Tiles,
     window: int,  # positions a query sees, its own included; 0 for all. Exceeds any tree's depth.
     horizons: Tensor | None = None,  # [tokens], each at least 1; not together with a window
 ) -> Tensor:
@@ -134,36 +191,38 @@ def paged_attention(
     Returns [tokens, heads, head_dim]; the rows of padding tokens are undefined.
     """
     assert horizons is None or not window
-    _, heads, dim = q.shape
+    tokens, heads, dim = q.shape
     kv_heads = cache.shape[2]
     out = q.new_empty(q.shape)
     dim_block = max(16, triton.next_power_of_2(dim))
-    programs = _MAX_PROGRAMS if segments.short else _MAX_PROGRAMS // 2
-    _paged_attention[(kv_heads, min(len(tiles), max(1, programs // kv_heads)))](
-        q,
-        *cache,
-        out,
-        tiles,
-        segments.ancestors,
-        horizons,
-        segments.page_table,
-        len(tiles),
-        segments.page_table.stride(0),
-        math.log2(math.e) / math.sqrt(dim),
-        Q_STRIDE=q.stride(0),
-        KV_HEADS=kv_heads,
-        GROUP=heads // kv_heads,
-        DIM=dim,
-        DIM_BLOCK=dim_block,
-        WINDOW=window,
-        ROWS=tile_rows(heads // kv_heads, segments.short),
-        KEYS=_KEY_BLOCK,
-        PAGE=PAGE_SIZE,
-        num_warps=4,
-        num_stages=3 if dim_block * q.element_size() <= 256 else 1,  # shared memory is the limit
-        enable_fp_fusion=False,  # the compiler must not round two tile shapes differently
-        **overlapping(q.device),
-    )
+    small = dim_block * q.element_size() <= 256  # else shared memory is the limit
+    # The two heights run side by side. The first delays the second even if it has no tiles.
+    heights = [SHORT_ROWS, TALL_ROWS] if tokens <= _FEW_TOKENS else [TALL_ROWS, SHORT_ROWS]
+    for second, rows in enumerate(heights if tiles.has_short else [TALL_ROWS]):
+        tall = int(rows == TALL_ROWS)
+        likely = tokens * heads // kv_heads // rows if tall else min(tokens, len(segments.rows))
+        programs = min((likely + _SPARE_ENTRIES) * kv_heads, _MAX_PROGRAMS)
+        _paged_attention[(programs,)](
+            *(q, *cache, out, tiles.entries[tall], tiles.counts[tall], tiles.partials),
+            *(segments.ancestors, horizons, segments.page_table, segments.page_table.stride(0)),
+            *(second, math.log2(math.e) / math.sqrt(dim)),
+            Q_STRIDE=q.stride(0),
+            KV_HEADS=kv_heads,
+            GROUP=heads // kv_heads,
+            DIM=dim,
+            DIM_BLOCK=dim_block,
+            WINDOW=window,
+            ROWS=rows,
+            KEYS=_KEY_BLOCK,
+            PIECE=PIECE_KEYS,
+            PAGE=PAGE_SIZE,
+            FIELDS=FIELDS,
+            num_warps=4,
+            num_stages=3 if small else 1,
+            maxnreg=168 if small and not tall else None,  # three programs to a multiprocessor
+            enable_fp_fusion=False,  # the compiler must not round two tile shapes differently
+            **overlapping(q.device),
+        )
     return out
 
 
@@ -171,7 +230,7 @@ def paged_attention_twin(
     q: Tensor,
     cache: Tensor,
     segments: Segments,
-    tiles: Tensor,
+    tiles: Tiles,
     window: int,
     horizons: Tensor | None = None,
 ) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from batchspec.batch import Accepted, Drafts
 from batchspec.engine.budget import CHANCE_BANDS, AutoBudget, Measured, StepCosts, StepShape
 from batchspec.engine.selection import DraftSelector
+from batchspec_kernels import TWINS
 
 SIZES = list(range(64, 2049, 64))
 # Like a large model on a GPU: flat until the products become compute-bound.
@@ -71,7 +72,7 @@ def test_lookup_goes_on_alone_where_its_learned_rival_does_not_pay():
 
 
 def select(limits, budget):
-    selector = DraftSelector(2, 4, torch.tensor([0.9, 0.5, 0.1]), torch.device("cpu"))
+    selector = DraftSelector(2, 4, torch.tensor([0.9, 0.5, 0.1]), TWINS)
     tokens = torch.tensor([[10, 11, 12, 13], [20, 21, 22, 23]])
     parents = torch.tensor([[-1, -1, 1, 2], [-1, 0, 1, 2]])
     selector.offer(Drafts(tokens, parents, torch.tensor([[2, 0, 0, 1], [1, 0, -1, 0]])))

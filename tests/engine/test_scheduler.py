@@ -76,7 +76,7 @@ def test_every_request_reads_its_own_prefix_and_returns_its_pages(monkeypatch, s
         scheduler.add(item)
     device, in_flight = SimulatedDevice(rng, width), deque()
     while scheduler.running or scheduler.waiting:
-        in_flight.append(device.step(scheduler.plan(width)))
+        in_flight.append(device.step(scheduler.plan(width, width)))
         if len(in_flight) > lag:
             for result in in_flight.popleft():
                 scheduler.record(*result)

@@ -1,24 +1,18 @@
 """Compile every kernel for sm_90, with the arguments its launcher gives it. Needs no GPU."""
 
-from dataclasses import replace
-
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction
+from triton.runtime.jit import JITFunction, mangle_type
 
 from batchspec_kernels import TRITON, overlap
+from batchspec_kernels.gated_matmul import TILINGS, gated_matmul
 from batchspec_kernels.layout import Nodes
 from batchspec_kernels.matmul import matmul
 from batchspec_kernels.segments import Segments
+from batchspec_kernels.selection import Chosen, Offers
 
-POINTERS = {
-    torch.bfloat16: "*bf16",
-    torch.float32: "*fp32",
-    torch.int32: "*i32",
-    torch.int64: "*i64",
-}
 HOPPER_SHARED_BYTES = 227 * 1024
 
 
@@ -30,11 +24,10 @@ def compile_instead(kernel, *args, grid, warmup, **options):
         value = values[parameter.name]
         if parameter.is_constexpr or value is None:
             signature[parameter.name], constants[parameter.name] = "constexpr", value
-        elif isinstance(value, torch.Tensor):
-            signature[parameter.name] = POINTERS[value.dtype]
-            aligned[(index,)] = [["tt.divisibility", 16]]
         else:
-            signature[parameter.name] = "fp32" if isinstance(value, float) else "i32"
+            signature[parameter.name] = mangle_type(value)
+            if isinstance(value, torch.Tensor):
+                aligned[(index,)] = [["tt.divisibility", 16]]
     source = ASTSource(kernel, signature, constants, aligned)
     compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
     assert compiled.metadata.shared <= HOPPER_SHARED_BYTES
@@ -58,9 +51,9 @@ def main():
     TRITON.rope_and_store(qkv, ints, ints, torch.zeros(4, 128), cache[0], *floats(2, 128), 1e-6)
     for part, kv in [(qkv[:, :16], cache[0]), (qkv[:, :32], None)]:
         TRITON.rope_and_store(part, ints, ints, torch.zeros(4, 128), kv, None, None, 1e-6)
-    for short, *mask in [(True, 0), (False, 0), (False, 4096), (False, 0, ints)]:
-        tiled = replace(segments, short=short)
-        TRITON.paged_attention(qkv[:, :32], cache[0], tiled, TRITON.plan_tiles(tiled, 4), *mask)
+    tiles = TRITON.plan_tiles(segments, 32, 8, 128)
+    for mask in [(0,), (4096,), (0, ints)]:
+        TRITON.paged_attention(qkv[:, :32], cache[0], segments, tiles, *mask)
     nodes = Nodes(*[ints] * 6)
     TRITON.place_segments(segments, nodes, *[ints] * 5)
     TRITON.fill_batch(segments, nodes, table, table.long()[None], ints, ints, ints)
@@ -72,6 +65,11 @@ def main():
     TRITON.compact_paths(cache, table, ints, ints, table.long(), ints)
     TRITON.record_ngrams(ints, table, ints, ints, ints, ints, ints)
     TRITON.continue_ngrams(ints, table, ints, ints, ints, ints, ints, settings, 8)
+    offers, costs = Offers(*torch.zeros(4, 8, 5).long()), table[0]
+    TRITON.select_drafts(offers, ints, costs, ints, Chosen(ints, ints), table.long())
+    TRITON.tally_drafts(offers, table.long(), ints, settings)
+    for tiling in TILINGS:
+        gated_matmul(floats(4, 512), floats(512, 512), tiling)
     for narrow in (False, True):
         matmul(floats(4, 512), floats(512, 512), floats(4, 512), narrow)
 

@@ -4,10 +4,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from batchspec_kernels import TRITON, TWINS, attention
+from batchspec_kernels import TRITON, TWINS, attention, tiles
 from batchspec_kernels.paging import PAGE_SIZE, slots_of
 from batchspec_kernels.segments import Segments
-from tiny_models import DEVICE
 from trees import ancestor_masks, random_parents
 
 
@@ -35,8 +34,8 @@ def make_cache(lengths, kv_heads, dim, dtype):
 
 
 def attend(kernels, q, cache, segments, window=0, horizons=None):
-    tiles = kernels.plan_tiles(segments, q.shape[1] // cache.shape[2])
-    out = kernels.paged_attention(q, cache, segments, tiles, window, horizons)
+    plan = kernels.plan_tiles(segments, q.shape[1], cache.shape[2], q.shape[2])
+    out = kernels.paged_attention(q, cache, segments, plan, window, horizons)
     return out[: int(segments.counts.sum())]
 
 
@@ -60,8 +59,6 @@ def test_prefill_decoding_chains_and_trees_in_one_batch(dtype, close, heads, kv_
     q = torch.randn(len(segments.ancestors), heads + 2, dim).to(dtype)[:, :heads]
     expected = attend(TWINS, q, cache, segments, window)
     close(attend(TRITON, q, cache, segments, window), expected)
-    if dim <= 64 or DEVICE == "cuda":  # the interpreter is slow
-        close(attend(TRITON, q, cache, replace(segments, short=True), window), expected)
 
 
 def test_a_tree_node_attends_as_if_its_path_were_the_whole_draft():
@@ -103,31 +100,55 @@ def test_with_horizons_a_token_sees_that_many_keys_wherever_it_lies(dtype, close
     close(ours[0, 0].float(), (q[0, 0].float() @ keys.T / 32**0.5).softmax(0) @ values)
 
 
-def test_more_tiles_than_programs(monkeypatch):
-    monkeypatch.setattr(attention, "_MAX_PROGRAMS", 4)
-    cache, page_table = make_cache([20] * 7, 2, 16, torch.float32)
-    segments = make_segments([(row, 19, 1, []) for row in range(7)], page_table)
-    q = torch.randn(10, 4, 16)
-    torch.testing.assert_close(
-        attend(TRITON, q, cache, segments), attend(TWINS, q, cache, segments)
-    )
+@pytest.fixture
+def small_pieces(monkeypatch):
+    for module in (attention, tiles):
+        monkeypatch.setattr(module, "PIECE_KEYS", 128)
+
+
+@pytest.mark.usefixtures("small_pieces")
+@pytest.mark.parametrize(
+    ("room", "window", "pieces"), [(8192, 0, [3, 2]), (8192, 90, [3, 2]), (5, 0, [3, 1])]
+)
+def test_long_contexts_are_cut_into_pieces_in_layer_after_layer(monkeypatch, room, window, pieces):
+    monkeypatch.setattr(tiles, "PARTIAL_TOKENS", room)
+    monkeypatch.setattr(tiles, "_BLOCK", 2)
+    monkeypatch.setattr(attention, "_MAX_PROGRAMS", 3)
+    cache, page_table = make_cache([301, 20, 136], 1, 16, torch.float32)
+    requests = [(0, 300, 1, []), (1, 19, 1, []), (2, 116, 16, [-1, -1, 1, 0])]
+    segments = make_segments(requests, page_table)
+    plan = TRITON.plan_tiles(segments, 4, 1, 16)
+    assert plan.counts.sum() == pieces[0] + 1 + 2 * pieces[1]
+    for q in torch.randn(2, 25, 4, 16):
+        ours = TRITON.paged_attention(q, cache, segments, plan, window)[:22]
+        torch.testing.assert_close(ours, attend(TWINS, q, cache, segments, window))
+
+
+@pytest.mark.usefixtures("small_pieces")
+def test_horizons_may_end_before_or_after_a_cut_segment():
+    cache, page_table = make_cache([270], 1, 16, torch.float32)
+    segments = make_segments([(0, 130, 2, []), (0, 200, 1, [])], page_table, padding=0)
+    q, horizons = torch.randn(3, 2, 16), torch.tensor([270, 3, 40])
+    ours = attend(TRITON, q, cache, segments, horizons=horizons)
+    torch.testing.assert_close(ours, attend(TWINS, q, cache, segments, horizons=horizons))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "window"),
-    [(8, 2, 128, 0), (7, 1, 64, 0), (8, 2, 32, 70), (2, 1, 256, 0)],
+    [(8, 2, 128, 0), (7, 1, 64, 0), (8, 2, 32, 70), (8, 2, 32, 700), (2, 1, 256, 0)],
 )
-def test_a_query_has_the_same_bits_in_prefill_decoding_and_chains(
-    dtype, heads, kv_heads, dim, window
+def test_a_query_has_the_same_bits_in_prefill_decoding_chains_and_pieces(
+    monkeypatch, dtype, heads, kv_heads, dim, window
 ):
-    length = 700
+    length = 2240
     cache, page_table = make_cache([length], kv_heads, dim, dtype)
     q = (2 * torch.randn(length + 3, heads, dim)).to(dtype)
     prefill = attend(TRITON, q, cache, make_segments([(0, 0, length, [])], page_table), window)
-    for uncached, drafts in [(1, 0), (1, 4), (1, 19), (35, 0)]:
+    for uncached, drafts in [(1, 0), (1, 1), (1, 4), (1, 19), (35, 0)]:
         chain = list(range(-1, drafts - 1))
         requests = [(0, start, uncached, chain) for start in range(0, length, uncached + drafts)]
-        for short in (False, True):
-            segments = replace(make_segments(requests, page_table), short=short)
+        for shares in (1, 2**30):  # no tile is cut, or all that can be
+            monkeypatch.setattr(tiles, "_SHARES", shares)
+            segments = make_segments(requests, page_table)
             assert torch.equal(attend(TRITON, q, cache, segments, window), prefill)

@@ -1,9 +1,9 @@
-from dataclasses import astuple, replace
+from dataclasses import astuple
 
 import pytest
 import torch
 
-from batchspec_kernels import TRITON, TWINS, layout, segments
+from batchspec_kernels import TRITON, TWINS, layout
 from batchspec_kernels.layout import Nodes
 from batchspec_kernels.segments import Segments
 
@@ -31,16 +31,14 @@ def step(kernels, requests, drafted):
     counts, drafts = (counts, drafts) if drafted else (None, None)
     kernels.place_segments(placed, nodes, chunks, counts, lengths, limits, cached)
     kernels.fill_batch(placed, nodes, history, drafts, *flat)
-    tiles = [kernels.plan_tiles(replace(placed, short=short), 3) for short in (False, True)]
     emitted = torch.randint(-1, 1000, (requests, WIDTH + 3))[:, 2:]
     kept = (torch.rand(requests) * nodes.counts).ceil().long()
     kernels.advance_rows(placed, emitted, kept, history, lengths, cached)
-    return [*astuple(placed)[:-1], *astuple(nodes), *flat, *tiles, history, lengths, cached]
+    return [*astuple(placed), *astuple(nodes), *flat, history, lengths, cached]
 
 
 @pytest.mark.parametrize("drafted", [False, True])
 @pytest.mark.parametrize("requests", [1, 2, 16, 37])
 def test_a_steps_bookkeeping_matches_its_twin(monkeypatch, requests, drafted):
     monkeypatch.setattr(layout, "_REQUESTS", 16)
-    monkeypatch.setattr(segments, "_BLOCK", 16)
     torch.testing.assert_close(step(TRITON, requests, drafted), step(TWINS, requests, drafted))

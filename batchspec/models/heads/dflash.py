@@ -15,7 +15,6 @@ from batchspec.models.decoder import Decoder
 from batchspec.models.heads.files import Config, HeadFiles
 from batchspec.models.heads.layout import layer_spec, read_taps, require_same
 from batchspec.models.heads.vocabulary import StoredVocabulary, read_vocabulary, weights_of
-from batchspec.models.products import Products
 from batchspec.models.spec import ModelSpec
 from batchspec.models.stack import Stack
 from batchspec.models.weights import Blanks, Layer, Linear
@@ -149,7 +148,7 @@ class DFlashHead:
         self.markov, self._confidence = weights.markov, weights.confidence
         self.vocabulary = weights.vocabulary.joined_to(target)
         self._fc, self._hidden_norm, self._norm = weights.fc, weights.hidden_norm, weights.norm
-        self._stack = Stack(weights.spec, weights.layers, target.kernels, Products())
+        self._stack = Stack(weights.spec, weights.layers, target.kernels)
 
     def remember(self, batch: Batch, taps: Tensor, cache: Tensor) -> None:
         """Write the context's KV from the target's states, [tokens, taps, target's hidden]."""

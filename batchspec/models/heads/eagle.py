@@ -16,7 +16,6 @@ from batchspec.models.decoder import Decoder
 from batchspec.models.heads.files import HeadFiles
 from batchspec.models.heads.layout import layer_config, layer_spec, read_taps, require_same
 from batchspec.models.heads.vocabulary import StoredVocabulary, read_vocabulary, weights_of
-from batchspec.models.products import Products
 from batchspec.models.spec import ModelSpec
 from batchspec.models.stack import Stack
 from batchspec.models.weights import Blanks, Layer, Linear
@@ -130,7 +129,7 @@ class EagleHead:
         self.spec, self.taps = weights.spec, weights.taps
         self.vocabulary = weights.vocabulary.joined_to(target)
         self._fc, self._third = weights.fc, weights.third
-        self._stack = Stack(weights.spec, weights.layers, target.kernels, Products())
+        self._stack = Stack(weights.spec, weights.layers, target.kernels)
 
     def features(self, taps: Tensor) -> Tensor:
         """[tokens, taps, target's hidden] -> [tokens, hidden]"""

@@ -12,7 +12,6 @@ from batchspec.models.decoder import Decoder
 from batchspec.models.heads.files import Config, HeadFiles
 from batchspec.models.heads.layout import layer_spec, require_same, rope_of
 from batchspec.models.heads.vocabulary import StoredVocabulary, read_vocabulary, weights_of
-from batchspec.models.products import Products
 from batchspec.models.rotary import cos_sin_table
 from batchspec.models.spec import ModelSpec, check_supported
 from batchspec.models.stack import Stack
@@ -72,7 +71,7 @@ class GlideHead:
         self._cross, self._cross_spec, self._norm = weights.cross, weights.cross_spec, weights.norm
         self._kernels = target.kernels
         self._cos_sin = cos_sin_table(weights.cross_spec, target.device)
-        self._stack = Stack(weights.spec, weights.layers, target.kernels, Products())
+        self._stack = Stack(weights.spec, weights.layers, target.kernels)
 
     def forward(self, batch: Batch, horizons: Tensor, cache: Tensor, theirs: Tensor) -> Tensor:
         residual, delta = self._run(self.spec.layers, batch, horizons, cache, theirs)
@@ -105,7 +104,7 @@ class GlideHead:
         kernels.rope_and_store(
             q, batch.positions, batch.slots, self._cos_sin, None, None, None, 0.0
         )
-        tiles = kernels.plan_tiles(batch.segments, spec.heads // spec.kv_heads)
+        tiles = kernels.plan_tiles(batch.segments, spec.heads, spec.kv_heads, spec.head_dim)
         kv = theirs[index - self.spec.layers]
         mixed = kernels.paged_attention(q, kv, batch.segments, tiles, 0, horizons)
         return self._stack.multiply(mixed.flatten(1), output)

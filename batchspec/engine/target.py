@@ -1,0 +1,36 @@
+"""The target's pass over a step, and the KV cache and buffers that it writes."""
+
+import torch
+from torch import Tensor
+
+from batchspec.batch import Batch
+from batchspec.models.decoder import Decoder, Taps
+
+
+class TargetPass:
+    """Most of the last layer is put off until sampling, and so skipped for most of a prompt."""
+
+    def __init__(self, model: Decoder, pages: int, tokens: int, taps: tuple[int, ...]) -> None:
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(tokens, *shape, dtype=model.dtype, device=model.device)
+
+        spec = model.spec
+        self.cache = model.new_cache(spec, pages)
+        self.taps = Taps(taps, zeros(len(taps), spec.hidden))
+        self._model = model
+        self._whole = spec.layers in taps  # the drafter reads every token's final state
+        self._states, self._mixed = zeros(spec.hidden), zeros(spec.heads * spec.head_dim)
+
+    def run(self, batch: Batch) -> None:
+        model, tokens = self._model, len(batch.tokens)
+        if self._whole:
+            self._states[:tokens] = model.forward(batch, self.cache, self.taps)
+        else:
+            self._states[:tokens], self._mixed[:tokens] = model.begin(batch, self.cache, self.taps)
+
+    def logits(self, places: Tensor) -> Tensor:
+        """After these tokens of the batch."""
+        states = self._states[places]
+        if not self._whole:
+            states = self._model.finish(states, self._mixed[places])
+        return self._model.logits(states)
