@@ -4,6 +4,7 @@ The processes are forked from a server that has already imported torch, so each 
 """
 
 import errno
+import gc
 import itertools
 import multiprocessing
 import os
@@ -13,17 +14,23 @@ import time
 from pathlib import Path
 
 import pyarrow.parquet as pq
+import torch
 
 from batchspec.__main__ import main
 
+# Whatever a job imports beyond these, each of about a hundred processes imports again.
+_PRELOADED = [
+    "batchspec.commands.dispatch",
+    "batchspec.generation",
+    "pandas",  # pyarrow looks for it on first use
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.llama",
+]
+if not torch.cuda.is_available():
+    # It imports transformers' GPU integrations. If one probed CUDA, no fork could use it.
+    _PRELOADED.append("transformers.models.llama.configuration_llama")
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "batchspec.generation",
-        "transformers.models.auto.tokenization_auto",
-        "transformers.models.llama",
-    ]
-)
+_CONTEXT.set_forkserver_preload(_PRELOADED)
 WRITES = [(os, "fsync"), (os, "link"), (os, "unlink"), (Path, "write_text")]
 WRITES += [(pq.ParquetWriter, name) for name in ("__init__", "write_table", "close")]
 
@@ -50,6 +57,7 @@ def wait_for(condition, seconds=120):
 
 
 def _run(folder, arguments, fault, details):
+    gc.freeze()  # a collection would copy every page that is shared with the server
     os.chdir(folder)
     if fault:
         fault(*details)
