@@ -87,6 +87,10 @@ def _at_write(moment, act):
         setattr(owner, name, wrap(getattr(owner, name)))
 
 
+def log_to(terminal):
+    os.dup2(os.open(terminal, os.O_WRONLY | os.O_NOCTTY), sys.stderr.fileno())
+
+
 def kill_at(moment):
     _at_write(moment, lambda: os.kill(os.getpid(), signal.SIGKILL))
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import faults
 from batchspec import Engine, Sampling
 from batchspec.commands import progress
 from batchspec.engine.loop import Loop
@@ -101,7 +102,7 @@ def test_a_terminal_gets_a_bar(jobs):
     write_prompts()
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))
-    subprocess.run(jobs.command(), stderr=terminal, check=True)
+    assert faults.finish(faults.start(jobs.arguments(), faults.log_to, os.ttyname(terminal))) == 0
     assert re.search(r"\r100%\|.*\| 12/12", os.read(screen, 65536).decode())
 
 

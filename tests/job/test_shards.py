@@ -2,7 +2,6 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 from pathlib import Path
 
 import pyarrow as pa
@@ -161,10 +160,10 @@ def test_each_process_sees_one_of_the_visible_gpus(monkeypatch):
 def test_the_local_launcher_passes_a_signal_on(jobs):
     write_prompts(count=20_000)
     job = ["launcher=local", "launcher.devices=[cpu]", "shard.count=2", "output.flush_seconds=0.2"]
-    with subprocess.Popen(jobs.command(*job, "sampling.max_tokens=100")) as launcher:
-        faults.wait_for(lambda: list(Path().glob("out/data/*")))
-        launcher.send_signal(signal.SIGTERM)
-    assert launcher.returncode == 75
+    launcher = faults.start(jobs.arguments(*job, "sampling.max_tokens=100"))
+    faults.wait_for(lambda: list(Path().glob("out/data/*")))
+    os.kill(launcher.pid, signal.SIGTERM)
+    assert faults.finish(launcher) == 75
     assert 0 < len(read_rows()) < 10_000
     assert "stopped by SIGTERM" in Path("out/logs/shard-00000.log").read_text()
     assert not Path("out/logs/shard-00001.log").exists()
