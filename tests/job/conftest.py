@@ -1,6 +1,24 @@
+from copy import deepcopy
+
 import pytest
 
+from batchspec.config import compose
 from running import Jobs
+
+
+@pytest.fixture(scope="session", autouse=True)
+def hydra_reads_each_choice_of_groups_once():
+    """Composing the packaged defaults is a third of a tiny job, and the tests run hundreds."""
+    read, configs = compose.compose, {}
+
+    def remembering(name, groups):
+        if (key := (name, *groups)) not in configs:
+            configs[key] = read(name, groups)
+        return deepcopy(configs[key])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compose, "compose", remembering)
+        yield
 
 
 @pytest.fixture(autouse=True)
