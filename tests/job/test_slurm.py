@@ -15,6 +15,8 @@ from running import texts, write_prompts
 SCRIPT = Path(__file__).parents[2] / "jobs" / "array.sbatch"
 # Long enough to be caught in the middle.
 JOB = ["sampling.max_tokens=60", "sampling.ignore_eos=true", "drafter=none", "engine.device=cpu"]
+# For the runs that no test interrupts.
+AT_ONCE = ["engine.max_requests=200", "engine.kv_cache_tokens=32768"]
 
 pytestmark = [
     pytest.mark.slurm,
@@ -35,7 +37,7 @@ def submitted(jobs, monkeypatch):
     """The ids of the test's jobs, which are cancelled afterwards."""
     monkeypatch.setenv("PYTHON", sys.executable)
     write_prompts(count=200)
-    jobs.run(*JOB, "output.dir=expected")
+    jobs.run(*JOB, *AT_ONCE, "output.dir=expected")
     ids = []
     yield ids
     for job in ids:
@@ -50,7 +52,7 @@ def sbatch(jobs, submitted, array, *overrides):
 
 def finished(job):
     """Each task's (state, exit code, restarts), once none is left in the queue."""
-    wait_for(lambda: not slurm("squeue", "--noheader", "-j", job), 300)
+    wait_for(lambda: not slurm("squeue", "--noheader", "-j", job), 300, pause=0.5)
     records = slurm("scontrol", "--oneliner", "show", "job", job).splitlines()
     fields = ("JobState", "ExitCode", "Restarts")
     return sorted(
@@ -80,7 +82,7 @@ def test_the_script_requeues_after_a_warning_and_a_resubmission_keeps_the_count(
 
 def test_the_launcher_submits_only_unfinished_shards_and_requeues(jobs, submitted):
     pytest.importorskip("submitit")
-    jobs.run(*JOB, "shard.count=3", "shard.index=1")
+    jobs.run(*JOB, *AT_ONCE, "shard.count=3", "shard.index=1")
     launch = [
         *JOB,
         "launcher=slurm",
