@@ -137,14 +137,20 @@ def test_no_head_changes_a_token_through_preemption_and_chunked_prefill(tmp_path
     assert not fixed or sum(map(accepted, requests)) > 0
 
 
+def long_requests():
+    return [request([3 + row] * 5, 90, SETTINGS[row % 5], row) for row in range(6)]
+
+
+@cache
+def long_reference(dtype):
+    run(make_loop(model(dtype)), requests := long_requests())
+    return requests
+
+
 @pytest.mark.parametrize("overlap", [False, True] if DEVICE == "cuda" else [True])
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_preemption_changes_no_token(name, overlap):
-    def long_requests():
-        return [request([3 + row] * 5, 90, SETTINGS[row % 5], row) for row in range(6)]
-
-    target = model(dtype_for(name))
-    run(make_loop(target), expected := long_requests())
+    target, expected = model(dtype_for(name)), long_reference(dtype_for(name))
     loop = make_loop(
         target, make_drafter(name, 3, target, expected), overlap=overlap, kv_cache_tokens=192
     )

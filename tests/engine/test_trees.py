@@ -85,8 +85,9 @@ def test_each_request_takes_the_rival_that_does_better():
         return tokens_per_step(target, both, prompts)
 
     poor = decoder_of(make_model(seed=1, vocab_size=24))
-    assert rate(poor, True) > 0.9 * rate(None, True) > 1.5 * rate(poor, False)
-    assert rate(target, True) > 0.95 * rate(target, False) > rate(None, True)
+    lookup = rate(None, True)
+    assert rate(poor, True) > 0.9 * lookup > 1.5 * rate(poor, False)
+    assert rate(target, True) > 0.95 * rate(target, False) > lookup
 
 
 @pytest.mark.parametrize(
