@@ -6,9 +6,7 @@ from contextlib import closing
 from datetime import UTC, datetime
 from itertools import count
 from numbers import Integral
-from typing import Any
-
-from transformers import PreTrainedModel
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 from batchspec.checkpoint import Checkpoint
 from batchspec.completion import Completion
@@ -20,8 +18,11 @@ from batchspec.runtime import Runtime
 from batchspec.sampling import Sampling
 from batchspec.work import Work
 
+if TYPE_CHECKING:  # it takes seconds to import
+    from transformers import PreTrainedModel
+
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
-DraftModel = str | os.PathLike[str] | PreTrainedModel
+DraftModel: TypeAlias = Union[str, os.PathLike[str], "PreTrainedModel"]
 
 
 class Engine:

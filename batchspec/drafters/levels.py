@@ -48,6 +48,7 @@ class Levels:
             uncached=self._uncached[level],
             ancestors=ancestors.flatten(),
             page_table=self._page_table,
+            single=tokens.shape[1] == 1,
         )
         positions, slots = (
             t[level, :, : tokens.shape[1]].flatten().contiguous()

@@ -11,6 +11,7 @@ from batchspec.engine.rows import upload
 from batchspec.engine.scheduler import Plan
 from batchspec_kernels import Kernels
 from batchspec_kernels.layout import Nodes
+from batchspec_kernels.paging import PAGE_SIZE
 from batchspec_kernels.segments import Segments
 from batchspec_kernels.selection import Chosen
 
@@ -53,9 +54,9 @@ class Layout:
         room: Tensor = (self._state.limits - self._state.lengths)[self.rows] - 1
         return room.clamp(0, width).mul(self.decoding)
 
-    def batch(self, size: int) -> Batch:
+    def batch(self, size: int, single: bool = False) -> Batch:
         whole = self._batch
-        segments = replace(whole.segments, ancestors=whole.segments.ancestors[:size])
+        segments = replace(whole.segments, ancestors=whole.segments.ancestors[:size], single=single)
         return Batch(whole.tokens[:size], whole.positions[:size], whole.slots[:size], segments)
 
     def build(self, size: int, chosen: Chosen | None) -> None:
@@ -66,3 +67,15 @@ class Layout:
         self._kernels.place_segments(batch.segments, self.nodes, self._chunks, counts, *sizes)
         flat = (batch.tokens, batch.positions, batch.slots)
         self._kernels.fill_batch(batch.segments, self.nodes, state.tokens, drafts, *flat)
+
+    def rehearse(self, size: int, vocab: int) -> None:
+        """Fill `batch(size)` with varied tokens that read page 0, write no KV and emit nothing."""
+        self.load(Plan(), 0)
+        self.build(size, None)
+        segments, place = self._batch.segments, torch.arange(size, device=self.rows.device)
+        each = min(-(-size // len(self.rows)), PAGE_SIZE)
+        segments.starts.copy_(each * torch.arange(len(self.rows), device=place.device))
+        segments.counts.copy_((size - segments.starts).clamp(0, each))
+        segments.uncached.copy_(segments.counts)
+        self._batch.tokens[:size] = place * 7919 % vocab
+        self.nodes.places[:size] = place

@@ -21,6 +21,7 @@ from batchspec.models.decoder import Decoder
 from batchspec.models.products import padded_rows
 
 _CPU_TIMED_SIZES = (1, 4, 16, 64)  # beyond these, time is proportional to tokens
+_WARM_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Runner:
     ) -> None:
         device = self._device = target.device
         kernels = self._kernels = target.kernels
-        self._drafter, self._limits = drafter, limits
+        self._drafter, self._limits, self._vocab = drafter, limits, target.spec.vocab
         self._pad: Callable[[int], int] = padded_rows if device.type == "cuda" else int
         requests, self.capacity = self._pad(limits.requests), self._pad(limits.batch_tokens)
         needs = needs_of(drafter)
@@ -81,7 +82,7 @@ class Runner:
             run(self._propose, *proposal)
         after_drafting = Moment(self._device)
         run(self._lay_out, tokens, drafted)
-        run(self._forward, tokens)
+        run(self._forward, tokens, plan.tokens + drafting.tokens == len(plan.decoding))
         run(self._verify, self._pad(max(1, plan.sampling + drafting.tokens)))
         run(self._commit, drafted)
         if speculating:
@@ -91,17 +92,30 @@ class Runner:
         return Launched((start, after_drafting, Moment(self._device)), report, proposed)
 
     def measure_costs(self) -> StepCosts:
-        """Time steps of padding alone. No request may be running."""
+        """Time steps of each size. No request may have run yet.
+
+        A busy GPU lowers its clock to stay within its power limit, which slows arithmetic but not
+        reading. So the steps have varied values, and follow the largest without a pause.
+        """
         padded = self._device.type == "cuda"
         sizes = (
             self._padded_sizes() if padded else [s for s in _CPU_TIMED_SIZES if s <= self.capacity]
         )
-        self._layout.load(Plan(), 0)
-        forward, sample = [], []
         for size in sizes:
-            self._stages.run(self._lay_out, size, False)
-            forward.append(self._seconds(self._forward, size) + self._seconds(self._observe, size))
-            sample.append(self._seconds(self._verify, size))
+            self._stages.prepare(self._observe, size)
+            self._stages.prepare(self._verify, size)
+        page = self._target.cache[:, :, 0]
+        page.normal_(generator=torch.Generator(self._device).manual_seed(0))
+        moments = {}
+        for size in [*[sizes[-1] if padded else sizes[0]] * _WARM_STEPS, *reversed(sizes)]:
+            self._layout.rehearse(size, self._vocab)
+            start = Moment(self._device)
+            self._stages.run(self._forward, size, False)
+            self._stages.run(self._observe, size)
+            passed = Moment(self._device)
+            self._stages.run(self._verify, size)
+            moments[size] = (start, passed, Moment(self._device))
+        forward, sample = ([moments[s][i + 1].since(moments[s][i]) for s in sizes] for i in (0, 1))
         return StepCosts(sizes, forward, sample, padded)
 
     # The stages. Forward and verify are apart so that the host can act between them.
@@ -116,8 +130,8 @@ class Runner:
     def _lay_out(self, tokens: int, drafted: bool) -> None:
         self._layout.build(tokens, self._selector.chosen if drafted else None)
 
-    def _forward(self, tokens: int) -> None:
-        self._target.run(self._layout.batch(tokens))
+    def _forward(self, tokens: int, single: bool) -> None:
+        self._target.run(self._layout.batch(tokens, single))
 
     def _verify(self, nodes: int) -> None:
         batch = self._layout.batch(self.capacity)
@@ -144,7 +158,7 @@ class Runner:
         # The largest shapes go first: memory failures come now, and the rest reuse that memory.
         for run in (operator.call, self._stages.run):
             run(self._lay_out, self.capacity, False)
-            run(self._forward, self.capacity)
+            run(self._forward, self.capacity, False)
             run(self._verify, self.capacity)
             run(self._commit, False)
             if self._drafter:
@@ -154,16 +168,12 @@ class Runner:
                 run(self._commit, True)
             torch.cuda.empty_cache()
         for size in reversed(self._padded_sizes()):
-            self._stages.prepare(self._forward, size)
+            self._stages.prepare(self._forward, size, False)
+            if size <= len(self._layout.rows):
+                self._stages.prepare(self._forward, size, True)
 
     def _padded_sizes(self) -> list[int]:
         return sorted({self._pad(tokens) for tokens in range(1, self.capacity + 1)})
-
-    def _seconds(self, stage: Callable[..., None], *shapes: int) -> float:
-        self._stages.run(stage, *shapes)  # the first run may capture
-        start = Moment(self._device)
-        self._stages.run(stage, *shapes)
-        return Moment(self._device).since(start)
 
     def _download(self, tensor: Tensor) -> Tensor:
         host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)

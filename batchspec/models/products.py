@@ -21,7 +21,7 @@ from batchspec.capture import Recorder
 from batchspec.models.tuning import Product, Tuner
 from batchspec.models.weights import Linear
 from batchspec_kernels import Kernels
-from batchspec_kernels.gated_matmul import TILINGS, can_fuse, gated_matmul
+from batchspec_kernels.gated_matmul import can_fuse, gated_matmul
 from batchspec_kernels.matmul import matmul, matmul_twin
 
 log = logging.getLogger(__name__)
@@ -69,10 +69,10 @@ class Products:
     ) -> None:
         """On a GPU, probe and tune `invariant`; and `gates`, which are among them, for `gated`."""
         self._kernels = kernels
-        # By shape; and by shape and rows, where another kernel is faster.
         self._usual: dict[torch.Size, Product] = {}
-        self._faster: dict[tuple[torch.Size, int], Product] = {}
-        self._fused: dict[tuple[torch.Size, int], Product] = {}
+        # The shapes and row counts at which these kernels take over.
+        self._narrow: set[tuple[torch.Size, int]] = set()
+        self._fused: set[tuple[torch.Size, int]] = set()
         if invariant and (device := invariant[0].weight.device).type == "cuda":
             with torch.cuda.device(device):
                 self._probe(invariant, gates, Recorder(device))
@@ -85,15 +85,14 @@ class Products:
 
     def __call__(self, x: Tensor, layer: Linear) -> Tensor:
         shape = layer.weight.shape
-        product = self._faster.get((shape, len(x))) or self._usual.get(shape, linear)
+        product = _narrow if (shape, len(x)) in self._narrow else self._usual.get(shape, linear)
         out = product(x, layer.weight)
         return out if layer.bias is None else out.add_(layer.bias)
 
     def gated(self, x: Tensor, layer: Linear) -> Tensor:
         """silu(gate) * up, where the layer gives the two side by side."""
-        fused = self._fused.get((layer.weight.shape, min(len(x), MAX_ROWS)))
-        if fused and layer.bias is None:
-            return fused(x, layer.weight)
+        if (layer.weight.shape, min(len(x), MAX_ROWS)) in self._fused and layer.bias is None:
+            return gated_matmul(x, layer.weight)
         return self._kernels.silu_mul(self(x, layer))
 
     def _probe(self, layers: Sequence[Linear], gates: Sequence[Linear], recorder: Recorder) -> None:
@@ -108,19 +107,18 @@ class Products:
                 self._tune_gate(shape, tuner)
 
     def _tune(self, shape: torch.Size, tuner: Tuner) -> None:
-        enough, narrow = tuner.seconds(_cublas, _ENOUGH_ROWS), partial(_triton, narrow=True)
-        for rows in _PROBED_ROWS:
-            if rows <= _FEW_ROWS and tuner.seconds(_cublas, rows) > 2 * enough:
-                self._faster[shape, rows] = tuner.fastest(_cublas, [narrow], rows)
+        slow = 2 * tuner.seconds(_cublas, _ENOUGH_ROWS)
+        for rows in (rows for rows in _PROBED_ROWS if rows <= _FEW_ROWS):
+            if tuner.seconds(_cublas, rows) > slow and tuner.beats(_narrow, _cublas, rows):
+                self._narrow.add((shape, rows))
 
     def _tune_gate(self, shape: torch.Size, tuner: Tuner) -> None:
         def separate(x: Tensor, weight: Tensor) -> Tensor:
             return self._kernels.silu_mul(self(x, Linear(weight)))
 
         for rows in reversed(_PROBED_ROWS):  # the smaller graphs reuse the larger ones' memory
-            fused = [partial(gated_matmul, tiling=each) for each in TILINGS if rows in each.suits]
-            if (best := tuner.fastest(separate, fused, rows)) is not separate:
-                self._fused[shape, rows] = best
+            if rows > _ENOUGH_ROWS and tuner.beats(gated_matmul, separate, rows):
+                self._fused.add((shape, rows))
 
 
 def _by_shape(layers: Sequence[Linear]) -> dict[torch.Size, list[Tensor]]:
@@ -144,6 +142,9 @@ def _cublas(x: Tensor, weight: Tensor) -> Tensor:
 def _triton(x: Tensor, weight: Tensor, narrow: bool = False) -> Tensor:
     matmul(x, weight, out := x.new_empty(len(x), len(weight)), narrow)
     return out
+
+
+_narrow = partial(_triton, narrow=True)
 
 
 def _cublas_is_invariant(x: Tensor, weight: Tensor) -> bool:

@@ -1,9 +1,10 @@
-"""Picks the fastest of some kernels for one product, among those that give the same bits.
+"""Finds out whether another kernel for a product is faster, and gives the same bits.
 
 Timing can therefore change the speed and never a result.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from batchspec.capture import Recorder
 
 Product = Callable[[Tensor, Tensor], Tensor]  # of inputs and a weight
+_REPLAYS = 3
 
 
 class Tuner:
@@ -27,16 +29,14 @@ class Tuner:
                 product(x, weight)
 
         graph = self._recorder.capture(work)
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        graph.replay()  # warms it up, and keeps the card busy while the rest is queued
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) / 1000
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
+        for mark in marks:  # the first replay keeps the card busy while the others are queued
+            graph.replay()
+            mark.record()
+        marks[-1].synchronize()
+        return float(min(start.elapsed_time(end) for start, end in pairwise(marks))) / 1000
 
-    def fastest(self, usual: Product, others: Sequence[Product], rows: int) -> Product:
+    def beats(self, other: Product, usual: Product, rows: int) -> bool:
         x, weight = self._x[:rows], self._weights[0]
-        products = sorted([usual, *others], key=lambda product: self.seconds(product, rows))
-        expected = usual(x, weight)
-        return next(p for p in products if p is usual or torch.equal(p(x, weight), expected))
+        faster = self.seconds(other, rows) < self.seconds(usual, rows)
+        return faster and torch.equal(other(x, weight), usual(x, weight))

@@ -16,15 +16,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from batchspec_kernels.cards import multiprocessors
 from batchspec_kernels.overlap import begin_pair, end_pair, overlapping
 from batchspec_kernels.paging import PAGE_SIZE
 from batchspec_kernels.segments import Segments
-from batchspec_kernels.tiles import FIELDS, PIECE_KEYS, SHORT_ROWS, TALL_ROWS, Tiles
+from batchspec_kernels.tiles import FIELDS, PIECE_KEYS, TALL_ROWS, Tiles
 
 _KEY_BLOCK = 64
 # The grid must be fixed before the entries are counted, and idle programs are not free.
 _MAX_PROGRAMS, _SPARE_ENTRIES = 4096, 32
-_FEW_TOKENS = 32
 _TWIN_KEYS = 2**13  # of requests handled at once, padding included
 
 
@@ -196,14 +196,14 @@ def paged_attention(
     out = q.new_empty(q.shape)
     dim_block = max(16, triton.next_power_of_2(dim))
     small = dim_block * q.element_size() <= 256  # else shared memory is the limit
-    # The two heights run side by side. The first delays the second even if it has no tiles.
-    heights = [SHORT_ROWS, TALL_ROWS] if tokens <= _FEW_TOKENS else [TALL_ROWS, SHORT_ROWS]
-    for second, rows in enumerate(heights if tiles.has_short else [TALL_ROWS]):
-        tall = int(rows == TALL_ROWS)
-        likely = tokens * heads // kv_heads // rows if tall else min(tokens, len(segments.rows))
-        programs = min((likely + _SPARE_ENTRIES) * kv_heads, _MAX_PROGRAMS)
-        _paged_attention[(programs,)](
-            *(q, *cache, out, tiles.entries[tall], tiles.counts[tall], tiles.partials),
+    for second, rows in enumerate(tiles.heights):  # the two run side by side
+        if tall := rows == TALL_ROWS:  # whole waves of programs, two to a multiprocessor
+            wave = 2 * multiprocessors(q.device)
+            programs = max(1, tokens * heads // rows // wave) * wave
+        else:
+            programs = (min(tokens, len(segments.rows)) + _SPARE_ENTRIES) * kv_heads
+        _paged_attention[(min(programs, _MAX_PROGRAMS),)](
+            *(q, *cache, out, tiles.entries[int(tall)], tiles.counts[int(tall)], tiles.partials),
             *(segments.ancestors, horizons, segments.page_table, segments.page_table.stride(0)),
             *(second, math.log2(math.e) / math.sqrt(dim)),
             Q_STRIDE=q.stride(0),

@@ -3,34 +3,16 @@
 It is written for Hopper's tensor memory accelerator. It rounds where the separate kernels round.
 """
 
-from typing import NamedTuple
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from batchspec_kernels.activation import gated, silu_mul_twin
-from batchspec_kernels.overlap import follow, is_hopper, overlapping
+from batchspec_kernels.cards import is_hopper, multiprocessors
+from batchspec_kernels.overlap import follow, overlapping
 
-_DEPTH = 64
-
-
-class Tiling(NamedTuple):
-    rows: int
-    columns: int  # of the output
-    warps: int
-    stages: int
-    resident: int  # programs on a multiprocessor
-    suits: range  # the row counts at which it is worth a try
-
-
-TILINGS = (
-    Tiling(64, 64, 4, 4, 2, range(1, 513)),
-    Tiling(128, 64, 8, 5, 1, range(65, 1025)),
-    Tiling(128, 128, 8, 4, 1, range(65, 2**31)),
-)
+_ROWS, _COLUMNS, _DEPTH = 128, 128, 64  # a tile of the output, and its step along the inputs
 
 
 @triton.jit(do_not_specialize=["rows", "outputs", "inputs"])
@@ -64,23 +46,22 @@ def can_fuse(weight: Tensor) -> bool:
     return is_hopper(weight.device) and weight.element_size() == 2 and aligned
 
 
-def gated_matmul(x: Tensor, weight: Tensor, tiling: Tiling) -> Tensor:
+def gated_matmul(x: Tensor, weight: Tensor) -> Tensor:
     """silu(x @ gate.T) * (x @ up.T), where `weight` [2 * outputs, inputs] is gate, then up."""
     rows, outputs, inputs = len(x), len(weight) // 2, weight.shape[1]
     out = x.new_empty(rows, outputs)
-    units = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 1
-    tiles = triton.cdiv(rows, tiling.rows) * triton.cdiv(outputs, tiling.columns)
-    _gated_matmul[(min(tiles, units * tiling.resident),)](
-        TensorDescriptor.from_tensor(x, [tiling.rows, _DEPTH]),
-        TensorDescriptor.from_tensor(weight.view(2, outputs, inputs), [2, tiling.columns, _DEPTH]),
-        TensorDescriptor.from_tensor(out, [tiling.rows, tiling.columns]),
-        *(rows, outputs, inputs, tiling.rows, tiling.columns, _DEPTH),
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
+    tiles = triton.cdiv(rows, _ROWS) * triton.cdiv(outputs, _COLUMNS)
+    _gated_matmul[(min(tiles, multiprocessors(x.device)),)](
+        TensorDescriptor.from_tensor(x, [_ROWS, _DEPTH]),
+        TensorDescriptor.from_tensor(weight.view(2, outputs, inputs), [2, _COLUMNS, _DEPTH]),
+        TensorDescriptor.from_tensor(out, [_ROWS, _COLUMNS]),
+        *(rows, outputs, inputs, _ROWS, _COLUMNS, _DEPTH),
+        num_warps=8,
+        num_stages=4,
         **overlapping(x.device),
     )
     return out
 
 
-def gated_matmul_twin(x: Tensor, weight: Tensor, tiling: Tiling) -> Tensor:
+def gated_matmul_twin(x: Tensor, weight: Tensor) -> Tensor:
     return silu_mul_twin(x @ weight.T)

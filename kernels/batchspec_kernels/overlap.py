@@ -18,11 +18,6 @@ def supported(device: torch.device) -> bool:
     return compiled and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
-@cache
-def is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
-
-
 def overlapping(device: torch.device) -> dict[str, bool]:
     """Keyword arguments for a launch."""
     return dict.fromkeys(("OVERLAP", "launch_pdl"), supported(device))

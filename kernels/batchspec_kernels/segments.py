@@ -19,6 +19,7 @@ class Segments:
     uncached: Tensor
     ancestors: Tensor  # [tokens] bit j is set if the token is draft j or descends from it
     page_table: Tensor  # [rows, pages a row] int32
+    single: bool = False  # a promise that no count is above 1, which saves attention a launch
 
 
 def owners(counts: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:

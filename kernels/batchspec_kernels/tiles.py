@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchspec_kernels.overlap import is_hopper
+from batchspec_kernels.cards import is_hopper
 from batchspec_kernels.paging import PAGE_SIZE
 from batchspec_kernels.segments import Segments
 
@@ -33,7 +33,7 @@ class Tiles:
     entries: Tensor
     counts: Tensor  # int32 [2] entries of each height
     partials: Tensor  # fp32 [tokens, heads, head_dim + 4]: sums, then their peak and weight
-    has_short: bool
+    heights: tuple[int, ...]  # that can have entries
 
 
 @triton.jit
@@ -116,13 +116,14 @@ def plan_tiles(segments: Segments, heads: int, kv_heads: int, head_dim: int) -> 
     rows, tokens, group = segments.rows, len(segments.ancestors), heads // kv_heads
     # Hopper is the only GPU on which short tiles are known to give the bits of tall ones.
     short = SHORT_ROWS // group if not rows.is_cuda or is_hopper(rows.device) else 0
+    heights = (TALL_ROWS, SHORT_ROWS)[segments.single :] if short else (TALL_ROWS,)
     most_pieces = triton.cdiv(segments.page_table.shape[1] * PAGE_SIZE, PIECE_KEYS)
     room = min(PARTIAL_TOKENS, tokens * most_pieces)
     tiles = Tiles(
         entries=rows.new_empty(2, tokens + room, FIELDS + kv_heads, dtype=torch.int32),
         counts=rows.new_empty(2, dtype=torch.int32),
         partials=rows.new_empty(room, heads, head_dim + 4, dtype=torch.float32),
-        has_short=short > 0,
+        heights=heights,
     )
     _plan_tiles[(_PROGRAMS,)](
         *(rows, segments.starts, segments.counts, segments.cached, segments.uncached),
@@ -136,4 +137,4 @@ def plan_tiles(segments: Segments, heads: int, kv_heads: int, head_dim: int) -> 
 def plan_tiles_twin(segments: Segments, heads: int, kv_heads: int, head_dim: int) -> Tiles:
     """Attention's twin takes segments whole."""
     nothing = segments.rows[:0]
-    return Tiles(nothing, nothing, nothing, has_short=False)
+    return Tiles(nothing, nothing, nothing, heights=())

@@ -7,7 +7,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from batchspec_kernels import TRITON, overlap
-from batchspec_kernels.gated_matmul import TILINGS, gated_matmul
+from batchspec_kernels.gated_matmul import gated_matmul
 from batchspec_kernels.layout import Nodes
 from batchspec_kernels.matmul import matmul
 from batchspec_kernels.segments import Segments
@@ -68,8 +68,7 @@ def main():
     offers, costs = Offers(*torch.zeros(4, 8, 5).long()), table[0]
     TRITON.select_drafts(offers, ints, costs, ints, Chosen(ints, ints), table.long())
     TRITON.tally_drafts(offers, table.long(), ints, settings)
-    for tiling in TILINGS:
-        gated_matmul(floats(4, 512), floats(512, 512), tiling)
+    gated_matmul(floats(4, 512), floats(512, 512))
     for narrow in (False, True):
         matmul(floats(4, 512), floats(512, 512), floats(4, 512), narrow)
 

@@ -150,5 +150,5 @@ def test_a_query_has_the_same_bits_in_prefill_decoding_chains_and_pieces(
         requests = [(0, start, uncached, chain) for start in range(0, length, uncached + drafts)]
         for shares in (1, 2**30):  # no tile is cut, or all that can be
             monkeypatch.setattr(tiles, "_SHARES", shares)
-            segments = make_segments(requests, page_table)
+            segments = replace(make_segments(requests, page_table), single=uncached + drafts == 1)
             assert torch.equal(attend(TRITON, q, cache, segments, window), prefill)

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from batchspec_kernels import TRITON, TWINS
-from batchspec_kernels.gated_matmul import TILINGS, gated_matmul, gated_matmul_twin
+from batchspec_kernels.cards import is_hopper
+from batchspec_kernels.gated_matmul import gated_matmul, gated_matmul_twin
 from batchspec_kernels.matmul import matmul, matmul_twin
-from batchspec_kernels.overlap import is_hopper
 from batchspec_kernels.paging import PAGE_SIZE
 
 
@@ -39,12 +39,11 @@ def test_matmul_matches_its_twin_and_ignores_other_rows(dtype, close):
     assert part[7:].isnan().all()
 
 
-@pytest.mark.parametrize("tiling", TILINGS)
-def test_gated_matmul(tiling):
+def test_gated_matmul():
     x, weight = torch.randn(150, 80).half(), (torch.randn(2 * 136, 80) / 9).half()
     if x.is_cuda and not is_hopper(x.device):
         pytest.skip("needs Hopper")
-    ours, twin = (product(x, weight, tiling) for product in (gated_matmul, gated_matmul_twin))
+    ours, twin = (product(x, weight) for product in (gated_matmul, gated_matmul_twin))
     torch.testing.assert_close(ours, twin, atol=3e-3, rtol=3e-3)
 
 
