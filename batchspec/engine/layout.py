@@ -75,7 +75,8 @@ class Layout:
         segments, place = self._batch.segments, torch.arange(size, device=self.rows.device)
         each = min(-(-size // len(self.rows)), PAGE_SIZE)
         segments.starts.copy_(each * torch.arange(len(self.rows), device=place.device))
-        segments.counts.copy_((size - segments.starts).clamp(0, each))
+        segments.starts.clamp_(max=size)
+        segments.counts.copy_((size - segments.starts).clamp(max=each))
         segments.uncached.copy_(segments.counts)
         self._batch.tokens[:size] = place * 7919 % vocab
         self.nodes.places[:size] = place

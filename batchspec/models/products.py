@@ -91,11 +91,14 @@ class Products:
 
     def gated(self, x: Tensor, layer: Linear) -> Tensor:
         """silu(gate) * up, where the layer gives the two side by side."""
-        if (layer.weight.shape, min(len(x), MAX_ROWS)) in self._fused and layer.bias is None:
+        if (layer.weight.shape, min(len(x), MAX_ROWS)) in self._fused:
             return gated_matmul(x, layer.weight)
         return self._kernels.silu_mul(self(x, layer))
 
     def _probe(self, layers: Sequence[Linear], gates: Sequence[Linear], recorder: Recorder) -> None:
+        fusable = {
+            gate.weight.shape for gate in gates if gate.bias is None and can_fuse(gate.weight)
+        }
         for shape, weights in _by_shape(layers).items():
             generator = torch.Generator(weights[0].device).manual_seed(0)
             x = weights[0].new_empty(MAX_ROWS, shape[1]).normal_(generator=generator)
@@ -103,7 +106,7 @@ class Products:
             tuner = Tuner(x, weights, recorder)
             if self._usual[shape] is _cublas:
                 self._tune(shape, tuner)
-            if shape in _by_shape(gates) and can_fuse(weights[0]):
+            if shape in fusable:
                 self._tune_gate(shape, tuner)
 
     def _tune(self, shape: torch.Size, tuner: Tuner) -> None:

@@ -1,7 +1,9 @@
 """What the engines' runners share: their arguments, and the line that each result becomes."""
 
 import argparse
+import hashlib
 import json
+import platform
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +22,7 @@ class Run:
     seconds: float
     tokens: int
     steps: int | None = None  # summed over the requests
+    plain_limit: float | None = None  # tokens a second, as hardware.py estimates it
 
 
 def runner_arguments(description: str) -> argparse.ArgumentParser:
@@ -52,11 +55,23 @@ def read_workloads(args: argparse.Namespace) -> list[Workload]:
     ]
 
 
+def gpu_facts() -> dict[str, str]:
+    """The first GPU's name, and a tag that tells whether two results come from one host."""
+    import torch
+
+    if not torch.cuda.is_available():
+        return {"gpu": "CPU", "host": hashlib.sha256(platform.node().encode()).hexdigest()[:8]}
+    card = torch.cuda.get_device_properties(0)
+    return {"gpu": card.name, "host": hashlib.sha256(str(card.uuid).encode()).hexdigest()[:8]}
+
+
 def report(args: argparse.Namespace, workload: Workload, runs: Sequence[Run], **facts: Any) -> None:
-    """`facts` has at least engine, gpu, precision and drafter."""
+    """`facts` has at least engine, precision and drafter."""
     steps = sum(run.steps or 0 for run in runs)
+    limits = [run.plain_limit for run in runs if run.plain_limit]
     line = json.dumps(
         facts
+        | gpu_facts()
         | {
             "model": args.model.resolve().name,
             "workload": workload.name,
@@ -64,6 +79,7 @@ def report(args: argparse.Namespace, workload: Workload, runs: Sequence[Run], **
             "max_requests": args.max_requests,
             "output_tokens_per_s": round(statistics.median(r.tokens / r.seconds for r in runs)),
             "tokens_per_step": round(sum(run.tokens for run in runs) / steps, 2) if steps else None,
+            "plain_limit_tokens_per_s": round(statistics.median(limits)) if limits else None,
             "output_tokens": [run.tokens for run in runs],
             "seconds": [round(run.seconds, 2) for run in runs],
         }

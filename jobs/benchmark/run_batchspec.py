@@ -14,6 +14,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 import torch
+import triton
+from hardware import Card
 from measuring import RANDOM_WEIGHTS, Run, has_weights, read_workloads, report, runner_arguments
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -55,6 +57,7 @@ class Bench:
         self.target: Decoder = load_decoder(spec, tensors, dtype, device, invariant=True)
         self._tokenizer = checkpoint.tokenizer() if checkpoint.has_tokenizer else None
         self._eos_ids = eos_ids(checkpoint, self._tokenizer) if self._tokenizer else frozenset()
+        self._card = Card.measure(device) if device.type == "cuda" else None
 
     def loop(self, options: DrafterOptions, max_requests: int | None) -> Loop:
         gc.collect()  # the last loop's KV cache
@@ -82,8 +85,12 @@ class Bench:
         seconds = time.perf_counter() - start
         if errors := [request.error for request in requests if request.error]:
             raise SystemExit(f"{len(errors)} requests failed, such as: {errors[0]}")
-        tokens = sum(len(request.output) for request in requests)
-        return Run(seconds, tokens, sum(request.acceptance().steps for request in requests))
+        outputs, limit = [len(request.output) for request in requests], None
+        if self._card:
+            sizes = (self.target.dtype.itemsize, list(map(len, workload.prompts)), outputs)
+            limit = sum(outputs) / self._card.plain_seconds(self.target.spec, *sizes)
+        steps = sum(request.acceptance().steps for request in requests)
+        return Run(seconds, sum(outputs), steps, limit)
 
 
 def drafter_options(text: str) -> DrafterOptions:
@@ -95,25 +102,28 @@ def main() -> None:
     parser.add_argument("--drafter", type=drafter_options, action="append", help="default: none")
     args = parser.parse_args()
     workloads, bench = read_workloads(args), Bench(args.model)
-    device = bench.target.device
+    compiled: list[str] = []
+    triton.knobs.runtime.jit_post_compile_hook = lambda repr, **_: compiled.append(repr)
     for options in args.drafter or [DrafterOptions(kind="none")]:
         defaults = asdict(DrafterOptions()) | {"kind": options.kind, "name": options.name}
         for workload in workloads:
-            runs = []
+            runs, late = [], 0
             for seed in range(args.repeat):
                 loop = bench.loop(options, args.max_requests)
+                compiled.clear()
                 bench.run(loop, workload.warm_up(), seed)
                 runs.append(bench.run(loop, workload, seed))
+                late += len(compiled)
                 del loop
             report(
                 args,
                 workload,
                 runs,
                 engine="batchspec",
-                gpu=torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
                 precision=PRECISIONS[bench.target.dtype],
                 drafter=options.kind,
                 settings={k: v for k, v in asdict(options).items() if v != defaults[k]},
+                compilations_after_start=late,
             )
 
 

@@ -3,6 +3,7 @@
 python jobs/benchmark/run_transformers.py MODEL WORKLOAD... --batch 16 --batch 64
 """
 
+import os
 import time
 from typing import Any
 
@@ -43,6 +44,7 @@ def main() -> None:
     parser = runner_arguments(__doc__)
     parser.add_argument("--batch", type=positive, action="append", required=True)
     args = parser.parse_args()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if args.max_requests:
         parser.error("use --batch for the requests at a time")
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
@@ -54,7 +56,6 @@ def main() -> None:
                 workload,
                 [run(model, workload, size) for _ in range(args.repeat)],
                 engine=f"transformers {transformers.__version__}",
-                gpu="CPU",
                 precision="fp32",
                 drafter="none",
                 settings={"batch": size},

@@ -3,12 +3,14 @@
     python jobs/benchmark/run_vllm.py MODEL WORKLOAD... [--ngram 3] [--engine JSON]
 
 Its batch and graph limits are raised to 2,048, which suits whole jobs better than its defaults.
-`--engine` overrides any argument of `LLM`.
+`--engine` overrides the arguments of `LLM`.
 """
 
 import json
 import os
 import time
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from measuring import Run, has_weights, positive, read_workloads, report, runner_arguments
@@ -24,9 +26,13 @@ _MOST = 2048
 _GRAPH_SIZES = [1, 2, 4, 8, *range(16, 128, 16), *range(128, 512, 32), *range(512, _MOST + 1, 128)]
 
 
-def tuned(requests: int, drafts: int) -> dict[str, Any]:
+def tuned(requests: int = _MOST, drafts: int = 0) -> dict[str, Any]:
     graphs = {"cudagraph_capture_sizes": _GRAPH_SIZES, "max_cudagraph_capture_size": _MOST}
-    arguments: dict[str, Any] = {"max_num_seqs": requests, "compilation_config": graphs}
+    arguments: dict[str, Any] = {
+        "max_model_len": 4096,
+        "max_num_seqs": requests,
+        "compilation_config": graphs,
+    }
     if drafts:
         arguments["speculative_config"] = {
             "method": "ngram",
@@ -35,6 +41,15 @@ def tuned(requests: int, drafts: int) -> dict[str, Any]:
             "prompt_lookup_max": 5,
         }
     return arguments
+
+
+def start_vllm(model: Path, settings: dict[str, Any]) -> Any:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    from vllm import LLM
+
+    weights = {} if has_weights(model) else {"load_format": "dummy", "skip_tokenizer_init": True}
+    return LLM(str(model), dtype="bfloat16", **weights | settings)
 
 
 def run(llm: Any, workload: Workload) -> Run:
@@ -62,28 +77,20 @@ def main() -> None:
     parser.add_argument("--ngram", type=positive, default=0, help="draft this many tokens")
     parser.add_argument("--engine", type=json.loads, default={}, help="more arguments, as JSON")
     args = parser.parse_args()
+    if "dtype" in args.engine or "quantization" in args.engine:
+        parser.error("the results say bf16, so --engine cannot change the precision")
     workloads = read_workloads(args)
-    for name, value in _ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
-
-    import vllm
-    from vllm.platforms import current_platform
-
-    requests = args.max_requests or _MOST
+    settings = tuned(args.max_requests or _MOST, args.ngram)
     longest = max(max(map(len, w.prompts)) + max(w.max_tokens) for w in workloads)
-    settings = {"max_model_len": max(longest, 4096)} | tuned(requests, args.ngram) | args.engine
-    weights = (
-        {} if has_weights(args.model) else {"load_format": "dummy", "skip_tokenizer_init": True}
-    )
-    llm = vllm.LLM(str(args.model), dtype="bfloat16", **weights | settings)
+    settings["max_model_len"] = max(longest, settings["max_model_len"])
+    llm = start_vllm(args.model, settings := settings | args.engine)
     for workload in workloads:
         run(llm, workload.warm_up())
         report(
             args,
             workload,
             [run(llm, workload) for _ in range(args.repeat)],
-            engine=f"vllm {vllm.__version__}",
-            gpu=current_platform.get_device_name(),
+            engine=f"vllm {version('vllm')}",
             precision="bf16",
             drafter="ngram" if args.ngram else "none",
             settings=settings,

@@ -57,6 +57,8 @@ def random_workloads() -> Iterator[Workload]:
         ("mixed", 256, (100, 1024), (100, 1024), {"temperature": 0.6}),
         ("wide", 1024, (256, 256), (256, 256), {"temperature": 0.7, "top_p": 0.95}),
         ("narrow", 16, (256, 256), (512, 512), {"temperature": 0.0}),
+        ("crowd", 2048, (64, 64), (64, 64), {"temperature": 0.7}),
+        ("deep", 2, (32512, 32512), (256, 256), {"temperature": 0.7}),
     ]:
         draw = random.Random(0).randint
         prompts = [[draw(0, 10000) for _ in range(draw(*lengths))] for _ in range(count)]

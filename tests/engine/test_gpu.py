@@ -4,6 +4,7 @@ import gc
 
 import pytest
 import torch
+import triton
 
 from batchspec import Engine, Sampling
 from batchspec.drafters.model import ModelDrafter
@@ -52,7 +53,7 @@ def test_the_callers_cublas_switches_are_left_alone(tiny):
 
 
 @pytest.mark.parametrize("name", ["suffix", "model", "eagle31", "glide", "dspark-deepspec"])
-def test_a_step_waits_only_for_its_results(tmp_path, name):
+def test_a_step_compiles_nothing_and_waits_only_for_its_results(monkeypatch, tmp_path, name):
     source = make_model(num_hidden_layers=8)
     target = decoder_of(source, torch.bfloat16)
     if name == "suffix":
@@ -62,13 +63,18 @@ def test_a_step_waits_only_for_its_results(tmp_path, name):
     else:
         top_k = 3 if name == "eagle31" else 1
         drafter = head_drafter(tmp_path, name, source, target, top_k=top_k, suffix=True)
-    loop = make_loop(target, drafter, fixed=False, kv_cache_tokens=256)
+    loop = make_loop(target, drafter, fixed=False, kv_cache_tokens=256, max_requests=96)
     requests = [request([row] * 20, 40, row=row) for row in range(12)]
+    compiled = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda repr, **_: compiled.append(repr)
+    )
     torch.cuda.set_sync_debug_mode("error")
     try:
         assert all(len(output) == 40 for output in run(loop, requests))
     finally:
         torch.cuda.set_sync_debug_mode("default")
+    assert compiled == []
 
 
 def test_clearing_frees_the_drafters_memory_and_disabling_does_not(tiny, tmp_path):
