@@ -6,7 +6,9 @@ could fill; entries past the step's requests point at a spare row and count zero
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
 from batchspec_kernels.segments import Segments
@@ -59,3 +61,9 @@ class Accepted:
     counts: Tensor  # [requests] tokens emitted; 0 while a prompt is being prefilled
     paths: Tensor  # [requests, width + 1] the accepted drafts' indices in their segment's drafts
     first: Tensor  # [requests] bool: the request's first tokens since it was admitted
+
+
+def upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
+    """Queue a copy. PyTorch keeps the pinned buffer from reuse until the copy has ended."""
+    host = torch.from_numpy(np.asarray(values, dtype))
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host

@@ -6,10 +6,10 @@ from typing import Generic, TypeVar
 
 from batchspec.completion import Completion
 from batchspec.data.stops import StopStrings
-from batchspec.engine.request import Request, noise_key
+from batchspec.engine.request import Request
 from batchspec.errors import RowError
 from batchspec.runtime import Runtime
-from batchspec.sampling import Sampling, kernel_settings, with_defaults
+from batchspec.sampling import Sampling, kernel_settings, noise_key, with_defaults
 from batchspec.work import Progress, Work
 
 Tag = TypeVar("Tag")

@@ -1,5 +1,6 @@
 """How tokens are drawn and when a completion ends."""
 
+import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -70,3 +71,9 @@ def kernel_settings(sampling: Sampling) -> tuple[float, float, float, float]:
     """Temperature, top-k, top-p and min-p as the sampler takes them. None may be unset."""
     temperature, top_k, top_p, min_p = (float(getattr(sampling, name)) for name in NEUTRAL)
     return (temperature * (temperature >= _GREEDY_BELOW), max(top_k, 0), top_p, min_p)
+
+
+def noise_key(seed: int, row_index: int, sample_index: int) -> int:
+    """A signed 64-bit key. It is a hash because sums of the three would collide across rows."""
+    digest = hashlib.blake2b(b"%d,%d,%d" % (seed, row_index, sample_index), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)

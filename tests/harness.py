@@ -7,11 +7,12 @@ from batchspec.drafters.load import prepare_drafter
 from batchspec.drafters.protocol import Needs
 from batchspec.engine.limits import Settings
 from batchspec.engine.loop import Loop
-from batchspec.engine.request import Request, noise_key
+from batchspec.engine.request import Request
 from batchspec.models.decoder import Decoder
 from batchspec.models.spec import spec_of
 from batchspec.models.weights import load_weights
 from batchspec.options import DrafterOptions
+from batchspec.sampling import noise_key
 from batchspec_kernels import TRITON, TWINS
 from reference_heads import LAYOUTS
 from tiny_models import DEVICE

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchspec.batch import Batch, RequestRows
-from batchspec.engine.rows import upload
+from batchspec.batch import Batch, RequestRows, upload
 from batchspec.engine.scheduler import Plan
 from batchspec_kernels import Kernels
 from batchspec_kernels.layout import Nodes

@@ -8,10 +8,6 @@ from collections.abc import Iterable, Sequence
 from batchspec_kernels.paging import PAGE_SIZE
 
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
-
-
 def prefix_digests(tokens: Sequence[int], lookahead: int) -> list[bytes]:
     """One per full page, covering that page, all before it, and `lookahead` tokens after it."""
     data = array("i", tokens)

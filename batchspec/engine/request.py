@@ -1,16 +1,9 @@
 """One sample of one prompt, and what it has generated."""
 
-import hashlib
 from collections import Counter
 from dataclasses import dataclass, field
 
 from batchspec.completion import FinishReason
-
-
-def noise_key(seed: int, row_index: int, sample_index: int) -> int:
-    """A signed 64-bit key. It is a hash because sums of the three would collide across rows."""
-    digest = hashlib.blake2b(b"%d,%d,%d" % (seed, row_index, sample_index), digest_size=8).digest()
-    return int.from_bytes(digest, "little", signed=True)
 
 
 @dataclass(frozen=True)

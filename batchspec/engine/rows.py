@@ -5,21 +5,13 @@ from itertools import chain
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, DTypeLike
-from torch import Tensor
 
-from batchspec.batch import Accepted, RequestRows
+from batchspec.batch import Accepted, RequestRows, upload
 from batchspec.engine.limits import Limits
-from batchspec.engine.pages import pages_for
 from batchspec.engine.scheduler import Plan, Seat
 from batchspec_kernels import Kernels
+from batchspec_kernels.paging import pages_for
 from batchspec_kernels.segments import Segments
-
-
-def upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
-    """Queue a copy. PyTorch keeps the pinned buffer from reuse until the copy has ended."""
-    host = torch.from_numpy(np.asarray(values, dtype))
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
 
 class RowStore:

@@ -11,10 +11,10 @@ from itertools import count
 
 from batchspec.engine.forecast import Forecast, Lengths
 from batchspec.engine.limits import Limits
-from batchspec.engine.pages import PagePool, pages_for, prefix_digests
+from batchspec.engine.pages import PagePool, prefix_digests
 from batchspec.engine.request import Request
 from batchspec.errors import prompt_too_long
-from batchspec_kernels.paging import PAGE_SIZE
+from batchspec_kernels.paging import PAGE_SIZE, pages_for
 from batchspec_kernels.sampling import NO_TOKEN
 
 _SPARE_PAGES = 2  # per running request, left free at admission so that they have room to grow

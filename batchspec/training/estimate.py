@@ -12,10 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from batchspec.engine.request import noise_key
-from batchspec.engine.rows import upload
+from batchspec.batch import upload
 from batchspec.models.decoder import Decoder
-from batchspec.sampling import Sampling, kernel_settings
+from batchspec.sampling import Sampling, kernel_settings, noise_key
 from batchspec.training.excerpts import Excerpt
 from batchspec.training.fit import mixed_precision
 from batchspec.training.lesson import make_lesson

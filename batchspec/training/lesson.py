@@ -11,12 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchspec.batch import Batch
-from batchspec.engine.pages import pages_for
-from batchspec.engine.rows import upload
+from batchspec.batch import Batch, upload
 from batchspec.models.decoder import Decoder, Taps
 from batchspec.training.excerpts import Excerpt
-from batchspec_kernels.paging import PAGE_SIZE, slots_of
+from batchspec_kernels.paging import PAGE_SIZE, pages_for, slots_of
 from batchspec_kernels.segments import Segments, owners
 
 

@@ -25,14 +25,14 @@ from batchspec.checkpoint import Checkpoint
 from batchspec.drafters.load import prepare_drafter
 from batchspec.engine.limits import Settings
 from batchspec.engine.loop import Loop
-from batchspec.engine.request import Request, noise_key
+from batchspec.engine.request import Request
 from batchspec.models.decoder import Decoder
 from batchspec.models.load import choose_device, choose_dtype, load_decoder
 from batchspec.models.spec import read_spec
 from batchspec.models.weights import read_tensors
 from batchspec.options import DrafterOptions
 from batchspec.runtime import eos_ids
-from batchspec.sampling import Sampling, kernel_settings, with_defaults
+from batchspec.sampling import Sampling, kernel_settings, noise_key, with_defaults
 
 PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 

@@ -12,3 +12,7 @@ PAGE_SIZE = 16
 def slots_of(page_table: Tensor, rows: Tensor, indices: Tensor) -> Tensor:
     """The slots of the `indices`-th tokens of `rows`. The two broadcast."""
     return page_table[rows, indices // PAGE_SIZE].long() * PAGE_SIZE + indices % PAGE_SIZE
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
