@@ -66,6 +66,7 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.preemptions = 0
         self._limits = limits
+        self._arrivals = 0  # at the end of `waiting`, added since the last plan
         self._running: dict[Request, Seat] = {}  # oldest first
         self._free_rows = list(reversed(range(limits.requests)))
         self._serials = count(1)
@@ -86,6 +87,7 @@ class Scheduler:
             self._fail_for_room(request)
         else:
             self.waiting.append(request)
+            self._arrivals += 1
 
     def remove(self, request: Request) -> None:
         if seat := self._running.pop(request, None):
@@ -109,6 +111,7 @@ class Scheduler:
         Prefill leaves room for `drafts` of them on average.
         """
         plan, preemptions = Plan(), self.preemptions
+        self._sort_arrivals()
         if next(self._steps) % _FORECAST_STEPS == 0:
             self._forecast = None
         unfilled, reach = None, self._limits.reach if width else 0
@@ -157,6 +160,13 @@ class Scheduler:
                 self._fail_for_room(request)
         self.remove(request)
         return True
+
+    def _sort_arrivals(self) -> None:
+        """Those that may run longest start first, which shortens the tail. None waits for long."""
+        arrivals = [self.waiting.pop() for _ in range(min(self._arrivals, len(self.waiting)))]
+        arrivals.sort(key=lambda request: request.max_tokens)  # equals stay newest first
+        self.waiting.extend(reversed(arrivals))
+        self._arrivals = 0
 
     def _fail_for_room(self, request: Request) -> None:
         request.fail(

@@ -24,7 +24,7 @@ from batchspec_kernels.tiles import FIELDS, PIECE_KEYS, TALL_ROWS, Tiles
 
 _KEY_BLOCK = 64
 # The grid must be fixed before the entries are counted, and idle programs are not free.
-_MAX_PROGRAMS, _SPARE_ENTRIES = 4096, 32
+_MAX_PROGRAMS = 4096
 _TWIN_KEYS = 2**13  # of requests handled at once, padding included
 
 
@@ -197,11 +197,12 @@ def paged_attention(
     dim_block = max(16, triton.next_power_of_2(dim))
     small = dim_block * q.element_size() <= 256  # else shared memory is the limit
     for second, rows in enumerate(tiles.heights):  # the two run side by side
-        if tall := rows == TALL_ROWS:  # whole waves of programs, two to a multiprocessor
-            wave = 2 * multiprocessors(q.device)
+        tall = rows == TALL_ROWS
+        wave = (2 if tall else 3) * multiprocessors(q.device)  # programs that run at a time
+        if tall:
             programs = max(1, tokens * heads // rows // wave) * wave
         else:
-            programs = (min(tokens, len(segments.rows)) + _SPARE_ENTRIES) * kv_heads
+            programs = max(wave, min(tokens, len(segments.rows)) * kv_heads)
         _paged_attention[(min(programs, _MAX_PROGRAMS),)](
             *(q, *cache, out, tiles.entries[int(tall)], tiles.counts[int(tall)], tiles.partials),
             *(segments.ancestors, horizons, segments.page_table, segments.page_table.stride(0)),

@@ -44,6 +44,13 @@ def test_only_drafts_that_pay_are_verified(requests, chances, kv_seconds, tokens
     assert settle(budget, requests, chances, kv_seconds)[-1].tokens == tokens
 
 
+@pytest.mark.parametrize(("kv_seconds", "room"), [(0, 0), (15e-3, 1), (60e-3, 2)])
+def test_drafts_take_room_from_prefill_only_where_they_save_reading_kv(kv_seconds, room):
+    budget = AutoBudget(4, (4,), COSTS, 2048)
+    settle(budget, 512, [0.8, 0.5, 0.1, 0.05], kv_seconds)
+    assert budget.room == pytest.approx(room)
+
+
 def test_on_a_cpu_drafts_share_in_no_overhead():
     budget = AutoBudget(4, (4,), replace(COSTS, padded=False), 2048)
     assert settle(budget, 512, [0.6, 0.3, 0.1, 0.05], 15e-3)[-1].tokens == 0

@@ -141,3 +141,21 @@ def test_a_long_prompt_is_prefilled_in_chunks_beside_decoding():
     plans = [scheduler.plan(0) for _ in range(3)]
     shapes = [(len(plan.decoding), plan.chunks, plan.sampling) for plan in plans]
     assert shapes == [(0, [1, 39], 1), (1, [39], 1), (1, [22], 2)]
+
+
+def test_the_longest_limit_starts_first_among_requests_that_arrive_together():
+    scheduler, started = make_scheduler(step_tokens=40), []
+    for limits in ([5, 30, 9, 30], [99], [], [], []):
+        for limit in limits:
+            scheduler.add(request([len(scheduler.waiting)] * 36, limit))
+        started += [seat.request for seat, _ in scheduler.plan(0).admitted]
+    assert [item.max_tokens for item in started] == [30, 30, 9, 5, 99]
+    assert [item.prompt[0] for item in started[:2]] == [1, 3]
+
+
+def test_prefill_leaves_the_room_that_drafts_ask_for():
+    scheduler = make_scheduler(step_tokens=40, width=8)
+    for prompt in ([1], [2], range(200)):
+        scheduler.add(request(prompt, 90))
+    chunks = [scheduler.plan(8, drafts).chunks for drafts in (0, 0, 2.5, 99)]
+    assert chunks == [[1, 1, 38], [38], [33], [10]]
