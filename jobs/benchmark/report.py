@@ -1,0 +1,114 @@
+"""Print results as a Markdown table, and draw those that have a peer on the same host.
+
+    python jobs/benchmark/report.py RESULTS [--chart FILE.svg]
+
+The chart needs matplotlib.
+"""
+
+import argparse
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Result = dict[str, Any]
+_RATE = "output_tokens_per_s"
+_SAME = ("host", "gpu", "model", "precision", "workload", "requests", "max_requests")
+_COLUMNS = {
+    "Hardware": "---",
+    "Model": "---",
+    "Workload": "---",
+    "Drafter": "---",
+    "Runs": "--:",
+    "Tokens/s": "--:",
+    "Tokens per step": "--:",
+    "Share of the limit": "--:",
+    "Peer's best": "--:",
+    "Ratio": "--:",
+}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    ours: Result
+    peer: Result | None  # the fastest other engine on the same requests and host
+
+    @property
+    def workload(self) -> str:
+        most = self.ours["max_requests"]
+        return f"`{self.ours['workload']}`" + (f", {most:,} at a time" if most else "")
+
+    @property
+    def limit(self) -> int | None:
+        """The estimate takes all requests to run at once."""
+        ours = self.ours
+        together = (ours["max_requests"] or ours["requests"]) >= ours["requests"]
+        return ours["plain_limit_tokens_per_s"] if together else None
+
+    def cells(self) -> list[str]:
+        ours, peer, rate = self.ours, self.peer, self.ours[_RATE]
+        return [
+            *(f"{ours['gpu']}, {ours['precision']}", ours["model"], self.workload),
+            *(f"`{ours['drafter']}`", str(len(ours["seconds"])), f"{rate:,}"),
+            f"{ours['tokens_per_step']:.2f}",
+            f"{rate / self.limit:.0%}" if self.limit else "",
+            f"{peer['engine']}: {peer[_RATE]:,}" if peer else "",
+            f"{rate / peer[_RATE]:.2f}" if peer else "",
+        ]
+
+
+def compare(results: list[Result]) -> list[Comparison]:
+    peers = [result for result in results if not result["engine"].startswith("batchspec")]
+
+    def best_peer(ours: Result) -> Result | None:
+        alike = [peer for peer in peers if all(peer[key] == ours[key] for key in _SAME)]
+        return max(alike, key=lambda peer: peer[_RATE], default=None)
+
+    return [Comparison(result, best_peer(result)) for result in results if result not in peers]
+
+
+def table(comparisons: list[Comparison]) -> str:
+    rows = [list(_COLUMNS), list(_COLUMNS.values()), *(each.cells() for each in comparisons)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def draw(comparisons: list[Comparison], path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 1.2 + 0.5 * len(comparisons)), layout="constrained")
+    axes, labels = figure.subplots(), []
+    for place, each in enumerate(comparisons):
+        assert each.peer is not None
+        ours, ratio = each.ours, each.ours[_RATE] / each.peer[_RATE]
+        bar = axes.barh(place, ratio, 0.6, color="#2a6fb0" if ratio >= 1 else "#c0504d")
+        axes.bar_label(bar, [f"{ratio:.2f}"], padding=3)
+        what = f"{ours['model']}, {each.workload.replace('`', '')}, drafter={ours['drafter']}"
+        labels.append(f"{what}\nagainst {each.peer['engine']}, {ours['gpu']}")
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_yticks(range(len(labels)), labels, parse_math=False)
+    axes.invert_yaxis()
+    axes.margins(x=0.1)
+    axes.set_xlabel("Output tokens/s, over the peer's on the same host")
+    axes.spines[["top", "right"]].set_visible(False)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "batchspec"}):
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--chart", type=Path)
+    args = parser.parse_args()
+    comparisons = compare([json.loads(line) for line in args.results.read_text().splitlines()])
+    print(table(comparisons))
+    if args.chart:
+        if not (paired := [each for each in comparisons if each.peer]):
+            parser.error("no result has a peer's from the same host, so there is nothing to draw")
+        draw(paired, args.chart)
+
+
+if __name__ == "__main__":
+    main()
