@@ -36,7 +36,7 @@ class Comparison:
     @property
     def workload(self) -> str:
         most = self.ours["max_requests"]
-        return f"`{self.ours['workload']}`" + (f", {most:,} at a time" if most else "")
+        return f"`{self.ours['workload']}`" + (f", up to {most:,} at a time" if most else "")
 
     @property
     def limit(self) -> int | None:

@@ -2,7 +2,7 @@
 
     python jobs/benchmark/run_vllm.py MODEL WORKLOAD... [--ngram 3] [--engine JSON]
 
-Its batch and graph limits are raised to 2,048, which suits whole jobs better than its defaults.
+Its batch and graph limits are raised to 2,048, so that large batches replay graphs too.
 `--engine` overrides the arguments of `LLM`.
 """
 
