@@ -115,11 +115,16 @@ def test_tokens_do_not_depend_on_how_the_job_runs(name, case):
         assert sum(map(accepted, requests)) > 0
 
 
+def crowded():
+    """The last three start together, and outgrow a cache of 160 tokens whatever they write."""
+    return workload(4, 8, 50) + [request([row] * 5, 64, SETTINGS[1], row) for row in (8, 9, 10)]
+
+
 @cache
 def deep(dtype):
     """A target with enough layers for any head, and its tokens."""
     source = make_model(vocab_size=VOCAB, num_hidden_layers=8)
-    run(make_loop(target := decoder_of(source, dtype)), requests := workload(4, 10, 50))
+    run(make_loop(target := decoder_of(source, dtype)), requests := crowded())
     return source, target, outcomes(requests)
 
 
@@ -131,7 +136,7 @@ def test_no_head_changes_a_token_through_preemption_and_chunked_prefill(tmp_path
     (source, target, expected), (layout, options) = deep(dtype_for(name)), HEADS[name]
     drafter = head_drafter(tmp_path, layout, source, target, **options)
     loop = make_loop(target, drafter, fixed, overlap=True, kv_cache_tokens=160, step_tokens=23)
-    run(loop, requests := workload(4, 10, 50))
+    run(loop, requests := crowded())
     assert outcomes(requests) == expected
     assert loop.scheduler.preemptions > 0
     assert not fixed or sum(map(accepted, requests)) > 0
