@@ -82,6 +82,7 @@ def report(args: argparse.Namespace, workload: Workload, runs: Sequence[Run], **
             "plain_limit_tokens_per_s": round(statistics.median(limits)) if limits else None,
             "output_tokens": [run.tokens for run in runs],
             "seconds": [round(run.seconds, 2) for run in runs],
+            "runs": len(runs),
         }
     )
     print(line, flush=True)

@@ -49,7 +49,7 @@ class Comparison:
         ours, peer, rate = self.ours, self.peer, self.ours[_RATE]
         return [
             *(f"{ours['gpu']}, {ours['precision']}", ours["model"], self.workload),
-            *(f"`{ours['drafter']}`", str(len(ours["seconds"])), f"{rate:,}"),
+            *(f"`{ours['drafter']}`", str(ours["runs"] or ""), f"{rate:,}"),
             f"{ours['tokens_per_step']:.2f}",
             f"{rate / self.limit:.0%}" if self.limit else "",
             f"{peer['engine']}: {peer[_RATE]:,}" if peer else "",

@@ -35,7 +35,7 @@ def tuned(requests: int = _MOST, drafts: int = 0) -> dict[str, Any]:
     }
     if drafts:
         arguments["speculative_config"] = {
-            "method": "ngram",
+            "method": "ngram_gpu",  # its CPU form rules out async scheduling
             "num_speculative_tokens": drafts,
             "prompt_lookup_min": 3,
             "prompt_lookup_max": 5,
