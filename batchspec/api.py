@@ -13,7 +13,7 @@ from batchspec.completion import Completion
 from batchspec.data.prompts import PromptEncoder
 from batchspec.errors import BatchspecError
 from batchspec.generation import Generation
-from batchspec.options import Auto, DrafterOptions, EngineOptions, ModelOptions
+from batchspec.options import Auto, DrafterOptions, EngineOptions, ModelOptions, Scoring
 from batchspec.runtime import Runtime
 from batchspec.sampling import Sampling
 from batchspec.work import Work
@@ -178,7 +178,7 @@ class Engine:
         )
         self._streaming = True
         try:
-            with closing(Generation[int](self._runtime, sampling).run(work)) as steps:
+            with closing(Generation[int](self._runtime, sampling, Scoring()).run(work)) as steps:
                 for progress in steps:
                     yield from progress.completions
         finally:

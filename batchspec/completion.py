@@ -20,6 +20,11 @@ class Completion:
     num_steps: int = 0
     num_draft_tokens: int = 0
     acceptance_histogram: list[int] = field(default_factory=list)
+    # None unless asked for, and in an error row.
+    logprobs: list[float] | None = None
+    top_token_ids: list[list[int]] | None = None
+    top_logprobs: list[list[float]] | None = None
+    prompt_logprobs: list[float | None] | None = None
 
     @property
     def completion_tokens(self) -> int:

@@ -8,6 +8,7 @@ from batchspec.completion import Completion
 from batchspec.data.stops import StopStrings
 from batchspec.engine.request import Request
 from batchspec.errors import RowError
+from batchspec.options import Scoring
 from batchspec.runtime import Runtime
 from batchspec.sampling import Sampling, kernel_settings, noise_key, with_defaults
 from batchspec.work import Progress, Work
@@ -25,7 +26,7 @@ class _Sample(Generic[Tag]):
 class Generation(Generic[Tag]):
     """One pass of work through a runtime, with one set of sampling settings."""
 
-    def __init__(self, runtime: Runtime, sampling: Sampling) -> None:
+    def __init__(self, runtime: Runtime, sampling: Sampling, scoring: Scoring) -> None:
         sampling = with_defaults(sampling, runtime.generation_config)
         self._settings = kernel_settings(sampling)
         self._sampling, self._loop, self._text = sampling, runtime.loop, runtime.detokenizer

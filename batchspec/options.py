@@ -16,6 +16,7 @@ DRAFTERS = ("none", "suffix", *LEARNED_DRAFTERS)
 MAX_ROWS = 10**15
 MAX_SHARDS = 100_000
 MAX_DRAFTS = 63  # a draft's ancestors are the bits of a non-negative int64
+MAX_TOP_LOGPROBS = 128
 _MAX_TOP_K = 16
 
 
@@ -37,6 +38,20 @@ def check_whole(key: str, value: Any, least: int, most: int, *unset: str | None)
         raise BatchspecError(
             f"{key} must be {either}a whole number from {least} to {most}, not {value!r}"
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scoring:
+    """Which of the model's log-probabilities to record. None of them changes the text."""
+
+    logprobs: bool = False
+    top_logprobs: int = 0
+    prompt_logprobs: bool = False
+
+    def __post_init__(self) -> None:
+        check_flag("output.logprobs", self.logprobs)
+        check_whole("output.top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
+        check_flag("output.prompt_logprobs", self.prompt_logprobs)
 
 
 @dataclass(frozen=True, kw_only=True)

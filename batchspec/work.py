@@ -6,6 +6,8 @@ from typing import Generic, TypeVar
 
 from batchspec.completion import Completion
 from batchspec.errors import RowError
+from batchspec.options import Scoring
+from batchspec.sampling import Sampling
 
 Tag = TypeVar("Tag")
 
@@ -16,6 +18,9 @@ class Work(Generic[Tag]):
     samples: Sequence[int]  # the sample indices still to generate
     prompt: list[int] | RowError
     tag: Tag  # returned with each completion, so that results are never joined by position
+    # The row's own, in place of the whole run's. `samples` stands for the sampling's `n`.
+    sampling: Sampling | None = None
+    scoring: Scoring | None = None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """From the command line's arguments to a command."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -32,13 +33,19 @@ def dispatch(arguments: Sequence[str]) -> None:
     given = [argument for argument in arguments if argument not in ("-h", "--help")]
     settings = compose_settings(given)
     command = settings.pop("command")
-    check_choice("command", command, ("demo", "generate", "status", "train_drafter"))
+    check_choice(
+        "command",
+        command,
+        ("demo", "generate", "preview", "status", "report", "export", "train_drafter"),
+    )
     if not given or len(given) < len(arguments):
         print(_USAGE, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), sep="\n")
     elif command == "status":
-        if not settings["output"]["dir"]:
-            raise BatchspecError("output.dir is not set")
-        status(OutputFolder(Path(settings["output"]["dir"])))
+        status(_folder(settings))
+    elif command == "report":
+        from batchspec.commands.report import report
+
+        report(_folder(settings))
     elif command == "train_drafter":
         train_drafter(train_config(settings))
     elif command == "demo":
@@ -49,3 +56,9 @@ def dispatch(arguments: Sequence[str]) -> None:
         launch_slurm(config, settings, config.launcher)
     else:
         generate(config)
+
+
+def _folder(settings: Mapping[str, Any]) -> OutputFolder:
+    if not settings["output"]["dir"]:
+        raise BatchspecError("output.dir is not set")
+    return OutputFolder(Path(settings["output"]["dir"]))

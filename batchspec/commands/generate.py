@@ -44,7 +44,7 @@ def generate(config: JobConfig) -> None:
     if manifest is None:
         reading.try_first_rows()
     runtime = Runtime(job.checkpoint, job.dtype, config.engine, config.drafter)
-    generation = Generation[InputRow](runtime, config.sampling)
+    generation = Generation[InputRow](runtime, config.sampling, config.output.scoring)
     manifest = job.pin(runtime.dtype_name)
     log_to_file(folder.logs / f"shard-{shard.index:05d}.log")
 

@@ -14,6 +14,7 @@ from batchspec.options import (
     DrafterOptions,
     EngineOptions,
     ModelOptions,
+    Scoring,
     ShardOptions,
     check_choice,
     check_flag,
@@ -56,6 +57,10 @@ class OutputOptions:
             for reason in reasons:
                 check_choice("output.redo", reason, _REDO)
             object.__setattr__(self, "redo", tuple(sorted(set(reasons))))
+
+    @property
+    def scoring(self) -> Scoring:
+        return Scoring()
 
     @property
     def path(self) -> Path:
