@@ -4,9 +4,9 @@ import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import closing
 from datetime import UTC, datetime
-from itertools import count
+from itertools import count, repeat
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, TypeAlias, Union
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
 
 from batchspec.checkpoint import Checkpoint
 from batchspec.completion import Completion
@@ -21,6 +21,7 @@ from batchspec.work import Work
 if TYPE_CHECKING:  # it takes seconds to import
     from transformers import PreTrainedModel
 
+Item = TypeVar("Item")
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 DraftModel: TypeAlias = Union[str, os.PathLike[str], "PreTrainedModel"]
 
@@ -69,21 +70,29 @@ class Engine:
     def stream(
         self,
         prompts: Iterable[Prompt],
-        sampling: Sampling | None = None,
+        sampling: Sampling | Iterable[Sampling] | None = None,
         *,
         row_indices: Iterable[int] | None = None,
         chat: bool | None = None,
         system: str | None = None,
         add_special_tokens: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        logprobs: bool = False,
+        top_logprobs: int = 0,
+        prompt_logprobs: bool = False,
     ) -> Generator[Completion, None, None]:
         """Yield completions as they finish, reading `prompts` only as the engine has room.
 
-        A prompt's text depends on its row index, by default its position in `prompts`. An unusable
-        prompt gives a completion whose `finish_reason` is "error". Closing the generator drops the
-        unfinished requests.
+        `sampling` is for all prompts, or has an item for each. A prompt's text depends on its row
+        index, by default its position in `prompts`. An unusable prompt gives a completion whose
+        `finish_reason` is "error". Closing the generator drops the unfinished requests.
         """
-        encoder = self._encoder(chat, system, add_special_tokens)
-        results = self._run(_check_prompts(prompts), sampling, row_indices, encoder)
+        encoder = self._encoder(
+            chat, system, add_special_tokens, chat_template_kwargs, continue_final_message
+        )
+        scoring = Scoring(logprobs=logprobs, top_logprobs=top_logprobs, prompt_logprobs=prompt_logprobs)
+        results = self._run(_check_prompts(prompts), sampling, scoring, row_indices, encoder)
 
         def completions() -> Generator[Completion, None, None]:
             with closing(results):
@@ -95,16 +104,24 @@ class Engine:
     def generate(
         self,
         prompts: Iterable[Prompt],
-        sampling: Sampling | None = None,
+        sampling: Sampling | Iterable[Sampling] | None = None,
         *,
         row_indices: Iterable[int] | None = None,
         chat: bool | None = None,
         system: str | None = None,
         add_special_tokens: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        logprobs: bool = False,
+        top_logprobs: int = 0,
+        prompt_logprobs: bool = False,
     ) -> list[Completion]:
         """Like `stream`, but returns all completions, ordered by prompt and then by sample."""
-        encoder = self._encoder(chat, system, add_special_tokens)
-        results = self._run(_check_prompts(prompts), sampling, row_indices, encoder)
+        encoder = self._encoder(
+            chat, system, add_special_tokens, chat_template_kwargs, continue_final_message
+        )
+        scoring = Scoring(logprobs=logprobs, top_logprobs=top_logprobs, prompt_logprobs=prompt_logprobs)
+        results = self._run(_check_prompts(prompts), sampling, scoring, row_indices, encoder)
         return [c for _, c in sorted(results, key=lambda pair: (pair[0], pair[1].sample_index))]
 
     @property
@@ -153,32 +170,36 @@ class Engine:
         self._runtime.swap_drafter(DrafterOptions(kind="none"))
 
     def _encoder(
-        self, chat: bool | None, system: str | None, special: bool | None
+        self,
+        chat: bool | None,
+        system: str | None,
+        special: bool | None,
+        arguments: Mapping[str, Any] | None,
+        continuing: bool,
     ) -> PromptEncoder:
         tokenizer = self._runtime.tokenizer
         return PromptEncoder(
-            tokenizer, chat=chat, system=system, add_special_tokens=special, now=self._date
+            tokenizer, chat=chat, system=system, add_special_tokens=special, chat_template_kwargs=arguments, continue_final_message=continuing, now=self._date,
         )
 
     def _run(
         self,
         prompts: Iterable[Prompt],
-        sampling: Sampling | None,
+        sampling: Sampling | Iterable[Sampling] | None,
+        scoring: Scoring,
         row_indices: Iterable[int] | None,
         encoder: PromptEncoder,
     ) -> Generator[tuple[int, Completion], None, None]:
         """Completions, each with the position of its prompt."""
         self._check_idle()
         sampling = Sampling() if sampling is None else sampling
-        if not isinstance(sampling, Sampling):
-            raise BatchspecError(f"sampling must be a Sampling, not {type(sampling).__name__}")
-        work = (
-            Work(row, range(sampling.n), encoder.encode([prompt])[0], position)
-            for position, (row, prompt) in enumerate(_numbered(prompts, row_indices))
-        )
+        if isinstance(sampling, Mapping | str) or not isinstance(sampling, Sampling | Iterable):
+            raise _not_sampling(sampling)
+        shared = sampling if isinstance(sampling, Sampling) else Sampling()
+        generation = Generation[int](self._runtime, shared, scoring)
         self._streaming = True
         try:
-            with closing(Generation[int](self._runtime, sampling, Scoring()).run(work)) as steps:
+            with closing(generation.run(_work(prompts, sampling, row_indices, encoder))) as steps:
                 for progress in steps:
                     yield from progress.completions
         finally:
@@ -199,16 +220,37 @@ def _check_prompts(prompts: Iterable[Prompt]) -> Iterable[Prompt]:
     return prompts
 
 
-def _numbered(
-    prompts: Iterable[Prompt], rows: Iterable[int] | None
-) -> Iterator[tuple[int, Prompt]]:
-    if isinstance(prompts, Sized) and isinstance(rows, Sized) and len(prompts) != len(rows):
-        raise BatchspecError(f"there are {len(prompts)} prompts, but {len(rows)} row_indices")
-    indices = count() if rows is None else iter(rows)
-    for prompt in prompts:
-        row = next(indices, None)
-        if row is None:
-            raise BatchspecError("there are more prompts than row_indices")
+def _paired(items: Iterable[Item], others: Iterable[Any], name: str) -> Iterator[tuple[Item, Any]]:
+    others, missing = iter(others), object()
+    for item in items:
+        if (other := next(others, missing)) is missing:
+            raise BatchspecError(f"there are more prompts than {name}")
+        yield item, other
+
+
+def _work(
+    prompts: Iterable[Prompt],
+    sampling: Sampling | Iterable[Sampling],
+    rows: Iterable[int] | None,
+    encoder: PromptEncoder,
+) -> Iterator[Work[int]]:
+    """Each is tagged with its prompt's position."""
+    shared = isinstance(sampling, Sampling)
+    each = repeat(sampling) if isinstance(sampling, Sampling) else sampling
+    for given, name in ((rows, "row_indices"), (each, "sampling settings")):
+        if isinstance(prompts, Sized) and isinstance(given, Sized) and len(prompts) != len(given):
+            raise BatchspecError(f"there are {len(prompts)} prompts, but {len(given)} {name}")
+    numbered = _paired(prompts, count() if rows is None else rows, "row_indices")
+    for position, ((prompt, row), own) in enumerate(_paired(numbered, each, "sampling settings")):
         if not isinstance(row, Integral) or row < 0:
             raise BatchspecError(f"a row index must be a whole number from 0, not {row!r}")
-        yield int(row), prompt
+        if not isinstance(own, Sampling):
+            raise _not_sampling(own)
+        tokens = encoder.encode([prompt])[0]
+        yield Work(int(row), range(own.n), tokens, position, None if shared else own)
+
+
+def _not_sampling(given: object) -> BatchspecError:
+    return BatchspecError(
+        f"sampling must be a Sampling, or one for each prompt, not {type(given).__name__}"
+    )

@@ -2,46 +2,43 @@
 
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from batchspec.completion import Completion
-from batchspec.data.stops import StopStrings
 from batchspec.engine.request import Request
-from batchspec.errors import RowError
+from batchspec.engine.scores import Scores
+from batchspec.errors import BatchspecError, RowError
 from batchspec.options import Scoring
+from batchspec.rules import Rules, remembered_rules
 from batchspec.runtime import Runtime
-from batchspec.sampling import Sampling, kernel_settings, noise_key, with_defaults
+from batchspec.sampling import Sampling
 from batchspec.work import Progress, Work
 
 Tag = TypeVar("Tag")
+_UNSCORED = Scoring()
 
 
 @dataclass(slots=True)
 class _Sample(Generic[Tag]):
     work: Work[Tag]
     index: int
+    rules: Rules
     checked: int = 0  # output tokens already searched for stop strings
 
 
 class Generation(Generic[Tag]):
-    """One pass of work through a runtime, with one set of sampling settings."""
+    """One pass of work through a runtime. Its settings apply where the work has none."""
 
     def __init__(self, runtime: Runtime, sampling: Sampling, scoring: Scoring) -> None:
-        sampling = with_defaults(sampling, runtime.generation_config)
-        self._settings = kernel_settings(sampling)
-        self._sampling, self._loop, self._text = sampling, runtime.loop, runtime.detokenizer
-        self._vocab = runtime.target.spec.vocab
-        # Special tokens never reach the text, so a stop string that names one stops on its id.
-        special, stops = self._text.special_ids, list(sampling.stop or ())
-        self._stops = StopStrings([stop for stop in stops if stop not in special], self._text)
-        self._stop_ids = frozenset(special[stop] for stop in stops if stop in special)
-        if not sampling.ignore_eos:
-            self._stop_ids |= runtime.eos_ids
+        self._loop, self._text = runtime.loop, runtime.detokenizer
+        self._vocab, self._rules_of = runtime.target.spec.vocab, remembered_rules(runtime)
+        self._rules, self._scoring = self._rules_of(sampling), self._checked(scoring)
+        self._has_stops = False  # whether any request so far has stop strings
         self._open: dict[Request, _Sample[Tag]] = {}
 
     def run(self, source: Iterable[Work[Tag] | None]) -> Generator[Progress[Tag], None, None]:
         """Yield once a step. The source is read as room appears; None means not ready yet."""
-        samples: Iterator[_Sample[Tag] | None] | None = _samples(source)
+        samples: Iterator[tuple[Work[Tag], int] | None] | None = _samples(source)
         try:
             while samples is not None or self._loop.busy:
                 failed: list[Request] = []
@@ -52,10 +49,10 @@ class Generation(Generic[Tag]):
                         sample = samples = None
                     if sample is None:
                         break
-                    if (request := self._add(sample)).finish_reason:
+                    if (request := self._add(*sample)).finish_reason:
                         failed.append(request)
                 record = self._loop.step()
-                if self._stops:
+                if self._has_stops:
                     self._apply_stops(record.advanced)
                 finished = failed + [
                     request for request in record.advanced if request.finish_reason
@@ -65,16 +62,24 @@ class Generation(Generic[Tag]):
             self._loop.abort()
             raise
 
-    def _add(self, sample: _Sample[Tag]) -> Request:
-        prompt = sample.work.prompt
-        request = Request(
-            prompt=[] if isinstance(prompt, RowError) else prompt,
-            max_tokens=self._sampling.max_tokens,
-            key=noise_key(self._sampling.seed, sample.work.row_index, sample.index),
-            settings=self._settings,
-            stop_ids=self._stop_ids,
+    def _checked(self, scoring: Scoring) -> Scoring:
+        if scoring.top_logprobs > self._vocab:
+            raise BatchspecError(f"output.top_logprobs is above the vocabulary of {self._vocab}")
+        return scoring
+
+    def _add(self, work: Work[Tag], index: int) -> Request:
+        prompt, rules, scoring = work.prompt, self._rules, self._scoring
+        try:
+            rules = self._rules_of(work.sampling) if work.sampling else rules
+            scoring = self._checked(work.scoring) if work.scoring else scoring
+        except BatchspecError as error:
+            prompt = RowError(f"bad_settings: {error}")
+        request = rules.request(
+            [] if isinstance(prompt, RowError) else prompt, work.row_index, index
         )
-        self._open[request] = sample
+        request.scores = Scores(scoring) if scoring != _UNSCORED else None
+        self._open[request] = _Sample(work, index, rules)
+        self._has_stops |= bool(rules.stops)
         if isinstance(prompt, RowError):
             request.fail(str(prompt))
         elif min(prompt) < 0 or max(prompt) >= self._vocab:
@@ -86,27 +91,28 @@ class Generation(Generic[Tag]):
     def _apply_stops(self, requests: list[Request]) -> None:
         for request in requests:
             sample = self._open[request]
-            end = self._stops.find(request.output, sample.checked)
-            sample.checked = len(request.output)
-            if end is not None and end <= len(_text_tokens(request)):
-                self._loop.finish(request, end)
+            if stops := sample.rules.stops:
+                end = stops.find(request.output, sample.checked, sample.rules.min_tokens)
+                sample.checked = len(request.output)
+                if end is not None and end <= len(_text_tokens(request)):
+                    self._loop.finish(request, end)
 
     def _complete(self, requests: list[Request]) -> list[tuple[Tag, Completion]]:
         texts = self._text.decode([_text_tokens(request) for request in requests])
         completions = []
         for request, text in zip(requests, texts, strict=True):
             sample = self._open.pop(request)
-            completion = _completion(sample, request, self._stops.cut(text))
-            completions.append((sample.work.tag, completion))
+            kept = sample.rules.stops.cut(text, request.output[: sample.rules.min_tokens])
+            completions.append((sample.work.tag, _completion(sample, request, kept)))
         return completions
 
 
-def _samples(source: Iterable[Work[Tag] | None]) -> Iterator[_Sample[Tag] | None]:
+def _samples(source: Iterable[Work[Tag] | None]) -> Iterator[tuple[Work[Tag], int] | None]:
     for work in source:
         if work is None:
             yield None
         else:
-            yield from (_Sample(work, index) for index in work.samples)
+            yield from ((work, index) for index in work.samples)
 
 
 def _text_tokens(request: Request) -> list[int]:
@@ -136,4 +142,17 @@ def _completion(sample: _Sample[Tag], request: Request, text: str) -> Completion
         num_steps=acceptance.steps,
         num_draft_tokens=acceptance.drafted,
         acceptance_histogram=list(acceptance.histogram),
+        **_scores(request),
     )
+
+
+def _scores(request: Request) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    if scores := request.scores:
+        if scores.wanted.logprobs:
+            fields["logprobs"] = scores.chosen(len(request.output))
+        if scores.wanted.top_logprobs:
+            fields["top_token_ids"], fields["top_logprobs"] = scores.top(len(request.output))
+        if scores.wanted.prompt_logprobs:
+            fields["prompt_logprobs"] = [None, *scores.prompt]
+    return fields

@@ -3,6 +3,8 @@
 import gc
 import logging
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -20,10 +22,13 @@ from batchspec.models.weights import read_tensors
 from batchspec.options import DrafterOptions, EngineOptions
 from batchspec_kernels.paging import PAGE_SIZE
 
+if TYPE_CHECKING:
+    from batchspec.grammars import Grammars
+
 log = logging.getLogger(__name__)
 
 # Settings of a generation config that would change the text, with their neutral values.
-_NOT_APPLIED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "typical_p": 1, "num_beams": 1}
+_NOT_APPLIED = {"no_repeat_ngram_size": 0, "typical_p": 1, "num_beams": 1}
 
 
 def eos_ids(checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
@@ -75,6 +80,12 @@ class Runtime:
         if self._loop is None:  # a swap failed half-way
             self._loop = self._build_loop()
         return self._loop
+
+    @cached_property
+    def grammars(self) -> "Grammars":
+        from batchspec.grammars import Grammars  # it loads the grammar library
+
+        return Grammars(self.tokenizer, self.target.spec.vocab, self.eos_ids)
 
     @property
     def speculation(self) -> str:

@@ -15,7 +15,7 @@ from batchspec.options import check_flag
 
 _FILTERS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 NEUTRAL = _FILTERS | {"repetition_penalty": 1.0}  # the settings that a model may suggest
-STRUCTURES = ("json_schema", "regex", "choices")
+_STRUCTURES = ("json_schema", "regex", "choices")
 _GREEDY_BELOW = 1e-5  # colder noise would vanish in the rounding of the logits
 _MOST_BIASES, _MOST_STOP_IDS = 1024, 512
 
@@ -76,7 +76,7 @@ class Sampling:
             raise BatchspecError(
                 f"sampling.min_tokens={self.min_tokens} is above max_tokens={self.max_tokens}"
             )
-        structures = [name for name in STRUCTURES if getattr(self, name) is not None]
+        structures = [name for name in _STRUCTURES if getattr(self, name) is not None]
         if len(structures) > 1:
             raise BatchspecError(f"set sampling.{structures[0]} or {structures[1]}, not both")
         for name in ("stop", "stop_token_ids", "ignore_eos", "min_tokens"):
@@ -85,6 +85,16 @@ class Sampling:
                     f"sampling.{name} cannot be set with sampling.{structures[0]}, which decides "
                     "where a completion may end"
                 )
+        if structure := structure_of(self):
+            from batchspec.structures import grammar_of  # it loads the grammar library
+
+            grammar_of(*structure)
+
+
+def structure_of(sampling: Sampling) -> tuple[str, Any] | None:
+    """The setting that gives the output a structure, and its value."""
+    given = ((name, getattr(sampling, name)) for name in _STRUCTURES)
+    return next(((name, value) for name, value in given if value is not None), None)
 
 
 def _stop(given: object) -> tuple[str, ...]:

@@ -15,24 +15,32 @@ class StopStrings:
     def __bool__(self) -> bool:
         return bool(self._stops)
 
-    def find(self, tokens: list[int], checked: int) -> int | None:
+    def find(self, tokens: list[int], checked: int, least: int = 0) -> int | None:
         """The fewest tokens that hold a stop string, given that the first `checked` do not.
 
+        One that ends within the first `least` tokens does not count.
         Every prefix is judged on its own, so the answer does not depend on how the tokens were
         grouped into steps. The three tests go from the cheapest to the exact one.
         """
-        for end in range(checked + 1, len(tokens) + 1):
+        for end in range(max(checked, least) + 1, len(tokens) + 1):
             if (
                 self._could_complete(tokens[end - 1])
                 and self._holds_stop(self._text.tail(tokens[:end], self._size))
-                and self._holds_stop(tokens[:end])
+                and self._holds_stop(tokens[:end], tokens[:least])
             ):
                 return end
         return None
 
-    def cut(self, text: str) -> str:
-        starts = (text.index(stop) for stop in self._stops if stop in text)
-        return text[: min(starts, default=len(text))]
+    def cut(self, text: str, exempt: list[int]) -> str:
+        """`exempt` is the text's first tokens, in which no stop string ends it."""
+        return text[: min(self._starts(text, exempt), default=len(text))]
+
+    def _starts(self, text: str, exempt: list[int] | None) -> list[int]:
+        safe = 0
+        if exempt and self._stops:
+            safe = len(self._text.decode([exempt])[0].rstrip("\N{REPLACEMENT CHARACTER}"))
+        starts = (text.find(stop, max(0, safe + 1 - len(stop))) for stop in self._stops)
+        return [start for start in starts if start >= 0]
 
     def _could_complete(self, token: int) -> bool:
         if token not in self._suspect:
@@ -42,6 +50,6 @@ class StopStrings:
             self._suspect[token] = not text or not self._endings.isdisjoint(text)
         return self._suspect[token]
 
-    def _holds_stop(self, tokens: list[int]) -> bool:
+    def _holds_stop(self, tokens: list[int], exempt: list[int] | None = None) -> bool:
         (text,) = self._text.decode([tokens])
-        return any(stop in text for stop in self._stops)
+        return bool(self._starts(text, exempt))

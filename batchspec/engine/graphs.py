@@ -18,14 +18,14 @@ class Stages:
         if graphs:
             self._recorder = Recorder(device)
 
-    def run(self, stage: Callable[..., None], *shapes: int) -> None:
+    def run(self, stage: Callable[..., None], *shapes: Hashable) -> None:
         if self._graphs is None:
             stage(*shapes)
             return
         self.prepare(stage, *shapes)
         self._graphs[stage.__name__, shapes].replay()
 
-    def prepare(self, stage: Callable[..., None], *shapes: int) -> None:
+    def prepare(self, stage: Callable[..., None], *shapes: Hashable) -> None:
         if self._graphs is not None and (key := (stage.__name__, shapes)) not in self._graphs:
             self._graphs[key] = self._recorder.capture(lambda: stage(*shapes))
 
@@ -40,9 +40,13 @@ class Moment:
             self._event = torch.cuda.Event(enable_timing=True)
             self._event.record()
 
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()
+
     def since(self, earlier: "Moment") -> float:
         """Seconds. Waits until the device has reached this moment."""
         if self._event is None or earlier._event is None:
             return self._time - earlier._time
-        self._event.synchronize()
+        self.wait()
         return float(earlier._event.elapsed_time(self._event)) / 1000

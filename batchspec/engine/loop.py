@@ -9,6 +9,7 @@ import torch
 
 from batchspec.drafters.protocol import Drafter
 from batchspec.engine.budget import AutoBudget, Drafting, FixedBudget, StepShape
+from batchspec.engine.extras import PLAIN, Extras
 from batchspec.engine.limits import Settings, choose_limits
 from batchspec.engine.request import Request
 from batchspec.engine.runner import Launched, Runner
@@ -52,6 +53,7 @@ class Loop:
         self._lag = int(on_gpu if settings.overlap is None else settings.overlap)
         self._in_flight: deque[_InFlight] = deque()
         self._speculating = drafter is not None
+        self._plain = True  # no request since the loop was last idle has extras
         self._budget: FixedBudget | AutoBudget = FixedBudget(0, 0)
         with self._on_device():
             self._runner = Runner(target, drafter, self.limits, self.graphs)
@@ -72,20 +74,27 @@ class Loop:
 
     def add(self, request: Request) -> None:
         """A request that can never run is failed at once, and appears in no record."""
+        plain = not (request.adjustments or request.guide or request.scores)
+        self._plain = plain and (self._plain or not self.busy)
         self.scheduler.add(request)
 
     def step(self) -> StepRecord:
         width, drafts = (self.limits.width, self._budget.room) if self._speculating else (0, 0)
         plan = self.scheduler.plan(width, drafts)
+        record = None
         if plan.tokens:
             shape = StepShape(len(plan.decoding), plan.sampling, plan.tokens)
             drafting = self._budget.choose(shape) if self._speculating else Drafting()
+            extras = PLAIN if self._plain else Extras.of(plan)
             with self._on_device():
-                launched = self._runner.launch(plan, drafting, self._speculating)
+                started = self._runner.start(plan, drafting, extras)
+                if extras.mask_words and self._in_flight:  # masks follow from its tokens
+                    record = self._collect(self._in_flight.popleft())
+                launched = self._runner.finish(started, self._speculating)
             self._in_flight.append(_InFlight(plan, shape, drafting, launched))
         if len(self._in_flight) > (self._lag if plan.tokens else 0):
             return self._collect(self._in_flight.popleft())
-        return StepRecord([], 0)
+        return record or StepRecord([], 0)
 
     def finish(self, request: Request, at_token: int) -> None:
         """Stop a request after `at_token` output tokens, even one that has already ended later."""
@@ -116,6 +125,8 @@ class Loop:
             if count and self.scheduler.record(seat, line[2 : 2 + count], drafted):
                 advanced.append(seat.request)
                 emitted += count
+        for scores in step.launched.scores:
+            scores.deliver(set(advanced))
         return StepRecord(advanced, emitted)
 
     @contextmanager

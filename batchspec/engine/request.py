@@ -2,8 +2,24 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from batchspec.completion import FinishReason
+from batchspec.engine.scores import Scores
+
+if TYPE_CHECKING:  # only a job with a grammar loads its library
+    from batchspec.engine.guide import Guide
+
+
+@dataclass(frozen=True)
+class Adjustments:
+    """Changes to the logits before each draw."""
+
+    repetition: float = 1.0
+    presence: float = 0.0
+    frequency: float = 0.0
+    min_tokens: int = 0  # until there are this many, the stop ids cannot be drawn
+    biases: tuple[tuple[int, float], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -24,6 +40,9 @@ class Request:
     key: int
     settings: tuple[float, float, float, float]  # temperature, top-k, top-p, min-p
     stop_ids: frozenset[int] = frozenset()
+    adjustments: Adjustments | None = None
+    guide: "Guide | None" = None
+    scores: Scores | None = None
     output: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: str | None = None
@@ -32,6 +51,18 @@ class Request:
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.output)
+
+    @property
+    def prompt_unscored(self) -> bool:
+        """Whether some of the prompt's log-probabilities are wanted and still missing."""
+        if not (self.scores and self.scores.wanted.prompt_logprobs):
+            return False
+        return len(self.scores.prompt) < len(self.prompt) - 1
+
+    @property
+    def shareable(self) -> int:
+        """How many tokens may come from shared pages, which give no logits."""
+        return len(self.scores.prompt) if self.scores and self.prompt_unscored else len(self) - 1
 
     def extend(self, tokens: list[int], drafted: int) -> None:
         """Record a step's tokens, up to the first that is an EOS."""
@@ -49,6 +80,12 @@ class Request:
 
     def fail(self, error: str) -> None:
         self.finish_reason, self.error = "error", error
+
+    def fail_to_draw(self) -> None:
+        if self.guide and self.guide.failure:
+            self.fail(f"grammar_failed: {self.guide.failure}")
+        else:
+            self.fail("non_finite_logits: the model overflowed; try a wider model.dtype")
 
     def acceptance(self) -> Acceptance:
         """A step's last kept token is the target's own, even if a cut left a draft there."""

@@ -1,4 +1,7 @@
-"""The device's half of a step: draft, lay out, forward, verify, commit. It never waits."""
+"""The device's half of a step: draft, lay out, forward, verify, commit.
+
+It never waits, except for the nodes that a grammar must see.
+"""
 
 import operator
 from collections.abc import Callable
@@ -7,13 +10,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from batchspec.batch import download
 from batchspec.drafters.protocol import DraftContext, Drafter, needs_of
 from batchspec.engine.budget import Drafting, Measured, StepCosts
+from batchspec.engine.extras import PLAIN, Extras
 from batchspec.engine.graphs import Moment, Stages
 from batchspec.engine.layout import Layout
 from batchspec.engine.limits import Limits
 from batchspec.engine.rows import RowStore
 from batchspec.engine.scheduler import Plan
+from batchspec.engine.scorer import NodeScores, PromptScores
 from batchspec.engine.selection import DraftSelector
 from batchspec.engine.target import TargetPass
 from batchspec.engine.verifier import Verifier
@@ -25,12 +31,23 @@ _WARM_STEPS = 4
 
 
 @dataclass(frozen=True)
+class Started:
+    """A step that is queued up to the end of its forward pass."""
+
+    plan: Plan
+    drafting: Drafting
+    extras: Extras
+    moments: tuple[Moment, Moment]  # its start, the end of drafting
+
+
+@dataclass(frozen=True)
 class Launched:
     """A step in flight."""
 
     moments: tuple[Moment, Moment, Moment]  # its start, the end of drafting, its end
     report: Tensor  # on the host, valid after the end
     proposed: Tensor
+    scores: list[NodeScores | PromptScores]
 
     def wait(self) -> tuple[list[list[int]], Measured]:
         """Per sampling request [tokens emitted, drafts verified, *tokens], and the timings."""
@@ -66,10 +83,11 @@ class Runner:
         self._layout = Layout(rows, self._store.spare_row, requests, self.capacity, kernels)
         self._verifier = Verifier(self._target, rows, requests, limits.width, kernels)
         self._stages = Stages(device, graphs)
+        self._compiled = {PLAIN}
         if device.type == "cuda":
             self._warm_up()
 
-    def launch(self, plan: Plan, drafting: Drafting, speculating: bool) -> Launched:
+    def start(self, plan: Plan, drafting: Drafting, extras: Extras) -> Started:
         run, drafted = self._stages.run, drafting.depth is not None
         tokens = self._pad(plan.tokens + drafting.tokens)
         self._store.apply(plan)
@@ -82,14 +100,31 @@ class Runner:
             run(self._propose, *proposal)
         after_drafting = Moment(self._device)
         run(self._lay_out, tokens, drafted)
+        if extras != PLAIN:
+            self._verifier.prepare(plan, extras, self._layout.batch(tokens), self._layout.nodes)
         run(self._forward, tokens, plan.tokens + drafting.tokens == len(plan.decoding))
-        run(self._verify, self._pad(max(1, plan.sampling + drafting.tokens)))
-        run(self._commit, drafted)
+        return Started(plan, drafting, extras, (start, after_drafting))
+
+    def finish(self, step: Started, speculating: bool) -> Launched:
+        """Queue the rest. With a grammar, every earlier step's tokens must have been recorded."""
+        plan, drafting, extras, verifier = step.plan, step.drafting, step.extras, self._verifier
+        run, nodes = self._stages.run, self._pad(max(1, plan.sampling + drafting.tokens))
+        if extras.mask_words:
+            verifier.fill_masks(plan)
+        # A capture can neither compile a kernel nor make a lasting buffer.
+        (run if extras in self._compiled else operator.call)(self._verify, nodes, extras)
+        self._compiled.add(extras)
+        scores: list[NodeScores | PromptScores] = []
+        if extras.top is not None:
+            scores.append(verifier.node_scores(plan, self._layout.nodes, nodes, extras.top))
+        if any(seat.request.prompt_unscored for seat in plan.prefilling):
+            scores.append(verifier.prompt_scores(plan, self._layout.batch(0), self._pad))
+        run(self._commit, drafting.depth is not None)
         if speculating:
-            run(self._observe, tokens)
-        report = self._download(self._verifier.report[: plan.sampling])
-        proposed = self._download(self._selector.proposed)
-        return Launched((start, after_drafting, Moment(self._device)), report, proposed)
+            run(self._observe, self._pad(plan.tokens + drafting.tokens))
+        report = download(verifier.report[: plan.sampling])
+        proposed = download(self._selector.proposed)
+        return Launched((*step.moments, Moment(self._device)), report, proposed, scores)
 
     def measure_costs(self) -> StepCosts:
         """Time steps of each size. No request may have run yet.
@@ -103,7 +138,7 @@ class Runner:
         )
         for size in sizes:
             self._stages.prepare(self._observe, size)
-            self._stages.prepare(self._verify, size)
+            self._stages.prepare(self._verify, size, PLAIN)
         page = self._target.cache[:, :, 0]
         page.normal_(generator=torch.Generator(self._device).manual_seed(0))
         moments = {}
@@ -113,7 +148,7 @@ class Runner:
             self._stages.run(self._forward, size, False)
             self._stages.run(self._observe, size)
             passed = Moment(self._device)
-            self._stages.run(self._verify, size)
+            self._stages.run(self._verify, size, PLAIN)
             moments[size] = (start, passed, Moment(self._device))
         forward, sample = ([moments[s][i + 1].since(moments[s][i]) for s in sizes] for i in (0, 1))
         return StepCosts(sizes, forward, sample, padded)
@@ -133,9 +168,9 @@ class Runner:
     def _forward(self, tokens: int, single: bool) -> None:
         self._target.run(self._layout.batch(tokens, single))
 
-    def _verify(self, nodes: int) -> None:
+    def _verify(self, nodes: int, extras: Extras) -> None:
         batch = self._layout.batch(self.capacity)
-        self._verifier.run(batch, self._layout.nodes, self._layout.decoding, nodes)
+        self._verifier.run(batch, self._layout.nodes, self._layout.decoding, nodes, extras)
 
     def _commit(self, drafted: bool) -> None:
         self._store.commit(self._layout.batch(0).segments, self._verifier.accepted)
@@ -159,7 +194,7 @@ class Runner:
         for run in (operator.call, self._stages.run):
             run(self._lay_out, self.capacity, False)
             run(self._forward, self.capacity, False)
-            run(self._verify, self.capacity)
+            run(self._verify, self.capacity, PLAIN)
             run(self._commit, False)
             if self._drafter:
                 run(self._observe, self.capacity)
@@ -174,7 +209,3 @@ class Runner:
 
     def _padded_sizes(self) -> list[int]:
         return sorted({self._pad(tokens) for tokens in range(1, self.capacity + 1)})
-
-    def _download(self, tensor: Tensor) -> Tensor:
-        host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
-        return host.copy_(tensor, non_blocking=True)

@@ -151,7 +151,7 @@ class Scheduler:
             request.extend(tokens[:-1] if overflowed else tokens, drafted)
         if request.finish_reason is None:
             if overflowed:
-                request.fail("non_finite_logits: the model overflowed; try a wider model.dtype")
+                request.fail_to_draw()
             elif len(request) < seat.limit:
                 return True
             elif len(request.output) == request.max_tokens or len(request) == self._limits.context:
@@ -195,8 +195,7 @@ class Scheduler:
         request = self.waiting[0]
         known = len(request)
         digests = prefix_digests(request.prompt + request.output, self._limits.lookahead)
-        # The last token is always computed, in a private page: its logits are needed.
-        shared = self.pages.match(digests[: (known - 1) // PAGE_SIZE])
+        shared = self.pages.match(digests[: request.shareable // PAGE_SIZE])
         fresh = pages_for(known) - len(shared)
         cost = fresh + self.pages.cost_of_sharing(shared)
         limit = min(len(request.prompt) + request.max_tokens, self._limits.length)

@@ -17,7 +17,7 @@ class TargetPass:
         spec = model.spec
         self.cache = model.new_cache(spec, pages)
         self.taps = Taps(taps, zeros(len(taps), spec.hidden))
-        self._model = model
+        self._model, self.capacity = model, tokens
         self._whole = spec.layers in taps  # the drafter reads every token's final state
         self._states, self._mixed = zeros(spec.hidden), zeros(spec.heads * spec.head_dim)
 

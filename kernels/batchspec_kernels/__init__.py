@@ -13,8 +13,11 @@ from batchspec_kernels import (
     attention,
     compact,
     layout,
+    logprobs,
+    masks,
     ngrams,
     norm,
+    penalties,
     ranking,
     rope,
     sampling,
@@ -36,6 +39,9 @@ class Kernels:
     advance_rows: Callable[..., None]
     plan_tiles: Callable[..., tiles.Tiles]
     paged_attention: Callable[..., Tensor]
+    score_logits: Callable[..., Tensor]
+    mask_logits: Callable[..., None]
+    penalize: Callable[..., Tensor]
     sample: Callable[..., Tensor]
     rank_drafts: Callable[..., tuple[Tensor, Tensor]]
     select_drafts: Callable[..., None]
@@ -55,6 +61,9 @@ TRITON = Kernels(
     advance_rows=layout.advance_rows,
     plan_tiles=tiles.plan_tiles,
     paged_attention=attention.paged_attention,
+    score_logits=logprobs.score_logits,
+    mask_logits=masks.mask_logits,
+    penalize=penalties.penalize,
     sample=sampling.sample,
     rank_drafts=ranking.rank_drafts,
     select_drafts=selection.select_drafts,
@@ -73,6 +82,9 @@ TWINS = Kernels(
     advance_rows=layout.advance_rows_twin,
     plan_tiles=tiles.plan_tiles_twin,
     paged_attention=attention.paged_attention_twin,
+    score_logits=logprobs.score_logits_twin,
+    mask_logits=masks.mask_logits_twin,
+    penalize=penalties.penalize_twin,
     sample=sampling.sample_twin,
     rank_drafts=ranking.rank_drafts_twin,
     select_drafts=selection.select_drafts_twin,

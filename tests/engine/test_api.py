@@ -149,10 +149,10 @@ def test_bad_prompts_become_errors_in_their_own_places(engine):
 
 
 def test_unset_sampling_comes_from_the_generation_config(tmp_path, caplog):
-    config = {"top_k": 1, "temperature": 2.0, "repetition_penalty": 1.1}
+    config = {"top_k": 1, "temperature": 2.0, "typical_p": 0.5}
     (save_model(tmp_path) / "generation_config.json").write_text(json.dumps(config))
     engine = Engine(tmp_path, **SMALL)
-    assert "repetition_penalty=1.1, which is not applied" in caplog.text
+    assert "typical_p=0.5, which is not applied" in caplog.text
 
     def generate(**settings):
         return ids(engine.generate(PROMPTS, Sampling(max_tokens=8, **settings)))

@@ -10,6 +10,7 @@ from batchspec_kernels import TRITON, overlap
 from batchspec_kernels.gated_matmul import gated_matmul
 from batchspec_kernels.layout import Nodes
 from batchspec_kernels.matmul import matmul
+from batchspec_kernels.penalties import Histories, Penalties
 from batchspec_kernels.segments import Segments
 from batchspec_kernels.selection import Chosen, Offers
 
@@ -61,6 +62,12 @@ def main():
     for ids, guesses in [(None, 1), (table, 4)]:
         TRITON.rank_drafts(floats(4, 32000), ids, ints, ints, ints, settings, guesses)
     TRITON.sample(floats(4, 128256), ints, ints, ints, settings)
+    logits, words = floats(4, 128256), torch.zeros(4, 4008, dtype=torch.int32)
+    penalties = Penalties(table[0], settings, table, table, settings)
+    TRITON.penalize(logits, ints, ints, ints, Histories(table, ints, ints, ints), penalties)
+    TRITON.sample(logits.float(), ints, ints, ints, settings)
+    TRITON.mask_logits(logits, words, table[0])
+    TRITON.score_logits(logits, table, settings)
     TRITON.verify(ints, ints, ints, ints, ints, ints, 8)
     TRITON.compact_paths(cache, table, ints, ints, table.long(), ints)
     TRITON.record_ngrams(ints, table, ints, ints, ints, ints, ints)

@@ -1,0 +1,85 @@
+"""Follows requests through their grammars, and says which tokens each node allows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from llguidance import LLExecutor, LLMatcher
+from llguidance.numpy import (
+    fill_next_token_bitmask,
+    fill_next_token_bitmask_par,
+    fill_next_token_bitmask_par_with_draft_tokens,
+)
+from numpy.typing import NDArray
+
+
+class Guide:
+    """One request's place in a grammar. Between steps it has read only tokens that were kept."""
+
+    def __init__(self, start: LLMatcher, vocab: int) -> None:
+        self.words = -(-vocab // 32)  # of a mask
+        self.matcher, self.read = start.deep_copy(), 0
+        self.failure: str | None = None  # why a node last allowed nothing
+        self._start = start
+
+    def walk(self, tree: "Tree", masks: NDArray[np.int32]) -> None:
+        """Fill a tree's masks one by one.
+
+        A node on which the library gives up allows nothing. So the request fails only if it
+        gets there, as it would without drafts.
+        """
+        masks[tree.first : tree.first + 1 + len(tree.drafts)] = 0
+        for node, ancestors in enumerate([0, *tree.ancestors], tree.first):
+            if self.matcher.is_error():  # which it never leaves
+                self.matcher = self._start.deep_copy()
+                self.matcher.consume_tokens(tree.output)
+            path = [token for j, token in enumerate(tree.drafts) if ancestors >> j & 1]
+            read = self.matcher.try_consume_tokens(path) if path else 0
+            if read == len(path):
+                fill_next_token_bitmask(self.matcher, masks, node)
+            if self.matcher.is_error():
+                masks[node], self.failure = 0, self.matcher.get_error().splitlines()[0]
+            elif read:
+                self.matcher.rollback(read)
+
+
+@dataclass(slots=True)
+class Tree:
+    """A request's nodes in one step."""
+
+    guide: Guide
+    output: list[int]
+    first: int  # the root's index among the step's nodes; the drafts follow
+    drafts: list[int]
+    ancestors: list[int]
+
+
+class Masker:
+    """Shares a step's work among threads, wherever the drafts are a chain."""
+
+    def __init__(self) -> None:
+        self._threads = LLExecutor()
+
+    def fill(self, trees: Sequence[Tree], masks: NDArray[np.int32]) -> None:
+        """Write a mask for every node that can be reached."""
+        behind = trees
+        while behind := [tree for tree in behind if tree.guide.read < len(tree.output)]:
+            tokens = [(tree.guide.matcher, tree.output[tree.guide.read]) for tree in behind]
+            self._threads.consume_token_par(tokens)
+            for tree in behind:
+                tree.guide.read += 1
+
+        roots, chains, branching = [], [], []
+        for tree in trees:
+            if not tree.drafts:
+                roots.append((tree.guide.matcher, tree.first))
+            elif tree.ancestors[-1] == (1 << len(tree.drafts)) - 1:
+                chains.append((tree.guide.matcher, tree.first, tree.drafts))
+            else:
+                branching.append(tree)
+        if roots:
+            fill_next_token_bitmask_par(self._threads, roots, masks)
+        if chains:
+            fill_next_token_bitmask_par_with_draft_tokens(self._threads, chains, masks)
+        for tree in [tree for tree in trees if tree.guide.matcher.is_error()] + branching:
+            tree.guide.walk(tree, masks)
