@@ -30,6 +30,8 @@ prompt:
   template_file: null
   system: null
   chat: null
+  chat_template_kwargs: null
+  continue_final_message: false
   add_special_tokens: null
   truncate: null
   max_tokens: null
@@ -44,6 +46,16 @@ sampling:
   seed: 0
   stop: []
   ignore_eos: false
+  min_tokens: 0
+  stop_token_ids: []
+  repetition_penalty: null
+  presence_penalty: 0.0
+  frequency_penalty: 0.0
+  logit_bias: null
+  json_schema: null
+  regex: null
+  choices: null
+  columns: null
 
 engine:
   device: auto
@@ -59,6 +71,11 @@ output:
   dir: null
   flush_seconds: 300.0
   token_ids: false
+  logprobs: false
+  top_logprobs: 0
+  prompt_logprobs: false
+  reasoning: false
+  reasoning_tags: null
   max_error_rate: 0.9
   keep_from: null
   redo: null

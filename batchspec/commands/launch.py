@@ -70,6 +70,7 @@ def prepare_launch(
         "template": config.prompt.template,
         "template_file": None,
     }
+    snapshot["sampling"] = snapshot["sampling"] | {"json_schema": config.sampling.json_schema}
     path = folder.logs.absolute() / f"job-{uuid.uuid4().hex[:8]}.yaml"
     path.write_text(job_file_text(snapshot), "utf-8")
     command = [sys.executable, "-m", "batchspec", f"job={path}", f"shard.count={count}"]

@@ -9,7 +9,7 @@ from batchspec.checkpoint import Checkpoint
 from batchspec.config.job import JobConfig
 from batchspec.digests import digest, sampled_digest
 from batchspec.errors import BatchspecError
-from batchspec.sampling import with_defaults
+from batchspec.sampling import NEUTRAL, with_defaults
 
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "tekken.json"),
@@ -28,9 +28,13 @@ def pinned_settings(config: JobConfig, shard_count: int) -> dict[str, Any]:
         **{
             f"sampling.{key}": value
             for key, value in asdict(config.sampling).items()
-            if value is not None
+            if value is not None or key not in NEUTRAL
         },
+        "sampling.columns": config.sampling_columns or None,
         "output.token_ids": config.output.token_ids,
+        **{f"output.{key}": value for key, value in asdict(config.output.scoring).items()},
+        "output.reasoning": config.output.reasoning,
+        "output.reasoning_tags": config.output.reasoning_tags,
         "output.redo": config.output.redo,
         "shard.count": shard_count,
     }

@@ -23,6 +23,8 @@ class Reading:
             chat=prompt.chat,
             system=prompt.system,
             add_special_tokens=prompt.add_special_tokens,
+            chat_template_kwargs=prompt.chat_template_kwargs,
+            continue_final_message=prompt.continue_final_message,
             context=None if prompt.truncate else context,
         )
         chat = self._encoder().chat

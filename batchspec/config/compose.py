@@ -14,7 +14,17 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from batchspec.config.job_file import read_job
-from batchspec.config.keys import GROUPS, PATHS, STRINGS, VERBATIM, check_key, check_option
+from batchspec.config.keys import (
+    GROUPS,
+    PATHS,
+    SCHEMA,
+    STRINGS,
+    VERBATIM,
+    check_key,
+    check_option,
+    is_exact,
+    split_entry,
+)
 from batchspec.config.overrides import parse_overrides
 from batchspec.errors import BatchspecError
 
@@ -29,7 +39,8 @@ def compose_settings(arguments: Sequence[str]) -> dict[str, Any]:
             given[f"{group}.kind"] = overrides.pop(group)
     for key in overrides:
         check_key(key, "the command line")
-    given |= overrides
+    given = _with_entries(_with_entries({}, given), overrides)
+    exact = {key: value for key, value in given.items() if is_exact(key, value)}
 
     chosen = {g: check_option(g, given.pop(f"{g}.kind")) for g in GROUPS if f"{g}.kind" in given}
     with initialize_config_module("batchspec_conf", version_base="1.3"):
@@ -39,7 +50,7 @@ def compose_settings(arguments: Sequence[str]) -> dict[str, Any]:
             raise BatchspecError(f"{group}.{name} does not apply to {group}={config[group].kind}")
     OmegaConf.set_struct(config, False)  # the keys are checked, and a mapping's own are free
     try:
-        for key in given.keys() - VERBATIM:
+        for key in given.keys() - VERBATIM - exact.keys():
             OmegaConf.update(config, key, _number_if_it_is(key, given[key]), merge=False)
         tree = cast(
             dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
@@ -55,12 +66,29 @@ def compose_settings(arguments: Sequence[str]) -> dict[str, Any]:
         _check_text(key, tree[block].get(name))
         if key in PATHS and tree[block][name]:
             tree[block][name] = os.path.expanduser(tree[block][name])
+    for key, value in exact.items():
+        block, name = key.split(".")
+        tree[block][name] = value
+    if SCHEMA not in exact and isinstance(path := tree["sampling"]["json_schema"], str):
+        tree["sampling"]["json_schema"] = os.path.expanduser(path)
     return tree
+
+
+def _with_entries(settings: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
+    """A whole mapping replaces the one below it, and a single entry is added to it."""
+    settings = settings | {key: value for key, value in layer.items() if not split_entry(key)[1]}
+    for key, value in layer.items():
+        mapping, entry = split_entry(key)
+        if entry:
+            if not isinstance(below := settings.get(mapping) or {}, dict):
+                raise BatchspecError(f"{mapping} must be a mapping, not {below!r}")
+            settings[mapping] = {k: v for k, v in below.items() if str(k) != entry} | {entry: value}
+    return settings
 
 
 def _number_if_it_is(key: str, value: Any) -> Any:
     """YAML 1.1 reads 1e-3 as a string."""
-    if isinstance(value, str) and key not in STRINGS and "e" in value.lower():
+    if isinstance(value, str) and key not in STRINGS | {SCHEMA} and "e" in value.lower():
         with suppress(ValueError):
             return float(value)
     return value

@@ -8,6 +8,7 @@ from typing import Any
 
 from batchspec.config.launcher import LocalLauncher, SlurmLauncher, launcher_options
 from batchspec.data.input_options import InputOptions
+from batchspec.data.row_settings import setting_columns
 from batchspec.data.template import PromptOptions
 from batchspec.errors import BatchspecError
 from batchspec.options import (
@@ -22,6 +23,7 @@ from batchspec.options import (
 from batchspec.sampling import Sampling
 
 _REDO = ("error", "length")
+_THINK_TAGS = ("<think>", "</think>")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +31,11 @@ class OutputOptions:
     dir: str
     flush_seconds: float
     token_ids: bool
+    logprobs: bool
+    top_logprobs: int
+    prompt_logprobs: bool
+    reasoning: bool
+    reasoning_tags: tuple[str, str] | None  # None unless `reasoning` is set
     max_error_rate: float
     keep_from: str | None
     redo: tuple[str, ...] | None  # finish reasons; None unless `keep_from` is set
@@ -43,6 +50,9 @@ class OutputOptions:
                 f"output.flush_seconds must be a number from 0, not {self.flush_seconds!r}"
             )
         check_flag("output.token_ids", self.token_ids)
+        check_flag("output.reasoning", self.reasoning)
+        object.__setattr__(self, "reasoning_tags", self._tags())
+        _ = self.scoring  # checks its three keys
         if type(self.max_error_rate) not in (int, float) or not 0 <= self.max_error_rate <= 1:
             raise BatchspecError(
                 f"output.max_error_rate must be from 0 to 1, not {self.max_error_rate!r}"
@@ -58,9 +68,27 @@ class OutputOptions:
                 check_choice("output.redo", reason, _REDO)
             object.__setattr__(self, "redo", tuple(sorted(set(reasons))))
 
+    def _tags(self) -> tuple[str, ...] | None:
+        tags = self.reasoning_tags
+        if tags is None:
+            return _THINK_TAGS if self.reasoning else None
+        if not self.reasoning:
+            raise BatchspecError("output.reasoning_tags needs output.reasoning=true")
+        texts = isinstance(tags, list | tuple) and all(isinstance(t, str) and t for t in tags)
+        if not texts or len(tags) != 2 or tags[0] == tags[1]:
+            raise BatchspecError(
+                f"output.reasoning_tags must be an opening tag and another that closes it, like "
+                f"{list(_THINK_TAGS)}, not {tags!r}"
+            )
+        return tuple(tags)
+
     @property
     def scoring(self) -> Scoring:
-        return Scoring()
+        return Scoring(
+            logprobs=self.logprobs,
+            top_logprobs=self.top_logprobs,
+            prompt_logprobs=self.prompt_logprobs,
+        )
 
     @property
     def path(self) -> Path:
@@ -73,6 +101,7 @@ class JobConfig:
     input: InputOptions
     prompt: PromptOptions
     sampling: Sampling
+    sampling_columns: dict[str, str]  # by setting, the column that holds each row's own value
     drafter: DrafterOptions
     engine: EngineOptions
     shard: ShardOptions
@@ -83,11 +112,14 @@ class JobConfig:
 def job_config(settings: Mapping[str, Any]) -> JobConfig:
     if settings["train"]["minutes"] is not None:
         raise BatchspecError("train.minutes applies only to job=train_drafter")
+    sampling = dict(settings["sampling"])
+    columns = setting_columns(sampling.pop("columns"))
     return JobConfig(
         model=ModelOptions(**settings["model"]),
         input=InputOptions(**settings["input"]),
         prompt=job_prompt_options(**settings["prompt"]),
-        sampling=Sampling(**settings["sampling"]),
+        sampling=Sampling(**sampling),
+        sampling_columns=columns,
         drafter=DrafterOptions(**settings["drafter"]),
         engine=EngineOptions(**settings["engine"]),
         shard=ShardOptions(**settings["shard"]),

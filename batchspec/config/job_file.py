@@ -3,16 +3,41 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from batchspec.config.keys import CONF, GROUPS, check_key, flatten, group_options
+from batchspec.config.keys import (
+    CONF,
+    GROUPS,
+    SCHEMA,
+    TEXT_LISTS,
+    check_key,
+    flatten,
+    group_options,
+    is_exact,
+)
 from batchspec.errors import BatchspecError
+
+_TAG = "tag:yaml.org,2002:"
+_JSON_SCALARS = {
+    "bool": "true|True|false|False",
+    "null": "null|~|",
+    "int": r"-?(0|[1-9]\d*)",
+    "float": r"-?((0|[1-9]\d*)(\.\d+)?|\.\d+)([eE][-+]?\d+)?",
+}
 
 
 class _Loader(yaml.SafeLoader):
+    def construct_document(self, node: yaml.Node) -> Any:
+        """YAML 1.1 would read the choice `yes` as true, and `007` as 7."""
+        for key, value in _settings(node):
+            if key in {*TEXT_LISTS, "sampling.regex", SCHEMA} and value.tag != f"{_TAG}null":
+                _retag(value, text=key != SCHEMA)
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         names = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
         if repeated := {name for name in names if names.count(name) > 1}:
@@ -20,13 +45,34 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _settings(node: yaml.Node, prefix: str = "") -> Iterator[tuple[str, yaml.Node]]:
+    for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+        yield f"{prefix}{key.value}", value
+        if not prefix:
+            yield from _settings(value, f"{key.value}.")
+
+
+def _retag(node: yaml.Node, text: bool) -> None:
+    """Unquoted scalars become text: all of them, or those that JSON has no other meaning for."""
+    if isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            _retag(key, text=True)
+            _retag(value, text)
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _retag(item, text)
+    elif isinstance(node, yaml.ScalarNode) and not node.style and node.tag != f"{_TAG}merge":
+        kinds = (kind for kind, form in _JSON_SCALARS.items() if re.fullmatch(form, node.value))
+        node.tag = _TAG + ("str" if text else next(kinds, "str"))
+
+
 def _whole_number(loader: _Loader, node: yaml.ScalarNode) -> int:
     decimal = re.fullmatch(r"[-+]?\d+", node.value)  # YAML 1.1 reads 010 as 8
     return int(node.value) if decimal else loader.construct_yaml_int(node)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", _whole_number)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+_Loader.add_constructor(f"{_TAG}int", _whole_number)
+_Loader.add_constructor(f"{_TAG}timestamp", lambda loader, node: node.value)
 
 
 def read_job(job: str) -> dict[str, Any]:
@@ -67,7 +113,8 @@ def job_file_text(settings: dict[str, Any]) -> str:
             return [escape(item) for item in value]
         return value.replace("${", r"\${") if isinstance(value, str) else value
 
-    return yaml.safe_dump(escape(settings), sort_keys=False)
+    escaped = {k: v if is_exact(k, v) else escape(v) for k, v in flatten(settings)}
+    return yaml.safe_dump(escaped, sort_keys=False)
 
 
 def _defaults_list(entries: object, job: str) -> dict[str, Any]:

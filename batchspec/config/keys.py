@@ -15,6 +15,11 @@ GROUPS = ("drafter", "launcher")  # blocks whose keys depend on their `kind`
 
 # The user's own words. They bypass OmegaConf, which would read `${` as an interpolation.
 VERBATIM = frozenset({"prompt.template", "prompt.system", "sampling.stop"})
+# These bypass it too, and keep even `\${`, which means something else in a regular expression.
+TEXT_LISTS = frozenset({"sampling.choices", "output.reasoning_tags"})
+MAPPINGS = frozenset({"prompt.chat_template_kwargs", "sampling.columns", "sampling.logit_bias"})
+_EXACT = TEXT_LISTS | MAPPINGS | {"sampling.regex"}
+SCHEMA = "sampling.json_schema"  # exact as well, unless it is a path
 PATHS = frozenset(
     {
         "model.name",
@@ -36,6 +41,18 @@ STRINGS = (
         *("launcher.partition", "launcher.account", "launcher.memory"),
     }
 )
+
+
+def is_exact(key: str, value: object) -> bool:
+    if key == SCHEMA:
+        return not isinstance(value, str) or value.lstrip().startswith("{")
+    return key in _EXACT
+
+
+def split_entry(key: str) -> tuple[str, str | None]:
+    """`sampling.columns.seed` is the entry `seed` of the mapping `sampling.columns`."""
+    mapping, _, entry = key.rpartition(".")
+    return (mapping, entry) if mapping in MAPPINGS and entry else (key, None)
 
 
 def group_options(group: str) -> list[str]:
@@ -62,14 +79,14 @@ def default_settings(**options: str) -> dict[str, Any]:
 def flatten(tree: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
     """Settings are two levels deep; anything below that is a value."""
     for name, block in tree.items():
-        if isinstance(block, Mapping):
+        if isinstance(block, Mapping) and "." not in str(name):
             yield from ((f"{name}.{key}", value) for key, value in block.items())
         else:
             yield str(name), block
 
 
 def check_key(key: str, where: str) -> None:
-    if key in known_keys():
+    if split_entry(key)[0] in known_keys():
         return
     inside = [known for known in known_keys() if known.startswith(f"{key}.")]
     same_name = [known for known in known_keys() if known.split(".")[-1] == key.split(".")[-1]]

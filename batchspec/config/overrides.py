@@ -1,19 +1,23 @@
 """Reads `key=value` arguments in Hydra's grammar, and explains its quoting traps."""
 
+import json
 import logging
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from batchspec.config.keys import PATHS, STRINGS, VERBATIM
+from batchspec.config.keys import MAPPINGS, PATHS, SCHEMA, STRINGS, TEXT_LISTS, VERBATIM
 from batchspec.errors import BatchspecError
 
 log = logging.getLogger(__name__)
 
 _ARGUMENT = re.compile(r"\+{0,2}([\w.]+)=(.*)", re.DOTALL)
+_QUOTED = r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
+_ITEM = rf"""\s*({_QUOTED}|[^\s,\[\]"'](?:[^,\[\]]*[^\s,\[\]])?)\s*"""
 
 
 def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
@@ -28,6 +32,26 @@ def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def _value(key: str, text: str) -> Any:
+    """Hydra's grammar would drop a pattern's backslashes, read 007 as 7, and reject JSON."""
+    if text == "null":
+        return None
+    if key in ("sampling.regex", SCHEMA) or key.startswith("sampling.columns."):
+        return _text(key, text)
+    if key in TEXT_LISTS and re.fullmatch(rf"\[{_ITEM}(,{_ITEM})*\]", text, re.DOTALL):
+        if r"\n" in text:
+            log.warning(r"\n in %s stays two characters; for a newline, use a job file", key)
+        return [_text(key, item) for item in re.findall(_ITEM, text, re.DOTALL)]
+    if key in MAPPINGS:
+        with suppress(ValueError, RecursionError):
+            return json.loads(text)
+    return _parsed(key, text)
+
+
+def _text(key: str, text: str) -> Any:
+    return _parsed(key, text) if re.fullmatch(_QUOTED, text, re.DOTALL) else text
+
+
+def _parsed(key: str, text: str) -> Any:
     if key in PATHS and text.startswith("~"):  # neither bash nor Hydra takes it after a dotted key
         return text
     hint = f"""Quote it for Hydra as well as for the shell: '{key}="..."', or use a job file."""

@@ -1,12 +1,14 @@
 """The settings of `job=train_drafter`, which takes the rest from the job that it learns from."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from batchspec.config.job import job_prompt_options
 from batchspec.config.keys import default_settings, flatten
+from batchspec.data.row_settings import setting_columns
 from batchspec.errors import BatchspecError
 from batchspec.options import (
     MAX_ROWS,
@@ -71,11 +73,16 @@ def train_config(settings: Mapping[str, Any]) -> TrainConfig:
         for key, value in flatten(settings)
         if value != defaults[key] and not key.startswith(_OWN + _OWN_DRAFTER)
     }
-    # These two as the manifest records them.
-    if "sampling.stop" in others:
-        others["sampling.stop"] = list(Sampling(stop=others["sampling.stop"]).stop or ())
+    # As the manifest records them.
+    sampling = dict(settings["sampling"])
+    columns = setting_columns(sampling.pop("columns"))
+    stored = {
+        "sampling": asdict(Sampling(**sampling)) | {"columns": columns or None},
+        "prompt": asdict(job_prompt_options(**settings["prompt"])),
+    }
     if others.pop("prompt.template_file", None):
-        others["prompt.template"] = job_prompt_options(**settings["prompt"]).template
+        others["prompt.template"] = None
+    others |= {k: v for k, v in flatten(json.loads(json.dumps(stored))) if k in others}
     return TrainConfig(
         source=Path(source["path"]),
         limit=source["limit"],

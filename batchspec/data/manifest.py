@@ -12,6 +12,27 @@ from batchspec.errors import BatchspecError
 
 FORMAT_VERSION = 1
 _DIGESTS = ("model.config", "model.tokenizer", "model.chat_template", "model.weights")
+_LONGEST_SHOWN = 100  # characters of a setting's value
+# What a manifest that is older than these keys means by their absence.
+_ADDED_LATER: dict[str, Any] = {
+    "prompt.chat_template_kwargs": None,
+    "prompt.continue_final_message": False,
+    "sampling.min_tokens": 0,
+    "sampling.stop_token_ids": [],
+    "sampling.repetition_penalty": 1.0,
+    "sampling.presence_penalty": 0.0,
+    "sampling.frequency_penalty": 0.0,
+    "sampling.logit_bias": None,
+    "sampling.json_schema": None,
+    "sampling.regex": None,
+    "sampling.choices": None,
+    "sampling.columns": None,
+    "output.logprobs": False,
+    "output.top_logprobs": 0,
+    "output.prompt_logprobs": False,
+    "output.reasoning": False,
+    "output.reasoning_tags": None,
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +43,7 @@ class Manifest:
     model_files: list[str]  # all but the weights; a task that has them need not ask the Hub
     pinned: dict[str, Any]  # by dotted key; a run that differs in any of these is refused
     input: InputPlan
+    predates: frozenset[str] = frozenset()  # the keys of `pinned` that its file lacks
 
     @property
     def shards(self) -> list[Shard]:
@@ -35,9 +57,7 @@ class Manifest:
 
     def differences(self, settings: Mapping[str, Any]) -> list[str]:
         return [
-            f"{key} has changed"
-            if key in _DIGESTS
-            else f"{key} was {self.pinned.get(key)!r} and is now {value!r}"
+            _change(key, repr(self.pinned.get(key)), repr(value))
             for key, value in json.loads(json.dumps(settings)).items()
             if self.pinned.get(key) != value
         ]
@@ -59,13 +79,15 @@ class Manifest:
         try:
             content = json.loads(text)
             if (version := content["format_version"]) == FORMAT_VERSION:
+                lacking = {k: v for k, v in _ADDED_LATER.items() if k not in content["pinned"]}
                 return cls(
                     created=datetime.fromisoformat(content["created"]),
                     model=content["model"],
                     model_revision=content["model_revision"],
                     model_files=content["model_files"],
-                    pinned=content["pinned"],
+                    pinned=content["pinned"] | lacking,
                     input=InputPlan.from_json(content["input"]),
+                    predates=frozenset(lacking),
                 )
         except (ValueError, KeyError, TypeError, OSError) as error:
             raise BatchspecError(f"{where} is not a batchspec manifest: {error!r}") from error
@@ -73,3 +95,9 @@ class Manifest:
             f"{where} has format version {version}, and this release reads {FORMAT_VERSION}; "
             "upgrade batchspec"
         )
+
+
+def _change(key: str, was: str, now: str) -> str:
+    if key in _DIGESTS or max(len(was), len(now)) > _LONGEST_SHOWN:
+        return f"{key} has changed"
+    return f"{key} was {was} and is now {now}"

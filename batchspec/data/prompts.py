@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from batchspec.data.chat_template import refuse_unread, template_arguments
 from batchspec.errors import BatchspecError, RowError, prompt_too_long
 from batchspec.options import check_flag
 
@@ -34,17 +35,31 @@ class PromptEncoder:
         chat: bool | None = None,
         system: str | None = None,
         add_special_tokens: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         now: datetime | None = None,  # the date that chat templates see, instead of the clock's
         context: int | None = None,  # prompts that would fill it are errors
     ) -> None:
         for name, flag in (("chat", chat), ("add_special_tokens", add_special_tokens)):
             check_flag(f"prompt.{name}", False if flag is None else flag)
+        check_flag("prompt.continue_final_message", continue_final_message)
+        self._arguments = template_arguments(chat_template_kwargs, "prompt.chat_template_kwargs")
+        self._continue = continue_final_message
         has_template = bool(tokenizer.chat_template)
         if chat and not has_template:
             raise BatchspecError("prompt.chat is true, but the model has no chat template")
         self.chat = has_template if chat is None else chat
-        if system is not None and not self.chat:
-            raise BatchspecError("prompt.system needs a chat template, and none is in use")
+        given = {
+            "prompt.system": system is not None,
+            "prompt.chat_template_kwargs": self._arguments,
+            "prompt.continue_final_message": continue_final_message,
+        }
+        self._chat_option = next((key for key, value in given.items() if value), None)
+        if self._chat_option and not self.chat:
+            raise BatchspecError(f"{self._chat_option} needs a chat template, and none is in use")
+        if self._arguments:
+            template = tokenizer.get_chat_template()
+            refuse_unread(self._arguments, template, "prompt.chat_template_kwargs")
         if add_special_tokens and self.chat:
             raise BatchspecError(
                 "prompt.add_special_tokens applies to raw text, since a chat template writes its "
@@ -115,8 +130,8 @@ class PromptEncoder:
                 self._apply_template([{"role": "user", "content": prompt}]) if self.chat else prompt
             )
         if all(isinstance(token, Integral) and not isinstance(token, bool) for token in prompt):
-            if self._system is not None:
-                raise RowError("bad_prompt: prompt.system cannot be added to token ids")
+            if self._chat_option:
+                raise RowError(f"bad_prompt: {self._chat_option} cannot be added to token ids")
             return [int(token) for token in prompt]
         if not self.chat:
             raise RowError("bad_messages: messages need a chat template, and none is in use")
@@ -129,6 +144,11 @@ class PromptEncoder:
                     "bad_messages: the row has a system message, and prompt.system is set"
                 )
             messages = [{"role": "system", "content": self._system}, *messages]
+        if self._continue and messages[-1]["role"] != "assistant":
+            raise RowError(
+                "bad_messages: continue_final_message needs a last message from the assistant, "
+                f"not from {messages[-1]['role']!r}"
+            )
         # Text is tokenized in batches, unless the model asks that control tokens in messages be
         # escaped, which can only be done while the template is applied.
         escapes = getattr(self._tokenizer, "sanitize_control_tokens", False)
@@ -137,7 +157,9 @@ class PromptEncoder:
                 messages,
                 tokenize=escapes,
                 return_dict=False,
-                add_generation_prompt=True,
+                add_generation_prompt=not self._continue,
+                continue_final_message=self._continue,
+                **self._arguments,
                 **self._template_names,
             )
         except Exception as error:  # the template is the model's own program

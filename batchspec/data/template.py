@@ -1,13 +1,15 @@
 """From an input row to its prompt: a column, or a Jinja template over the columns."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 from jinja2 import StrictUndefined, TemplateSyntaxError, meta, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from batchspec.data.chat_template import check_recordable, template_arguments
 from batchspec.data.columns import folded
 from batchspec.data.truncation import SIDES
 from batchspec.errors import BatchspecError, RowError
@@ -22,6 +24,8 @@ class PromptOptions:
     template: str | None = None
     system: str | None = None
     chat: bool | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    continue_final_message: bool = False
     add_special_tokens: bool | None = None
     truncate: str | None = None
     max_tokens: int | None = None
@@ -34,6 +38,15 @@ class PromptOptions:
         for name in ("chat", "add_special_tokens"):
             if getattr(self, name) is not None:
                 check_flag(f"prompt.{name}", getattr(self, name))
+        check_flag("prompt.continue_final_message", self.continue_final_message)
+        arguments = template_arguments(self.chat_template_kwargs, "prompt.chat_template_kwargs")
+        check_recordable(arguments, "prompt.chat_template_kwargs")
+        object.__setattr__(self, "chat_template_kwargs", arguments or None)
+        if self.continue_final_message and self.template is not None:
+            raise BatchspecError(
+                "prompt.continue_final_message needs a column of messages, and prompt.template "
+                "writes one user message"
+            )
         if self.truncate is not None:
             check_choice("prompt.truncate", self.truncate, SIDES)
         elif self.max_tokens is not None:

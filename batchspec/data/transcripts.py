@@ -47,6 +47,8 @@ class TranscriptReader:
             chat=options.chat,
             system=options.system,
             add_special_tokens=options.add_special_tokens,
+            chat_template_kwargs=options.chat_template_kwargs,
+            continue_final_message=options.continue_final_message,
             now=manifest.created,
         )
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from batchspec.config.compose import compose_settings
+from batchspec.config.job_file import job_file_text
 from batchspec.config.keys import known_keys
 from running import write_prompts
 
@@ -142,3 +143,53 @@ def test_the_manual_names_every_key():
     docs = Path(__file__).parents[2] / "docs"
     manual = (docs / "configuration.md").read_text() + (docs / "clusters.md").read_text()
     assert [key for key in known_keys() if f"`{key}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("choices=[yes,no]", ["yes", "no"]),
+        ("choices=[1, 007,1.50,true,null]", ["1", "007", "1.50", "true", "null"]),
+        (
+            """choices=[très bien,"a, b",' c',don't,${x}]""",
+            ["très bien", "a, b", " c", "don't", "${x}"],
+        ),
+        (r"regex=\(\d{2,3}\)|[a-z]+\${2}\\", r"\(\d{2,3}\)|[a-z]+\${2}\\"),
+        (r'regex="\d, \w"', r"\d, \w"),
+        ("regex=[01]", "[01]"),
+        ('json_schema={"$ref": "#/${x}"}', '{"$ref": "#/${x}"}'),
+        ("json_schema=s${sampling.seed}.json", "s0.json"),
+        ("logit_bias={13: -100}", {13: -100}),
+        ('logit_bias={"13": -100}', {"13": -100}),
+    ],
+)
+def test_structures_on_the_command_line_keep_their_text(text, value):
+    assert compose_settings([f"sampling.{text}"])["sampling"][text.partition("=")[0]] == value
+
+
+def test_structures_in_a_job_file_keep_their_text_and_so_does_a_launchers_copy(job_file):
+    settings = job_file(r"""
+sampling.choices: [yes, No, 007, 1.50, null, '${x}']
+sampling:
+  regex: \${2}\d+ ${x}
+  json_schema:
+    $defs: {on: {enum: [yes, 007, 12:30, 7, 1e3, true, null, "1"], pattern: '^\${'}}
+    properties: {2: {$ref: "#/$defs/on"}, 1: False}
+""")
+    sampling = settings["sampling"]
+    assert sampling["choices"] == ["yes", "No", "007", "1.50", "null", "${x}"]
+    assert sampling["regex"] == r"\${2}\d+ ${x}"
+    enum = ["yes", "007", "12:30", 7, 1000.0, True, None, "1"]
+    assert sampling["json_schema"] == {
+        "$defs": {"on": {"enum": enum, "pattern": r"^\${"}},
+        "properties": {"2": {"$ref": "#/$defs/on"}, "1": False},
+    }
+    assert job_file(job_file_text(settings)) == settings
+
+
+def test_an_entry_joins_a_mapping_and_a_whole_mapping_replaces_it(job_file):
+    key = "prompt.chat_template_kwargs"
+    text = f"{key}: {{a: '${{x}}', b: true}}\n{key}.c: 1"
+    joined = job_file(text, f"{key}.b=false")["prompt"]["chat_template_kwargs"]
+    assert joined == {"a": "${x}", "b": False, "c": 1}
+    assert job_file(text, f"{key}={{d: 2}}")["prompt"]["chat_template_kwargs"] == {"d": 2}
