@@ -91,7 +91,9 @@ class Engine:
         encoder = self._encoder(
             chat, system, add_special_tokens, chat_template_kwargs, continue_final_message
         )
-        scoring = Scoring(logprobs=logprobs, top_logprobs=top_logprobs, prompt_logprobs=prompt_logprobs)
+        scoring = Scoring(
+            logprobs=logprobs, top_logprobs=top_logprobs, prompt_logprobs=prompt_logprobs
+        )
         results = self._run(_check_prompts(prompts), sampling, scoring, row_indices, encoder)
 
         def completions() -> Generator[Completion, None, None]:
@@ -120,7 +122,9 @@ class Engine:
         encoder = self._encoder(
             chat, system, add_special_tokens, chat_template_kwargs, continue_final_message
         )
-        scoring = Scoring(logprobs=logprobs, top_logprobs=top_logprobs, prompt_logprobs=prompt_logprobs)
+        scoring = Scoring(
+            logprobs=logprobs, top_logprobs=top_logprobs, prompt_logprobs=prompt_logprobs
+        )
         results = self._run(_check_prompts(prompts), sampling, scoring, row_indices, encoder)
         return [c for _, c in sorted(results, key=lambda pair: (pair[0], pair[1].sample_index))]
 
@@ -179,7 +183,13 @@ class Engine:
     ) -> PromptEncoder:
         tokenizer = self._runtime.tokenizer
         return PromptEncoder(
-            tokenizer, chat=chat, system=system, add_special_tokens=special, chat_template_kwargs=arguments, continue_final_message=continuing, now=self._date,
+            tokenizer,
+            chat=chat,
+            system=system,
+            add_special_tokens=special,
+            chat_template_kwargs=arguments,
+            continue_final_message=continuing,
+            now=self._date,
         )
 
     def _run(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 # A token's tally is one int32: its bias's entry, from 1; a bit for the prompt; its output count.
 MOST_ENTRIES = 2047
-_ENTRY, _IN_PROMPT, _COUNT_SHIFT = (tl.constexpr(n) for n in (MOST_ENTRIES, 2048, 12))
+_ENTRY, _IN_PROMPT, _ONCE = (tl.constexpr(n) for n in (MOST_ENTRIES, 2048, 4096))
 _TOKENS, _LOGITS = 512, 4096  # handled at once
 
 
@@ -74,13 +74,13 @@ def _tally_history(
         for start in range(prompt, length, BLOCK):
             index = start + tl.arange(0, BLOCK)
             written = tl.load(known + index, index < length, 0)
-            tl.atomic_add(tallies + written, 1 << _COUNT_SHIFT, index < length, sem="relaxed")
+            tl.atomic_add(tallies + written, _ONCE, index < length, sem="relaxed")
 
         place, draft = tl.load(places_ptr + node), tl.arange(0, 64).to(tl.int64)
         on_path = (tl.load(ancestors_ptr + place) >> draft) & 1 != 0
         first_draft = place - tl.max(tl.where(on_path, draft, 0))  # a node's own bit is its highest
         drafted = tl.load(tokens_ptr + first_draft + draft, on_path, 0)
-        tl.atomic_add(tallies + drafted, 1 << _COUNT_SHIFT, on_path, sem="relaxed")
+        tl.atomic_add(tallies + drafted, _ONCE, on_path, sem="relaxed")
 
 
 @triton.jit
@@ -107,7 +107,7 @@ def _penalize(
         x += tl.load(biases_ptr + (row * 2 + late) * _ENTRY + entry - 1, entry > 0, 0.0)
         repetition = tl.load(rates_ptr + row * 3)
         x = tl.where(tally != entry, tl.where(x < 0, x * repetition, x / repetition), x)
-        count = (tally.to(tl.uint32, bitcast=True) >> _COUNT_SHIFT).to(tl.float32)
+        count = ((tally >> 12) & 0xFFFFF).to(tl.float32)
         x -= tl.where(count > 0, tl.load(rates_ptr + row * 3 + 1), 0.0)
         x -= count * tl.load(rates_ptr + row * 3 + 2)
         tl.store(tallies_ptr + node * VOCAB + token, x.to(tl.int32, bitcast=True), token < VOCAB)

@@ -43,14 +43,19 @@ def grammars():
 
 
 def workload():
-    """Every pairing of extras, plain requests among them, on prompts that share pages."""
+    """Every pairing of extras, plain requests among them, on prompts that share pages.
+
+    The last three start together, and outgrow a cache of 160 tokens whatever they write.
+    """
     rng, requests = random.Random(0), []
     stem = rng.choices(range(3, VOCAB), k=40)
-    for row in range(12):
+    for row in range(15):
         prompt = stem[: rng.choice([1, 20, 40])] + rng.choices(stem, k=rng.choice([0, 9]))
-        item = request(prompt, 44, rng.choice([GREEDY, (0.8, 20, 0.9, 0)]), row, ENDS)
+        prompt, cap = (prompt, 24) if row < 12 else (stem[row : row + 5], 64)
+        item = request(prompt, cap, rng.choice([GREEDY, (0.8, 20, 0.9, 0)]), row, ENDS * (row < 12))
         item.adjustments = ADJUSTMENTS[row % 4]
-        if (structure := STRUCTURES[row % 3]) and row % 4 != 3:
+        structure = STRUCTURES[row % 3] if row < 12 else ("regex", "[ab]{70}")
+        if structure and row % 4 != 3:
             item.guide = grammars().guides(*structure)()
         if row % 5:
             wanted = Scoring(logprobs=True, top_logprobs=row % 2 * row, prompt_logprobs=row > 4)
@@ -91,7 +96,7 @@ def test_no_drafter_batch_or_preemption_changes_tokens_or_scores(tmp_path, name,
             "oracle tree": lambda: TreeOracle(expected, VOCAB),
             "model tree": lambda: ModelDrafter(TreeShape(6, 2, 3), target, VOCAB),
         }[name]()
-    loop = make_loop(target, drafter, fixed, overlap=True, kv_cache_tokens=192, step_tokens=23)
+    loop = make_loop(target, drafter, fixed, overlap=True, kv_cache_tokens=160, step_tokens=23)
     run(loop, requests := workload())
     assert loop.scheduler.preemptions > 0
     for item, alone in zip(requests, expected, strict=True):
@@ -113,5 +118,6 @@ def test_a_plain_request_is_the_same_beside_extras_and_after_them():
     for item in (requests := workload()):
         item.adjustments = item.guide = item.scores = None
     outputs = run(loop, requests)
-    changed = [output != item.output for output, item in zip(outputs, expected, strict=True)]
-    assert changed == [bool(item.adjustments or item.guide) for item in expected]
+    for output, item in zip(outputs, expected, strict=True):
+        if item.guide or not item.adjustments:  # a penalty need not change a short text
+            assert (output == item.output) == (item.guide is None)

@@ -149,7 +149,9 @@ def test_a_draft_on_which_the_library_gives_up_spoils_no_other_node():
     wide = " | ".join(f'"x" "{n}" tail' for n in range(40))
     grammar = f'start: "a" wide | "b" "b"\nwide: {wide}\ntail: "."'
     limits = LLParserLimits(max_items_in_row=20)
-    guide = Guide(LLMatcher(hf.from_tokenizer(tokenizer), grammar, log_level=0, limits=limits), VOCAB)
+    guide = Guide(
+        LLMatcher(hf.from_tokenizer(tokenizer), grammar, log_level=0, limits=limits), VOCAB
+    )
     masks, masker = np.zeros((2, 9), np.int32), Masker()
     masker.fill([Tree(guide, [], 0, [a], [1])], masks)
     assert [allowed(mask) for mask in masks] == [[a, b], []]

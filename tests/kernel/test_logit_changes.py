@@ -66,7 +66,9 @@ def test_scores_match_their_twin_ties_included(dtype, vocab, top):
     results = []
     for kernels in (TRITON, TWINS):
         ids, logprobs = torch.zeros(3, 32).int(), torch.zeros(3, 32)
-        results.append((kernels.score_logits(logits, ids[:, :top], logprobs[:, :top]), ids, logprobs))
+        results.append(
+            (kernels.score_logits(logits, ids[:, :top], logprobs[:, :top]), ids, logprobs)
+        )
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)
     expected = logits.float().log_softmax(1).topk(top).values
     torch.testing.assert_close(results[0][2][:, :top], expected, atol=1e-5, rtol=1e-5)
