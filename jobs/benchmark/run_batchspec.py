@@ -11,6 +11,7 @@ import json
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -26,13 +27,14 @@ from batchspec.drafters.load import prepare_drafter
 from batchspec.engine.limits import Settings
 from batchspec.engine.loop import Loop
 from batchspec.engine.request import Request
+from batchspec.grammars import Grammars
 from batchspec.models.decoder import Decoder
 from batchspec.models.load import choose_device, choose_dtype, load_decoder
 from batchspec.models.spec import read_spec
 from batchspec.models.weights import read_tensors
 from batchspec.options import DrafterOptions
 from batchspec.runtime import eos_ids
-from batchspec.sampling import Sampling, kernel_settings, noise_key, with_defaults
+from batchspec.sampling import Sampling, kernel_settings, noise_key, structure_of, with_defaults
 
 PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
@@ -59,6 +61,10 @@ class Bench:
         self._eos_ids = eos_ids(checkpoint, self._tokenizer) if self._tokenizer else frozenset()
         self._card = Card.measure(device) if device.type == "cuda" else None
 
+    @cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self._tokenizer, self.target.spec.vocab, self._eos_ids)
+
     def loop(self, options: DrafterOptions, max_requests: int | None) -> Loop:
         gc.collect()  # the last loop's KV cache
         torch.cuda.empty_cache()
@@ -70,14 +76,18 @@ class Bench:
         sampling = with_defaults(Sampling(**workload.sampling), {})
         stop_ids = frozenset() if sampling.ignore_eos else self._eos_ids
         pairs = zip(workload.prompts, workload.max_tokens, strict=True)
-        return [
+        requests = [
             Request(prompt, cap, noise_key(seed, row, 0), kernel_settings(sampling), stop_ids)
             for row, (prompt, cap) in enumerate(pairs)
         ]
+        if structure := structure_of(sampling):
+            for request in requests:
+                request.guide = self._grammars.guides(*structure)()
+        return requests
 
     def run(self, loop: Loop, workload: Workload, seed: int) -> Run:
-        requests = self.requests(workload, seed)
         start = time.perf_counter()
+        requests = self.requests(workload, seed)
         for request in requests:
             loop.add(request)
         while loop.busy:

@@ -34,11 +34,25 @@ _FORMS = (
     "a formal report",
 )
 
+# More steps than 256 tokens can hold, so that every row has the length of an unconstrained one.
+_STEP = {
+    "type": "object",
+    "properties": {"explanation": {"type": "string"}, "result": {"type": "number"}},
+    "required": ["explanation", "result"],
+    "additionalProperties": False,
+}
+_SCHEMA = {
+    "type": "object",
+    "properties": {"steps": {"type": "array", "items": _STEP, "minItems": 40}},
+    "required": ["steps"],
+    "additionalProperties": False,
+}
+
 
 @dataclass(frozen=True)
 class Workload:
     name: str
-    sampling: dict[str, Any]  # under the names that both engines use
+    sampling: dict[str, Any]  # under the names that both engines use; json_schema is ours alone
     prompts: list[list[int]]
     max_tokens: list[int]
 
@@ -83,6 +97,8 @@ def text_workloads(tokenizer_name: str, gsm8k: Path, spec_bench: Path) -> Iterat
         ("math", questions, 512, {"temperature": 0.7}),
         ("rephrase", rewrites, 1024, {"temperature": 0.8}),
         ("long", questions[:96], 3072, {"temperature": 0.9, "ignore_eos": True}),
+        ("json", questions[:1024], 256, {"temperature": 0.7, "json_schema": _SCHEMA}),
+        ("json-free", questions[:1024], 256, {"temperature": 0.7, "ignore_eos": True}),
         ("short", questions[:64], 96, {"temperature": 0.7}),  # for a CPU
         # So hot that next to no draft is right.
         ("noise", questions[:256], 256, {"temperature": 2.0, "ignore_eos": True}),
