@@ -80,5 +80,11 @@ output:
   keep_from: null
   redo: null
 
+preview:
+  rows: null
+
+export:
+  path: null
+
 train:
   minutes: null

@@ -7,10 +7,12 @@ from typing import Any
 import yaml
 
 from batchspec.commands.demo import demo
+from batchspec.commands.export import export
 from batchspec.commands.generate import generate
 from batchspec.commands.job import as_begun
 from batchspec.commands.launch_local import launch_local
 from batchspec.commands.launch_slurm import launch_slurm
+from batchspec.commands.preview import preview
 from batchspec.commands.status import status
 from batchspec.commands.train_drafter import train_drafter
 from batchspec.config.compose import compose_settings
@@ -24,9 +26,9 @@ from batchspec.options import check_choice
 _USAGE = """\
 python -m batchspec job=JOB [drafter=DRAFTER] [launcher=local|slurm] [key=value ...]
 
-JOB is demo, generate, status, train_drafter, or the path of a YAML file. DRAFTER is none, suffix,
-model, eagle, glide or dflash. Exit status: 0 complete; 2 bad settings or input; 75 interrupted or
-incomplete, so run it again. The settings, with your arguments applied:
+JOB is demo, preview, generate, status, report, export, train_drafter, or the path of a YAML file.
+DRAFTER is none, suffix, model, eagle, glide or dflash. Exit status: 0 complete; 2 bad settings or
+input; 75 interrupted or incomplete, so run it again. The settings, with your arguments applied:
 """
 
 
@@ -47,6 +49,10 @@ def dispatch(arguments: Sequence[str]) -> None:
         from batchspec.commands.report import report
 
         report(_folder(settings))
+    elif command == "preview":
+        preview(settings)
+    elif command == "export":
+        export(_folder(settings), settings["export"]["path"], settings["model"]["name"])
     elif command == "train_drafter":
         train_drafter(train_config(settings))
     elif command == "demo":

@@ -4,20 +4,22 @@ import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from batchspec.checkpoint import Checkpoint
 from batchspec.commands.pinning import pinned_model, pinned_settings, pinned_weights
 from batchspec.config.job import JobConfig
+from batchspec.data.asks import Asks, ColumnAsks
 from batchspec.data.folder import OutputFolder
 from batchspec.data.keeping import EarlierJob
 from batchspec.data.manifest import Manifest
+from batchspec.data.openai_asks import OpenAIAsks
+from batchspec.data.reasoning import Reasoning
 from batchspec.data.results import OutputColumns
 from batchspec.data.shards import Shard
 from batchspec.data.source import open_source
-from batchspec.data.template import RowPrompts
 from batchspec.errors import BatchspecError
 
 log = logging.getLogger(__name__)
@@ -55,9 +57,7 @@ class Job:
         self.plan = manifest.input if manifest else self.source.plan()
         if 0 in (self.plan.rows, config.input.limit):
             log.warning("the job has no rows, so its output will have no parts")
-        self.prompts = RowPrompts(config.prompt, self.plan.schema)
-        truncating = config.prompt.truncate is not None
-        self.columns = OutputColumns(self.plan.schema, config.output.token_ids, truncating)
+        self.asks, self.columns = self._asks(), self._columns()
         keep_from = None if finished else config.output.keep_from
         self.earlier = None if keep_from is None else self._open_earlier(keep_from)
         if manifest:
@@ -85,6 +85,21 @@ class Job:
             ):
                 return cached
         return Checkpoint.find(name, revision)
+
+    def _asks(self) -> Asks:
+        config = self._config
+        if config.input.format == "openai":
+            return OpenAIAsks(config.model.name, config.sampling, config.output.scoring)
+        return ColumnAsks(config.prompt, config.sampling, config.sampling_columns, self.plan.schema)
+
+    def _columns(self) -> OutputColumns:
+        output, truncating = self._config.output, self._config.prompt.truncate is not None
+        token_ids, scoring, tags = output.token_ids, output.scoring, output.reasoning_tags
+        if self._config.input.format == "openai":  # any line may ask for these
+            token_ids, scoring = True, replace(scoring, logprobs=True, top_logprobs=1)
+        # The writer's own tokenizer, loaded with the first row: a finished job may have no model.
+        reasoning = cache(lambda: Reasoning(tags, self.checkpoint.tokenizer())) if tags else None
+        return OutputColumns(self.plan.schema, token_ids, truncating, scoring, reasoning)
 
     def _open_earlier(self, path: str) -> EarlierJob:
         earlier = EarlierJob(OutputFolder(Path(path)), self.plan, self.columns.schema)

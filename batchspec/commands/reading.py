@@ -1,16 +1,20 @@
 """A job's way from input rows to token ids, and a trial of it on the first rows."""
 
+from collections.abc import Iterator
 from datetime import datetime
 from functools import partial
+from itertools import chain
 
 from batchspec.commands.error_guard import EVIDENCE_ROWS, ErrorGuard
 from batchspec.commands.job import Job
 from batchspec.config.job import JobConfig
-from batchspec.data.feed import Feed
+from batchspec.data.feed import Feed, InputRow, Starts
 from batchspec.data.prompts import PromptEncoder
+from batchspec.data.reasoning import Reasoning
 from batchspec.data.shards import Ledger
 from batchspec.data.truncation import Truncation
 from batchspec.errors import BatchspecError, RowError
+from batchspec.work import Work
 
 
 class Reading:
@@ -28,6 +32,9 @@ class Reading:
             context=None if prompt.truncate else context,
         )
         chat = self._encoder().chat
+        self._starts = None
+        if tags := config.output.reasoning_tags:
+            self._starts = Starts(Reasoning(tags, self.tokenizer), config.sampling)
         self._truncation = None
         if prompt.truncate:
             tokens = prompt.max_tokens or context - config.sampling.max_tokens
@@ -44,17 +51,18 @@ class Reading:
 
     def feed(self, ledger: Ledger, now: datetime | None) -> Feed:
         job = self._job
-        return Feed(
-            job.source, job.plan, ledger, job.prompts, self._encoder(now=now), self._truncation
-        )
+        encoder = self._encoder(now=now)
+        return Feed(job.source, job.plan, ledger, job.asks, encoder, self._truncation, self._starts)
+
+    def first_rows(self, count: int) -> Iterator[Work[InputRow]]:
+        bounds = (count, self._config.input.limit, self._job.plan.rows)
+        rows = range(min(bound for bound in bounds if bound is not None))
+        return chain.from_iterable(self.feed(Ledger(rows, 1), None))
 
     def try_first_rows(self) -> None:
         """Refuse a new job whose rows nearly all fail, before anything is loaded or pinned."""
-        bounds = (EVIDENCE_ROWS, self._config.input.limit, self._job.plan.rows)
-        rows = range(min(bound for bound in bounds if bound is not None))
         outcomes = [
             (work.row_index, str(work.prompt) if isinstance(work.prompt, RowError) else None)
-            for batch in self.feed(Ledger(rows, 1), None)
-            for work in batch
+            for work in self.first_rows(EVIDENCE_ROWS)
         ]
         ErrorGuard(self._config.output.max_error_rate, len(outcomes)).check(outcomes)

@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import fields
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,6 @@ from batchspec.data.folder import OutputFolder
 from batchspec.data.manifest import Manifest
 from batchspec.data.transcripts import TranscriptReader
 from batchspec.errors import BatchspecError
-from batchspec.sampling import Sampling
 
 log = logging.getLogger(__name__)
 
@@ -79,10 +77,9 @@ def train_drafter(config: TrainConfig) -> None:
     as_generated = model.dtype == "auto" and device.type == "cuda"
     dtype = manifest.pinned["model.dtype"] if as_generated else model.dtype
     target = load_decoder(spec, tensors, choose_dtype(dtype, spec, device), device, False)
-    sampling = Sampling(**{f.name: manifest.pinned[f"sampling.{f.name}"] for f in fields(Sampling)})
     with on_device(device):
         settings, weights = train_head(
-            target, training, held_out, sampling, config.train, config.engine
+            target, training, held_out, manifest.sampling, config.train, config.engine
         )
     settings[_REPORT]["settings"] = order
     head.save(settings, partial(save_file, weights, metadata={"format": "pt"}))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from batchspec.config.keys import flatten
 from batchspec.config.launcher import LocalLauncher, SlurmLauncher, launcher_options
 from batchspec.data.input_options import InputOptions
 from batchspec.data.row_settings import setting_columns
@@ -24,6 +25,15 @@ from batchspec.sampling import Sampling
 
 _REDO = ("error", "length")
 _THINK_TAGS = ("<think>", "</think>")
+_OTHER_COMMANDS = {
+    "train.minutes": "train_drafter",
+    "preview.rows": "preview",
+    "export.path": "export",
+}
+_NOT_FOR_OPENAI = (
+    *("prompt.column", "prompt.template", "prompt.template_file", "prompt.chat"),
+    *("prompt.add_special_tokens", "sampling.columns"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,8 +120,13 @@ class JobConfig:
 
 
 def job_config(settings: Mapping[str, Any]) -> JobConfig:
-    if settings["train"]["minutes"] is not None:
-        raise BatchspecError("train.minutes applies only to job=train_drafter")
+    flat = dict(flatten(settings))
+    for key, command in _OTHER_COMMANDS.items():
+        if flat[key] is not None:
+            raise BatchspecError(f"{key} applies only to job={command}")
+    for key in _NOT_FOR_OPENAI if flat["input.format"] == "openai" else ():
+        if flat[key] is not None:
+            raise BatchspecError(f"{key} does not apply to input.format=openai: each line decides")
     sampling = dict(settings["sampling"])
     columns = setting_columns(sampling.pop("columns"))
     return JobConfig(

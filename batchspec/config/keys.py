@@ -29,6 +29,7 @@ PATHS = frozenset(
         "prompt.template_file",
         "output.dir",
         "output.keep_from",
+        "export.path",
     }
 )
 # Keys whose values are strings even when they look like numbers.

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from batchspec.data.asks import Ask, Asks
 from batchspec.data.formats.protocol import Chunk
 from batchspec.data.plan import InputPlan
 from batchspec.data.prompts import PromptEncoder
+from batchspec.data.reasoning import Reasoning, Start
 from batchspec.data.shards import Ledger
 from batchspec.data.source import Source
-from batchspec.data.template import RowPrompts
 from batchspec.data.truncation import Truncation
 from batchspec.errors import RowError
+from batchspec.sampling import STRUCTURES, Sampling
 from batchspec.work import Work
 
 # The reader shares the GIL with the engine, which is one step ahead of the GPU. A burst of work
@@ -22,9 +24,23 @@ _BURST_ROWS = 16
 
 @dataclass(frozen=True, slots=True)
 class InputRow:
-    values: pa.RecordBatch  # one row
+    values: pa.RecordBatch  # one row; with `output.reasoning`, its `Start` is one more column
     size: int  # its share of its batch's bytes
     truncated_tokens: int
+
+
+@dataclass(frozen=True)
+class Starts:
+    """Tells whether each completion starts in its thinking, while the prompt is still at hand."""
+
+    reasoning: Reasoning
+    sampling: Sampling  # the job's
+
+    def of(self, ask: Ask, prompt: list[int], continued: str) -> Start:
+        sampling = ask.sampling or self.sampling
+        if any(getattr(sampling, name) is not None for name in STRUCTURES):
+            return Start.ANSWER  # or it would not stay valid
+        return self.reasoning.start(prompt, continued)
 
 
 class Feed:
@@ -35,12 +51,14 @@ class Feed:
         source: Source,
         plan: InputPlan,
         ledger: Ledger,
-        prompts: RowPrompts,
+        asks: Asks,
         encoder: PromptEncoder,
         truncation: Truncation | None,
+        starts: Starts | None,
     ) -> None:
         self._source, self._plan, self._ledger = source, plan, ledger
-        self._prompts, self._encoder, self._truncation = prompts, encoder, truncation
+        self._asks, self._encoder, self._truncation = asks, encoder, truncation
+        self._starts = starts
         self.stream_length: int | None = None  # set if a stream ends before the shard's rows do
 
     def __iter__(self) -> Iterator[list[Work[InputRow]]]:
@@ -61,18 +79,23 @@ class Feed:
     ) -> list[Work[InputRow]]:
         offsets = [row - chunk.start for row, _ in pending]
         rows = [chunk.batch.slice(offset, 1) for offset in offsets]
-        prompts = self._prompts.of(pa.concat_batches(rows))
+        asks = self._asks.of(pa.concat_batches(rows))
         for i, offset in enumerate(offsets):
             if offset in chunk.faults:
-                prompts[i] = RowError(chunk.faults[offset])
+                asks[i] = Ask(RowError(chunk.faults[offset]))
         size = chunk.batch.nbytes // len(chunk.batch)
         work = []
-        for (row, samples), prompt, values in zip(
-            pending, self._encoder.encode(prompts), rows, strict=True
-        ):
+        prompts = self._encoder.encode([ask.prompt for ask in asks])
+        for (row, samples), ask, prompt, values in zip(pending, asks, prompts, rows, strict=True):
             removed = 0
             if self._truncation is not None and not isinstance(prompt, RowError):
                 kept = self._truncation(prompt)
                 prompt, removed = kept, len(prompt) - len(kept)
-            work.append(Work(row, samples, prompt, InputRow(values, size, removed)))
+            if self._starts is not None:
+                start = Start.ANSWER
+                if not isinstance(prompt, RowError):
+                    start = self._starts.of(ask, prompt, self._encoder.continued(ask.prompt))
+                values = values.append_column("", pa.array([start.value], pa.int8()))
+            tag = InputRow(values, size, removed)
+            work.append(Work(row, samples, prompt, tag, ask.sampling, ask.scoring))
         return work

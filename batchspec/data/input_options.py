@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from batchspec.errors import BatchspecError
 from batchspec.options import MAX_ROWS, check_choice, check_whole
 
-FORMATS = ("parquet", "arrow", "jsonl", "json", "csv", "tsv", "text")
+FORMATS = ("parquet", "arrow", "jsonl", "json", "csv", "tsv", "text", "openai")
 FILE_OPTIONS = ("format", "encoding", "delimiter", "skip_lines")
 # Spellings that survive a shell and Hydra's parser.
 _DELIMITER_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "pipe": "|"}

@@ -31,7 +31,12 @@ class EarlierJob:
             ):
                 raise BatchspecError(
                     f"the column {min(lost)} of {folder.path} would be lost; keep that job's "
-                    "output.token_ids and prompt.truncate"
+                    "output.token_ids, other optional columns and prompt.truncate"
+                )
+            if "reasoning" in set(schema.names[inputs:]) - set(names):
+                raise BatchspecError(
+                    f"the completions in {folder.path} still hold their thinking, so "
+                    "output.reasoning must stay false"
                 )
 
     def good_rows(self, ledger: Ledger, redo: Sequence[str]) -> Iterator[pa.Table]:

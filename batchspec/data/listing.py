@@ -22,9 +22,9 @@ from batchspec.errors import BatchspecError
 
 log = logging.getLogger(__name__)
 
-MANIFEST = "manifest.json"
+MANIFEST, EXPORT = "manifest.json", "openai_output.jsonl"
 _SAVED_DATASET, _SAVED_SPLITS = "state.json", "dataset_dict.json"
-_OWN_ENTRIES = ("data", "staging", "logs", MANIFEST)  # of an output folder
+_OWN_ENTRIES = ("data", "staging", "logs", "report.html", MANIFEST, EXPORT)  # of an output folder
 _SIDE_FILE = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog|citation|requirements|metadata)(\.\w+)?"
     r"|(manifest|stream_end|state|dataset_(dict|infos?)|config|info|meta|schema|stats)\.json",
@@ -140,7 +140,8 @@ def _data_files(
     if options.format is None:
         names = [name for name in names if format_name(name)]
     elif is_folder:
-        names = [name for name in names if format_name(name) == options.format] or names
+        kind = "jsonl" if options.format == "openai" else options.format
+        names = [name for name in names if format_name(name) == kind] or names
     if not names:
         raise BatchspecError(
             f"it names no input file. Those end in {', '.join(SUFFIXES)}, or need input.format; "

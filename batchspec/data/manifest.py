@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Any
 
 from batchspec.data.plan import InputPlan
 from batchspec.data.shards import Shard
 from batchspec.errors import BatchspecError
+from batchspec.sampling import Sampling
 
 FORMAT_VERSION = 1
 _DIGESTS = ("model.config", "model.tokenizer", "model.chat_template", "model.weights")
@@ -49,6 +50,10 @@ class Manifest:
     def shards(self) -> list[Shard]:
         count = self.pinned["shard.count"]
         return [Shard(index, count) for index in range(count)]
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(**{f.name: self.pinned[f"sampling.{f.name}"] for f in fields(Sampling)})
 
     def rows_of(self, shard: Shard, streamed: int | None = None) -> range:
         """`streamed` is a stream's length, once a task has seen its end."""

@@ -1,6 +1,7 @@
 """From a prompt (text, messages or token ids) to the token ids that the model reads."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,24 @@ _FIXED_CLOCK = (
 # Text beyond both limits is refused without the seconds that tokenizing it would take.
 _FREE_CHARACTERS, _TOKEN_CHARACTERS = 2**20, 32
 _DATE_LETTERS = "aAbBcdDeFHIjmMpRSTuUVwWxXyYzZ"
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    """Messages with options of their own, which take precedence over the encoder's."""
+
+    messages: Sequence[object]
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool = True  # unless a message is continued
+
+
+@dataclass(frozen=True, slots=True)
+class Raw:
+    """Text or token ids that bypass the chat template and its options."""
+
+    prompt: object
+    add_special_tokens: bool
 
 
 class PromptEncoder:
@@ -76,25 +95,40 @@ class PromptEncoder:
     def encode(self, prompts: Sequence[object]) -> list[list[int] | RowError]:
         """An unusable prompt gives a RowError. One that is a RowError already passes through."""
         rendered = [self._render_or_fail(prompt) for prompt in prompts]
-        texts = [text for text in rendered if isinstance(text, str)]
-        encoded = iter(self._tokenize(texts) if texts else [])
-        results = [next(encoded) if isinstance(item, str) else item for item in rendered]
+        usual = self._add_special_tokens
+        special = [p.add_special_tokens if isinstance(p, Raw) else usual for p in prompts]
+        pairs = list(zip(rendered, special, strict=True))
+        texts = {s: [t for t, own in pairs if own == s and isinstance(t, str)] for s in {*special}}
+        encoded = {s: iter(self._tokenize(group, s)) for s, group in texts.items() if group}
+        results = [next(encoded[s]) if isinstance(item, str) else item for item, s in pairs]
         return [self._check_length(r) if isinstance(r, list) else r for r in results]
+
+    def continued(self, prompt: Any) -> str:
+        """Of a prompt that could be encoded, the message that its completion continues, if any."""
+        if isinstance(prompt, Raw):
+            return ""
+        chat = prompt if isinstance(prompt, Chat) else Chat(prompt)
+        last: Any = chat.messages[-1]
+        return str(last["content"]) if self._continues(chat) else ""
+
+    def _continues(self, chat: Chat) -> bool:
+        own = chat.continue_final_message
+        return self._continue if own is None else own
 
     def _check_length(self, tokens: list[int]) -> list[int] | RowError:
         if self._context is not None and len(tokens) >= self._context:
             return prompt_too_long(f"{len(tokens)} tokens", self._context)
         return tokens or RowError("empty_prompt: it has no tokens")
 
-    def _tokenize(self, texts: list[str]) -> list[list[int]]:
+    def _tokenize(self, texts: list[str], special: bool) -> list[list[int]]:
         encoded: list[list[int]] = self._tokenizer(
             texts,
-            add_special_tokens=self._add_special_tokens,
+            add_special_tokens=special,
             return_attention_mask=False,
             verbose=False,
         )["input_ids"]
         bos, bos_id = self._tokenizer.bos_token, self._tokenizer.bos_token_id
-        if self._add_special_tokens and bos:
+        if special and bos:
             for text, ids in zip(texts, encoded, strict=True):
                 if text.startswith(bos) and ids[:2] == [bos_id, bos_id]:
                     del ids[0]
@@ -118,6 +152,11 @@ class PromptEncoder:
     def _render(self, prompt: object) -> str | list[int]:
         if isinstance(prompt, RowError):
             raise prompt
+        if isinstance(prompt, Chat):
+            return self._apply_template(prompt)
+        raw = False
+        if isinstance(prompt, Raw):
+            raw, prompt = True, prompt.prompt
         if prompt is None:
             raise RowError("null_prompt: the prompt is missing")
         if not isinstance(prompt, str | list | tuple):
@@ -126,25 +165,35 @@ class PromptEncoder:
         if not prompt:
             raise RowError("empty_prompt: the prompt is empty")
         if isinstance(prompt, str):
-            return (
-                self._apply_template([{"role": "user", "content": prompt}]) if self.chat else prompt
-            )
+            if raw or not self.chat:
+                return prompt
+            return self._apply_template(Chat([{"role": "user", "content": prompt}]))
         if all(isinstance(token, Integral) and not isinstance(token, bool) for token in prompt):
-            if self._chat_option:
+            if self._chat_option and not raw:
                 raise RowError(f"bad_prompt: {self._chat_option} cannot be added to token ids")
             return [int(token) for token in prompt]
+        if raw:
+            raise RowError("bad_prompt: expected text or token ids")
+        return self._apply_template(Chat(prompt))
+
+    def _apply_template(self, chat: Chat) -> str | list[int]:
         if not self.chat:
             raise RowError("bad_messages: messages need a chat template, and none is in use")
-        return self._apply_template([_message(message, i) for i, message in enumerate(prompt)])
-
-    def _apply_template(self, messages: list[dict[str, Any]]) -> str | list[int]:
+        messages = [_message(message, i) for i, message in enumerate(chat.messages)]
+        continues = self._continues(chat)
+        if chat.arguments:
+            try:
+                template = self._tokenizer.get_chat_template()
+                refuse_unread(chat.arguments, template, "chat_template_kwargs")
+            except BatchspecError as error:
+                raise RowError(f"bad_settings: {error}") from None
         if self._system is not None:
             if messages[0]["role"] == "system":
                 raise RowError(
                     "bad_messages: the row has a system message, and prompt.system is set"
                 )
             messages = [{"role": "system", "content": self._system}, *messages]
-        if self._continue and messages[-1]["role"] != "assistant":
+        if continues and messages[-1]["role"] != "assistant":
             raise RowError(
                 "bad_messages: continue_final_message needs a last message from the assistant, "
                 f"not from {messages[-1]['role']!r}"
@@ -157,9 +206,9 @@ class PromptEncoder:
                 messages,
                 tokenize=escapes,
                 return_dict=False,
-                add_generation_prompt=not self._continue,
-                continue_final_message=self._continue,
-                **self._arguments,
+                add_generation_prompt=chat.add_generation_prompt and not continues,
+                continue_final_message=continues,
+                **{**self._arguments, **chat.arguments},
                 **self._template_names,
             )
         except Exception as error:  # the template is the model's own program

@@ -1,11 +1,13 @@
 """The output's columns: the input's, then the results."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import pyarrow as pa
 
 from batchspec.completion import Completion
 from batchspec.data.json_column import stored, stored_type
+from batchspec.data.reasoning import Reasoning
+from batchspec.options import Scoring
 
 _RESULT_FIELDS = [
     pa.field("row_index", pa.int64()),
@@ -23,15 +25,32 @@ _RESULT_FIELDS = [
     pa.field("draft_acceptance_rate", pa.float64()),
     pa.field("acceptance_histogram", pa.list_(pa.int32())),
 ]
-_TOKEN_IDS = pa.field("token_ids", pa.list_(pa.int32()))
-_TRUNCATED = pa.field("truncated_tokens", pa.int32())
+_IDS, _LOGPROBS = pa.list_(pa.int32()), pa.list_(pa.float32())
+_NO_SCORING = Scoring()
 
 
 class OutputColumns:
     """One schema for every part, fixed before anything is generated."""
 
-    def __init__(self, inputs: pa.Schema, token_ids: bool, truncating: bool) -> None:
-        self._results = [*_RESULT_FIELDS, *[_TOKEN_IDS] * token_ids, *[_TRUNCATED] * truncating]
+    def __init__(
+        self,
+        inputs: pa.Schema,
+        token_ids: bool,
+        truncating: bool,
+        scoring: Scoring = _NO_SCORING,
+        reasoning: Callable[[], Reasoning] | None = None,
+    ) -> None:
+        optional = [
+            ("token_ids", _IDS, token_ids),
+            ("truncated_tokens", pa.int32(), truncating),
+            ("reasoning", pa.string(), reasoning is not None),
+            ("logprobs", _LOGPROBS, scoring.logprobs),
+            ("top_token_ids", pa.list_(_IDS), scoring.top_logprobs > 0),
+            ("top_logprobs", pa.list_(_LOGPROBS), scoring.top_logprobs > 0),
+            ("prompt_logprobs", _LOGPROBS, scoring.prompt_logprobs),
+        ]
+        self._results = _RESULT_FIELDS + [pa.field(name, kind) for name, kind, on in optional if on]
+        self._reasoning = reasoning
         # Some readers, DuckDB among them, do not tell column names apart by case.
         ours = {field.name for field in self._results}
         taken = ours | {name.lower() for name in inputs.names}
@@ -55,11 +74,15 @@ class OutputColumns:
         columns = pa.Table.from_batches(rows).combine_chunks().columns
         if len(rows) == 1:  # nothing was combined, so this is still a view of a whole batch
             columns = [pa.concat_arrays(column.chunks) for column in columns]
+        known: dict[str, Sequence[object]] = {
+            "truncated_tokens": truncated,
+            "completion": [completion.text for completion in completions],
+        }
+        if self._reasoning is not None:
+            halves = map(self._reasoning().split, completions, columns.pop().to_pylist())
+            known["reasoning"], known["completion"] = zip(*halves, strict=True)
         columns = [stored(column) for column in columns]
         for field in self._results:
-            attribute = "text" if field.name == "completion" else field.name
-            values = (
-                truncated if field is _TRUNCATED else [getattr(c, attribute) for c in completions]
-            )
+            values = known.get(field.name) or [getattr(c, field.name) for c in completions]
             columns.append(pa.array(values, field.type))
         return pa.Table.from_arrays(columns, schema=self.schema)

@@ -89,7 +89,7 @@ class RowPrompts:
 
     def of(self, batch: pa.RecordBatch) -> list[object]:
         """One prompt, or one RowError, for each row."""
-        columns = {name: _values(batch[column]) for name, column in self._columns.items()}
+        columns = {name: column_values(batch[column]) for name, column in self._columns.items()}
         if self._template is None:
             return columns["prompt"]
         rows = ({name: values[i] for name, values in columns.items()} for i in range(len(batch)))
@@ -113,7 +113,11 @@ def find_column(name: str, columns: Sequence[str], user: str) -> str:
         return name if name in columns else similar[0]
     if similar:
         raise BatchspecError(f"{user} names {name!r}, which could be any of the columns {similar}")
-    raise BatchspecError(f"{user} names {name!r}, but the input's columns are {list(columns)}")
+    is_batch = {"custom_id", "body"} <= set(columns)
+    hint = ". For an OpenAI batch file, set input.format=openai" * is_batch
+    raise BatchspecError(
+        f"{user} names {name!r}, but the input's columns are {list(columns)}{hint}"
+    )
 
 
 def _check_prompt_type(field: pa.Field) -> None:
@@ -163,10 +167,10 @@ def _check_braces(template: str, columns: Sequence[str], is_jinja: bool) -> None
         log.warning("%s, unless you mean that text", message)
 
 
-def _values(column: pa.Array) -> list[object]:
+def column_values(column: pa.Array) -> list[object]:
     try:
         return list(column.to_pylist())
     except (ValueError, OverflowError) as error:  # invalid UTF-8, or a date that Python lacks
         if len(column) == 1:
             return [RowError(f"bad_row: {error}")]
-        return [value for i in range(len(column)) for value in _values(column.slice(i, 1))]
+        return [value for i in range(len(column)) for value in column_values(column.slice(i, 1))]

@@ -12,13 +12,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from batchspec.data.asks import Asks, ColumnAsks
 from batchspec.data.folder import OutputFolder, open_part, read_footer
 from batchspec.data.json_column import JsonColumn, unstored
 from batchspec.data.manifest import Manifest
+from batchspec.data.openai_asks import OpenAIAsks
 from batchspec.data.prompts import PromptEncoder
-from batchspec.data.template import PromptOptions, RowPrompts
+from batchspec.data.reasoning import Reasoning
+from batchspec.data.template import PromptOptions
 from batchspec.data.truncation import Truncation
-from batchspec.options import MAX_ROWS
+from batchspec.options import MAX_ROWS, Scoring
 from batchspec.transcript import Transcript
 
 if TYPE_CHECKING:
@@ -28,7 +31,7 @@ log = logging.getLogger(__name__)
 
 _BATCH_ROWS, _OPEN_PARTS = 256, 32
 _RESULTS = {"row_index", "sample_index", "completion", "finish_reason", "token_ids"}
-_RESULTS |= {"prompt_tokens", "completion_tokens", "truncated_tokens"}
+_RESULTS |= {"prompt_tokens", "completion_tokens", "truncated_tokens", "reasoning"}
 
 
 class TranscriptReader:
@@ -41,7 +44,14 @@ class TranscriptReader:
         names = (field.name for field in fields(PromptOptions))
         options = PromptOptions(**{name: manifest.pinned[f"prompt.{name}"] for name in names})
         self._inputs = manifest.input.schema
-        self._prompts, self._truncate = RowPrompts(options, self._inputs), options.truncate
+        self._truncate = options.truncate
+        self._asks: Asks = (
+            OpenAIAsks(manifest.model, manifest.sampling, Scoring())
+            if manifest.pinned["input.format"] == "openai"
+            else ColumnAsks(options, manifest.sampling, {}, self._inputs)
+        )
+        tags = manifest.pinned["output.reasoning_tags"]
+        self._reasoning = Reasoning(tags, tokenizer) if tags else None
         self._encoder = PromptEncoder(
             tokenizer,
             chat=options.chat,
@@ -58,7 +68,9 @@ class TranscriptReader:
         tokens = lost = 0
         for batch in self._batches(MAX_ROWS if limit is None else limit):
             rows = self._results(batch)
-            for row, prompt in zip(rows, self._prompts_of(batch, rows), strict=True):
+            prompts = self._prompts_of(batch, rows)
+            self._fill_tokens(rows, prompts)
+            for row, prompt in zip(rows, prompts, strict=True):
                 if prompt is None:
                     lost += 1
                     continue
@@ -93,7 +105,8 @@ class TranscriptReader:
         prompts: list[list[int] | None] = [None] * len(rows)
         for columns in readings:
             inputs = pa.record_batch(columns, names=self._inputs.names)
-            for i, prompt in enumerate(self._encoder.encode(self._prompts.of(inputs))):
+            asked = [ask.prompt for ask in self._asks.of(inputs)]
+            for i, prompt in enumerate(self._encoder.encode(asked)):
                 kept, cut = rows[i]["prompt_tokens"], rows[i].get("truncated_tokens") or 0
                 if prompts[i] is None and isinstance(prompt, list) and len(prompt) == kept + cut:
                     bos = self._tokenizer.bos_token_id
@@ -102,7 +115,15 @@ class TranscriptReader:
 
     def _results(self, batch: pa.RecordBatch) -> list[dict[str, Any]]:
         names = [name for name in batch.schema.names[len(self._inputs) :] if name in _RESULTS]
-        rows: list[dict[str, Any]] = batch.select(names).to_pylist()
+        return list(batch.select(names).to_pylist())
+
+    def _fill_tokens(self, rows: list[dict[str, Any]], prompts: list[list[int] | None]) -> None:
+        for row, prompt in zip(rows, prompts, strict=True):
+            if self._reasoning and prompt and row["reasoning"] is not None:
+                start, capped = self._reasoning.start(prompt), row["finish_reason"] == "length"
+                row["completion"] = self._reasoning.join(
+                    row["reasoning"], row["completion"], start, capped
+                )
         if lacking := [row for row in rows if row.get("token_ids") is None]:
             texts = [row["completion"] or "" for row in lacking]
             encoded = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
@@ -110,7 +131,6 @@ class TranscriptReader:
                 # The text lacks the token that ended it. A last token counts only as a position.
                 ended = row["finish_reason"] == "stop" and len(ids) < row["completion_tokens"]
                 row["token_ids"] = ids + [self._tokenizer.eos_token_id or 0] * ended
-        return rows
 
 
 def _good_rows(path: Path, limit: int) -> Iterator[pa.RecordBatch]:

@@ -7,6 +7,7 @@ from typing import Any
 from batchspec.data.formats.arrow import Arrow
 from batchspec.data.formats.delimited import Delimited
 from batchspec.data.formats.json_rows import JsonRows
+from batchspec.data.formats.openai_lines import OpenAILines
 from batchspec.data.formats.parquet import Parquet
 from batchspec.data.formats.plain_text import PlainText
 from batchspec.data.formats.protocol import FileFormat
@@ -40,6 +41,8 @@ def open_format(name: str, options: InputOptions, columns: Sequence[str]) -> Fil
     options.refuse("delimiter", reason=reason)
     if name in ("json", "jsonl"):
         return JsonRows(options, lines_only=name == "jsonl")
+    if name == "openai":
+        return OpenAILines(options)
     if name == "text":
         return PlainText(options)
     options.refuse("encoding", "skip_lines", reason=reason)

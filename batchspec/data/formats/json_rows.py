@@ -39,7 +39,7 @@ class JsonRows:
     def scan(self, file: BinaryIO) -> Scan[dict[str, ColumnType]]:
         text, tally = TextFile(file, self._options), Tally()
         columns: dict[str, ColumnType] = defaultdict(ColumnType)
-        for row in parse_all(self._records(text), partial(_parse, text), tally):
+        for row in parse_all(self._records(text), partial(parse_object, text), tally):
             for key, value in row.items():
                 columns[key].add(value)
             _check_width(columns)
@@ -64,7 +64,7 @@ class JsonRows:
 
     def read(self, file: BinaryIO, schema: pa.Schema, wanted: Wanted) -> Iterator[Chunk]:
         text = TextFile(file, self._options)
-        parse, build = partial(_parse, text), partial(_batch, schema)
+        parse, build = partial(parse_object, text), partial(_batch, schema)
         return parse_wanted(self._records(text), wanted, parse, build)
 
     def _records(self, text: TextFile) -> Iterator[Record[str | LongLine]]:
@@ -82,7 +82,7 @@ class JsonRows:
         return line_records(text.lines(head))
 
 
-def _parse(file: TextFile, raw: str | LongLine) -> Row:
+def parse_object(file: TextFile, raw: str | LongLine) -> Row:
     text = file.checked(raw)
     try:
         row = _decode(text)

@@ -1,0 +1,114 @@
+"""`job=export`: a finished job's results, as the output file of an OpenAI batch."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+
+from batchspec.checkpoint import Checkpoint
+from batchspec.commands.pinning import pinned_files
+from batchspec.commands.status import status
+from batchspec.data.durable import replace_durably, staging_path
+from batchspec.data.folder import OutputFolder, open_part
+from batchspec.data.listing import EXPORT
+from batchspec.data.manifest import Manifest
+from batchspec.data.openai_results import Json, OpenAIResults
+from batchspec.data.shards import Shard
+from batchspec.data.spool import in_order
+from batchspec.data.token_bytes import token_bytes
+from batchspec.errors import BatchspecError, Incomplete
+
+log = logging.getLogger(__name__)
+
+_BATCH_ROWS = 32
+_FIRST_BYTES = b'{"id": "batch_req_'
+
+
+def export(folder: OutputFolder, path: str | None, model: str | None) -> None:
+    """`model` says where the job's model lies, if it has moved."""
+    target = folder.path / EXPORT if path is None else Path(path)
+    status(folder)
+    manifest = folder.manifest()
+    assert manifest is not None
+    _check_target(target, folder)
+    _warn_of_omissions(manifest)
+    results = OpenAIResults(manifest, lambda: _token_bytes(manifest, model))
+    rows, failed = 0, 0
+    staged = staging_path(target.parent, f".{target.name}")
+    try:
+        with staged.open("w", encoding="utf-8") as file:
+            for line in _lines(folder, manifest, results, target.parent):
+                file.write(json.dumps(line) + "\n")
+                rows, failed = rows + 1, failed + (line["error"] is not None)
+        replace_durably(staged, target)
+    finally:
+        staged.unlink(missing_ok=True)
+    print(f"{rows:,} lines, of which {failed:,} are errors, are in {target}")
+
+
+def _lines(
+    folder: OutputFolder, manifest: Manifest, results: OpenAIResults, scratch: Path
+) -> Iterator[Json]:
+    rows = len(manifest.rows_of(Shard(0, 1), folder.stream_length()))
+    n = manifest.pinned["sampling.n"]
+
+    def records() -> Iterator[tuple[int, bytes]]:
+        for path in folder.parts():
+            for sample in _samples(path, results):
+                yield sample["row_index"] * n + sample["sample_index"], json.dumps(sample).encode()
+
+    with closing(in_order(records(), rows * n, scratch)) as ordered:
+        while samples := list(islice(ordered, n)):
+            if not all(samples):
+                raise Incomplete(f"a part left {folder.data} during the export")
+            yield results.line([json.loads(sample) for sample in samples])
+
+
+def _samples(path: Path, results: OpenAIResults) -> Iterator[Json]:
+    with open_part(path) as part:
+        for batch in part.iter_batches(_BATCH_ROWS, use_threads=False):
+            yield from results.samples(batch)
+
+
+def _check_target(target: Path, folder: OutputFolder) -> None:
+    if not target.parent.is_dir():
+        raise BatchspecError(f"export.path: there is no folder {target.parent}")
+    if target.resolve().is_relative_to(folder.data.resolve()):
+        raise BatchspecError(f"{folder.data} is for the job's parts; give another export.path")
+    if target.is_file():
+        with target.open("rb") as file:
+            if file.read(len(_FIRST_BYTES)) in (_FIRST_BYTES, b""):
+                return
+    if target.exists():
+        raise BatchspecError(
+            f"{target} exists, and is not an earlier export; set export.path to a new file"
+        )
+
+
+def _warn_of_omissions(manifest: Manifest) -> None:
+    pinned = manifest.pinned
+    has_tokens = pinned["output.token_ids"] or pinned["input.format"] == "openai"
+    scored = pinned["output.logprobs"] or pinned["output.top_logprobs"]
+    if scored and not (has_tokens and pinned["output.logprobs"]):
+        log.warning(
+            "log-probabilities are left out: the format needs a job with both "
+            "output.logprobs=true and output.token_ids=true"
+        )
+
+
+def _token_bytes(manifest: Manifest, model: str | None) -> dict[int, bytes]:
+    name = model or manifest.model
+    commit = manifest.pinned["model.revision"] if name == manifest.model else None
+    try:
+        cached = commit and Checkpoint.cached(name, commit, manifest.model_files)
+        checkpoint = cached or Checkpoint.find(name, commit)
+    except BatchspecError as error:
+        raise BatchspecError(
+            f"log-probabilities need the job's tokenizer, but {error}. If it has moved, set "
+            "model.name."
+        ) from error
+    if pinned_files(checkpoint)["model.tokenizer"] != manifest.pinned["model.tokenizer"]:
+        raise BatchspecError(f"{name} has another tokenizer than the one that the job ran with")
+    return token_bytes(checkpoint.tokenizer())
