@@ -36,10 +36,12 @@ def export(folder: OutputFolder, path: str | None, model: str | None) -> None:
     _warn_of_omissions(manifest)
     results = OpenAIResults(manifest, lambda: _token_bytes(manifest, model))
     rows, failed = 0, 0
-    staged = staging_path(target.parent, f".{target.name}")
+    scratch = folder.staging if path is None else target.parent  # on the target's filesystem
+    scratch.mkdir(exist_ok=True)
+    staged = staging_path(scratch, f".{target.name}")
     try:
         with staged.open("w", encoding="utf-8") as file:
-            for line in _lines(folder, manifest, results, target.parent):
+            for line in _lines(folder, manifest, results, scratch):
                 file.write(json.dumps(line) + "\n")
                 rows, failed = rows + 1, failed + (line["error"] is not None)
         replace_durably(staged, target)

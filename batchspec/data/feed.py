@@ -14,7 +14,7 @@ from batchspec.data.shards import Ledger
 from batchspec.data.source import Source
 from batchspec.data.truncation import Truncation
 from batchspec.errors import RowError
-from batchspec.sampling import STRUCTURES, Sampling
+from batchspec.sampling import Sampling, structure_of
 from batchspec.work import Work
 
 # The reader shares the GIL with the engine, which is one step ahead of the GPU. A burst of work
@@ -37,8 +37,7 @@ class Starts:
     sampling: Sampling  # the job's
 
     def of(self, ask: Ask, prompt: list[int], continued: str) -> Start:
-        sampling = ask.sampling or self.sampling
-        if any(getattr(sampling, name) is not None for name in STRUCTURES):
+        if structure_of(ask.sampling or self.sampling):
             return Start.ANSWER  # or it would not stay valid
         return self.reasoning.start(prompt, continued)
 

@@ -1,4 +1,5 @@
 from datetime import datetime
+from inspect import signature
 
 import pyarrow as pa
 import pytest
@@ -83,3 +84,48 @@ def test_a_null_or_a_forbidden_attribute_fails_the_row():
 def test_a_broken_template_is_refused_at_the_start(template, message):
     with pytest.raises(BatchspecError, match=message):
         render(template, text=["a"])
+
+
+def test_an_undefined_field_fails_the_row_even_in_a_condition():
+    for template in ("{{ doc.titel }}", "{% if doc.titel %}x{% endif %}", "{{ row[doc.title] }}"):
+        assert render(template, doc=[{"title": "a"}])[0].startswith("template_error: ")
+
+
+def test_a_template_can_neither_change_a_row_nor_read_a_file():
+    for template in ("{{ items.append(1) }}", "{% include 'README.md' %}{{ items }}"):
+        assert render(template, items=[[0]])[0].startswith("template_error: ")
+
+
+def test_messages_and_system_prompts_are_never_evaluated():
+    text = "{{ bos_token }}{% if %}"
+    shown = make_tokenizer().decode(encode(text, system=text))
+    assert shown == f"<s>[system]{text}<|end|>[user]{text}<|end|>[assistant]"
+
+
+def test_a_chat_template_gets_the_arguments_that_it_reads_and_no_others():
+    tokenizer = make_tokenizer(
+        "{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}{% break %}"
+        "{% endfor %}{% if enable_thinking is false %}!{% endif %}{{ strftime_now('%Y') }}"
+    )
+    now, off = datetime(1999, 1, 1), {"enable_thinking": False}
+    assert tokenizer.decode(encode("hi", tokenizer, now=now, chat_template_kwargs=off)) == "hi!1999"
+    for name in ("enable_thinkng", "m", "content"):
+        with pytest.raises(BatchspecError, match=r"never reads; it takes enable_thinking$"):
+            PromptEncoder(tokenizer, chat_template_kwargs={name: False})
+    with pytest.raises(BatchspecError, match="needs a chat template"):
+        PromptEncoder(tokenizer, chat=False, chat_template_kwargs=off)
+
+
+def test_no_argument_can_take_a_parameter_of_apply_chat_template():
+    tokenizer = make_tokenizer()
+    for name in signature(tokenizer.apply_chat_template).parameters.keys() - {"kwargs"}:
+        with pytest.raises(BatchspecError, match=f"cannot set {name}"):
+            PromptEncoder(tokenizer, chat_template_kwargs={name: 1})
+
+
+def test_only_an_assistants_message_is_continued():
+    begun = [*CHAT, {"role": "assistant", "content": "Well, "}]
+    shown = make_tokenizer().decode(encode(begun, continue_final_message=True))
+    assert shown == "<s>[user]hi<|end|>[assistant]Well, "
+    for prompt in ("hi", CHAT, [5]):
+        assert "continue_final_message" in str(encode(prompt, continue_final_message=True))
