@@ -122,7 +122,9 @@ def _setting(name: str, cell: object, kind: pa.DataType) -> object:
     for number in (int, float):
         with suppress(ValueError):
             return number(cell)
-    return _from_json(name, cell.lower() if name == "ignore_eos" else cell)
+    if name in ("stop_token_ids", "logit_bias", "choices"):
+        return _from_json(name, cell)
+    return {"true": True, "false": False}.get(cell.strip().lower(), cell)
 
 
 def _from_json(name: str, text: str) -> object:

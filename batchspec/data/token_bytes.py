@@ -15,9 +15,12 @@ _BYTES = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + i): b for i, b in e
 def token_bytes(tokenizer: "PreTrainedTokenizerBase") -> dict[int, bytes]:
     added = {id_: token.content.encode() for id_, token in tokenizer.added_tokens_decoder.items()}
     names = {id_: name for name, id_ in tokenizer.get_vocab().items() if id_ not in added}
-    if all(_BYTES.keys() >= set(name) for name in names.values()):
-        return {id_: bytes(map(_BYTES.__getitem__, name)) for id_, name in names.items()} | added
-    return {id_: _sentence_piece(name) for id_, name in names.items()} | added
+    spell = _sentence_piece if any(name.startswith("▁") for name in names.values()) else _byte_level
+    return {id_: spell(name) for id_, name in names.items()} | added
+
+
+def _byte_level(name: str) -> bytes:
+    return bytes(_BYTES[c] for c in name) if _BYTES.keys() >= set(name) else name.encode()
 
 
 def _sentence_piece(name: str) -> bytes:
