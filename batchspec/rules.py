@@ -5,9 +5,15 @@ from functools import lru_cache, partial
 
 from batchspec.data.stops import StopStrings
 from batchspec.engine.request import Adjustments, Request
-from batchspec.errors import BatchspecError
 from batchspec.runtime import Runtime
-from batchspec.sampling import Sampling, kernel_settings, noise_key, structure_of, with_defaults
+from batchspec.sampling import (
+    Sampling,
+    check_token_ids,
+    kernel_settings,
+    noise_key,
+    structure_of,
+    with_defaults,
+)
 
 
 class Rules:
@@ -19,11 +25,7 @@ class Rules:
         sampling = self._sampling = with_defaults(sampling, runtime.generation_config)
         vocab = runtime.target.spec.vocab
         biases = {int(token): bias for token, bias in (sampling.logit_bias or {}).items()}
-        for name, ids in (("stop_token_ids", sampling.stop_token_ids), ("logit_bias", biases)):
-            if ids and max(ids) >= vocab:
-                raise BatchspecError(
-                    f"sampling.{name} names token {max(ids)}, outside the vocabulary of {vocab}"
-                )
+        check_token_ids(sampling, vocab)
         # Special tokens never reach the text, so a stop string that names one stops on its id.
         special, strings = runtime.detokenizer.special_ids, sampling.stop or ()
         self.stops = stops(tuple(stop for stop in strings if stop not in special))

@@ -15,7 +15,7 @@ from batchspec.options import check_flag
 
 _FILTERS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 NEUTRAL = _FILTERS | {"repetition_penalty": 1.0}  # the settings that a model may suggest
-_STRUCTURES = ("json_schema", "regex", "choices")
+STRUCTURES = ("json_schema", "regex", "choices")
 _GREEDY_BELOW = 1e-5  # colder noise would vanish in the rounding of the logits
 _MOST_BIASES, _MOST_STOP_IDS = 1024, 512
 
@@ -76,7 +76,7 @@ class Sampling:
             raise BatchspecError(
                 f"sampling.min_tokens={self.min_tokens} is above max_tokens={self.max_tokens}"
             )
-        structures = [name for name in _STRUCTURES if getattr(self, name) is not None]
+        structures = [name for name in STRUCTURES if getattr(self, name) is not None]
         if len(structures) > 1:
             raise BatchspecError(f"set sampling.{structures[0]} or {structures[1]}, not both")
         for name in ("stop", "stop_token_ids", "ignore_eos", "min_tokens"):
@@ -93,7 +93,7 @@ class Sampling:
 
 def structure_of(sampling: Sampling) -> tuple[str, Any] | None:
     """The setting that gives the output a structure, and its value."""
-    given = ((name, getattr(sampling, name)) for name in _STRUCTURES)
+    given = ((name, getattr(sampling, name)) for name in STRUCTURES)
     return next(((name, value) for name, value in given if value is not None), None)
 
 
@@ -189,6 +189,14 @@ def with_defaults(sampling: Sampling, generation_config: Mapping[str, Any]) -> S
         choices = (getattr(sampling, name), generation_config.get(name), neutral)
         filled[name] = next(value for value in choices if value is not None)
     return replace(sampling, **filled)
+
+
+def check_token_ids(sampling: Sampling, vocab: int) -> None:
+    for name in ("stop_token_ids", "logit_bias"):
+        if (highest := max(getattr(sampling, name) or [-1])) >= vocab:
+            raise BatchspecError(
+                f"sampling.{name} names token {highest}, outside the vocabulary of {vocab}"
+            )
 
 
 def kernel_settings(sampling: Sampling) -> tuple[float, float, float, float]:

@@ -12,10 +12,9 @@ import pyarrow as pa
 
 from batchspec.data.template import column_values, find_column
 from batchspec.errors import BatchspecError, RowError
-from batchspec.sampling import Sampling
+from batchspec.sampling import STRUCTURES, Sampling
 
 SETTINGS = tuple(field.name for field in fields(Sampling) if field.name != "n")
-STRUCTURES = ("json_schema", "regex", "choices")
 _WHOLE = ("top_k", "max_tokens", "min_tokens", "seed", "stop_token_ids")
 _TEXT = ("stop", "regex")
 _REMEMBERED = 1024

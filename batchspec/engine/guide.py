@@ -80,6 +80,8 @@ class Masker:
         if roots:
             fill_next_token_bitmask_par(self._threads, roots, masks)
         if chains:
+            # The library skips the nodes below a draft that it rejects.
+            masks[[first + 1 + j for _, first, drafts in chains for j in range(len(drafts))]] = 0
             fill_next_token_bitmask_par_with_draft_tokens(self._threads, chains, masks)
         for tree in [tree for tree in trees if tree.guide.matcher.is_error()] + branching:
             tree.guide.walk(tree, masks)

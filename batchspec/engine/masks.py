@@ -16,7 +16,7 @@ class Masks:
     def __init__(self, nodes: int, words: int, device: torch.device, kernels: Kernels) -> None:
         on_gpu = device.type == "cuda"
         self._device, self._kernels, self._masker = device, kernels, Masker()
-        self._staged = torch.zeros(nodes, words, dtype=torch.int32, pin_memory=on_gpu)
+        self._staged = torch.zeros(nodes, words, dtype=torch.int32, device="cpu", pin_memory=on_gpu)
         self._masks = self._staged.to(device)
         self._masked = torch.zeros(nodes, dtype=torch.int32, device=device)
         self._stream = torch.cuda.Stream(device) if on_gpu else None

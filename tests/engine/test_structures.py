@@ -7,6 +7,7 @@ import re
 import numpy as np
 import pytest
 from llguidance import LLMatcher, LLParserLimits, hf
+from tokenizers import normalizers
 
 from batchspec import BatchspecError, Engine, Sampling
 from batchspec.engine.guide import Guide, Masker, Tree
@@ -71,6 +72,16 @@ def test_no_token_that_leaves_no_text_is_allowed(tmp_path):
     assert {len(t) for t in texts(engine, regex="[ -~]{9}", logit_bias=silent)} == {9}
 
 
+def test_dictated_text_is_spelled_out_whatever_the_tokenizer_would_make_of_it(tmp_path):
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(["<think>"])
+    tokenizer.backend_tokenizer.normalizer = normalizers.NFC()
+    engine = Engine(save_model(tmp_path, tokenizer=tokenizer, vocab_size=260), **SMALL)
+    for text in ("a</s>b", "a<think>b", "e\u0301"):
+        assert set(texts(engine, choices=[text])) == {text}
+        assert set(map(json.loads, texts(engine, json_schema={"const": text}))) == {text}
+
+
 def test_a_row_that_is_cut_off_says_so(engine):
     (done,) = engine.generate(["Go"], Sampling(json_schema=SCHEMA, max_tokens=4))
     assert (done.text, done.finish_reason) == ('{"wh', "length")
@@ -79,10 +90,12 @@ def test_a_row_that_is_cut_off_says_so(engine):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, r'"uniqueItems"]$'),
         ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, "not supported"),
         ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "use anyOf"),
         ({"json_schema": {"$ref": "other.json"}}, "other.json"),
+        ({"json_schema": {"items": {"enum": [1, 2**53 + 1]}}}, "would be rounded"),
+        ({"json_schema": {"type": "object", "minProperties": 2}}, "repeating a key"),
         ({"json_schema": "missing.json"}, "cannot read sampling.json_schema=missing.json"),
         ({"json_schema": "{broken"}, "cannot read sampling.json_schema"),
         ({"regex": "(?=a)b"}, "look-around"),
