@@ -2,6 +2,7 @@
 
 import logging
 import os
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 
 from batchspec.commands.error_guard import ErrorGuard
@@ -13,6 +14,7 @@ from batchspec.commands.progress import TO_FILE_ONLY, Meter
 from batchspec.commands.reading import Reading
 from batchspec.commands.triton_cache import use_local_triton_cache
 from batchspec.config.job import JobConfig
+from batchspec.data.card import Card
 from batchspec.data.feed import InputRow
 from batchspec.data.folder import OutputFolder
 from batchspec.data.shards import Shard
@@ -30,7 +32,8 @@ def generate(config: JobConfig) -> None:
     name = f"shard {shard.index} of {shard.count}"
     finished = manifest is not None and not folder.committed(manifest, shard).missing
     job = Job(config, folder, manifest, shard, finished)
-    if finished:
+    if manifest and finished:
+        Card(folder, manifest).settle()  # the task that finished it may have been killed first
         print(f"{name} is already complete in {folder.data}")
         return
     use_local_triton_cache(os.environ)
@@ -47,10 +50,15 @@ def generate(config: JobConfig) -> None:
     generation = Generation[InputRow](runtime, config.sampling, config.output.scoring)
     manifest = job.pin(runtime.dtype_name)
     log_to_file(folder.logs / f"shard-{shard.index:05d}.log")
+    card = Card(folder, manifest)
+    mark_card = partial(card.mark_unfinished, shard.index)
+    mark_card()
 
     def writer(next_part: int, **provenance: object) -> PartWriter:
         seconds = config.output.flush_seconds
-        return PartWriter(folder, job.columns, shard.index, next_part, seconds, provenance)
+        return PartWriter(
+            folder, job.columns, shard.index, next_part, seconds, provenance, mark_card
+        )
 
     committed = folder.committed(manifest, shard)
     if job.earlier is not None:
@@ -76,12 +84,13 @@ def generate(config: JobConfig) -> None:
     try:
         with writer(committed.next_part, **facts) as parts:
             run_pipeline(feed, generation.run, parts, meter, guard)
+        if feed.stream_length is not None:
+            folder.record_stream_length(feed.stream_length)
     finally:
         summary = f"{name}: {meter.close()}"
         log.info("%s", summary, extra=TO_FILE_ONLY)
         print(summary)
-    if feed.stream_length is not None:
-        folder.record_stream_length(feed.stream_length)
+        card.settle()
 
 
 def _versions() -> dict[str, str | None]:

@@ -120,6 +120,7 @@ def _write(
         if progress is not None:
             completions = [completion for _, completion in progress.completions]
             meter.update(completions, progress.tokens)
+            writer.count_step(progress.tokens)
             guard.check(((c.row_index, c.error) for c in completions), progress.running)
             for row, completion in progress.completions:
                 writer.add(row, completion)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from datetime import timedelta
 from itertools import groupby
 
+from batchspec.data.card import Card
 from batchspec.data.folder import Committed, OutputFolder
 from batchspec.errors import BatchspecError, Incomplete
 
@@ -34,6 +35,7 @@ def status(folder: OutputFolder) -> None:
     if unfinished := [index for index, shard in enumerate(shards) if shard.missing != 0]:
         print(f"No row is repeated. To resubmit the unfinished shards: --array={spans(unfinished)}")
         raise Incomplete(f"{len(unfinished)} of {count} shards are unfinished")
+    Card(folder, manifest).settle()  # the last task may have been killed before it could
     print("Complete: no row is missing or repeated.")
 
 

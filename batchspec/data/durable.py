@@ -3,6 +3,8 @@
 import errno
 import os
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from batchspec.errors import BatchspecError
@@ -41,6 +43,19 @@ def publish_text(text: str, staging: Path, target: Path) -> bool:
     staged = staging_path(staging, target.name)
     staged.write_text(text, "utf-8")
     return publish(staged, target)
+
+
+@contextmanager
+def staged_bytes(content: bytes, staging: Path, prefix: str) -> Iterator[Path]:
+    """A synced file, ready to be renamed over another. It is removed if it was not."""
+    staging.mkdir(exist_ok=True)  # people may delete it between runs
+    staged = staging_path(staging, prefix)
+    try:
+        staged.write_bytes(content)
+        _sync(staged)
+        yield staged
+    finally:
+        staged.unlink(missing_ok=True)
 
 
 def replace_durably(staged: Path, target: Path) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -17,6 +17,7 @@ from batchspec.data.feed import InputRow
 from batchspec.data.folder import FOOTER_KEY, OutputFolder
 from batchspec.data.manifest import FORMAT_VERSION
 from batchspec.data.results import OutputColumns
+from batchspec.data.timeline import Timeline
 from batchspec.errors import Incomplete
 
 # Sizes are of Arrow data in memory. They bound memory, and keep 32-bit string offsets safe.
@@ -35,6 +36,7 @@ class PartWriter:
         next_part: int,
         flush_seconds: float,
         provenance: Mapping[str, object],  # goes into every footer
+        after_commit: Callable[[], None] = lambda: None,
     ) -> None:
         self._folder, self._columns, self._shard, self._number = folder, columns, shard, next_part
         self._flush_seconds, self._provenance = flush_seconds, provenance
@@ -44,7 +46,7 @@ class PartWriter:
         self._group_bytes = 0
         self._part: _StagedPart | None = None
         self._oldest: float | None = None  # when the oldest uncommitted row arrived
-        self._started = time.time()
+        self._timeline, self._after_commit = Timeline(time.time()), after_commit
 
     @property
     def seconds_left(self) -> float:
@@ -53,10 +55,13 @@ class PartWriter:
             return float("inf")
         return self._oldest + 0.9 * self._flush_seconds - time.monotonic()
 
+    def count_step(self, tokens: int) -> None:
+        self._timeline.add(time.time(), tokens)
+
     def add(self, row: InputRow, completion: Completion) -> None:
         self._oldest = self._oldest or time.monotonic()
         self._loose.append((row, completion))
-        self._loose_bytes += row.size + 8 * len(completion.token_ids)
+        self._loose_bytes += row.size + 8 * _numbers_in(completion)
         if len(self._loose) >= _LOOSE_ROWS or self._loose_bytes >= _LOOSE_BYTES:
             self._gather()
 
@@ -76,17 +81,17 @@ class PartWriter:
         if (part := self._part) is None:
             return
         now, target = time.time(), self._folder.part_path(self._shard, self._number)
-        part.close(
-            {"shard": self._shard, "started": self._started, "ended": now, **self._provenance}
-        )
+        times = {"started": self._timeline.started, "ended": now, **self._timeline.footer_fields()}
+        part.close({"shard": self._shard, **times, **self._provenance})
         # Whoever commits part k has read parts 0 to k-1, so no row can be committed twice.
         if not publish(part.path, target):
             raise Incomplete(
                 f"another task is running this shard: it committed {target.name} first"
             )
-        self._part, self._oldest, self._started = None, None, now
+        self._part, self._oldest, self._timeline = None, None, Timeline(now)
         self._sweep_staging()
         self._number += 1
+        self._after_commit()
 
     def __enter__(self) -> Self:
         return self
@@ -116,6 +121,13 @@ class PartWriter:
         for stale in self._folder.staging.glob(f"part-{self._shard:05d}-*.tmp"):
             if stale.name.partition(".")[0] <= name:
                 stale.unlink(missing_ok=True)
+
+
+def _numbers_in(completion: Completion) -> int:
+    flat = (completion.token_ids, completion.logprobs, completion.prompt_logprobs)
+    nested = (completion.top_token_ids, completion.top_logprobs)
+    lists = [*flat, *(inner for outer in nested for inner in outer or ())]
+    return sum(len(values) for values in lists if values)
 
 
 class _StagedPart:

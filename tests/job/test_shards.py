@@ -15,6 +15,7 @@ from batchspec.commands.placement import choose_shard
 from batchspec.commands.triton_cache import use_local_triton_cache
 from batchspec.data.shards import Shard
 from batchspec.options import ShardOptions
+from cards import card_counts
 from running import read_rows, texts, write_prompts
 
 
@@ -90,6 +91,7 @@ def test_eight_shards_started_at_once_share_one_manifest(jobs):
     assert texts() == texts("whole")
     assert sorted(os.listdir()) == ["in.parquet", "out", "whole"]
     assert len(os.listdir("out/logs")) == 8
+    assert card_counts() == card_counts("whole") is not None
 
 
 def test_status_counts_rows_and_finds_repeats_and_strangers(jobs):

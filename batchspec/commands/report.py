@@ -1,0 +1,35 @@
+"""`job=report`: one self-contained HTML page about the rows committed so far."""
+
+from tqdm import tqdm
+
+from batchspec.data.card import Card
+from batchspec.data.durable import staged_bytes
+from batchspec.data.folder import OutputFolder
+from batchspec.data.shards import Shard
+from batchspec.errors import BatchspecError
+from batchspec.report.page import render_page
+from batchspec.report.survey import Survey
+
+
+def report(folder: OutputFolder) -> None:
+    manifest = folder.manifest()
+    if manifest is None:
+        raise BatchspecError(f"{folder.path} holds no job: no task has written its manifest")
+    survey = Survey()
+    for part in tqdm(folder.parts(), unit="part", disable=None, leave=False):
+        survey.add(part)
+
+    streamed = folder.stream_length()
+    most = len(manifest.rows_of(Shard(0, 1), streamed)) * manifest.pinned["sampling.n"]
+    counted = manifest.input.rows is not None or streamed is not None
+    complete = survey.reasons.total() == most
+    expected = most if counted or complete else None
+    page = render_page(folder.path.resolve().name, manifest, expected, survey)
+    path = folder.path / "report.html"
+    if path.is_dir():
+        raise BatchspecError(f"cannot write the report: {path} is a folder")
+    with staged_bytes(page, folder.staging, path.name) as staged:
+        staged.replace(path)
+    if complete:
+        Card(folder, manifest).settle()  # the last task may have been killed before it could
+    print(path)

@@ -1,0 +1,32 @@
+"""A job's manifest as the card and the report show it to people."""
+
+from pathlib import PurePath
+from typing import Any
+
+from batchspec.data.manifest import Manifest
+
+_MODEL_KEYS = ("model.revision", "model.dtype", "model.quantization")  # the rest are digests
+
+
+def is_hub_model(manifest: Manifest) -> bool:
+    return manifest.pinned["model.revision"] is not None
+
+
+def model_name(manifest: Manifest) -> str:
+    """Of a local model, only the folder's name: its path means nothing on another machine."""
+    if is_hub_model(manifest):
+        return manifest.model
+    return PurePath(manifest.model).name or manifest.model
+
+
+def shown_settings(manifest: Manifest) -> dict[str, Any]:
+    """By dotted key, a group's keys together. Those that are unset are left out."""
+    settings = {"model.name": model_name(manifest)} | {
+        key: value
+        for key, value in manifest.pinned.items()
+        if value not in (None, [], {}) and (key in _MODEL_KEYS or not key.startswith("model."))
+    }
+    if manifest.input.commit:
+        settings["input.revision"] = manifest.input.commit
+    groups = ["model", "input", "prompt", "sampling", *(key.partition(".")[0] for key in settings)]
+    return dict(sorted(settings.items(), key=lambda item: groups.index(item[0].partition(".")[0])))

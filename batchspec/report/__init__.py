@@ -1,0 +1,1 @@
+"""The page that `job=report` writes."""

@@ -1,0 +1,66 @@
+"""The whole job's rate over time, from its parts' footers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_FEWEST_BINS, _MOST_BINS = 8, 80
+_INSTANT = 1e-3
+
+
+@dataclass(frozen=True)
+class Rates:
+    """On a clock that stops whenever no task is running."""
+
+    seconds: float
+    tokens_per_second: NDArray[np.float64]  # in equal bins
+    pauses: list[float]  # where the clock stopped
+    paused_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class _Part:
+    started: float
+    seconds: float
+    bin_seconds: float  # the last bin may be cut short
+    tokens: NDArray[np.float32]
+
+
+class Throughput:
+    def __init__(self) -> None:
+        self.coarse_parts = 0  # those without a timeline
+        self._parts: list[_Part] = []
+
+    def add(self, footer: Mapping[str, Any]) -> None:
+        seconds = max(footer["ended"] - footer["started"], _INSTANT)
+        even = {"seconds": seconds, "tokens": [footer["completion_tokens"]]}
+        timeline = footer.get("timeline", even)
+        self.coarse_parts += timeline is even
+        tokens = np.array(timeline["tokens"], np.float32)
+        # A clock that was set back can end a part before its last bin.
+        seconds = max(seconds, (len(tokens) - 1) * timeline["seconds"] + _INSTANT)
+        self._parts.append(_Part(footer["started"], seconds, timeline["seconds"], tokens))
+
+    def rates(self) -> Rates | None:
+        if not self._parts:
+            return None
+        self._parts.sort(key=lambda part: part.started)
+        origin = end = self._parts[0].started
+        starts, pauses, paused = [], [], 0.0
+        for part in self._parts:
+            if part.started > end + _INSTANT:
+                pauses.append(end - origin - paused)
+                paused += part.started - end
+            starts.append(part.started - origin - paused)
+            end = max(end, part.started + part.seconds)
+        seconds = end - origin - paused
+
+        bins = min(max(round(seconds), _FEWEST_BINS), _MOST_BINS)
+        grid, so_far = np.linspace(0, seconds, bins + 1), np.zeros(bins + 1)
+        for start, part in zip(starts, self._parts, strict=True):
+            edges = np.minimum(np.arange(len(part.tokens) + 1) * part.bin_seconds, part.seconds)
+            so_far += np.interp(grid, start + edges, np.r_[0, part.tokens.cumsum(dtype=float)])
+        return Rates(seconds, np.diff(so_far) * bins / seconds, pauses, paused)
