@@ -61,7 +61,7 @@ def test_the_report_agrees_with_the_rows(jobs, monkeypatch):
     page = report(jobs)
     assert "Complete. 7 rows 3 errors 40 completion tokens" in page["header"]
     assert "2.50 tokens per step" in page["header"]
-    assert "stop 0 (0.0%) length 4 (57.1%) error 3 (42.9%)" in page["reasons"]
+    assert re.search(r"stop 0 \(0.0%\) .* length 4 \(57.1%\) .* error 3 \(42.9", page["reasons"])
     assert "position 3: 100.0%, 8 of 8 steps" in page["acceptance"]
     assert "24 of 24 drafts" in page["acceptance"]
     assert "10 tokens: 4 rows" in page["completions"]

@@ -13,6 +13,7 @@ import pytest
 import faults
 from batchspec.data import durable
 from batchspec.runtime import Runtime
+from cards import card_counts
 from running import read_rows, texts, write_prompts
 from tiny_models import make_tokenizer, save_model
 
@@ -32,13 +33,15 @@ def parts(out="out"):
     return sorted(Path(out, "data").glob("*"))
 
 
-# The manifest takes 10 moments and a part 14, so these cover both, and a part after a part.
+# The manifest takes 10 moments, a card 6 and a part 14, and a card follows each of the others.
+# So these cover all three, and a part after a part.
 @pytest.mark.parametrize(
     ("fault", "status", "moments"),
     [
-        (faults.kill_at, -9, range(20)),
-        (faults.kill_at, -9, range(20, 38)),
-        (faults.disk_full_at, 75, range(0, 26, 2)),
+        (faults.kill_at, -9, [*range(12), *range(16, 24)]),
+        (faults.kill_at, -9, [*range(24, 33), *range(36, 50)]),
+        (faults.disk_full_at, 75, [*range(0, 10, 2), *range(16, 30, 2), 36]),
+        (faults.disk_full_at, 0, [10, 32]),
     ],
 )
 def test_a_fault_before_or_after_any_write_loses_and_repeats_nothing(
@@ -50,13 +53,14 @@ def test_a_fault_before_or_after_any_write_loses_and_repeats_nothing(
         assert faults.finish(process) == status
         jobs.run(*JOB)
         assert texts() == expected, f"moment {moment}"
+        assert card_counts() == card_counts("expected"), f"moment {moment}"
 
 
 def test_many_kills_in_a_row_still_converge(jobs, expected):
     arguments = jobs.arguments(*JOB, "output.flush_seconds=0")
     statuses = []
     while 0 not in statuses:
-        statuses.append(faults.finish(faults.start(arguments, faults.kill_at, 19 + len(statuses))))
+        statuses.append(faults.finish(faults.start(arguments, faults.kill_at, 25 + len(statuses))))
     assert len(statuses) > 3
     assert texts() == expected
     assert "no row is missing or repeated" in jobs.main("job=status", "output.dir=out")
