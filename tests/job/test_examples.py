@@ -70,7 +70,9 @@ def test_ray_map_batches(tiny, rows, expected, tmp_path):
             "RAY_TMPDIR": short,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too: loopback, and no probe
-            "RAY_memory_monitor_refresh_ms": "0",  # other tests share the machine's memory
+            # Other tests share the machine: Ray must neither kill its workers nor starve them.
+            "RAY_memory_monitor_refresh_ms": "0",
+            "RAY_worker_niceness": "0",
         }
         done = subprocess.run(
             command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300
