@@ -10,6 +10,7 @@ from batchspec.report.throughput import Rates
 
 _LENGTH_BINS = 40
 _MOST_PAUSES = 30
+_Ticks = Sequence[tuple[float, float]]  # a position and its value
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def throughput_chart(rates: Rates) -> Chart:
         for i, rate in enumerate(values)
     ]
     step = _round_step(span / 6)
-    ticks = [(100 * i * step / span, _short(i * step)) for i in range(int(span / step) + 1)]
+    ticks = [(100 * i * step / span, i * step) for i in range(int(span / step) + 1)]
     pauses = rates.pauses if len(rates.pauses) <= _MOST_PAUSES else []
     chart = _chart(values, tips, f"{unit} of running time", ticks)
     return replace(chart, marks=[100 * pause / rates.seconds for pause in pauses])
@@ -56,7 +57,7 @@ def acceptance_chart(steps_by_accepted: Counter[int]) -> Chart:
         for k, steps in enumerate(reached, 1)
     ]
     every = math.ceil(deepest / 16)
-    ticks = [(100 * (i + 0.5) / deepest, str(i + 1)) for i in range(0, deepest, every)]
+    ticks = [(100 * (i + 0.5) / deepest, i + 1) for i in range(0, deepest, every)]
     return _chart(shares, tips, "draft position", ticks, "%")
 
 
@@ -74,7 +75,7 @@ def length_chart(rows_by_length: Counter[int]) -> Chart:
     ]
     step, inset = _whole_step(len(rows) / 6), 0.5 * (width == 1)
     ticks = [
-        (100 * (i + inset) / len(rows), _short(start))
+        (100 * (i + inset) / len(rows), start)
         for i, start in enumerate(starts)
         if (first + i) % step == 0
     ]
@@ -85,14 +86,14 @@ def _chart(
     values: Sequence[float],
     tips: Sequence[str],
     x_title: str,
-    x_ticks: list[tuple[float, str]],
+    x_ticks: _Ticks,
     unit: str = "",
 ) -> Chart:
     step = _whole_step(max(values) / 5)
     steps = max(math.ceil(max(values) / step), 1)
     bars = [Bar(100 * v / (steps * step), tip) for v, tip in zip(values, tips, strict=True)]
-    y_ticks = [(100 * i / steps, _short(i * step) + unit) for i in range(steps + 1)]
-    return Chart(bars, x_title, x_ticks, y_ticks)
+    y_ticks = [(100 * i / steps, i * step) for i in range(steps + 1)]
+    return Chart(bars, x_title, _labelled(x_ticks), _labelled(y_ticks, unit))
 
 
 def _round_step(least: float) -> float:
@@ -105,8 +106,12 @@ def _whole_step(least: float) -> int:
     return round(_round_step(max(least, 1)))
 
 
-def _short(number: float) -> str:
-    for suffix, size in (("B", 1e9), ("M", 1e6)):
-        if number >= size and number % (size / 10) == 0:
-            return f"{number / size:g}{suffix}"
-    return f"{number / 1e3:g}k" if number >= 1e4 and number % 1e3 == 0 else f"{number:,.7g}"
+def _labelled(ticks: _Ticks, unit: str = "") -> list[tuple[float, str]]:
+    """One axis has one suffix: the largest that leaves no label more than one decimal."""
+    values = [value for _, value in ticks]
+    suffix, size = next(
+        (suffix, size)
+        for suffix, size in (("B", 1e9), ("M", 1e6), ("k", 1e3), ("", 1))
+        if size == 1 or (max(values) >= max(size, 1e4) and not any(v % (size / 10) for v in values))
+    )
+    return [(at, f"{value / size:,.7g}{suffix * bool(value)}{unit}") for at, value in ticks]

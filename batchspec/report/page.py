@@ -1,6 +1,7 @@
 """Fills the report's template. Jinja escapes every value."""
 
 import json
+import re
 from collections import Counter
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -16,6 +17,13 @@ from batchspec.report.survey import Survey
 
 # A browser would drop or hide control characters, so they are shown as their pictures.
 _VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n\r"}
+
+# Columns that a sample row folds away: this job's, and those of a job whose output it read.
+_STATISTIC = re.compile(
+    r"(input_)*((prompt|completion|truncated|num_draft|num_accepted_draft)_tokens|num_(spec_)?steps"
+    r"|mean_acceptance_length|draft_acceptance_rate|acceptance_histogram"
+    r"|(top_)?token_ids|(top_|prompt_)?logprobs)"
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,9 @@ def render_page(name: str, manifest: Manifest, expected: int | None, survey: Sur
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": "{:,.0f}".format, "share": _share, "duration": _duration}
+    environment.filters |= {"number": "{:,.0f}".format, "brief": _brief}
+    environment.filters |= {"share": _share, "duration": _duration}
+    environment.tests["statistic"] = lambda column: bool(_STATISTIC.fullmatch(column))
     rates, histogram = survey.throughput.rates(), survey.steps_by_accepted
     page = environment.get_template("page.html").render(
         name=name,
@@ -74,6 +84,13 @@ def _lengths(rows_by_length: Counter[int]) -> _Lengths | None:
     total = sum(length * count for length, count in rows_by_length.items())
     chart = charts.length_chart(rows_by_length)
     return _Lengths(chart, total, total / rows, median, p95, lengths[-1])
+
+
+def _brief(number: float) -> str:
+    """Short enough for a tile."""
+    if number < 1e7:
+        return f"{number:,.0f}"
+    return f"{number / 1e6:,.1f}M" if number < 1e9 else f"{number / 1e9:,.2f}B"
 
 
 def _share(part: int, whole: int) -> str:

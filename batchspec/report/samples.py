@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from batchspec.completion import FinishReason
 from batchspec.data.folder import indices, open_part
 from batchspec.report.cells import cell_text
 
@@ -40,9 +41,12 @@ class Samples:
             self._places[reason] = sorted(self._places[reason] + offered)[:PER_REASON]
 
     def rows(self) -> list[dict[str, str | None]]:
-        """In the input's order, each column as text to show."""
-        places = [place for chosen in self._places.values() for place in chosen]
-        return [_read(place) for place in sorted(places, key=lambda place: place.indices)]
+        """Good rows first, each column as text to show."""
+        return [
+            _read(place)
+            for reason in get_args(FinishReason)
+            for place in sorted(self._places[reason], key=lambda place: place.indices)
+        ]
 
 
 def _mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

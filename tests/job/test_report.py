@@ -67,7 +67,7 @@ def test_the_report_agrees_with_the_rows(jobs, monkeypatch):
     assert "10 tokens: 4 rows" in page["completions"]
     assert f"{read_rows()[0]['prompt_tokens']} tokens: 2 rows" in page["prompts"]
     assert re.search(r"null_prompt 2 of the rows .* empty_prompt 1 of .* row 3", page["errors"])
-    assert re.findall(r"Row (\d), sample 0", page["samples"]) == list("0123456")
+    assert re.findall(r"Row (\d), sample 0", page["samples"]) == list("0256134")
     assert "tokens/s" in page["throughput"] and "timeline" not in page["throughput"]
     assert "sampling.max_tokens 10" in page["settings"] and "drafter model" in page["settings"]
     assert sum(sum(footer_of(part)["timeline"]["tokens"]) for part in FOLDER.parts()) == 40
@@ -199,6 +199,7 @@ def test_a_position_counts_the_steps_that_kept_at_least_that_many_drafts():
 def test_a_length_histogram_has_few_bars_and_every_row():
     chart = charts.length_chart(Counter({3: 2, 4999: 1, 5000: 4, 131072: 1}))
     assert len(chart.bars) == 27
+    assert [text for _, text in chart.x_ticks] == ["0", "25k", "50k", "75k", "100k", "125k"]
     assert [bar.tip for bar in chart.bars if bar.height] == [
         "0 to 4,999 tokens: 3 rows",
         "5,000 to 9,999 tokens: 4 rows",
