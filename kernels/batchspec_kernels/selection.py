@@ -1,6 +1,8 @@
 """Picks the likeliest drafts of a step, and counts how often each kind of draft is right.
 
-A draft's cost is minus the log of its chance, as an integer: at least 1 more than its parent's.
+A draft's cost is minus the log of its chance, as an integer: at least 1 more than its parent's, up
+to a cap at which index order keeps parents first.
+
 Each request has a line of drafts from each of some rivals, and uses the line that promises most.
 """
 
