@@ -41,7 +41,7 @@ def _nested(value: pa.Scalar, room: int) -> str:
     if isinstance(value, pa.BinaryScalar):
         data = value.as_buffer()
         start = data[:_SHOWN_BYTES].to_pybytes().hex(" ") + " …" * (len(data) > _SHOWN_BYTES)
-        return f"({len(data):,} bytes: {start})"
+        return f"({len(data):,} bytes: {start})" if start else "(0 bytes)"
     if isinstance(value, pa.StructScalar):
         fields = ((f"{field.name}: ", value[i]) for i, field in enumerate(value.type))
         return f"{{{_items(fields, len(value), room)}}}"

@@ -154,6 +154,7 @@ def test_sample_rows_are_few_and_do_not_depend_on_the_parts(jobs, monkeypatch):
         (pa.scalar(2**62, pa.timestamp("us")), f"(timestamp[us]: {2**62})"),
         (pa.array([b"a\xff"]).view(pa.string())[0], "a\ufffd"),
         (pa.scalar("", pa.large_string()), ""),
+        (pa.scalar(b""), "(0 bytes)"),
         (pa.scalar(None), None),
     ],
 )
