@@ -33,15 +33,15 @@ def parts(out="out"):
     return sorted(Path(out, "data").glob("*"))
 
 
-# The manifest takes 10 moments, a card 6 and a part 14, and a card follows each of the others.
+# The folder and its manifest take 12 moments, a part 14, and the card after each of them 5.
 # So these cover all three, and a part after a part.
 @pytest.mark.parametrize(
     ("fault", "status", "moments"),
     [
-        (faults.kill_at, -9, [*range(12), *range(16, 24)]),
+        (faults.kill_at, -9, [*range(14), *range(17, 24)]),
         (faults.kill_at, -9, [*range(24, 33), *range(36, 50)]),
-        (faults.disk_full_at, 75, [*range(0, 10, 2), *range(16, 30, 2), 36]),
-        (faults.disk_full_at, 0, [10, 32]),
+        (faults.disk_full_at, 75, [*range(0, 12, 2), *range(17, 31, 2)]),
+        (faults.disk_full_at, 0, [12, 31]),
     ],
 )
 def test_a_fault_before_or_after_any_write_loses_and_repeats_nothing(
