@@ -59,7 +59,7 @@ def _enforceable(schema: dict[str, Any]) -> dict[str, Any]:
         flat = (x for value in values for x in (value if isinstance(value, list) else [value]))
         return [x for x in flat if isinstance(x, int | float)]
 
-    forced = [abs(x) for x in numbers("const", "enum") if isinstance(x, int)]
+    forced: list[float] = [abs(x) for x in numbers("const", "enum") if isinstance(x, int)]
     forced += numbers("minimum", "exclusiveMinimum")
     forced += [-x for x in numbers("maximum", "exclusiveMaximum")]
     if max(forced, default=0) >= _EXACT:

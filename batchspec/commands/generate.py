@@ -43,7 +43,7 @@ def generate(config: JobConfig) -> None:
     from batchspec.models.spec import read_spec
     from batchspec.runtime import Runtime
 
-    reading = Reading(config, job, read_spec(job.checkpoint).context)
+    reading = Reading(config, job, read_spec(job.checkpoint))
     if manifest is None:
         reading.try_first_rows()
     runtime = Runtime(job.checkpoint, job.dtype, config.engine, config.drafter)

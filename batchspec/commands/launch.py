@@ -12,6 +12,7 @@ from batchspec.commands.placement import ARRAY_TASK
 from batchspec.commands.reading import Reading
 from batchspec.config.job import JobConfig
 from batchspec.config.job_file import job_file_text
+from batchspec.data.card import Card
 from batchspec.data.folder import OutputFolder
 from batchspec.data.shards import Shard
 from batchspec.errors import BatchspecError
@@ -45,7 +46,8 @@ def prepare_launch(
         )
         unfinished = [shard.index for shard in missing]
     job = Job(config, folder, manifest, Shard(0, count), finished=not unfinished)
-    if not unfinished:
+    if manifest and not unfinished:
+        Card(folder, manifest).settle()
         print(f"all {count} shards are already complete in {folder.data}")
         return Launch(folder, {})
 
@@ -56,7 +58,7 @@ def prepare_launch(
     from batchspec.models.spec import read_spec
 
     spec = read_spec(job.checkpoint)
-    reading = Reading(config, job, spec.context)
+    reading = Reading(config, job, spec)
     if manifest is None:
         reading.try_first_rows()
     prepare_drafter(config.drafter, spec, reading.tokenizer)

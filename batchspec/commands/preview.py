@@ -32,7 +32,7 @@ def preview(settings: dict[str, Any]) -> None:
     from batchspec.models.spec import read_spec  # imports torch, which takes seconds
 
     spec = read_spec(job.checkpoint)
-    reading = Reading(config, job, spec.context)
+    reading = Reading(config, job, spec)
     shown = failed = 0
     for work in reading.first_rows(count or _ROWS):
         prompt = work.prompt

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from functools import partial
 from itertools import chain
+from typing import TYPE_CHECKING
 
 from batchspec.commands.error_guard import EVIDENCE_ROWS, ErrorGuard
 from batchspec.commands.job import Job
@@ -14,11 +15,17 @@ from batchspec.data.reasoning import Reasoning
 from batchspec.data.shards import Ledger
 from batchspec.data.truncation import Truncation
 from batchspec.errors import BatchspecError, RowError
+from batchspec.sampling import check_token_ids
 from batchspec.work import Work
+
+if TYPE_CHECKING:  # it imports torch
+    from batchspec.models.spec import ModelSpec
 
 
 class Reading:
-    def __init__(self, config: JobConfig, job: Job, context: int) -> None:
+    def __init__(self, config: JobConfig, job: Job, spec: "ModelSpec") -> None:
+        check_token_ids(config.sampling, spec.vocab)
+        context = spec.context
         self._config, self._job, prompt = config, job, config.prompt
         self.tokenizer = job.checkpoint.tokenizer()  # not the engine's: they are not thread-safe
         self._encoder = partial(

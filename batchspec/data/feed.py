@@ -24,9 +24,10 @@ _BURST_ROWS = 16
 
 @dataclass(frozen=True, slots=True)
 class InputRow:
-    values: pa.RecordBatch  # one row; with `output.reasoning`, its `Start` is one more column
+    values: pa.RecordBatch  # one row
     size: int  # its share of its batch's bytes
     truncated_tokens: int
+    start: Start = Start.ANSWER  # matters only with `output.reasoning`
 
 
 @dataclass(frozen=True)
@@ -86,15 +87,12 @@ class Feed:
         work = []
         prompts = self._encoder.encode([ask.prompt for ask in asks])
         for (row, samples), ask, prompt, values in zip(pending, asks, prompts, rows, strict=True):
-            removed = 0
+            removed, start = 0, Start.ANSWER
             if self._truncation is not None and not isinstance(prompt, RowError):
                 kept = self._truncation(prompt)
                 prompt, removed = kept, len(prompt) - len(kept)
-            if self._starts is not None:
-                start = Start.ANSWER
-                if not isinstance(prompt, RowError):
-                    start = self._starts.of(ask, prompt, self._encoder.continued(ask.prompt))
-                values = values.append_column("", pa.array([start.value], pa.int8()))
-            tag = InputRow(values, size, removed)
+            if self._starts is not None and not isinstance(prompt, RowError):
+                start = self._starts.of(ask, prompt, self._encoder.continued(ask.prompt))
+            tag = InputRow(values, size, removed, start)
             work.append(Work(row, samples, prompt, tag, ask.sampling, ask.scoring))
         return work

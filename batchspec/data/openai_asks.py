@@ -14,7 +14,7 @@ from batchspec.data.prompts import Chat, Raw
 from batchspec.data.row_settings import SETTINGS, STRUCTURES, Variants, bad_settings
 from batchspec.errors import BatchspecError, RowError
 from batchspec.options import MAX_TOP_LOGPROBS, Scoring, check_flag, check_whole
-from batchspec.sampling import Sampling
+from batchspec.sampling import STRUCTURES, Sampling
 
 log = logging.getLogger(__name__)
 

@@ -38,7 +38,7 @@ class Reasoning:
             return Start.THINKING
         return Start.EITHER
 
-    def split(self, completion: Completion, start: int) -> tuple[str | None, str | None]:
+    def split(self, completion: Completion, start: Start) -> tuple[str | None, str | None]:
         """The thinking, None if there was none, and the answer."""
         text = completion.text
         if text is None or start == Start.ANSWER:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import pyarrow as pa
 
 from batchspec.completion import Completion
+from batchspec.data.feed import InputRow
 from batchspec.data.json_column import stored, stored_type
 from batchspec.data.reasoning import Reasoning
 from batchspec.options import Scoring
@@ -64,22 +65,17 @@ class OutputColumns:
             fields.append(field.with_name(name).with_type(stored_type(field.type)))
         self.schema = pa.schema(fields + self._results)
 
-    def table(
-        self,
-        rows: Sequence[pa.RecordBatch],
-        completions: Sequence[Completion],
-        truncated: Sequence[int],
-    ) -> pa.Table:
+    def table(self, rows: Sequence[InputRow], completions: Sequence[Completion]) -> pa.Table:
         """`rows` holds each completion's input row. The result shares no memory with them."""
-        columns = pa.Table.from_batches(rows).combine_chunks().columns
+        columns = pa.Table.from_batches([row.values for row in rows]).combine_chunks().columns
         if len(rows) == 1:  # nothing was combined, so this is still a view of a whole batch
             columns = [pa.concat_arrays(column.chunks) for column in columns]
         known: dict[str, Sequence[object]] = {
-            "truncated_tokens": truncated,
+            "truncated_tokens": [row.truncated_tokens for row in rows],
             "completion": [completion.text for completion in completions],
         }
         if self._reasoning is not None:
-            halves = map(self._reasoning().split, completions, columns.pop().to_pylist())
+            halves = map(self._reasoning().split, completions, [row.start for row in rows])
             known["reasoning"], known["completion"] = zip(*halves, strict=True)
         columns = [stored(column) for column in columns]
         for field in self._results:

@@ -104,8 +104,7 @@ class PartWriter:
     def _gather(self) -> None:
         rows, completions = zip(*self._loose, strict=True)
         self._loose, self._loose_bytes = [], 0
-        values, truncated = [row.values for row in rows], [row.truncated_tokens for row in rows]
-        self.add_table(self._columns.table(values, completions, truncated))
+        self.add_table(self._columns.table(rows, completions))
 
     def _write_group(self) -> "_StagedPart":
         if self._part is None:
