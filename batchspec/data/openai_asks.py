@@ -94,13 +94,13 @@ class OpenAIAsks:
             log.warning("a line names the model %.80r, but every line runs %s", model, self._model)
 
     def _chat_scoring(self, body: Body) -> Scoring | None:
-        wanted, top = body.pop("logprobs", None), body.pop("top_logprobs", 0)
+        if not body.keys() & {"logprobs", "top_logprobs"}:
+            return None
+        check_flag("logprobs", wanted := body.pop("logprobs", self._scoring.logprobs))
+        top = body.pop("top_logprobs", self._scoring.top_logprobs if wanted else 0)
         check_whole("top_logprobs", top, 0, MAX_TOP_LOGPROBS)
         if top and not wanted:
             raise BatchspecError("top_logprobs needs logprobs to be true")
-        if wanted is None:
-            return None
-        check_flag("logprobs", wanted)
         return replace(self._scoring, logprobs=wanted, top_logprobs=top)
 
     def _text_scoring(self, body: Body) -> Scoring | None:

@@ -39,9 +39,9 @@ def line(name="x", url=CHAT_URL, **body):
     return {"custom_id": name, "method": "POST", "url": url, "body": body}
 
 
-def ask(request):
+def ask(request, sampling=None, **scoring):
     batch = pa.RecordBatch.from_pylist([request | {"body": json.dumps(request["body"])}])
-    return OpenAIAsks("m", Sampling(), Scoring()).of(batch)[0]
+    return OpenAIAsks("m", sampling or Sampling(), Scoring(**scoring)).of(batch)[0]
 
 
 def rendered(request, **options):
@@ -84,6 +84,13 @@ def test_openais_own_settings_are_honoured():
 )
 def test_structures_and_vllms_extras_are_honoured(body, expected):
     assert ask(line(**body)).sampling == Sampling(**expected or body)
+
+
+def test_a_logprobs_field_that_a_line_leaves_out_is_the_jobs():
+    job = {"logprobs": True, "top_logprobs": 5}
+    assert ask(line(logprobs=True), **job).scoring == Scoring(**job)
+    assert ask(line(top_logprobs=2), **job).scoring == Scoring(logprobs=True, top_logprobs=2)
+    assert ask(line(logprobs=False), **job).scoring == Scoring()
 
 
 def test_the_url_decides_how_a_prompt_is_rendered():
