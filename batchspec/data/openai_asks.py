@@ -57,6 +57,8 @@ class OpenAIAsks:
         """What a line leaves out, or sets to null, is the job's."""
         self._model, self._samples, self._scoring = model, sampling.n, scoring
         self._variants = Variants(sampling)
+        self._plain = replace(sampling, json_schema=None, regex=None, choices=None)
+        self._plain_variants = Variants(self._plain)
         self._warned = False
 
     def of(self, batch: pa.RecordBatch) -> list[Ask]:
@@ -82,10 +84,13 @@ class OpenAIAsks:
             raise BatchspecError(f"n is {n}, so the job needs sampling.n={n} or more")
         prompt = _chat(body) if url == CHAT_URL else _raw(body)
         scoring = self._chat_scoring(body) if url == CHAT_URL else self._text_scoring(body)
+        has_format = "response_format" in body
         settings = _settings(body) | _structure(body)
         for name, value in body.items():
             if name not in _BOOKKEEPING and value not in _IDLE.get(name, ()):
                 raise BatchspecError(f"{name}={json.dumps(value)[:80]} is not supported for {url}")
+        if has_format:  # even `text` replaces the job's structure
+            return Ask(prompt, self._plain_variants.of(settings) or self._plain, scoring)
         return Ask(prompt, self._variants.of(settings), scoring)
 
     def _note_model(self, model: object) -> None:

@@ -93,6 +93,13 @@ def test_a_logprobs_field_that_a_line_leaves_out_is_the_jobs():
     assert ask(line(logprobs=False), **job).scoring == Scoring()
 
 
+def test_the_text_format_lifts_the_jobs_structure():
+    job, text = Sampling(choices=["a"], seed=1), {"type": "text"}
+    assert ask(line(response_format=text), job).sampling == Sampling(seed=1)
+    assert ask(line(response_format=text, stop="x"), job).sampling == Sampling(seed=1, stop="x")
+    assert ask(line(seed=2), job).sampling == Sampling(choices=["a"], seed=2)
+
+
 def test_the_url_decides_how_a_prompt_is_rendered():
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     messages = [{"role": "developer", "content": "d"}, {"role": "assistant", "content": parts}]
