@@ -91,9 +91,10 @@ def _check_target(target: Path, folder: OutputFolder) -> None:
 
 def _warn_of_omissions(manifest: Manifest) -> None:
     pinned = manifest.pinned
-    has_tokens = pinned["output.token_ids"] or pinned["input.format"] == "openai"
+    if pinned["input.format"] == "openai":  # every line that asked for them has them
+        return
     scored = pinned["output.logprobs"] or pinned["output.top_logprobs"]
-    if scored and not (has_tokens and pinned["output.logprobs"]):
+    if scored and not (pinned["output.token_ids"] and pinned["output.logprobs"]):
         log.warning(
             "log-probabilities are left out: the format needs a job with both "
             "output.logprobs=true and output.token_ids=true"

@@ -209,6 +209,14 @@ def test_any_job_exports_and_only_an_earlier_export_is_replaced(jobs):
     assert sorted(os.listdir()) == ["in.parquet", "out", "r.jsonl"]
 
 
+def test_a_lines_logprobs_are_not_said_to_be_left_out(jobs):
+    write(line(logprobs=True))
+    jobs.run(*OPENAI, "output.top_logprobs=2")
+    assert "left out" not in jobs.main("job=export", "output.dir=out")
+    (choice,) = exported()[0]["response"]["body"]["choices"]
+    assert len(choice["logprobs"]["content"][0]["top_logprobs"]) == 2
+
+
 def test_a_batch_file_needs_its_format_and_no_other_prompt(jobs):
     write(line())
     assert "set input.format=openai" in jobs.run(OPENAI[0], status=2)
