@@ -36,8 +36,6 @@ def preview(settings: dict[str, Any]) -> None:
     shown = failed = 0
     for work in reading.first_rows(count or _ROWS):
         prompt = work.prompt
-        if isinstance(prompt, list) and not 0 <= min(prompt) <= max(prompt) < spec.vocab:
-            prompt = RowError(f"bad_prompt: a token id is outside the vocabulary of {spec.vocab}")
         if isinstance(prompt, RowError):
             failed += 1
             _print(f"--- row {work.row_index}: error ---\n{prompt}")

@@ -1,6 +1,7 @@
 """A job's way from input rows to token ids, and a trial of it on the first rows."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from itertools import chain
@@ -12,6 +13,7 @@ from batchspec.config.job import JobConfig
 from batchspec.data.feed import Feed, InputRow, Starts
 from batchspec.data.prompts import PromptEncoder
 from batchspec.data.reasoning import Reasoning
+from batchspec.data.row_settings import bad_settings
 from batchspec.data.shards import Ledger
 from batchspec.data.truncation import Truncation
 from batchspec.errors import BatchspecError, RowError
@@ -25,7 +27,7 @@ if TYPE_CHECKING:  # it imports torch
 class Reading:
     def __init__(self, config: JobConfig, job: Job, spec: "ModelSpec") -> None:
         check_token_ids(config.sampling, spec.vocab)
-        context = spec.context
+        context, self._vocab = spec.context, spec.vocab
         self._config, self._job, prompt = config, job, config.prompt
         self.tokenizer = job.checkpoint.tokenizer()  # not the engine's: they are not thread-safe
         self._encoder = partial(
@@ -64,7 +66,20 @@ class Reading:
     def first_rows(self, count: int) -> Iterator[Work[InputRow]]:
         bounds = (count, self._config.input.limit, self._job.plan.rows)
         rows = range(min(bound for bound in bounds if bound is not None))
-        return chain.from_iterable(self.feed(Ledger(rows, 1), None))
+        return map(self._in_vocabulary, chain.from_iterable(self.feed(Ledger(rows, 1), None)))
+
+    def _in_vocabulary(self, work: Work[InputRow]) -> Work[InputRow]:
+        """Fails a row that the engine would fail for its token ids."""
+        if isinstance(prompt := work.prompt, RowError):
+            return work
+        try:
+            check_token_ids(work.sampling or self._config.sampling, self._vocab)
+        except BatchspecError as error:
+            return replace(work, prompt=bad_settings(error))
+        if not 0 <= min(prompt) <= max(prompt) < self._vocab:
+            outside = RowError(f"bad_prompt: a token id is outside the vocabulary of {self._vocab}")
+            return replace(work, prompt=outside)
+        return work
 
     def try_first_rows(self) -> None:
         """Refuse a new job whose rows nearly all fail, before anything is loaded or pinned."""

@@ -217,6 +217,13 @@ def test_a_lines_logprobs_are_not_said_to_be_left_out(jobs):
     assert len(choice["logprobs"]["content"][0]["top_logprobs"]) == 2
 
 
+def test_another_tokenizers_ids_are_found_before_anything_is_pinned(jobs):
+    write(*[line(logit_bias={"50256": -100})] * 20)
+    cause = "bad_settings: logit_bias names token 50256"
+    assert cause in jobs.run(*OPENAI, "command=preview")
+    assert cause in jobs.run(*OPENAI, status=2) and not Path("out").exists()
+
+
 def test_a_batch_file_needs_its_format_and_no_other_prompt(jobs):
     write(line())
     assert "set input.format=openai" in jobs.run(OPENAI[0], status=2)
