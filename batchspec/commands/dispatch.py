@@ -16,7 +16,7 @@ from batchspec.commands.preview import preview
 from batchspec.commands.status import status
 from batchspec.commands.train_drafter import train_drafter
 from batchspec.config.compose import compose_settings
-from batchspec.config.job import job_config
+from batchspec.config.job import job_config, refuse_other_commands_keys
 from batchspec.config.launcher import LocalLauncher, SlurmLauncher
 from batchspec.config.train import train_config
 from batchspec.data.folder import OutputFolder
@@ -44,15 +44,15 @@ def dispatch(arguments: Sequence[str]) -> None:
     if not given or len(given) < len(arguments):
         print(_USAGE, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), sep="\n")
     elif command == "status":
-        status(_folder(settings))
+        status(_folder(settings, command))
     elif command == "report":
         from batchspec.commands.report import report
 
-        report(_folder(settings))
+        report(_folder(settings, command))
     elif command == "preview":
         preview(settings)
     elif command == "export":
-        export(_folder(settings), settings["export"]["path"], settings["model"]["name"])
+        export(_folder(settings, command), settings["export"]["path"], settings["model"]["name"])
     elif command == "train_drafter":
         train_drafter(train_config(settings))
     elif command == "demo":
@@ -65,7 +65,8 @@ def dispatch(arguments: Sequence[str]) -> None:
         generate(config)
 
 
-def _folder(settings: Mapping[str, Any]) -> OutputFolder:
+def _folder(settings: Mapping[str, Any], command: str) -> OutputFolder:
+    refuse_other_commands_keys(settings, command)
     if not settings["output"]["dir"]:
         raise BatchspecError("output.dir is not set")
     return OutputFolder(Path(settings["output"]["dir"]))

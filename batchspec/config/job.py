@@ -119,11 +119,16 @@ class JobConfig:
     launcher: LocalLauncher | SlurmLauncher | None
 
 
-def job_config(settings: Mapping[str, Any]) -> JobConfig:
+def refuse_other_commands_keys(settings: Mapping[str, Any], command: str) -> None:
     flat = dict(flatten(settings))
-    for key, command in _OTHER_COMMANDS.items():
-        if flat[key] is not None:
-            raise BatchspecError(f"{key} applies only to job={command}")
+    for key, owner in _OTHER_COMMANDS.items():
+        if owner != command and flat[key] is not None:
+            raise BatchspecError(f"{key} applies only to job={owner}")
+
+
+def job_config(settings: Mapping[str, Any]) -> JobConfig:
+    refuse_other_commands_keys(settings, "generate")
+    flat = dict(flatten(settings))
     for key in _NOT_FOR_OPENAI if flat["input.format"] == "openai" else ():
         if flat[key] is not None:
             raise BatchspecError(f"{key} does not apply to input.format=openai: each line decides")

@@ -224,6 +224,15 @@ def test_another_tokenizers_ids_are_found_before_anything_is_pinned(jobs):
     assert cause in jobs.run(*OPENAI, status=2) and not Path("out").exists()
 
 
+@pytest.mark.parametrize(
+    ("job", "key"),
+    [("report", "export.path"), ("status", "train.minutes"), ("export", "preview.rows")],
+)
+def test_another_commands_key_is_refused(jobs, job, key):
+    printed = jobs.main(f"job={job}", "output.dir=out", f"{key}=1", status=2)
+    assert f"{key} applies only to" in printed
+
+
 def test_a_batch_file_needs_its_format_and_no_other_prompt(jobs):
     write(line())
     assert "set input.format=openai" in jobs.run(OPENAI[0], status=2)
