@@ -6,7 +6,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, hf
 
-from batchspec.engine.guide import Guide
+from batchspec.engine.guide import Guide, failure_of
 from batchspec.errors import BatchspecError
 from batchspec.structures import grammar_of, unsupported
 
@@ -29,5 +29,5 @@ class Grammars:
         start = LLMatcher(self._tokenizer, grammar_of(name, structure), log_level=0, limits=limits)
         start.compute_bitmask()
         if start.is_error():
-            raise unsupported(name, start.get_error().splitlines()[0])
+            raise unsupported(name, failure_of(start))
         return partial(Guide, start, self._tokenizer.vocab_size)

@@ -17,6 +17,7 @@ _FILTERS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 NEUTRAL = _FILTERS | {"repetition_penalty": 1.0}  # the settings that a model may suggest
 STRUCTURES = ("json_schema", "regex", "choices")
 _GREEDY_BELOW = 1e-5  # colder noise would vanish in the rounding of the logits
+_LEAST_TOP_P = 1e-30  # less would round to 0 in float32, and keep no token
 _MOST_BIASES, _MOST_STOP_IDS = 1024, 512
 
 _RULES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
@@ -202,7 +203,12 @@ def check_token_ids(sampling: Sampling, vocab: int) -> None:
 def kernel_settings(sampling: Sampling) -> tuple[float, float, float, float]:
     """Temperature, top-k, top-p and min-p as the sampler takes them. None may be unset."""
     temperature, top_k, top_p, min_p = (float(getattr(sampling, name)) for name in _FILTERS)
-    return (temperature * (temperature >= _GREEDY_BELOW), max(top_k, 0), top_p, min_p)
+    return (
+        temperature * (temperature >= _GREEDY_BELOW),
+        max(top_k, 0),
+        max(top_p, _LEAST_TOP_P),
+        min_p,
+    )
 
 
 def noise_key(seed: int, row_index: int, sample_index: int) -> int:

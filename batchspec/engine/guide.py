@@ -13,6 +13,11 @@ from llguidance.numpy import (
 from numpy.typing import NDArray
 
 
+def failure_of(matcher: LLMatcher) -> str:
+    cause = matcher.get_error().splitlines()[0]
+    return "the structure allows no further token" if cause == "NoExtensionBias" else cause
+
+
 class Guide:
     """One request's place in a grammar. Between steps it has read only tokens that were kept."""
 
@@ -38,7 +43,7 @@ class Guide:
             if read == len(path):
                 fill_next_token_bitmask(self.matcher, masks, node)
             if self.matcher.is_error():
-                masks[node], self.failure = 0, self.matcher.get_error().splitlines()[0]
+                masks[node], self.failure = 0, failure_of(self.matcher)
             elif read:
                 self.matcher.rollback(read)
 

@@ -104,6 +104,13 @@ def test_logprobs_are_transformers_whatever_the_sampling(engine):
         assert torch.allclose(torch.tensor(completion.top_logprobs), top.values, atol=1e-3)
 
 
+def test_the_least_top_p_is_greedy(engine):
+    (least,), (greedy,) = (
+        engine.generate([[9]], s) for s in (replace(GREEDY, temperature=1, top_p=1e-300), GREEDY)
+    )
+    assert least.token_ids == greedy.token_ids
+
+
 def test_a_stop_string_cuts_the_logprobs_with_the_tokens(engine):
     sampling = replace(GREEDY, logit_bias={make_tokenizer().encode("a")[-1]: 100}, stop="aaa")
     (done,) = engine.generate([[9]], sampling, logprobs=True, top_logprobs=2)

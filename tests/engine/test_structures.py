@@ -110,7 +110,7 @@ def test_what_cannot_be_kept_is_refused_without_a_model(settings, message):
 
 
 def test_a_grammar_with_no_first_token_is_refused(engine):
-    with pytest.raises(BatchspecError, match="json_schema is not supported"):
+    with pytest.raises(BatchspecError, match="not supported: the structure allows no"):
         engine.generate(["Go"], Sampling(json_schema={"$ref": "#"}))
 
 
