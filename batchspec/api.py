@@ -39,6 +39,8 @@ class Engine:
         *,
         revision: str | None = None,
         dtype: str = "auto",
+        quantization: str | None = None,
+        kv_cache_dtype: str = "auto",
         device: str = "auto",
         max_requests: int | Auto = "auto",
         kv_cache_tokens: int | Auto = "auto",
@@ -51,7 +53,13 @@ class Engine:
         date: datetime | None = None,
     ) -> None:
         self._date = date or datetime.now(UTC)
-        target = ModelOptions(name=os.fspath(model), revision=revision, dtype=dtype)
+        target = ModelOptions(
+            name=os.fspath(model),
+            revision=revision,
+            dtype=dtype,
+            quantization=quantization,
+            kv_cache_dtype=kv_cache_dtype,
+        )
         engine = EngineOptions(
             device=str(device), max_requests=max_requests, kv_cache_tokens=kv_cache_tokens
         )
@@ -64,7 +72,7 @@ class Engine:
             suffix=draft_suffix,
         )
         checkpoint = Checkpoint.find(target.name, target.revision)
-        self._runtime = Runtime(checkpoint, target.dtype, engine, drafting)
+        self._runtime = Runtime(checkpoint, target, engine, drafting)
         self._streaming = False
 
     def stream(

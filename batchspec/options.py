@@ -59,11 +59,16 @@ class ModelOptions:
     name: str
     revision: str | None = None
     dtype: str = "auto"
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
 
     def __post_init__(self) -> None:
         if not self.name:
             raise BatchspecError("model.name is not set: give a Hub name or a folder")
         check_choice("model.dtype", self.dtype, DTYPES)
+        if self.quantization is not None:
+            check_choice("model.quantization", self.quantization, ("fp8",))
+        check_choice("model.kv_cache_dtype", self.kv_cache_dtype, ("auto", "fp8"))
 
 
 @dataclass(frozen=True, kw_only=True)

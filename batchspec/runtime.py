@@ -16,10 +16,10 @@ from batchspec.drafters.protocol import Drafter
 from batchspec.engine.limits import Settings
 from batchspec.engine.loop import Loop
 from batchspec.errors import BatchspecError
-from batchspec.models.load import choose_device, choose_dtype, load_decoder
-from batchspec.models.spec import read_spec
-from batchspec.models.weights import read_tensors
-from batchspec.options import DrafterOptions, EngineOptions
+from batchspec.models.families import read_spec
+from batchspec.models.load import choose_device, choose_dtype, load_model
+from batchspec.models.quantization import with_precision
+from batchspec.options import DrafterOptions, EngineOptions, ModelOptions
 from batchspec_kernels.paging import PAGE_SIZE
 
 if TYPE_CHECKING:
@@ -52,9 +52,13 @@ class _Speculation:
 
 class Runtime:
     def __init__(
-        self, checkpoint: Checkpoint, dtype: str, engine: EngineOptions, drafter: DrafterOptions
+        self,
+        checkpoint: Checkpoint,
+        model: ModelOptions,
+        engine: EngineOptions,
+        drafter: DrafterOptions,
     ) -> None:
-        spec, device = read_spec(checkpoint), choose_device(engine.device)
+        spec, device = with_precision(read_spec(checkpoint), model), choose_device(engine.device)
         self.tokenizer = checkpoint.tokenizer()
         self.detokenizer = Detokenizer(self.tokenizer)
         self.generation_config = checkpoint.read_json("generation_config.json")
@@ -64,8 +68,8 @@ class Runtime:
         self.eos_ids = eos_ids(checkpoint, self.tokenizer)
 
         build_drafter = prepare_drafter(drafter, spec, self.tokenizer)
-        tensors = read_tensors(checkpoint.weight_files())
-        self.target = load_decoder(spec, tensors, choose_dtype(dtype, spec, device), device, True)
+        dtype = choose_dtype(model.dtype, spec, device)
+        self.target = load_model(spec, checkpoint, dtype, device, invariant=True)
         self.dtype_name = str(self.target.dtype).removeprefix("torch.")
         self.device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
         self._settings = Settings(
@@ -117,20 +121,31 @@ class Runtime:
     def _build_loop(self) -> Loop:
         loop = Loop(self.target, self._speculation.drafter, self._speculation.fixed, self._settings)
         loop.set_speculating(self._speculation.enabled)
-        if not loop.graphs:
-            mode = "PyTorch kernels, so batch size and drafts can change the text through rounding"
-        elif self._speculation.drafter and self._speculation.drafter.branches:
-            mode = "Triton kernels, CUDA graphs; draft trees can change the text through rounding"
-        else:
-            mode = "Triton kernels, CUDA graphs, batch-invariant"
+        spec = self.target.spec
+        fp8 = ", FP8 weights" * bool(spec.fp8) + ", FP8 KV cache" * spec.fp8_cache
         log.info(
             "%s on %s in %s: %s; drafter=%s, up to %d requests, KV cache of %d tokens",
-            self.target.spec.name,
+            spec.name,
             self.device_name,
-            self.dtype_name,
-            mode,
+            self.dtype_name + fp8,
+            self._mode(loop),
             self._speculation.kind,
             loop.limits.requests,
             loop.limits.pages * PAGE_SIZE,
         )
         return loop
+
+    def _mode(self, loop: Loop) -> str:
+        """Which path the model takes, and whether its text is exact."""
+        spec, drafter = self.target.spec, self._speculation.drafter
+        on_gpu = self.target.device.type == "cuda"
+        path = "fused path"
+        if spec.wrapped:
+            path = f"transformers' own modules (for its {spec.wrapped}), context of {spec.context}"
+        kernels = f"Triton kernels, {'' if loop.graphs else 'no '}CUDA graphs"
+        exactness = "batch-invariant"
+        if spec.wrapped or not on_gpu:
+            exactness = "not batch-invariant: batch size and drafts can change the text by rounding"
+        elif drafter and drafter.branches:
+            exactness = "not batch-invariant: draft trees can change the text through rounding"
+        return f"{path}, {kernels if on_gpu else 'PyTorch kernels'}, {exactness}"

@@ -11,6 +11,8 @@ model:
   name: null
   revision: null
   dtype: auto
+  quantization: null
+  kv_cache_dtype: auto
 
 input:
   path: null

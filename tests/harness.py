@@ -9,7 +9,7 @@ from batchspec.engine.limits import Settings
 from batchspec.engine.loop import Loop
 from batchspec.engine.request import Request
 from batchspec.models.decoder import Decoder
-from batchspec.models.spec import spec_of
+from batchspec.models.families import spec_of
 from batchspec.models.weights import load_weights
 from batchspec.options import DrafterOptions
 from batchspec.sampling import noise_key

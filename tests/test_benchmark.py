@@ -38,6 +38,12 @@ def test_a_ratio_is_to_the_best_peer_on_the_same_host():
 
 def test_the_limit_counts_weights_once_a_step_and_kv_once_a_request():
     sizes = {"layers": 1, "hidden": 2, "intermediate": 1, "vocab": 1}
+    sizes |= {"experts": None, "fp8": None, "fp8_cache": False}
     spec = SimpleNamespace(heads=1, kv_heads=1, head_dim=2, **sizes)  # 24 weights; 4 KV values
     card = import_module("hardware").Card(bytes_per_s=2, flops_per_s=float("inf"))
     assert card.plain_seconds(spec, 2, [10, 20], [3, 2]) == 2 * 24 + 4 * (11 + 12 + 21)
+
+    # Two tokens choose 1.75 of four experts on average. The router has 8 weights, an expert 6.
+    spec.experts = SimpleNamespace(count=4, active=1, intermediate=1, layers={0})
+    weights = sum(18 + 8 + 6 * experts for experts in (1.75, 1))
+    assert card.plain_seconds(spec, 2, [10, 20], [3, 2]) == weights + 4 * (11 + 12 + 21)

@@ -80,3 +80,12 @@ def reference_greedy(model, prompt, count):
         for _ in range(count):
             ids.append(int(model(torch.tensor([ids]), logits_to_keep=1).logits[0, -1].argmax()))
     return ids[len(prompt) :]
+
+
+def fp8_weights(weight, groups):
+    """The weight in FP8, and its scales [groups, outputs], for groups of 128 inputs if several."""
+    parts = weight.float().split(128 if groups > 1 else weight.shape[1], dim=1)
+    scales = torch.stack([part.abs().amax(1) / 448 for part in parts])
+    assert len(scales) == groups
+    scaled = [part / scale[:, None] for part, scale in zip(parts, scales, strict=True)]
+    return torch.cat(scaled, dim=1).to(torch.float8_e4m3fn), scales

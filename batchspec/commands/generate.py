@@ -2,6 +2,7 @@
 
 import logging
 import os
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 
@@ -40,13 +41,14 @@ def generate(config: JobConfig) -> None:
 
     # Importing torch and transformers takes seconds, which the paths above need not wait.
     from batchspec.generation import Generation
-    from batchspec.models.spec import read_spec
+    from batchspec.models.families import read_spec
     from batchspec.runtime import Runtime
 
     reading = Reading(config, job, read_spec(job.checkpoint))
     if manifest is None:
         reading.try_first_rows()
-    runtime = Runtime(job.checkpoint, job.dtype, config.engine, config.drafter)
+    model = replace(config.model, dtype=job.dtype)
+    runtime = Runtime(job.checkpoint, model, config.engine, config.drafter)
     generation = Generation[InputRow](runtime, config.sampling, config.output.scoring)
     manifest = job.pin(runtime.dtype_name)
     log_to_file(folder.logs / f"shard-{shard.index:05d}.log")

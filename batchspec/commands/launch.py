@@ -54,10 +54,11 @@ def prepare_launch(
     import torch
 
     from batchspec.drafters.load import prepare_drafter
+    from batchspec.models.families import read_spec
     from batchspec.models.load import choose_dtype
-    from batchspec.models.spec import read_spec
+    from batchspec.models.quantization import with_precision
 
-    spec = read_spec(job.checkpoint)
+    spec = with_precision(read_spec(job.checkpoint), config.model)
     reading = Reading(config, job, spec)
     if manifest is None:
         reading.try_first_rows()

@@ -35,6 +35,7 @@ def pinned_settings(config: JobConfig, shard_count: int) -> dict[str, Any]:
         **{f"output.{key}": value for key, value in asdict(config.output.scoring).items()},
         "output.reasoning": config.output.reasoning,
         "output.reasoning_tags": config.output.reasoning_tags,
+        "model.kv_cache_dtype": config.model.kv_cache_dtype,
         "output.redo": config.output.redo,
         "shard.count": shard_count,
     }
@@ -44,7 +45,9 @@ def pinned_model(config: JobConfig, checkpoint: Checkpoint) -> dict[str, Any]:
     """All but the weights and the dtype."""
     generation = checkpoint.read_json("generation_config.json")
     sampling = asdict(with_defaults(config.sampling, generation))
-    return pinned_files(checkpoint) | {f"sampling.{key}": value for key, value in sampling.items()}
+    files = pinned_files(checkpoint)
+    files["model.quantization"] = files["model.quantization"] or config.model.quantization
+    return files | {f"sampling.{key}": value for key, value in sampling.items()}
 
 
 def pinned_files(checkpoint: Checkpoint) -> dict[str, Any]:

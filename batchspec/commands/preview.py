@@ -29,7 +29,7 @@ def preview(settings: dict[str, Any]) -> None:
     config = job_config(settings | {"output": output, "preview": {"rows": None}})
     job = Job(config, OutputFolder(config.output.path), None, Shard(0, 1), finished=True)
 
-    from batchspec.models.spec import read_spec  # imports torch, which takes seconds
+    from batchspec.models.families import read_spec  # imports torch, which takes seconds
 
     spec = read_spec(job.checkpoint)
     reading = Reading(config, job, spec)

@@ -59,13 +59,16 @@ def train_drafter(config: TrainConfig) -> None:
     # Importing torch and transformers takes seconds, which the paths above need not wait.
     from safetensors.torch import save_file
 
-    from batchspec.models.load import choose_device, choose_dtype, load_decoder, on_device
-    from batchspec.models.spec import read_spec
-    from batchspec.models.weights import read_tensors
+    from batchspec.models.decoder import Decoder
+    from batchspec.models.families import read_spec
+    from batchspec.models.load import choose_device, choose_dtype, load_model, on_device
+    from batchspec.models.quantization import with_precision
+    from batchspec.models.spec import require_fused
     from batchspec.training.excerpts import split, usable
     from batchspec.training.trainer import train_head
 
-    spec, device = read_spec(checkpoint), choose_device(config.engine.device)
+    spec, device = with_precision(read_spec(checkpoint), model), choose_device(config.engine.device)
+    require_fused(spec, "job=train_drafter")
     least, most = _TOKENS_READ
     wanted = int(min(max(config.train.minutes * _TOKENS_A_MINUTE[device.type], least), most))
     transcripts = TranscriptReader(source, manifest, checkpoint.tokenizer()).read(
@@ -73,10 +76,10 @@ def train_drafter(config: TrainConfig) -> None:
     )
     training, held_out = split(usable(transcripts, spec))
     head.create()
-    tensors = read_tensors(checkpoint.weight_files())
     as_generated = model.dtype == "auto" and device.type == "cuda"
     dtype = manifest.pinned["model.dtype"] if as_generated else model.dtype
-    target = load_decoder(spec, tensors, choose_dtype(dtype, spec, device), device, False)
+    target = load_model(spec, checkpoint, choose_dtype(dtype, spec, device), device, False)
+    assert isinstance(target, Decoder)
     with on_device(device):
         settings, weights = train_head(
             target, training, held_out, manifest.sampling, config.train, config.engine

@@ -5,7 +5,8 @@ from typing import Any
 
 from batchspec.data.manifest import Manifest
 
-_MODEL_KEYS = ("model.revision", "model.dtype", "model.quantization")  # the rest are digests
+# The other model keys are digests.
+_MODEL_KEYS = ("model.revision", "model.dtype", "model.quantization", "model.kv_cache_dtype")
 
 
 def is_hub_model(manifest: Manifest) -> bool:

@@ -16,6 +16,7 @@ _DIGESTS = ("model.config", "model.tokenizer", "model.chat_template", "model.wei
 _LONGEST_SHOWN = 100  # characters of a setting's value
 # What a manifest that is older than these keys means by their absence.
 _ADDED_LATER: dict[str, Any] = {
+    "model.kv_cache_dtype": "auto",
     "prompt.chat_template_kwargs": None,
     "prompt.continue_final_message": False,
     "sampling.min_tokens": 0,

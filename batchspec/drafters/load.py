@@ -9,17 +9,17 @@ from batchspec.drafters.load_head import prepare_head
 from batchspec.drafters.load_model import prepare_model
 from batchspec.drafters.protocol import Drafter
 from batchspec.drafters.suffix import AUTO_WIDTH, SuffixDrafter
-from batchspec.models.decoder import Decoder
+from batchspec.models.protocol import Model
 from batchspec.models.spec import ModelSpec
 from batchspec.options import DrafterOptions
 
 
 def prepare_drafter(
     options: DrafterOptions, target: ModelSpec, tokenizer: PreTrainedTokenizerBase
-) -> Callable[[Decoder], Drafter | None]:
+) -> Callable[[Model], Drafter | None]:
     """Refuse a wrong drafter now, before anything is loaded or freed. The result builds it."""
 
-    def lookup(on: Decoder) -> SuffixDrafter:
+    def lookup(on: Model) -> SuffixDrafter:
         width = AUTO_WIDTH if options.tokens == "auto" else int(options.tokens)
         return SuffixDrafter(width, on.kernels, on.device)
 

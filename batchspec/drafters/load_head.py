@@ -18,7 +18,8 @@ from batchspec.models.heads.eagle import EagleHead, read_eagle
 from batchspec.models.heads.files import HeadFiles
 from batchspec.models.heads.glide import GlideHead, read_glide
 from batchspec.models.heads.provenance import check_named_target, check_target_weights
-from batchspec.models.spec import ModelSpec
+from batchspec.models.protocol import Model
+from batchspec.models.spec import ModelSpec, require_fused
 from batchspec.models.weights import Blanks
 from batchspec.options import MAX_DRAFTS, DrafterOptions
 
@@ -32,7 +33,18 @@ _DESCRIPTIONS = {
 }
 
 
-def prepare_head(options: DrafterOptions, target: ModelSpec) -> Callable[[Decoder], Drafter]:
+def prepare_head(options: DrafterOptions, target: ModelSpec) -> Callable[[Model], Drafter]:
+    require_fused(target, f"drafter={options.kind}")
+    build = _prepare(options, target)
+
+    def on_fused(model: Model) -> Drafter:
+        assert isinstance(model, Decoder)
+        return build(model)
+
+    return on_fused
+
+
+def _prepare(options: DrafterOptions, target: ModelSpec) -> Callable[[Decoder], Drafter]:
     if not isinstance(options.name, str | os.PathLike):
         raise BatchspecError(
             f"a draft head is a Hub name or a folder, not {type(options.name).__name__}"

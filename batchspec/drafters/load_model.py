@@ -1,9 +1,9 @@
 """Checks and builds `drafter=model`."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from typing import Any
 
-from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from batchspec.checkpoint import Checkpoint
@@ -11,10 +11,10 @@ from batchspec.drafters.model import ModelDrafter
 from batchspec.drafters.protocol import Drafter
 from batchspec.drafters.shape import TreeShape
 from batchspec.errors import BatchspecError
-from batchspec.models.decoder import Decoder
-from batchspec.models.load import load_decoder
-from batchspec.models.spec import ARCHITECTURES, ModelSpec, read_spec, spec_of
-from batchspec.models.weights import read_tensors
+from batchspec.models.families import read_spec, spec_of
+from batchspec.models.load import load_model
+from batchspec.models.protocol import Model
+from batchspec.models.spec import ARCHITECTURES, ModelSpec
 from batchspec.options import DrafterOptions
 
 # Config keys that only heads have. The first match counts.
@@ -27,29 +27,28 @@ _HEAD_KEYS = {
 
 def prepare_model(
     options: DrafterOptions, target: ModelSpec, tokenizer: PreTrainedTokenizerBase
-) -> Callable[[Decoder], Drafter]:
+) -> Callable[[Model], Drafter]:
     shape = TreeShape.of(options)
-    tensors: Iterable[tuple[str, Tensor]]
+    source: Any = options.name
     if isinstance(options.name, str | os.PathLike):
-        checkpoint = Checkpoint.find(os.fspath(options.name))
+        source = checkpoint = Checkpoint.find(os.fspath(options.name))
         _refuse_a_head(checkpoint)
         spec = read_spec(checkpoint)
         _check_tokens(spec, checkpoint, target, tokenizer)
-        tensors = read_tensors(checkpoint.weight_files())
+        checkpoint.weight_files()
     elif _is_transformers_model(options.name):
         origin = options.name.name_or_path
         spec = spec_of(options.name.config, origin or type(options.name).__name__)
         _check_tokens(spec, _origin(origin), target, tokenizer)
-        tensors = options.name.state_dict().items()
     else:
         raise BatchspecError(
             "a draft model is a Hub name, a folder or a transformers model, "
             f"not {type(options.name).__name__}"
         )
 
-    def build(on: Decoder) -> Drafter:
-        decoder = load_decoder(spec, tensors, on.dtype, on.device, invariant=False)
-        return ModelDrafter(shape, decoder, target.vocab)
+    def build(on: Model) -> Drafter:
+        decoder = load_model(spec, source, on.dtype, on.device, invariant=False)
+        return ModelDrafter(shape, decoder, on.spec.vocab)
 
     return build
 

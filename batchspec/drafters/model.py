@@ -9,11 +9,11 @@ from batchspec.drafters.kept import kept_batch
 from batchspec.drafters.protocol import DraftContext, Needs
 from batchspec.drafters.shape import TreeShape
 from batchspec.drafters.tree import TreeDrafter
-from batchspec.models.decoder import Decoder
+from batchspec.models.protocol import Model
 
 
 class ModelDrafter(TreeDrafter):
-    def __init__(self, shape: TreeShape, model: Decoder, target_vocab: int) -> None:
+    def __init__(self, shape: TreeShape, model: Model, target_vocab: int) -> None:
         vocab = min(model.spec.vocab, target_vocab)  # models pad one vocabulary differently
         super().__init__(shape, model.kernels, lambda x: model.logits(x)[:, :vocab], None)
         self.needs = Needs(kv_spec=model.spec, slots=shape.slots, rows=shape.top_k)

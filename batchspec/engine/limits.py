@@ -8,10 +8,10 @@ import torch
 
 from batchspec.drafters.protocol import Drafter, Needs, needs_of
 from batchspec.errors import BatchspecError
-from batchspec.models.decoder import Decoder
 from batchspec.models.products import MAX_ROWS
+from batchspec.models.protocol import Model
 from batchspec.models.spec import ModelSpec
-from batchspec_kernels.paging import PAGE_SIZE
+from batchspec_kernels.paging import PAGE_SIZE, pages_for
 from batchspec_kernels.tiles import PARTIAL_TOKENS
 
 _GIB = 2**30
@@ -64,7 +64,7 @@ class Limits:
 
 
 def choose_limits(
-    settings: Settings, target: Decoder, drafter: Drafter | None, fixed_drafts: bool
+    settings: Settings, target: Model, drafter: Drafter | None, fixed_drafts: bool
 ) -> Limits:
     """Call it once all weights are loaded: the KV cache takes what they leave."""
     kind, width = target.device.type, drafter.width if drafter else 0
@@ -85,7 +85,9 @@ def choose_limits(
         )
 
     specs = [target.spec] + ([needs.kv_spec] if needs.kv_spec else [])
-    page_bytes = sum(math.prod(spec.cache_shape(1)) for spec in specs) * target.dtype.itemsize
+    page_bytes = sum(
+        math.prod(spec.cache_shape(1)) * spec.cache_dtype(target.dtype).itemsize for spec in specs
+    )
     if kind == "cuda":
         torch.cuda.empty_cache()
         free = torch.cuda.mem_get_info(target.device)[0]
@@ -93,14 +95,14 @@ def choose_limits(
         auto_bytes = spare
     else:
         spare = psutil.virtual_memory().available
-        one_context = -(-target.spec.context // PAGE_SIZE) * page_bytes
+        one_context = pages_for(target.spec.context) * page_bytes
         auto_bytes = min(spare // 2, max(_CPU_CACHE_BYTES, one_context))
 
     if settings.kv_cache_tokens is None:
-        useful = with_pages(0).requests * -(-target.spec.context // PAGE_SIZE)
+        useful = with_pages(0).requests * pages_for(target.spec.context)
         pages = min(auto_bytes // page_bytes, 2 * useful)
     else:
-        pages = -(-settings.kv_cache_tokens // PAGE_SIZE)
+        pages = pages_for(settings.kv_cache_tokens)
     if pages < 1:
         raise BatchspecError(
             f"{target.spec.name} leaves no memory on {target.device} for a KV cache; "
@@ -115,7 +117,7 @@ def choose_limits(
     return with_pages(pages)
 
 
-def _working_bytes(limits: Limits, target: Decoder, needs: Needs) -> int:
+def _working_bytes(limits: Limits, target: Model, needs: Needs) -> int:
     """An upper estimate of GPU memory that is neither weights nor KV."""
     spec, size = target.spec, target.dtype.itemsize
     activations = limits.batch_tokens * _token_values(spec)
@@ -125,6 +127,7 @@ def _working_bytes(limits: Limits, target: Decoder, needs: Needs) -> int:
     activations = (activations + 3 * limits.batch_tokens * len(needs.taps) * spec.hidden) * size
     nodes = max(limits.batch_tokens, 2 * limits.requests * needs.rows)
     logits = min(nodes, MAX_ROWS * (2 if needs.kv_spec else 1)) * spec.vocab * size
+    logits *= 2 if spec.wrapped else 1  # some models scale or cap them, out of place
     rows = limits.requests * (limits.length * 5 + limits.width * 128)
     pieces = PARTIAL_TOKENS * spec.heads * spec.head_dim * 4
     # Twice, for the allocator's fragments; and room for graphs, kernels and cuBLAS.
@@ -133,4 +136,7 @@ def _working_bytes(limits: Limits, target: Decoder, needs: Needs) -> int:
 
 def _token_values(spec: ModelSpec) -> int:
     attention = (2 * spec.heads + 2 * spec.kv_heads) * spec.head_dim
-    return 3 * spec.intermediate + 5 * spec.hidden + attention
+    mlp = 3 * spec.intermediate
+    if experts := spec.experts:
+        mlp = max(mlp, experts.active * (2 * experts.intermediate + spec.hidden))
+    return mlp + 5 * spec.hidden + attention

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from batchspec.drafters.protocol import Drafter
+from batchspec.drafters.protocol import Drafter, needs_of
 from batchspec.engine.budget import AutoBudget, Drafting, FixedBudget, StepShape
 from batchspec.engine.extras import PLAIN, Extras
 from batchspec.engine.limits import Settings, choose_limits
@@ -15,8 +15,8 @@ from batchspec.engine.request import Request
 from batchspec.engine.runner import Launched, Runner
 from batchspec.engine.scheduler import Plan, Scheduler
 from batchspec.errors import BatchspecError
-from batchspec.models.decoder import Decoder
 from batchspec.models.load import on_device
+from batchspec.models.protocol import Model
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Loop:
     """A target, at most one drafter, and the KV pool and graphs that were built for the two."""
 
     def __init__(
-        self, target: Decoder, drafter: Drafter | None, fixed_drafts: bool, settings: Settings
+        self, target: Model, drafter: Drafter | None, fixed_drafts: bool, settings: Settings
     ) -> None:
         if (
             drafter
@@ -49,7 +49,8 @@ class Loop:
         on_gpu = self._device.type == "cuda"
         self.limits = choose_limits(settings, target, drafter, fixed_drafts)
         self.scheduler = Scheduler(self.limits)
-        self.graphs = on_gpu if settings.graphs is None else settings.graphs
+        waits = any(spec and spec.waits for spec in (target.spec, needs_of(drafter).kv_spec))
+        self.graphs = on_gpu and not waits if settings.graphs is None else settings.graphs
         self._lag = int(on_gpu if settings.overlap is None else settings.overlap)
         self._in_flight: deque[_InFlight] = deque()
         self._speculating = drafter is not None

@@ -23,8 +23,8 @@ from batchspec.engine.scorer import NodeScores, PromptScores
 from batchspec.engine.selection import DraftSelector
 from batchspec.engine.target import TargetPass
 from batchspec.engine.verifier import Verifier
-from batchspec.models.decoder import Decoder
 from batchspec.models.products import padded_rows
+from batchspec.models.protocol import Model, new_cache
 
 _CPU_TIMED_SIZES = (1, 4, 16, 64)  # beyond these, time is proportional to tokens
 _WARM_STEPS = 4
@@ -60,7 +60,7 @@ class Launched:
 
 class Runner:
     def __init__(
-        self, target: Decoder, drafter: Drafter | None, limits: Limits, graphs: bool
+        self, target: Model, drafter: Drafter | None, limits: Limits, graphs: bool
     ) -> None:
         device = self._device = target.device
         kernels = self._kernels = target.kernels
@@ -73,8 +73,8 @@ class Runner:
         self._target = TargetPass(target, limits.pages, self.capacity, needs.taps)
         self._context = DraftContext(
             rows=rows,
-            cache=target.new_cache(needs.kv_spec, limits.pages),
-            features=self._target.cache.new_zeros(len(rows.lengths), needs.features),
+            cache=new_cache(target, needs.kv_spec, limits.pages),
+            features=self._target.taps.states.new_zeros(len(rows.lengths), needs.features),
             target_cache=self._target.cache,
             taps=self._target.taps.states,
         )
@@ -140,7 +140,8 @@ class Runner:
             self._stages.prepare(self._observe, size)
             self._stages.prepare(self._verify, size, PLAIN)
         page = self._target.cache[:, :, 0]
-        page.normal_(generator=torch.Generator(self._device).manual_seed(0))
+        generator = torch.Generator(self._device).manual_seed(0)
+        page.copy_(torch.randn(page.shape, generator=generator, device=self._device))
         moments = {}
         for size in [*[sizes[-1] if padded else sizes[0]] * _WARM_STEPS, *reversed(sizes)]:
             self._layout.rehearse(size, self._vocab)

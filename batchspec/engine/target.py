@@ -5,17 +5,18 @@ from torch import Tensor
 
 from batchspec.batch import Batch
 from batchspec.models.decoder import Decoder, Taps
+from batchspec.models.protocol import Model, new_cache
 
 
 class TargetPass:
-    """Most of the last layer is put off until sampling, and so skipped for most of a prompt."""
+    """The fused path puts most of its last layer off until sampling, which spares a prompt it."""
 
-    def __init__(self, model: Decoder, pages: int, tokens: int, taps: tuple[int, ...]) -> None:
+    def __init__(self, model: Model, pages: int, tokens: int, taps: tuple[int, ...]) -> None:
         def zeros(*shape: int) -> Tensor:
             return torch.zeros(tokens, *shape, dtype=model.dtype, device=model.device)
 
         spec = model.spec
-        self.cache = model.new_cache(spec, pages)
+        self.cache = new_cache(model, spec, pages)
         self.taps = Taps(taps, zeros(len(taps), spec.hidden))
         self._model, self.capacity = model, tokens
         self._whole = spec.layers in taps  # the drafter reads every token's final state
@@ -23,7 +24,9 @@ class TargetPass:
 
     def run(self, batch: Batch) -> None:
         model, tokens = self._model, len(batch.tokens)
-        if self._whole:
+        if not isinstance(model, Decoder):
+            self._states[:tokens] = model.forward(batch, self.cache)
+        elif self._whole:
             self._states[:tokens] = model.forward(batch, self.cache, self.taps)
         else:
             self._states[:tokens], self._mixed[:tokens] = model.begin(batch, self.cache, self.taps)
@@ -31,6 +34,6 @@ class TargetPass:
     def logits(self, places: Tensor) -> Tensor:
         """After these tokens of the batch."""
         states = self._states[places]
-        if not self._whole:
+        if isinstance(self._model, Decoder) and not self._whole:
             states = self._model.finish(states, self._mixed[places])
         return self._model.logits(states)

@@ -1,4 +1,4 @@
-"""The forward pass of Llama, Mistral, Qwen2 and Qwen3 over a flat batch and a paged cache."""
+"""The forward pass of the fused path, over a flat batch and a paged cache."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from batchspec.batch import Batch
 from batchspec.models.products import Products
+from batchspec.models.scaled import ScaledProducts
 from batchspec.models.spec import ModelSpec
 from batchspec.models.stack import Stack
 from batchspec.models.weights import Weights
@@ -39,17 +40,16 @@ class Decoder:
         self.kernels = kernels
         self.dtype: torch.dtype = weights.embedding.dtype
         self.device: torch.device = weights.embedding.device
-        products = None
-        if invariant:
-            gates = [layer.gate_up for layer in weights.layers]
-            others = [x for layer in weights.layers for x in (layer.qkv, layer.output, layer.down)]
-            products = Products(kernels, [*gates, *others, weights.head], gates)
+        dense = [layer for layer in weights.layers if not layer.router]
+        gates = [layer.gate_up for layer in dense]
+        inner = gates + [x for layer in weights.layers for x in (layer.qkv, layer.output)]
+        inner += [layer.down for layer in dense]
+        outer = [*(layer.router for layer in weights.layers if layer.router), weights.head]
+        scaled = ScaledProducts(kernels, inner, self.dtype) if spec.fp8 else None
+        if scaled:
+            gates, inner = [], []
+        products = Products(kernels, inner + outer if invariant else (), gates, scaled)
         self._stack = Stack(spec, weights.layers, kernels, products)
-
-    def new_cache(self, spec: ModelSpec | None, pages: int) -> Tensor:
-        """For this model or a drafter of it. It is read only where it has been written."""
-        shape = spec.cache_shape(pages) if spec else (0,)
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
 
     def forward(self, batch: Batch, cache: Tensor, taps: Taps | None = None) -> Tensor:
         """Write the batch's KV to `cache` and return its final states, [tokens, hidden]."""
@@ -62,12 +62,15 @@ class Decoder:
         """All that later tokens depend on. Returns the residual stream and the last attention."""
         stack, tiles = self._stack, self._stack.plan(batch)
         residual, delta = self.weights.embedding[batch.tokens], None
+        # Padding has no slot and token 0. A step that is only timed has no slots either.
+        wanted = (batch.slots >= 0) | (batch.tokens > 0) if self.spec.experts else None
         for index, layer in enumerate(stack.layers):
             x = stack.norm(residual, delta, layer.attention_norm)
             if taps:
                 taps.offer(index, residual)
             if index + 1 < self.spec.layers:
-                delta = stack.mlp(index, residual, stack.attend(index, x, batch, cache, tiles))
+                attended = stack.attend(index, x, batch, cache, tiles)
+                delta = stack.mlp(index, residual, attended, wanted)
         return residual, stack.mix(index, x, batch, cache, tiles)
 
     def finish(self, residual: Tensor, mixed: Tensor) -> Tensor:

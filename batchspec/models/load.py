@@ -1,16 +1,24 @@
 """From a checkpoint or a transformers model to a decoder on its device."""
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from batchspec.checkpoint import Checkpoint
 from batchspec.errors import BatchspecError
 from batchspec.models.decoder import Decoder
+from batchspec.models.memory import check_fits
+from batchspec.models.protocol import Model
+from batchspec.models.quantization import check_card
 from batchspec.models.spec import ModelSpec
-from batchspec.models.weights import load_weights
-from batchspec_kernels import TRITON, TWINS
+from batchspec.models.weights import load_weights, read_tensors, weight_bytes
+from batchspec_kernels import TRITON, TWINS, Kernels
+
+if TYPE_CHECKING:  # it takes seconds to import
+    from transformers import PreTrainedModel
 
 
 def choose_device(name: str) -> torch.device:
@@ -45,6 +53,27 @@ def choose_dtype(name: str, spec: ModelSpec, device: torch.device) -> torch.dtyp
     return spec.dtype
 
 
+def load_model(
+    spec: ModelSpec,
+    source: "Checkpoint | PreTrainedModel",
+    dtype: torch.dtype,
+    device: torch.device,
+    invariant: bool,
+) -> Model:
+    """What this device cannot run is refused before any weight is fetched or read."""
+    check_card(spec, dtype, device)
+    if spec.wrapped:
+        from batchspec.models.wrapped.load import load_wrapped, parameters_of
+
+        check_fits(spec, parameters_of(source) * dtype.itemsize, dtype, device)
+        with _loading(spec, dtype, device) as kernels:
+            return load_wrapped(spec, source, dtype, device, kernels)
+    check_fits(spec, weight_bytes(spec, dtype), dtype, device)
+    if isinstance(source, Checkpoint):
+        return load_decoder(spec, read_tensors(source.weight_files()), dtype, device, invariant)
+    return load_decoder(spec, source.state_dict().items(), dtype, device, invariant)
+
+
 def load_decoder(
     spec: ModelSpec,
     tensors: Iterable[tuple[str, Tensor]],
@@ -52,8 +81,14 @@ def load_decoder(
     device: torch.device,
     invariant: bool,
 ) -> Decoder:
+    with _loading(spec, dtype, device) as kernels:
+        return Decoder(spec, load_weights(spec, tensors, dtype, device), kernels, invariant)
+
+
+@contextmanager
+def _loading(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Iterator[Kernels]:
     try:
-        weights = load_weights(spec, tensors, dtype, device)
-        return Decoder(spec, weights, TRITON if device.type == "cuda" else TWINS, invariant)
+        with on_device(device):
+            yield TRITON if device.type == "cuda" else TWINS
     except torch.OutOfMemoryError as error:
         raise BatchspecError(f"{spec.name} does not fit on {device} in {dtype}: {error}") from None

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from batchspec.capture import Recorder
+from batchspec.models.scaled import ScaledProducts
 from batchspec.models.tuning import Product, Tuner
 from batchspec.models.weights import Linear
 from batchspec_kernels import Kernels
@@ -65,10 +66,14 @@ class Products:
     """Applies linear layers. Those that are invariant on a GPU are so at padded row counts."""
 
     def __init__(
-        self, kernels: Kernels, invariant: Sequence[Linear] = (), gates: Sequence[Linear] = ()
+        self,
+        kernels: Kernels,
+        invariant: Sequence[Linear] = (),
+        gates: Sequence[Linear] = (),
+        scaled: ScaledProducts | None = None,  # for the layers in FP8
     ) -> None:
         """On a GPU, probe and tune `invariant`; and `gates`, which are among them, for `gated`."""
-        self._kernels = kernels
+        self._kernels, self._scaled = kernels, scaled
         self._usual: dict[torch.Size, Product] = {}
         # The shapes and row counts at which these kernels take over.
         self._narrow: set[tuple[torch.Size, int]] = set()
@@ -84,10 +89,17 @@ class Products:
             )
 
     def __call__(self, x: Tensor, layer: Linear) -> Tensor:
+        if self._scaled and layer.scales is not None:
+            return self._scaled(x, layer)
         shape = layer.weight.shape
         product = _narrow if (shape, len(x)) in self._narrow else self._usual.get(shape, linear)
         out = product(x, layer.weight)
         return out if layer.bias is None else out.add_(layer.bias)
+
+    def mlp(self, x: Tensor, gate_up: Linear, down: Linear) -> Tensor:
+        if self._scaled and down.scales is not None:
+            return self._scaled(self(x, gate_up), down, gate=True)
+        return self(self.gated(x, gate_up), down)
 
     def gated(self, x: Tensor, layer: Linear) -> Tensor:
         """silu(gate) * up, where the layer gives the two side by side."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from batchspec.batch import Batch
+from batchspec.models.mixture import Mixture
 from batchspec.models.products import Products
 from batchspec.models.rotary import cos_sin_table
 from batchspec.models.spec import ModelSpec
@@ -26,6 +27,8 @@ class Stack:
         self.layers, self.multiply = layers, multiply or Products(kernels)
         self._spec, self._kernels = spec, kernels
         self._cos_sin = cos_sin_table(spec, layers[0].mlp_norm.device)
+        sparse = next((layer for layer in layers if layer.router), None)
+        self._mixture = Mixture(spec.experts, kernels, sparse) if spec.experts and sparse else None
 
     def plan(self, batch: Batch) -> Tiles:
         """Attention's tiles, which serve all layers."""
@@ -75,10 +78,15 @@ class Stack:
         keys_and_values = layer.qkv.outputs_from(self._spec.heads * self._spec.head_dim)
         self._store(self.multiply(x, keys_and_values), layer, batch, cache[index])
 
-    def mlp(self, index: int, residual: Tensor, delta: Tensor) -> Tensor:
+    def mlp(
+        self, index: int, residual: Tensor, delta: Tensor, wanted: Tensor | None = None
+    ) -> Tensor:
+        """Experts skip the tokens that are not `wanted`."""
         layer = self.layers[index]
         x = self.norm(residual, delta, layer.mlp_norm)
-        return self.multiply(self.multiply.gated(x, layer.gate_up), layer.down)
+        if self._mixture and layer.router:
+            return self._mixture(x, self.multiply(x, layer.router), wanted, layer)
+        return self.multiply.mlp(x, layer.gate_up, layer.down)
 
     def _store(self, product: Tensor, layer: Layer, batch: Batch, kv: Tensor) -> Tensor:
         heads = product.view(len(product), -1, self._spec.head_dim)

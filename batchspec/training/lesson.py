@@ -55,8 +55,8 @@ def make_lesson(
 
     # No later pass reads the KV, so all layers share one layer's memory. The last one's remains.
     shape = spec.cache_shape(count * pages)
-    kv = torch.empty(shape[1:], dtype=target.dtype, device=device)
-    tapped = Taps(taps, kv.new_empty(len(tokens), len(taps), spec.hidden))
+    kv = torch.empty(shape[1:], dtype=spec.cache_dtype(target.dtype), device=device)
+    tapped = Taps(taps, kv.new_empty(len(tokens), len(taps), spec.hidden, dtype=target.dtype))
     states = target.forward(batch, kv.expand(shape), tapped)
 
     last = ends[:, None] - 1
@@ -68,7 +68,7 @@ def make_lesson(
         steps=steps,
         tokens=tokens[places],
         taps=tapped.states[places].flatten(2),
-        keys_and_values=kv[:, slots // PAGE_SIZE, :, slots % PAGE_SIZE],
+        keys_and_values=kv[:, slots // PAGE_SIZE, :, slots % PAGE_SIZE].to(target.dtype),
         positions=positions,
         states=states[starts[:, None] + positions],
         labelled=positions < last,

@@ -3,6 +3,9 @@
 All prompts are read at the card's rate of arithmetic. Then all requests decode together, and a
 step takes as long as its products or as reading the weights, plus reading the KV. Nothing else
 costs time, and nothing overlaps. Drafts can exceed it, since they save steps and reads of KV.
+
+A step reads only the experts that its tokens choose, which are taken to be chosen evenly at random.
+FP8 weights take half the bytes, and half the time to multiply.
 """
 
 from collections.abc import Sequence
@@ -10,6 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from triton.testing import do_bench
 
 from batchspec.models.spec import ModelSpec
@@ -36,15 +40,27 @@ class Card:
     ) -> float:
         """For requests with these many tokens."""
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        body = spec.layers * spec.hidden * (2 * queries + 2 * keys + 3 * spec.intermediate)
-        weights = body + spec.vocab * spec.hidden
-        prefill = sum(2 * n * (body + n * queries * spec.layers) for n in prompts)
+        head = spec.vocab * spec.hidden
+        used = _layer_weights(spec, np.array(1))  # by one token
+        prefill = sum(2 * n * (used + n * queries * spec.layers) for n in prompts)
 
         step = np.arange(1, max(outputs))[:, None]
         running = step < np.array(outputs)  # [steps, requests]
         products = np.maximum(
-            2 * weights * running.sum(1) / self.flops_per_s,
-            weights * value_bytes / self.bytes_per_s,
+            2 * (used + head) * running.sum(1) / self.flops_per_s,
+            (_layer_weights(spec, running.sum(1)) + head) * value_bytes / self.bytes_per_s,
         )
-        kv = ((np.array(prompts) + step) * running).sum() * 2 * keys * spec.layers * value_bytes
+        kv = ((np.array(prompts) + step) * running).sum() * 2 * keys * spec.layers
+        kv *= 1 if spec.fp8_cache else value_bytes
         return float(prefill / self.flops_per_s + products.sum() + kv / self.bytes_per_s)
+
+
+def _layer_weights(spec: ModelSpec, tokens: NDArray[np.int64]) -> NDArray[np.float64]:
+    """That steps of so many tokens read, where one in FP8 counts as a half."""
+    width = np.full(tokens.shape, spec.layers * 3.0 * spec.intermediate)
+    if experts := spec.experts:
+        read = experts.count * (1 - (1 - experts.active / experts.count) ** tokens)
+        sparse = experts.count + 3 * read * experts.intermediate  # the router, and the experts
+        width += len(experts.layers) * (sparse - 3 * spec.intermediate)
+    width += spec.layers * 2 * (spec.heads + spec.kv_heads) * spec.head_dim
+    return spec.hidden * width / (2 if spec.fp8 else 1)

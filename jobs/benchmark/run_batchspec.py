@@ -28,11 +28,11 @@ from batchspec.engine.limits import Settings
 from batchspec.engine.loop import Loop
 from batchspec.engine.request import Request
 from batchspec.grammars import Grammars
-from batchspec.models.decoder import Decoder
-from batchspec.models.load import choose_device, choose_dtype, load_decoder
-from batchspec.models.spec import read_spec
-from batchspec.models.weights import read_tensors
-from batchspec.options import DrafterOptions
+from batchspec.models.families import read_spec
+from batchspec.models.load import choose_device, choose_dtype, load_decoder, load_model
+from batchspec.models.quantization import check_card, with_precision
+from batchspec.models.spec import require_fused
+from batchspec.options import DrafterOptions, ModelOptions
 from batchspec.runtime import eos_ids
 from batchspec.sampling import Sampling, kernel_settings, noise_key, structure_of, with_defaults
 
@@ -48,15 +48,17 @@ def random_tensors(model: Path, device: torch.device) -> Iterator[tuple[str, Ten
 
 
 class Bench:
-    def __init__(self, model: Path) -> None:
-        checkpoint, device = Checkpoint.find(str(model)), choose_device("auto")
-        spec = read_spec(checkpoint)
-        if has_weights(model):
-            tensors = read_tensors(checkpoint.weight_files())
-        else:
-            tensors = random_tensors(model, device)
+    def __init__(self, options: ModelOptions) -> None:
+        checkpoint, device = Checkpoint.find(options.name), choose_device("auto")
+        spec = with_precision(read_spec(checkpoint), options)
         dtype = choose_dtype("auto", spec, device)
-        self.target: Decoder = load_decoder(spec, tensors, dtype, device, invariant=True)
+        if has_weights(checkpoint.folder):
+            self.target = load_model(spec, checkpoint, dtype, device, invariant=True)
+        else:
+            require_fused(spec, "a model with random weights")
+            check_card(spec, dtype, device)
+            tensors = random_tensors(checkpoint.folder, device)
+            self.target = load_decoder(spec, tensors, dtype, device, invariant=True)
         self._tokenizer = checkpoint.tokenizer() if checkpoint.has_tokenizer else None
         self._eos_ids = eos_ids(checkpoint, self._tokenizer) if self._tokenizer else frozenset()
         self._card = Card.measure(device) if device.type == "cuda" else None
@@ -96,7 +98,7 @@ class Bench:
         if errors := [request.error for request in requests if request.error]:
             raise SystemExit(f"{len(errors)} requests failed, such as: {errors[0]}")
         outputs, limit = [len(request.output) for request in requests], None
-        if self._card:
+        if self._card and not self.target.spec.wrapped:
             sizes = (self.target.dtype.itemsize, list(map(len, workload.prompts)), outputs)
             limit = sum(outputs) / self._card.plain_seconds(self.target.spec, *sizes)
         steps = sum(request.acceptance().steps for request in requests)
@@ -110,8 +112,11 @@ def drafter_options(text: str) -> DrafterOptions:
 def main() -> None:
     parser = runner_arguments(__doc__)
     parser.add_argument("--drafter", type=drafter_options, action="append", help="default: none")
+    parser.add_argument("--quantization", choices=["fp8"])
+    parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"], default="auto")
     args = parser.parse_args()
-    workloads, bench = read_workloads(args), Bench(args.model)
+    precision = {"quantization": args.quantization, "kv_cache_dtype": args.kv_cache_dtype}
+    workloads, bench = read_workloads(args), Bench(ModelOptions(name=str(args.model), **precision))
     compiled: list[str] = []
     triton.knobs.runtime.jit_post_compile_hook = lambda repr, **_: compiled.append(repr)
     for options in args.drafter or [DrafterOptions(kind="none")]:
@@ -130,7 +135,8 @@ def main() -> None:
                 workload,
                 runs,
                 engine="batchspec",
-                precision=PRECISIONS[bench.target.dtype],
+                precision="fp8" if bench.target.spec.fp8 else PRECISIONS[bench.target.dtype],
+                kv_cache_dtype=args.kv_cache_dtype,
                 drafter=options.kind,
                 settings={k: v for k, v in asdict(options).items() if v != defaults[k]},
                 compilations_after_start=late,

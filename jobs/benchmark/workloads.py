@@ -18,6 +18,7 @@ _QWEN3 = {
     "architectures": ["Qwen3ForCausalLM"],
     "model_type": "qwen3",
     "dtype": "bfloat16",
+    "tie_word_embeddings": False,
     "vocab_size": 151936,
     "num_key_value_heads": 8,
     "head_dim": 128,
@@ -26,7 +27,20 @@ _QWEN3 = {
     "max_position_embeddings": 40960,
 }
 _SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size")
-_SHAPES = {"qwen3-8b": (36, 4096, 32, 12288), "qwen3-0.6b": (28, 1024, 16, 3072)}
+_EXPERTS = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+_SHAPES = {
+    "qwen3-8b": ((36, 4096, 32, 12288), {}),
+    "qwen3-0.6b": ((28, 1024, 16, 3072), {"tie_word_embeddings": True}),
+    "qwen3-30b-a3b": ((48, 2048, 32, 6144), _EXPERTS),
+}
 _FORMS = (
     "a step-by-step tutorial",
     "a list of questions and answers",
@@ -118,9 +132,8 @@ def main() -> None:
     texts = (args.tokenizer, args.gsm8k, args.spec_bench)
     if any(texts) and not all(texts):
         parser.error("the text workloads need --tokenizer, --gsm8k and --spec-bench")
-    for name, sizes in _SHAPES.items():
-        config = _QWEN3 | dict(zip(_SIZES, sizes, strict=True))
-        config["tie_word_embeddings"] = name == "qwen3-0.6b"
+    for name, (sizes, others) in _SHAPES.items():
+        config = _QWEN3 | dict(zip(_SIZES, sizes, strict=True)) | others
         (args.folder / name).mkdir(parents=True, exist_ok=True)
         (args.folder / name / "config.json").write_text(json.dumps(config, indent=1))
     for workload in [*random_workloads(), *(text_workloads(*texts) if all(texts) else ())]:

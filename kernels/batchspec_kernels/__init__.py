@@ -12,6 +12,8 @@ from batchspec_kernels import (
     activation,
     attention,
     compact,
+    experts,
+    fp8,
     layout,
     logprobs,
     masks,
@@ -33,6 +35,11 @@ class Kernels:
 
     add_rms_norm: Callable[..., Tensor]
     silu_mul: Callable[..., Tensor]
+    quantize_rows: Callable[..., tuple[Tensor, Tensor]]
+    scaled_matmul: Callable[..., None]
+    route_tokens: Callable[..., experts.Routes]
+    expert_matmul: Callable[..., None]
+    sum_experts: Callable[..., Tensor]
     rope_and_store: Callable[..., None]
     place_segments: Callable[..., None]
     fill_batch: Callable[..., None]
@@ -55,6 +62,11 @@ class Kernels:
 TRITON = Kernels(
     add_rms_norm=norm.add_rms_norm,
     silu_mul=activation.silu_mul,
+    quantize_rows=fp8.quantize_rows,
+    scaled_matmul=fp8.scaled_matmul,
+    route_tokens=experts.route_tokens,
+    expert_matmul=experts.expert_matmul,
+    sum_experts=experts.sum_experts,
     rope_and_store=rope.rope_and_store,
     place_segments=layout.place_segments,
     fill_batch=layout.fill_batch,
@@ -76,6 +88,11 @@ TRITON = Kernels(
 TWINS = Kernels(
     add_rms_norm=norm.add_rms_norm_twin,
     silu_mul=activation.silu_mul_twin,
+    quantize_rows=fp8.quantize_rows_twin,
+    scaled_matmul=fp8.scaled_matmul_twin,
+    route_tokens=experts.route_tokens_twin,
+    expert_matmul=experts.expert_matmul_twin,
+    sum_experts=experts.sum_experts_twin,
     rope_and_store=rope.rope_and_store_twin,
     place_segments=layout.place_segments_twin,
     fill_batch=layout.fill_batch_twin,

@@ -76,6 +76,7 @@ def _paged_attention(
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     WINDOW: tl.constexpr,
+    SQUASH: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     PIECE: tl.constexpr,
@@ -126,9 +127,11 @@ def _paged_attention(
             written = (key < end)[:, None]
             if DIM < DIM_BLOCK:
                 written = written & (lane < DIM)
-            k = tl.load(keys_ptr + at + lane, written, 0.0)
-            v = tl.load(values_ptr + at + lane, written, 0.0)
+            k = tl.load(keys_ptr + at + lane, written, 0.0).to(q.dtype)
+            v = tl.load(values_ptr + at + lane, written, 0.0).to(q.dtype)
             scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+            if SQUASH > 0:  # tanh; the cap itself is in `scale`
+                scores = 1 - 2 / (tl.exp(scores * (2 * SQUASH)) + 1)
             if WINDOW > 0:
                 scores = tl.where(key[None, :] >= oldest, scores, float("-inf"))
             if start + KEYS > seen_by_all:
@@ -179,11 +182,13 @@ def _paged_attention(
 
 def paged_attention(
     q: Tensor,  # [tokens, heads, head_dim]; tokens may be strided
-    cache: Tensor,  # one layer, already holding this batch's keys and values
+    cache: Tensor,  # one layer, already holding this batch's keys and values; may be FP8
     segments: Segments,
     tiles: Tiles,
     window: int,  # positions a query sees, its own included; 0 for all. Exceeds any tree's depth.
     horizons: Tensor | None = None,  # [tokens], each at least 1; not together with a window
+    scale: float | None = None,  # of the scores; by default 1 / sqrt(head_dim)
+    softcap: float = 0.0,  # unless 0, a scaled score s becomes softcap * tanh(s / softcap)
 ) -> Tensor:
     """Attention of each token over its request's earlier tokens, its ancestors and itself.
 
@@ -193,7 +198,7 @@ def paged_attention(
     assert horizons is None or not window
     tokens, heads, dim = q.shape
     kv_heads = cache.shape[2]
-    out = q.new_empty(q.shape)
+    out, scale = q.new_empty(q.shape), scale or 1 / math.sqrt(dim)
     dim_block = max(16, triton.next_power_of_2(dim))
     small = dim_block * q.element_size() <= 256  # else shared memory is the limit
     for second, rows in enumerate(tiles.heights):  # the two run side by side
@@ -206,13 +211,14 @@ def paged_attention(
         _paged_attention[(min(programs, _MAX_PROGRAMS),)](
             *(q, *cache, out, tiles.entries[int(tall)], tiles.counts[int(tall)], tiles.partials),
             *(segments.ancestors, horizons, segments.page_table, segments.page_table.stride(0)),
-            *(second, math.log2(math.e) / math.sqrt(dim)),
+            *(second, math.log2(math.e) * (softcap or scale)),
             Q_STRIDE=q.stride(0),
             KV_HEADS=kv_heads,
             GROUP=heads // kv_heads,
             DIM=dim,
             DIM_BLOCK=dim_block,
             WINDOW=window,
+            SQUASH=scale / softcap if softcap else 0.0,
             ROWS=rows,
             KEYS=_KEY_BLOCK,
             PIECE=PIECE_KEYS,
@@ -234,6 +240,8 @@ def paged_attention_twin(
     tiles: Tiles,
     window: int,
     horizons: Tensor | None = None,
+    scale: float | None = None,
+    softcap: float = 0.0,
 ) -> Tensor:
     """Requests of one token count and similar lengths are padded to one shape, and run together."""
     out, (_, heads, dim), kv_heads = torch.zeros_like(q), q.shape, cache.shape[2]
@@ -251,7 +259,9 @@ def paged_attention_twin(
         at = (page[:, None] * kv_heads + head) * PAGE_SIZE + key[:, None] % PAGE_SIZE
         k, v = (half.view(-1, dim).index_select(0, at.flatten()).float() for half in cache)
         queries = q[own].transpose(1, 2).reshape(len(which) * kv_heads, -1, dim).float()
-        scores = (queries / math.sqrt(dim)) @ k.view(len(queries), -1, dim).mT
+        scores = (queries * (scale or dim**-0.5)) @ k.view(len(queries), -1, dim).mT
+        if softcap:
+            scores = softcap * (scores / softcap).tanh()
         scores.view(len(which), heads, count, -1).masked_fill_(~visible[:, None], -torch.inf)
         mixed = scores.softmax(2) @ v.view(len(queries), -1, dim)
         out[own] = mixed.view(len(which), heads, count, dim).transpose(1, 2).to(q.dtype)

@@ -5,8 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from batchspec_kernels.fp8 import FP8, LARGEST
 from batchspec_kernels.overlap import follow, overlapping
 from batchspec_kernels.paging import PAGE_SIZE
+
+_LARGEST = tl.constexpr(LARGEST)
 
 
 @triton.jit
@@ -25,6 +28,9 @@ def _rotate(heads_ptr, inside, lane, cos, sin, norm_ptr, eps, HALF: tl.constexpr
 @triton.jit
 def _store(keys_ptr, values_ptr, offsets, key, value, inside):
     finite = tl.abs(value.to(tl.float32)) < float("inf")
+    if keys_ptr.dtype.element_ty == tl.float8e4nv:
+        key = tl.clamp(key.to(tl.float32), -_LARGEST, _LARGEST, tl.PropagateNan.ALL)
+        value = tl.clamp(value.to(tl.float32), -_LARGEST, _LARGEST)
     tl.store(keys_ptr + offsets, tl.where(finite, key.to(tl.float32), float("nan")), mask=inside)
     tl.store(values_ptr + offsets, tl.where(finite, value.to(tl.float32), 0.0), mask=inside)
 
@@ -84,7 +90,7 @@ def rope_and_store(
     positions: Tensor,  # [tokens]
     slots: Tensor,  # [tokens]; -1 marks padding, which is left alone
     cos_sin: Tensor,  # [context, head_dim] in fp32: cosines, then sines
-    cache: Tensor | None,  # one layer; None if `qkv` holds queries alone
+    cache: Tensor | None,  # one layer; None if `qkv` holds queries alone. FP8 saturates.
     q_norm: Tensor | None,
     k_norm: Tensor | None,
     eps: float,
@@ -130,5 +136,6 @@ def rope_and_store_twin(
     qkv[live, :heads] = rotate(q, q_norm)
     if cache is not None:
         page, offset = slots[live] // PAGE_SIZE, slots[live] % PAGE_SIZE
-        cache[0, page, :, offset] = rotate(k, k_norm).where(v.isfinite(), torch.nan)
-        cache[1, page, :, offset] = v.where(v.isfinite(), 0.0)
+        stored = (rotate(k, k_norm).where(v.isfinite(), torch.nan), v.where(v.isfinite(), 0.0))
+        for half, x in zip(cache, stored, strict=True):
+            half[page, :, offset] = x.clamp(-LARGEST, LARGEST).to(FP8) if half.dtype == FP8 else x

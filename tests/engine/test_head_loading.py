@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from batchspec import BatchspecError, Engine, Sampling
 from batchspec.drafters.load import prepare_drafter
-from batchspec.models.spec import spec_of
+from batchspec.models.families import spec_of
 from batchspec.options import DrafterOptions
 from harness import decoder_of
 from reference_heads import LAYOUTS

@@ -1,8 +1,6 @@
 """The forward pass against transformers, in fp32, and what is refused."""
 
-import json
 import os
-import random
 
 import pytest
 import torch
@@ -10,9 +8,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from batchspec import BatchspecError, Engine, Sampling
-from tiny_models import SMOLLM, VOCAB, make_model, make_tokenizer, reference_greedy, save_model
+from batchspec.models import memory
+from greedy import SMALL, assert_greedy_equals_transformers, edit_config
+from tiny_models import SMOLLM, make_model, make_tokenizer, save_model
 
-SMALL = {"dtype": "float32", "max_requests": 4, "kv_cache_tokens": 2048}
 LLAMA3 = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -20,6 +19,13 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 FAMILIES = {
     "llama": ("llama", {}),
     "llama tied": ("llama", {"tie_word_embeddings": True}),
@@ -33,23 +39,22 @@ FAMILIES = {
         {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
     ),
     "qwen3": ("qwen3", {"head_dim": 32}),
+    "linear rope": (
+        "llama",
+        {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 3.0}},
+    ),
+    "yarn": ("qwen3", {"rope_parameters": YARN}),
+    "yarn tuned": (
+        "qwen2",
+        {
+            "rope_parameters": YARN
+            | {"beta_fast": 4, "truncate": False, "mscale": 2, "mscale_all_dim": 0.5}
+        },
+    ),
+    "mixtral window": ("mixtral", {"num_local_experts": 4, "sliding_window": 20}),
+    "qwen3 moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
+    "qwen3 moe, partly dense": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [1]}),
 }
-
-
-def assert_greedy_equals_transformers(folder):
-    rng = random.Random(0)
-    prompts = [rng.choices(range(VOCAB), k=length) for length in (1, 17, 90)]
-    engine = Engine(folder, draft_tokens=3, **SMALL)
-    ours = engine.generate(prompts, Sampling(temperature=0, max_tokens=30, ignore_eos=True))
-    theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    assert [c.token_ids for c in ours] == [reference_greedy(theirs, p, 30) for p in prompts]
-
-
-def edit_config(folder, remove=(), **changes):
-    config = json.loads((folder / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(
-        json.dumps({k: config[k] for k in config if k not in remove})
-    )
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -103,12 +108,9 @@ def test_smollm_greedy_output_equals_transformers():
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
         ({"model_type": "homemade", "auto_map": {"AutoConfig": "evil.Config"}}, "homemade"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}, "yarn"),
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "spiral"),
-        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"intermediate_size": 80}, r"mlp\.\w+_proj.weight has shape"),
         ({"num_hidden_layers": 3}, "lacks 9 tensors, such as model.layers.2"),
@@ -118,6 +120,34 @@ def test_smollm_greedy_output_equals_transformers():
 def test_what_is_not_supported_is_refused_by_name(tmp_path, changes, named):
     edit_config(save_model(tmp_path), **changes)
     with pytest.raises(BatchspecError, match=named):
+        Engine(tmp_path, **SMALL)
+
+
+def test_yarn_extends_a_context_that_the_config_leaves_short(tmp_path):
+    save_model(tmp_path, "qwen3", rope_parameters=YARN, max_position_embeddings=80)
+    (done,) = Engine(tmp_path, **SMALL).generate([[5] * 250], Sampling(ignore_eos=True))
+    assert (done.completion_tokens, done.finish_reason) == (6, "length")
+
+
+def test_a_mixture_in_memory_drafts_for_itself(tmp_path):
+    save_model(tmp_path, "mixtral")
+    drafts = {"drafter": "model", "draft_model": make_model("mixtral"), "draft_tokens": 3}
+    sampling = Sampling(max_tokens=13, ignore_eos=True)
+    (done,) = Engine(tmp_path, **drafts, **SMALL).generate([[5]], sampling)
+    assert done.draft_acceptance_rate == 1
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral", "olmo2"])
+def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_read(
+    tmp_path, monkeypatch, family
+):
+    model = make_model(family, tie_word_embeddings=True)
+    model.config.save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 1000)
+    needed = 4 * model.num_parameters()
+    message = f"need {needed:,} bytes .* 1,000 bytes .* Try model.dtype=bfloat16"
+    with pytest.raises(BatchspecError, match=message):
         Engine(tmp_path, **SMALL)
 
 

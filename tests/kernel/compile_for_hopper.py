@@ -7,6 +7,8 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from batchspec_kernels import TRITON, overlap
+from batchspec_kernels.experts import HEIGHTS
+from batchspec_kernels.fp8 import FP8, TILES
 from batchspec_kernels.gated_matmul import gated_matmul
 from batchspec_kernels.layout import Nodes
 from batchspec_kernels.matmul import matmul
@@ -55,6 +57,20 @@ def main():
     tiles = TRITON.plan_tiles(segments, 32, 8, 128)
     for mask in [(0,), (4096,), (0, ints)]:
         TRITON.paged_attention(qkv[:, :32], cache[0], segments, tiles, *mask)
+    TRITON.paged_attention(qkv[:, :32], cache[0], segments, tiles, 4096, softcap=50.0)
+    TRITON.paged_attention(qkv[:, :32], small := cache[0].to(FP8), segments, tiles, 0)
+    TRITON.rope_and_store(qkv, ints, ints, torch.zeros(4, 128), small, None, None, 1e-6)
+    TRITON.compact_paths(small[None], table, ints, ints, table.long(), ints)
+    x, weight = floats(4, 512), floats(2048, 512)
+    quantized = (TRITON.quantize_rows(floats(4, 1024), True), TRITON.quantize_rows(x))[1]
+    routes = TRITON.route_tokens(floats(4, 4), ints.bool(), 2, True)
+    TRITON.sum_experts(floats(8, 512), routes.shares)
+    for height in HEIGHTS:
+        TRITON.expert_matmul(x, None, weight, None, floats(8, 256), routes, height)
+    for groups, tile, height in [(1, TILES[0], HEIGHTS[1]), (4, TILES[1], HEIGHTS[0])]:
+        scaled = (*quantized, weight.to(FP8), torch.zeros(groups, 2048))
+        TRITON.scaled_matmul(*scaled, floats(4, 2048), tile)
+        TRITON.expert_matmul(*scaled, floats(8, 512), routes, height)
     nodes = Nodes(*[ints] * 6)
     TRITON.place_segments(segments, nodes, *[ints] * 5)
     TRITON.fill_batch(segments, nodes, table, table.long()[None], ints, ints, ints)

@@ -33,9 +33,9 @@ def make_cache(lengths, kv_heads, dim, dtype):
     return cache, page_table
 
 
-def attend(kernels, q, cache, segments, window=0, horizons=None):
+def attend(kernels, q, cache, segments, window=0, horizons=None, **options):
     plan = kernels.plan_tiles(segments, q.shape[1], cache.shape[2], q.shape[2])
-    out = kernels.paged_attention(q, cache, segments, plan, window, horizons)
+    out = kernels.paged_attention(q, cache, segments, plan, window, horizons, **options)
     return out[: int(segments.counts.sum())]
 
 
@@ -59,6 +59,18 @@ def test_prefill_decoding_chains_and_trees_in_one_batch(dtype, close, heads, kv_
     q = torch.randn(len(segments.ancestors), heads + 2, dim).to(dtype)[:, :heads]
     expected = attend(TWINS, q, cache, segments, window)
     close(attend(TRITON, q, cache, segments, window), expected)
+
+
+@pytest.mark.parametrize("options", [{"scale": 0.4}, {"scale": 0.4, "softcap": 2.0}, {}], ids=str)
+def test_a_scale_a_soft_cap_and_an_fp8_cache(dtype, close, options):
+    cache, page_table = make_cache([140, 30], 2, 32, dtype)
+    segments = make_segments([(0, 137, 1, [-1, 0]), (1, 0, 30, [])], page_table)
+    q = torch.randn(len(segments.ancestors), 4, 32).to(dtype)
+    usual = attend(TWINS, q, cache, segments, 70)
+    cache = cache if options else cache.to(torch.float8_e4m3fn)
+    expected = attend(TWINS, q, cache, segments, 70, **options)
+    close(attend(TRITON, q, cache, segments, 70, **options), expected)
+    assert not torch.allclose(expected, usual, atol=0.02)
 
 
 def test_a_tree_node_attends_as_if_its_path_were_the_whole_draft():

@@ -13,7 +13,7 @@ from batchspec.models.heads.files import Config, HeadFiles
 from batchspec.models.heads.layout import layer_spec, require_same, rope_of
 from batchspec.models.heads.vocabulary import StoredVocabulary, read_vocabulary, weights_of
 from batchspec.models.rotary import cos_sin_table
-from batchspec.models.spec import ModelSpec, check_supported
+from batchspec.models.spec import ModelSpec, check_fused
 from batchspec.models.stack import Stack
 from batchspec.models.weights import Blanks, Layer, Linear
 
@@ -44,7 +44,7 @@ def read_glide(files: HeadFiles, target: ModelSpec, blanks: Blanks) -> GlideWeig
     ends = {"needs_head": True, "needs_embedding": True}
     weights = GlideWeights(
         spec=spec,
-        cross_spec=check_supported(replace(target, name=files.name, rope=rope)),
+        cross_spec=check_fused(replace(target, name=files.name, rope=rope)),
         vocabulary=read_vocabulary(
             files, blanks, spec, target, embedding="model.embed_tokens", **ends
         ),

@@ -4,9 +4,15 @@ from typing import Any
 
 from batchspec.errors import BatchspecError
 from batchspec.models.heads.files import Config
-from batchspec.models.spec import ARCHITECTURES, ModelSpec, check_supported
+from batchspec.models.rotary import completed
+from batchspec.models.spec import ARCHITECTURES, ModelSpec, check_fused
 
-_LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+_ROPE_KEYS = {
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "yarn": ("factor", "original_max_position_embeddings"),
+}
+_YARN_OPTIONS = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
 
 
 def layer_config(config: Config) -> Config:
@@ -42,8 +48,9 @@ def layer_spec(config: Config, target: ModelSpec, qk_norm: bool) -> ModelSpec:
         tied=False,
         dtype=None,
     )
-    quantization = config.values.get("quantization_config")
-    return check_supported(spec, layer.get("hidden_act", str, "silu"), quantization)
+    if (quantization := config.values.get("quantization_config")) is not None:
+        raise BatchspecError(f"{spec.name}: quantization_config={quantization!r} is not supported")
+    return check_fused(spec, layer.get("hidden_act", str, "silu"))
 
 
 def rope_of(layer: Config) -> dict[str, Any]:
@@ -51,12 +58,16 @@ def rope_of(layer: Config) -> dict[str, Any]:
     kind = given.get("rope_type", str, given.get("type", str, "default"))
     if not (base := given.get("rope_theta", float, 10000.0)) > 0:
         raise BatchspecError(f"{layer.name}: rope_theta={base} is not supported")
-    return {
+    rope = {
         "rope_type": kind,
         "rope_theta": base,
         "partial_rotary_factor": given.get("partial_rotary_factor", float, 1.0),
-        **{key: given.get(key, float) for key in _LLAMA3_ROPE if kind == "llama3"},
+        **{key: given.get(key, float) for key in _ROPE_KEYS.get(kind, ())},
     }
+    if kind != "yarn":
+        return rope
+    rope |= {key: given.get(key, float) for key in _YARN_OPTIONS if key in given}
+    return completed(rope | {"truncate": given.get("truncate", bool, True)}, positions=1)
 
 
 def require_same(config: Config, key: str, value: int, wanted: int, target: ModelSpec) -> None:

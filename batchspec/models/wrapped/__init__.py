@@ -1,0 +1,1 @@
+"""Runs a decoder on transformers' own modules, with our attention in their interface."""

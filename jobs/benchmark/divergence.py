@@ -1,0 +1,91 @@
+"""How far FP8 moves a model: KL(bfloat16 || FP8) of the next token, over real text.
+
+    python jobs/benchmark/divergence.py MODEL FILE.parquet COLUMN
+
+Without a GPU, the kernels' PyTorch twins stand in for them. They round the same values to FP8, but
+sum more exactly than its tensor cores.
+"""
+
+import argparse
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import torch
+from measuring import gpu_facts, positive
+from torch import Tensor
+
+from batchspec.batch import Batch
+from batchspec.checkpoint import Checkpoint
+from batchspec.models.decoder import Decoder
+from batchspec.models.families import read_spec
+from batchspec.models.load import choose_device, load_decoder
+from batchspec.models.protocol import new_cache
+from batchspec.models.quantization import with_precision
+from batchspec.models.spec import require_fused
+from batchspec.models.weights import read_tensors
+from batchspec.options import ModelOptions
+from batchspec_kernels.paging import pages_for
+from batchspec_kernels.segments import Segments
+
+_VARIANTS = [("fp8", "auto"), (None, "fp8"), ("fp8", "fp8")]
+
+
+def logprobs(model: Decoder, ids: list[int]) -> Tensor:
+    tokens = torch.tensor(ids, device=model.device)
+    places, pages = torch.arange(len(ids), device=model.device), pages_for(len(ids))
+    zero, count = tokens.new_zeros(1), tokens.new_tensor([len(ids)])
+    table = torch.arange(pages, dtype=torch.int32, device=model.device)[None]
+    segments = Segments(zero, zero, count, zero, count, torch.zeros_like(tokens), table)
+    cache = new_cache(model, model.spec, pages)
+    states = model.forward(Batch(tokens, places, places, segments), cache)
+    return model.logits(states).float().log_softmax(1)
+
+
+def compare(name: str, texts: list[str], tokens: int) -> Iterator[dict[str, object]]:
+    checkpoint, device = Checkpoint.find(name), choose_device("auto")
+    require_fused(spec := read_spec(checkpoint), "FP8")
+    documents = [ids[:tokens] for ids in checkpoint.tokenizer()(texts)["input_ids"]]
+
+    def load(quantization: str | None, cache: str) -> Decoder:
+        options = ModelOptions(name=name, quantization=quantization, kv_cache_dtype=cache)
+        tensors = read_tensors(checkpoint.weight_files())
+        return load_decoder(with_precision(spec, options), tensors, torch.bfloat16, device, False)
+
+    exact = load(None, "auto")
+    for quantization, cache in _VARIANTS:
+        model, divergences, agreements = load(quantization, cache), [], []
+        for ids in documents:
+            p, q = logprobs(exact, ids), logprobs(model, ids)
+            divergences.append((p.exp() * (p - q)).sum(1))
+            agreements.append(p.argmax(1) == q.argmax(1))
+        del model
+        yield {
+            "quantization": quantization,
+            "kv_cache_dtype": cache,
+            "tokens": sum(map(len, documents)),
+            "mean_kl": round(torch.cat(divergences).mean().item(), 4),
+            "same_top_token": round(torch.cat(agreements).float().mean().item(), 3),
+        }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model", help="a Hub name or a folder, unquantized")
+    parser.add_argument("file", type=Path)
+    parser.add_argument("column")
+    parser.add_argument("--documents", type=positive, default=16, help="the longest are taken")
+    parser.add_argument("--tokens", type=positive, default=512, help="of each")
+    args = parser.parse_args()
+    texts = pq.read_table(args.file, columns=[args.column])[args.column].drop_null().to_pylist()
+    longest = sorted(texts, key=len, reverse=True)[: args.documents]
+    with torch.inference_mode():
+        for result in compare(args.model, longest, args.tokens):
+            print(json.dumps({"model": args.model, **gpu_facts(), **result}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,144 @@
+"""Products in FP8 (E4M3), for Hopper. Inputs have a scale for each row, so no row affects another.
+
+A weight has a scale for each output, and either for all its inputs or for each `GROUP` of them.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from batchspec_kernels.activation import gated, silu_mul_twin
+from batchspec_kernels.overlap import follow, overlapping
+
+FP8, LARGEST, GROUP = torch.float8_e4m3fn, 448.0, 128
+_LARGEST, _LEAST_PEAK = tl.constexpr(LARGEST), tl.constexpr(1e-12)
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+
+
+# The largest first. All are tall enough for one kind of tensor core instruction.
+TILES = (
+    Tile(128, 256, 8, 4),
+    Tile(128, 128, 8, 4),
+    Tile(64, 128, 4, 4),
+    Tile(64, 64, 4, 6),
+    Tile(64, 32, 4, 8),
+)
+
+
+@triton.jit
+def _quantize_rows(
+    x_ptr,
+    out_ptr,
+    scales_ptr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GATED: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    follow(OVERLAP)
+    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    if GATED:
+        gate_ptr = x_ptr + row * 2 * SIZE + lane
+        x = gated(tl.load(gate_ptr, lane < SIZE, 0.0), tl.load(gate_ptr + SIZE, lane < SIZE, 0.0))
+    else:
+        x = tl.load(x_ptr + row * SIZE + lane, lane < SIZE, 0.0)
+    wide = x.to(tl.float32)
+    peak = tl.maximum(tl.max(tl.abs(wide)), _LEAST_PEAK)
+    tl.store(scales_ptr + row, peak / _LARGEST)
+    tl.store(out_ptr + row * SIZE + lane, (wide * (_LARGEST / peak)).to(tl.float8e4nv), lane < SIZE)
+
+
+def quantize_rows(x: Tensor, gate: bool = False) -> tuple[Tensor, Tensor]:
+    """The values and their scales [rows]. With `gate`, of silu(gate) * up, given side by side."""
+    rows, size = len(x), x.shape[1] // (1 + gate)
+    out, scales = x.new_empty(rows, size, dtype=FP8), x.new_empty(rows, dtype=torch.float32)
+    block = triton.next_power_of_2(size)
+    warps = min(16, max(1, block // 1024))
+    _quantize_rows[(rows,)](
+        x, out, scales, size, block, gate, num_warps=warps, **overlapping(x.device)
+    )
+    return out, scales
+
+
+def quantize_rows_twin(x: Tensor, gate: bool = False) -> tuple[Tensor, Tensor]:
+    wide = (silu_mul_twin(x) if gate else x).float()
+    peaks = wide.abs().amax(1).clamp(min=_LEAST_PEAK.value)
+    return (wide * (LARGEST / peaks)[:, None]).to(FP8), peaks / LARGEST
+
+
+@triton.jit(do_not_specialize=["rows", "inputs"])
+def _scaled_matmul(
+    x,
+    weight,
+    x_scales_ptr,
+    scales_ptr,
+    out_ptr,
+    rows,
+    outputs,
+    inputs,
+    GROUPED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    follow(OVERLAP)
+    first_row, first_column = tl.program_id(0) * ROWS, tl.program_id(1) * COLUMNS
+    row, column = first_row + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for group in range(tl.cdiv(inputs, DEPTH)):
+        a, b = x.load([first_row, group * DEPTH]), weight.load([first_column, group * DEPTH])
+        if GROUPED:
+            scales = tl.load(scales_ptr + group * outputs + column, column < outputs, 0.0)
+            total = tl.fma(tl.dot(a, b.T), scales[None, :], total)
+        else:
+            total = tl.dot(a, b.T, total)
+    if not GROUPED:
+        total *= tl.load(scales_ptr + column, column < outputs, 0.0)[None, :]
+    total *= tl.load(x_scales_ptr + row, row < rows, 0.0)[:, None]
+    at = row.to(tl.int64)[:, None] * outputs + column[None, :]
+    inside = (row < rows)[:, None] & (column < outputs)[None, :]
+    tl.store(out_ptr + at, total.to(out_ptr.dtype.element_ty), inside)
+
+
+def scaled_matmul(
+    x: Tensor,  # [rows, inputs], with a multiple of 16 inputs
+    x_scales: Tensor,
+    weight: Tensor,  # [outputs, inputs]
+    scales: Tensor,  # [1 or groups, outputs] fp32
+    out: Tensor,  # [rows, outputs]
+    tile: Tile,
+) -> None:
+    rows, (outputs, inputs) = len(x), weight.shape
+    _scaled_matmul[(triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.columns))](
+        TensorDescriptor.from_tensor(x, [tile.rows, GROUP]),
+        TensorDescriptor.from_tensor(weight, [tile.columns, GROUP]),
+        *(x_scales, scales, out, rows, outputs, inputs, len(scales) > 1),
+        *(tile.rows, tile.columns, GROUP),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        **overlapping(x.device),
+    )
+
+
+def scaled_matmul_twin(
+    x: Tensor, x_scales: Tensor, weight: Tensor, scales: Tensor, out: Tensor, tile: Tile
+) -> None:
+    out.copy_((x.float() * x_scales[:, None]) @ dequantized(weight, scales).T)
+
+
+def dequantized(weight: Tensor, scales: Tensor) -> Tensor:
+    if len(scales) > 1:
+        scales = scales.repeat_interleave(GROUP, 0)[: weight.shape[1]]
+    return weight.float() * scales.T
