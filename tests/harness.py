@@ -10,7 +10,7 @@ from batchspec.engine.loop import Loop
 from batchspec.engine.request import Request
 from batchspec.models.decoder import Decoder
 from batchspec.models.families import spec_of
-from batchspec.models.weights import load_weights
+from batchspec.models.tensors import load_weights
 from batchspec.options import DrafterOptions
 from batchspec.sampling import noise_key
 from batchspec_kernels import TRITON, TWINS

@@ -12,6 +12,7 @@ from batchspec.drafters.glide import GlideDrafter
 from batchspec.drafters.protocol import Drafter
 from batchspec.drafters.shape import TreeShape
 from batchspec.errors import BatchspecError
+from batchspec.models.blanks import Blanks
 from batchspec.models.decoder import Decoder
 from batchspec.models.heads.dflash import DFlashHead, read_dflash
 from batchspec.models.heads.eagle import EagleHead, read_eagle
@@ -20,7 +21,6 @@ from batchspec.models.heads.glide import GlideHead, read_glide
 from batchspec.models.heads.provenance import check_named_target, check_target_weights
 from batchspec.models.protocol import Model
 from batchspec.models.spec import ModelSpec, require_fused
-from batchspec.models.weights import Blanks
 from batchspec.options import MAX_DRAFTS, DrafterOptions
 
 Weights = TypeVar("Weights")

@@ -14,7 +14,7 @@ from batchspec.models.memory import check_fits
 from batchspec.models.protocol import Model
 from batchspec.models.quantization import check_card
 from batchspec.models.spec import ModelSpec
-from batchspec.models.weights import load_weights, read_tensors, weight_bytes
+from batchspec.models.tensors import load_weights, read_tensors, weight_bytes
 from batchspec_kernels import TRITON, TWINS, Kernels
 
 if TYPE_CHECKING:  # it takes seconds to import

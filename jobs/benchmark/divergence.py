@@ -24,7 +24,7 @@ from batchspec.models.load import choose_device, load_decoder
 from batchspec.models.protocol import new_cache
 from batchspec.models.quantization import with_precision
 from batchspec.models.spec import require_fused
-from batchspec.models.weights import read_tensors
+from batchspec.models.tensors import read_tensors
 from batchspec.options import ModelOptions
 from batchspec_kernels.paging import pages_for
 from batchspec_kernels.segments import Segments

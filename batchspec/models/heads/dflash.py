@@ -11,13 +11,14 @@ from torch import Tensor
 
 from batchspec.batch import Batch
 from batchspec.errors import BatchspecError
+from batchspec.models.blanks import Blanks
 from batchspec.models.decoder import Decoder
 from batchspec.models.heads.files import Config, HeadFiles
 from batchspec.models.heads.layout import layer_spec, read_taps, require_same
 from batchspec.models.heads.vocabulary import StoredVocabulary, read_vocabulary, weights_of
 from batchspec.models.spec import ModelSpec
 from batchspec.models.stack import Stack
-from batchspec.models.weights import Blanks, Layer, Linear
+from batchspec.models.weights import Layer, Linear
 
 # By architecture or speculators type: whether the anchor's slot predicts a draft.
 _ANCHOR_PREDICTS = {

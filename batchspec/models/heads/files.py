@@ -12,7 +12,7 @@ from torch import Tensor
 
 from batchspec.checkpoint import PICKLED_WEIGHTS, Checkpoint
 from batchspec.errors import BatchspecError
-from batchspec.models.weights import read_tensors
+from batchspec.models.tensors import read_tensors
 
 Value = TypeVar("Value")
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from batchspec.batch import Batch
 from batchspec.errors import BatchspecError
+from batchspec.models.blanks import Blanks
 from batchspec.models.decoder import Decoder
 from batchspec.models.heads.files import Config, HeadFiles
 from batchspec.models.heads.layout import layer_spec, require_same, rope_of
@@ -15,7 +16,7 @@ from batchspec.models.heads.vocabulary import StoredVocabulary, read_vocabulary,
 from batchspec.models.rotary import cos_sin_table
 from batchspec.models.spec import ModelSpec, check_fused
 from batchspec.models.stack import Stack
-from batchspec.models.weights import Blanks, Layer, Linear
+from batchspec.models.weights import Layer, Linear
 
 
 @dataclass(frozen=True)

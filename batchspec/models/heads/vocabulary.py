@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from batchspec.errors import BatchspecError
+from batchspec.models.blanks import Blanks
 from batchspec.models.decoder import Decoder
 from batchspec.models.heads.files import HeadFiles
 from batchspec.models.heads.layout import require_same
 from batchspec.models.spec import ModelSpec
-from batchspec.models.weights import Blanks
 
 _MAPS = ("d2t", "t2d")
 
