@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -66,8 +67,12 @@ def train_drafter(config: TrainConfig) -> None:
     from batchspec.models.spec import require_fused
     from batchspec.training.excerpts import split, usable
     from batchspec.training.trainer import train_head
+    from batchspec_kernels.cards import is_hopper
 
-    spec, device = with_precision(read_spec(checkpoint), model), choose_device(config.engine.device)
+    device = choose_device(config.engine.device)
+    if manifest.pinned["model.quantization"] == "fp8" and is_hopper(device):
+        model = replace(model, quantization="fp8")  # it may not fit otherwise
+    spec = with_precision(read_spec(checkpoint), model)
     require_fused(spec, "job=train_drafter")
     least, most = _TOKENS_READ
     wanted = int(min(max(config.train.minutes * _TOKENS_A_MINUTE[device.type], least), most))

@@ -1,5 +1,6 @@
 """Which of a model's values are held in FP8, and the refusal of other quantization."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,8 @@ from batchspec.models.spec import Fp8, ModelSpec, require_fused
 from batchspec.options import ModelOptions
 from batchspec_kernels.cards import is_hopper
 from batchspec_kernels.fp8 import GROUP
+
+log = logging.getLogger(__name__)
 
 _ALIGNMENT = 16  # bytes, of a row that the tensor memory accelerator reads
 
@@ -51,7 +54,13 @@ def with_precision(spec: ModelSpec, options: ModelOptions) -> ModelSpec:
     if options.quantization and fp8 is None:
         require_fused(spec, "model.quantization=fp8")
         fp8 = _checked(spec, Fp8())
-    return replace(spec, fp8=fp8, fp8_cache=options.kv_cache_dtype == "fp8")
+    if (fp8_cache := options.kv_cache_dtype == "fp8") and spec.qkv_bias and not spec.qk_norm:
+        log.warning(
+            "the keys of %s have a bias, which in some Qwen2 models is so large that an FP8 KV "
+            "cache ruins the text; read some rows before you trust it",
+            spec.name,
+        )
+    return replace(spec, fp8=fp8, fp8_cache=fp8_cache)
 
 
 def check_card(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> None:

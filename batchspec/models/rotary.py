@@ -23,6 +23,7 @@ def completed(rope: Mapping[str, Any], positions: int) -> dict[str, Any]:
 
     some, every = given.get("mscale"), given.get("mscale_all_dim")
     attention = sharpening(some) / sharpening(every) if some and every else sharpening(1)
+    attention *= given.get("attn_factor", 1)  # vLLM's key, which transformers does not read
     return {
         "beta_fast": 32,
         "beta_slow": 1,

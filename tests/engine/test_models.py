@@ -1,5 +1,6 @@
 """The forward pass against transformers, in fp32, and what is refused."""
 
+import math
 import os
 
 import pytest
@@ -127,6 +128,15 @@ def test_yarn_extends_a_context_that_the_config_leaves_short(tmp_path):
     save_model(tmp_path, "qwen3", rope_parameters=YARN, max_position_embeddings=80)
     (done,) = Engine(tmp_path, **SMALL).generate([[5] * 250], Sampling(ignore_eos=True))
     assert (done.completion_tokens, done.finish_reason) == (6, "length")
+
+
+def test_yarn_takes_vllms_factor_for_attention(tmp_path):
+    def logprobs(**rope):
+        engine = Engine(save_model(tmp_path, rope_parameters=YARN | rope), **SMALL)
+        return engine.generate([[5, 6, 7]], Sampling(max_tokens=4), logprobs=True)[0].logprobs
+
+    cancelled = logprobs(attn_factor=1 / (1 + 0.1 * math.log(4)))
+    assert cancelled == pytest.approx(logprobs(attention_factor=1.0), abs=1e-4)
 
 
 def test_a_mixture_in_memory_drafts_for_itself(tmp_path):

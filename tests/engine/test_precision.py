@@ -76,9 +76,10 @@ def assert_near_but_not_equal(ours, exact):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("option", ["quantization", "kv_cache_dtype"])
-def test_fp8_stays_near_the_model(any_card, tmp_path, family, option):
+def test_fp8_stays_near_the_model(any_card, tmp_path, caplog, family, option):
     save_model(tmp_path, family, **FAMILIES[family])
     assert_near_but_not_equal(scores(tmp_path, **{option: "fp8"}), scores(tmp_path))
+    assert ("ruins the text" in caplog.text) == ((family, option) == ("qwen2", "kv_cache_dtype"))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -147,14 +147,18 @@ def test_horizons_may_end_before_or_after_a_cut_segment():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "window"),
-    [(8, 2, 128, 0), (7, 1, 64, 0), (8, 2, 32, 70), (8, 2, 32, 700), (2, 1, 256, 0)],
+    ("heads", "kv_heads", "dim", "window", "fp8"),
+    [
+        *[(8, 2, 128, 0, False), (7, 1, 64, 0, False), (2, 1, 256, 0, False)],
+        *[(8, 2, 32, 70, False), (8, 2, 32, 700, False), (8, 2, 128, 0, True)],
+    ],
 )
 def test_a_query_has_the_same_bits_in_prefill_decoding_chains_and_pieces(
-    monkeypatch, dtype, heads, kv_heads, dim, window
+    monkeypatch, dtype, heads, kv_heads, dim, window, fp8
 ):
     length = 2240
-    cache, page_table = make_cache([length], kv_heads, dim, dtype)
+    cache, page_table = make_cache([length], kv_heads, dim, torch.float32 if fp8 else dtype)
+    cache = cache.to(torch.float8_e4m3fn if fp8 else dtype)
     q = (2 * torch.randn(length + 3, heads, dim)).to(dtype)
     prefill = attend(TRITON, q, cache, make_segments([(0, 0, length, [])], page_table), window)
     for uncached, drafts in [(1, 0), (1, 1), (1, 4), (1, 19), (35, 0)]:
