@@ -78,7 +78,7 @@ def test_a_head_for_another_target_is_refused(tmp_path, target, layout, other, c
         ("eagle31", {"hidden_size": None}, "lacks hidden_size"),
         ("eagle31", {"num_attention_heads": "6"}, "num_attention_heads='6' is not of type int"),
         ("eagle31", {"num_key_value_heads": 0}, "num_key_value_heads=0"),
-        ("eagle31", {"rope_scaling": {"type": "yarn"}}, "rope_type='yarn'"),
+        ("eagle31", {"rope_scaling": {"type": "dynamic"}}, "rope_type='dynamic'"),
         ("eagle31", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ("eagle31", {"model_type": "gemma3"}, "model_type='gemma3'"),
         ("eagle31", {"speculators_model_type": "peagle"}, "speculators_model_type=peagle"),
