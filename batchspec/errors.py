@@ -18,3 +18,10 @@ class Incomplete(Exception):
 
 def prompt_too_long(size: str, context: int) -> RowError:
     return RowError(f"prompt_too_long: {size} leave no room in the model's context of {context}")
+
+
+def foreign_token(prompt: list[int], vocab: int) -> RowError | None:
+    """The error of a prompt that has an id which the model lacks."""
+    if min(prompt) >= 0 and max(prompt) < vocab:
+        return None
+    return RowError(f"bad_prompt: a token id is outside the vocabulary of {vocab}")

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 from batchspec.completion import Completion
 from batchspec.engine.request import Request
 from batchspec.engine.scores import Scores
-from batchspec.errors import BatchspecError, RowError
+from batchspec.errors import BatchspecError, RowError, foreign_token
 from batchspec.options import Scoring
 from batchspec.rules import Rules, remembered_rules
 from batchspec.runtime import Runtime
@@ -82,8 +82,8 @@ class Generation(Generic[Tag]):
         self._has_stops |= bool(rules.stops)
         if isinstance(prompt, RowError):
             request.fail(str(prompt))
-        elif min(prompt) < 0 or max(prompt) >= self._vocab:
-            request.fail(f"bad_prompt: a token id is outside the vocabulary of {self._vocab}")
+        elif foreign := foreign_token(prompt, self._vocab):
+            request.fail(str(foreign))
         else:
             self._loop.add(request)
         return request

@@ -16,7 +16,7 @@ from batchspec.data.reasoning import Reasoning
 from batchspec.data.row_settings import bad_settings
 from batchspec.data.shards import Ledger
 from batchspec.data.truncation import Truncation
-from batchspec.errors import BatchspecError, RowError
+from batchspec.errors import BatchspecError, RowError, foreign_token
 from batchspec.sampling import check_token_ids
 from batchspec.work import Work
 
@@ -76,10 +76,7 @@ class Reading:
             check_token_ids(work.sampling or self._config.sampling, self._vocab)
         except BatchspecError as error:
             return replace(work, prompt=bad_settings(error))
-        if not 0 <= min(prompt) <= max(prompt) < self._vocab:
-            outside = RowError(f"bad_prompt: a token id is outside the vocabulary of {self._vocab}")
-            return replace(work, prompt=outside)
-        return work
+        return replace(work, prompt=foreign_token(prompt, self._vocab) or prompt)
 
     def try_first_rows(self) -> None:
         """Refuse a new job whose rows nearly all fail, before anything is loaded or pinned."""

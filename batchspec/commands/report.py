@@ -5,6 +5,7 @@ from tqdm import tqdm
 from batchspec.data.card import Card
 from batchspec.data.durable import staged_bytes
 from batchspec.data.folder import OutputFolder
+from batchspec.data.listing import REPORT
 from batchspec.data.shards import Shard
 from batchspec.errors import BatchspecError
 from batchspec.report.page import render_page
@@ -25,7 +26,7 @@ def report(folder: OutputFolder) -> None:
     complete = survey.reasons.total() == most
     expected = most if counted or complete else None
     page = render_page(folder.path.resolve().name, manifest, expected, survey)
-    path = folder.path / "report.html"
+    path = folder.path / REPORT
     if path.is_dir():
         raise BatchspecError(f"cannot write the report: {path} is a folder")
     with staged_bytes(page, folder.staging, path.name) as staged:

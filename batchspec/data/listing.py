@@ -22,9 +22,9 @@ from batchspec.errors import BatchspecError
 
 log = logging.getLogger(__name__)
 
-MANIFEST, EXPORT = "manifest.json", "openai_output.jsonl"
+MANIFEST, REPORT, EXPORT = "manifest.json", "report.html", "openai_output.jsonl"
 _SAVED_DATASET, _SAVED_SPLITS = "state.json", "dataset_dict.json"
-_OWN_ENTRIES = ("data", "staging", "logs", "report.html", MANIFEST, EXPORT)  # of an output folder
+_OWN_ENTRIES = ("data", "staging", "logs", MANIFEST, REPORT, EXPORT)  # of an output folder
 _SIDE_FILE = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog|citation|requirements|metadata)(\.\w+)?"
     r"|(manifest|stream_end|state|dataset_(dict|infos?)|config|info|meta|schema|stats)\.json",

@@ -61,7 +61,7 @@ class Request:
 
     @property
     def shareable(self) -> int:
-        """How many tokens may come from shared pages, which give no logits."""
+        """How many tokens may come from shared pages, which give no logits: never the last."""
         return len(self.scores.prompt) if self.scores and self.prompt_unscored else len(self) - 1
 
     def extend(self, tokens: list[int], drafted: int) -> None:

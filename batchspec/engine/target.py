@@ -9,7 +9,7 @@ from batchspec.models.protocol import Model, new_cache
 
 
 class TargetPass:
-    """The fused path puts most of its last layer off until sampling, which spares a prompt it."""
+    """On the fused path, most of the last layer waits for sampling, so a prompt skips it."""
 
     def __init__(self, model: Model, pages: int, tokens: int, taps: tuple[int, ...]) -> None:
         def zeros(*shape: int) -> Tensor:

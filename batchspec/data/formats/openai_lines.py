@@ -1,46 +1,28 @@
 """OpenAI's batch files. Bodies differ, and the order of their keys matters, so they stay text."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 import pyarrow as pa
 
-from batchspec.data.formats.batching import parse_all, parse_wanted
+from batchspec.data.formats.batching import parse_wanted
 from batchspec.data.formats.json_rows import Row, parse_object
-from batchspec.data.formats.protocol import Chunk, Scan, Tally, Wanted
-from batchspec.data.formats.sequential import whole_digest
+from batchspec.data.formats.lines import Lines
+from batchspec.data.formats.protocol import Chunk, Wanted
 from batchspec.data.formats.text_file import LongLine, TextFile, line_records
-from batchspec.data.input_options import InputOptions
 from batchspec.errors import RowError
 
 _KINDS = {"custom_id": str, "method": str, "url": str, "body": dict}
 _SCHEMA = pa.schema(dict.fromkeys(_KINDS, pa.string()))
 
 
-class OpenAILines:
-    seeks = False
+class OpenAILines(Lines):
+    columns = _SCHEMA
 
-    def __init__(self, options: InputOptions) -> None:
-        self._options = options
-
-    def fingerprint(self, file: BinaryIO, size: int) -> str:
-        return whole_digest(file)
-
-    def scan(self, file: BinaryIO) -> Scan[None]:
-        text, tally = TextFile(file, self._options), Tally()
-
-        def parse(raw: str | LongLine) -> None:
-            if fault := _fault(parse_object(text, raw)):
-                raise RowError(fault)
-
-        for _ in parse_all(line_records(text.lines()), parse, tally):
-            pass
-        text.confirm_encoding(tally.rows)
-        return Scan(tally, _SCHEMA.names, None)
-
-    def schema(self, files: Iterable[tuple[str, None]]) -> pa.Schema:
-        return _SCHEMA
+    def _check(self, text: TextFile, raw: str | LongLine) -> None:
+        if fault := _fault(parse_object(text, raw)):
+            raise RowError(fault)
 
     def read(self, file: BinaryIO, schema: pa.Schema, wanted: Wanted) -> Iterator[Chunk]:
         """An object with the wrong keys keeps its columns, so that its error has a custom_id."""
