@@ -17,6 +17,8 @@ import triton.language as tl
 from torch import Tensor
 
 from batchspec_kernels.cards import multiprocessors
+from batchspec_kernels.fp8 import FP8
+from batchspec_kernels.fp8_cache import evens_first, mix_words, score_words, split_queries
 from batchspec_kernels.overlap import begin_pair, end_pair, overlapping
 from batchspec_kernels.paging import PAGE_SIZE
 from batchspec_kernels.segments import Segments
@@ -36,7 +38,11 @@ def _accumulate(scores, values, peak, weight, total, scale):
     # The bits of a float from 1 to 2 count its fraction in steps of 2 ** -23.
     steps = (weights + 1.0).to(tl.int32, bitcast=True) - 0x3F800000
     weight = tl.fma(weight, decay, tl.sum(steps, axis=1).to(tl.float32) * 1.1920928955078125e-07)
-    total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
+    if values.dtype == tl.int16:
+        total = mix_words(weights, values, total * decay[:, None])
+    else:
+        weights = weights.to(values.dtype)
+        total = tl.dot(weights, values, total * decay[:, None], input_precision="ieee")
     return new_peak, weight, total
 
 
@@ -75,6 +81,7 @@ def _paged_attention(
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
+    PACK: tl.constexpr,  # dimensions in an element of the cache: 2 for FP8
     WINDOW: tl.constexpr,
     SQUASH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -89,6 +96,9 @@ def _paged_attention(
     # Values hoisted out of this loop would make the registers spill.
     for task in tl.range(tl.program_id(0), tasks, tl.num_programs(0), disable_licm=True):
         lane, member = tl.arange(0, DIM_BLOCK)[None, :], tl.arange(0, ROWS) // GROUP
+        element = tl.arange(0, DIM_BLOCK // PACK)[None, :]
+        if PACK == 2:
+            lane = evens_first(DIM_BLOCK)[None, :]
         kv_head, entry_ptr = task % KV_HEADS, entries_ptr + task // KV_HEADS * (FIELDS + KV_HEADS)
         head = kv_head * GROUP + tl.arange(0, ROWS) % GROUP
         pages_ptr = table_ptr + tl.load(entry_ptr).to(tl.int64) * table_stride
@@ -101,6 +111,8 @@ def _paged_attention(
         inside = live[:, None] & (lane < DIM)
         q_at = (token * Q_STRIDE + head * DIM)[:, None] + lane
         q = tl.load(q_ptr + q_at, inside, 0.0, cache_modifier=".cg")
+        if PACK == 2:
+            q_even, q_odd = split_queries(q)
         index = (first + member)[:, None]
         ancestors = tl.load(ancestors_ptr + token, live, 0)[:, None]
         begin, end, seen_by_all = piece * PIECE, first + count, tl.minimum(first + 1, drafts_at)
@@ -122,14 +134,18 @@ def _paged_attention(
         page = tl.load(pages_ptr + (begin + block) // PAGE, begin + block < end, 0)
         for start in range(begin, end, KEYS):
             key = start + block
-            at = (((page.to(tl.int64) * KV_HEADS + kv_head) * PAGE + block % PAGE) * DIM)[:, None]
+            line = (page.to(tl.int64) * KV_HEADS + kv_head) * PAGE + block % PAGE
+            at = (line * (DIM // PACK))[:, None]
             page = tl.load(pages_ptr + (key + KEYS).to(tl.uint32) // PAGE, key + KEYS < end, 0)
             written = (key < end)[:, None]
             if DIM < DIM_BLOCK:
-                written = written & (lane < DIM)
-            k = tl.load(keys_ptr + at + lane, written, 0.0).to(q.dtype)
-            v = tl.load(values_ptr + at + lane, written, 0.0).to(q.dtype)
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+                written = written & (element < DIM // PACK)
+            k = tl.load(keys_ptr + at + element, written, 0)
+            v = tl.load(values_ptr + at + element, written, 0)
+            if PACK == 2:
+                scores = score_words(q_even, q_odd, k)
+            else:
+                scores = tl.dot(q, tl.trans(k), input_precision="ieee")
             if SQUASH > 0:  # tanh; the cap itself is in `scale`
                 scores = 1 - 2 / (tl.exp(scores * (2 * SQUASH)) + 1)
             if WINDOW > 0:
@@ -199,7 +215,8 @@ def paged_attention(
     tokens, heads, dim = q.shape
     kv_heads = cache.shape[2]
     out, scale = q.new_empty(q.shape), scale or 1 / math.sqrt(dim)
-    dim_block = max(16, triton.next_power_of_2(dim))
+    cache, pack = (cache.view(torch.int16), 2) if cache.dtype == FP8 else (cache, 1)
+    dim_block = max(16 * pack, triton.next_power_of_2(dim))
     small = dim_block * q.element_size() <= 256  # else shared memory is the limit
     for second, rows in enumerate(tiles.heights):  # the two run side by side
         tall = rows == TALL_ROWS
@@ -217,6 +234,7 @@ def paged_attention(
             GROUP=heads // kv_heads,
             DIM=dim,
             DIM_BLOCK=dim_block,
+            PACK=pack,
             WINDOW=window,
             SQUASH=scale / softcap if softcap else 0.0,
             ROWS=rows,

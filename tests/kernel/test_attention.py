@@ -61,16 +61,27 @@ def test_prefill_decoding_chains_and_trees_in_one_batch(dtype, close, heads, kv_
     close(attend(TRITON, q, cache, segments, window), expected)
 
 
-@pytest.mark.parametrize("options", [{"scale": 0.4}, {"scale": 0.4, "softcap": 2.0}, {}], ids=str)
-def test_a_scale_a_soft_cap_and_an_fp8_cache(dtype, close, options):
+@pytest.mark.parametrize("options", [{"scale": 0.4}, {"scale": 0.4, "softcap": 2.0}], ids=str)
+def test_a_scale_and_a_soft_cap(dtype, close, options):
     cache, page_table = make_cache([140, 30], 2, 32, dtype)
     segments = make_segments([(0, 137, 1, [-1, 0]), (1, 0, 30, [])], page_table)
     q = torch.randn(len(segments.ancestors), 4, 32).to(dtype)
     usual = attend(TWINS, q, cache, segments, 70)
-    cache = cache if options else cache.to(torch.float8_e4m3fn)
     expected = attend(TWINS, q, cache, segments, 70, **options)
     close(attend(TRITON, q, cache, segments, 70, **options), expected)
     assert not torch.allclose(expected, usual, atol=0.02)
+
+
+@pytest.mark.usefixtures("small_pieces")
+@pytest.mark.parametrize("dim", [8, 80, 128])
+def test_an_fp8_cache(dtype, dim):
+    cache, page_table = make_cache([140, 30], 2, dim, torch.float32)
+    cache = cache.to(torch.float8_e4m3fn)
+    segments = make_segments([(0, 137, 1, [-1, 0]), (1, 0, 30, [])], page_table)
+    q = torch.randn(len(segments.ancestors), 4, dim).to(dtype)
+    ours, twin = (attend(kernels, q, cache, segments) for kernels in (TRITON, TWINS))
+    tolerance = 2e-2 if dtype == torch.bfloat16 else 3e-3  # its products are in float16
+    torch.testing.assert_close(ours, twin, atol=tolerance, rtol=tolerance)
 
 
 def test_a_tree_node_attends_as_if_its_path_were_the_whole_draft():
