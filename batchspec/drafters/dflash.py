@@ -8,7 +8,7 @@ from batchspec.drafters.chances import GRADES, kinds_of, priors
 from batchspec.drafters.kept import kept_batch
 from batchspec.drafters.protocol import DraftContext, Needs
 from batchspec.models.heads.dflash import DFlashHead
-from batchspec.models.products import MAX_ROWS
+from batchspec.models.padding import PART_ROWS
 from batchspec_kernels import Kernels
 from batchspec_kernels.paging import slots_of
 from batchspec_kernels.segments import Segments
@@ -44,7 +44,7 @@ class DFlashDrafter:
         states = states.view(len(rows), size, -1)[:, block.first_draft :]
 
         # Slices of whole requests bound the logits' memory. An even size keeps them aligned.
-        step = MAX_ROWS // self.width // 2 * 2
+        step = PART_ROWS // self.width // 2 * 2
         slices = zip(*(t.split(step) for t in (states, rows, newest, anchors)), strict=True)
         guesses = [self._guess(state, *part) for part in slices]
         drafts, chances = (torch.cat(parts) for parts in zip(*guesses, strict=True))

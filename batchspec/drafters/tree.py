@@ -16,7 +16,7 @@ from batchspec.drafters.chances import kinds_of, priors
 from batchspec.drafters.levels import Levels
 from batchspec.drafters.protocol import DraftContext, Needs
 from batchspec.drafters.shape import TreeShape
-from batchspec.models.products import MAX_ROWS
+from batchspec.models.padding import PART_ROWS
 from batchspec_kernels import Kernels
 
 
@@ -95,7 +95,7 @@ class TreeDrafter(ABC):
             self._kernels.rank_drafts(
                 self._logits(x), self._ids, row, position, state.keys, state.settings, self._top_k
             )
-            for x, row, position in zip(*(t.split(MAX_ROWS) for t in per_node), strict=True)
+            for x, row, position in zip(*(t.split(PART_ROWS) for t in per_node), strict=True)
         ]
         tokens, chances = (torch.cat(t) if len(t) > 1 else t[0] for t in zip(*parts, strict=True))
         return tokens.view(len(rows), size, -1), chances.view(len(rows), size, -1)

@@ -8,7 +8,7 @@ import torch
 
 from batchspec.drafters.protocol import Drafter, Needs, needs_of
 from batchspec.errors import BatchspecError
-from batchspec.models.products import MAX_ROWS
+from batchspec.models.padding import PART_ROWS
 from batchspec.models.protocol import Model
 from batchspec.models.spec import ModelSpec
 from batchspec_kernels.paging import PAGE_SIZE, pages_for
@@ -126,7 +126,7 @@ def _working_bytes(limits: Limits, target: Model, needs: Needs) -> int:
         activations = max(activations, drafted * _token_values(needs.kv_spec))
     activations = (activations + 3 * limits.batch_tokens * len(needs.taps) * spec.hidden) * size
     nodes = max(limits.batch_tokens, 2 * limits.requests * needs.rows)
-    logits = min(nodes, MAX_ROWS * (2 if needs.kv_spec else 1)) * spec.vocab * size
+    logits = min(nodes, PART_ROWS * (2 if needs.kv_spec else 1)) * spec.vocab * size
     logits *= 2 if spec.wrapped else 1  # some models scale or cap them, out of place
     rows = limits.requests * (limits.length * 5 + limits.width * 128)
     pieces = PARTIAL_TOKENS * spec.heads * spec.head_dim * 4

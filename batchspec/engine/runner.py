@@ -23,7 +23,7 @@ from batchspec.engine.scorer import NodeScores, PromptScores
 from batchspec.engine.selection import DraftSelector
 from batchspec.engine.target import TargetPass
 from batchspec.engine.verifier import Verifier
-from batchspec.models.products import padded_rows
+from batchspec.models.padding import padded_rows, padded_sizes
 from batchspec.models.protocol import Model, new_cache
 
 _CPU_TIMED_SIZES = (1, 4, 16, 64)  # beyond these, time is proportional to tokens
@@ -133,9 +133,8 @@ class Runner:
         reading. So the steps have varied values, and follow the largest without a pause.
         """
         padded = self._device.type == "cuda"
-        sizes = (
-            self._padded_sizes() if padded else [s for s in _CPU_TIMED_SIZES if s <= self.capacity]
-        )
+        on_cpu = [size for size in _CPU_TIMED_SIZES if size <= self.capacity]
+        sizes = padded_sizes(self.capacity) if padded else on_cpu
         for size in sizes:
             self._stages.prepare(self._observe, size)
             self._stages.prepare(self._verify, size, PLAIN)
@@ -203,10 +202,7 @@ class Runner:
                 run(self._lay_out, self.capacity, True)
                 run(self._commit, True)
             torch.cuda.empty_cache()
-        for size in reversed(self._padded_sizes()):
+        for size in reversed(padded_sizes(self.capacity)):
             self._stages.prepare(self._forward, size, False)
             if size <= len(self._layout.rows):
                 self._stages.prepare(self._forward, size, True)
-
-    def _padded_sizes(self) -> list[int]:
-        return sorted({self._pad(tokens) for tokens in range(1, self.capacity + 1)})

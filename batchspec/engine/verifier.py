@@ -13,7 +13,7 @@ from batchspec.engine.extras import Extras
 from batchspec.engine.scheduler import Plan
 from batchspec.engine.scorer import NodeScores, PromptScores, Scorer
 from batchspec.engine.target import TargetPass
-from batchspec.models.products import MAX_ROWS
+from batchspec.models.padding import PART_ROWS
 from batchspec_kernels import Kernels
 from batchspec_kernels.layout import Nodes
 
@@ -64,8 +64,8 @@ class Verifier:
         """Fill `accepted` and `report`. `size` is at least the number of nodes."""
         segments = batch.segments
         samples = [  # in parts, which bounds the memory that logits take
-            self._sample(batch, nodes, slice(start, min(start + MAX_ROWS, size)), extras)
-            for start in range(0, size, MAX_ROWS)
+            self._sample(batch, nodes, slice(start, min(start + PART_ROWS, size)), extras)
+            for start in range(0, size, PART_ROWS)
         ]
         tokens, counts, paths = self._kernels.verify(
             *(torch.cat(samples), nodes.starts, nodes.counts, nodes.roots),

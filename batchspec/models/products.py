@@ -18,8 +18,9 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from batchspec.capture import Recorder
+from batchspec.models.padding import PART_ROWS, padded_sizes
 from batchspec.models.scaled import ScaledProducts
-from batchspec.models.tuning import Product, Tuner
+from batchspec.models.tuning import Product, Tuner, by_shape
 from batchspec.models.weights import Linear
 from batchspec_kernels import Kernels
 from batchspec_kernels.gated_matmul import can_fuse, gated_matmul
@@ -27,19 +28,8 @@ from batchspec_kernels.matmul import matmul, matmul_twin
 
 log = logging.getLogger(__name__)
 
-MAX_ROWS = 2048  # more are multiplied in slices, so that only probed row counts occur
+_PROBED_ROWS = padded_sizes(PART_ROWS)
 _FEW_ROWS, _ENOUGH_ROWS = 128, 256
-_TIMED_WEIGHTS, _TIMED_BYTES = 8, 2**27  # twice a large L2 cache
-
-
-def padded_rows(rows: int) -> int:
-    """The next row count that has been probed."""
-    step = 32 if rows <= 320 else 64
-    step = max(step, 2 ** (rows - 1).bit_length() // 16)  # above 512, eight sizes to an octave
-    return max(1, -(-rows // step)) * step
-
-
-_PROBED_ROWS = sorted({padded_rows(rows) for rows in range(1, MAX_ROWS + 1)})
 
 
 @contextmanager
@@ -103,7 +93,7 @@ class Products:
 
     def gated(self, x: Tensor, layer: Linear) -> Tensor:
         """silu(gate) * up, where the layer gives the two side by side."""
-        if (layer.weight.shape, min(len(x), MAX_ROWS)) in self._fused:
+        if (layer.weight.shape, min(len(x), PART_ROWS)) in self._fused:
             return gated_matmul(x, layer.weight)
         return self._kernels.silu_mul(self(x, layer))
 
@@ -111,9 +101,9 @@ class Products:
         fusable = {
             gate.weight.shape for gate in gates if gate.bias is None and can_fuse(gate.weight)
         }
-        for shape, weights in _by_shape(layers).items():
+        for shape, weights in by_shape(layers).items():
             generator = torch.Generator(weights[0].device).manual_seed(0)
-            x = weights[0].new_empty(MAX_ROWS, shape[1]).normal_(generator=generator)
+            x = weights[0].new_empty(PART_ROWS, shape[1]).normal_(generator=generator)
             self._usual[shape] = _cublas if _cublas_is_invariant(x, weights[0]) else _triton
             tuner = Tuner(x, weights, recorder)
             if self._usual[shape] is _cublas:
@@ -136,21 +126,11 @@ class Products:
                 self._fused.add((shape, rows))
 
 
-def _by_shape(layers: Sequence[Linear]) -> dict[torch.Size, list[Tensor]]:
-    """Of each shape, enough weights to time."""
-    groups: dict[torch.Size, list[Tensor]] = {}
-    for layer in layers:
-        group = groups.setdefault(layer.weight.shape, [])
-        if len(group) < _TIMED_WEIGHTS and len(group) * layer.weight.nbytes < _TIMED_BYTES:
-            group.append(layer.weight)
-    return groups
-
-
 def _cublas(x: Tensor, weight: Tensor) -> Tensor:
     out = x.new_empty(len(x), len(weight))
     with without_split_k():
-        for start in range(0, len(x), MAX_ROWS):
-            matmul_twin(x[start : start + MAX_ROWS], weight, out[start : start + MAX_ROWS])
+        for start in range(0, len(x), PART_ROWS):
+            matmul_twin(x[start : start + PART_ROWS], weight, out[start : start + PART_ROWS])
     return out
 
 

@@ -15,7 +15,7 @@ from batchspec_kernels.fp8 import GROUP
 
 log = logging.getLogger(__name__)
 
-_ALIGNMENT = 16  # bytes, of a row that the tensor memory accelerator reads
+_ALIGNMENT = 16  # bytes, of a row that the tensor memory accelerator moves
 
 
 def stored_fp8(config: Any, spec: ModelSpec) -> Fp8 | None:
@@ -77,8 +77,9 @@ def check_card(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Non
 
 
 def _checked(spec: ModelSpec, fp8: Fp8) -> Fp8:
-    inputs = [spec.hidden, spec.heads * spec.head_dim, spec.intermediate]
-    for size in inputs + ([spec.experts.intermediate] if spec.experts else []):
+    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    widths = [spec.hidden, queries, 2 * keys, spec.intermediate]
+    for size in widths + ([spec.experts.intermediate] if spec.experts else []):
         if size % _ALIGNMENT:
             raise BatchspecError(
                 f"FP8 needs widths that are multiples of {_ALIGNMENT}, but {spec.name} has {size}"

@@ -1,60 +1,65 @@
 """Applies linear layers whose weights are in FP8.
 
-The tile's shape follows the number of rows, for the weights on which all shapes give the same bits.
+One tile defines the bits. Each row count gets the fastest of the tiles that give the same.
 """
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from batchspec.capture import Recorder
+from batchspec.models.padding import PART_ROWS, padded_rows, padded_sizes
+from batchspec.models.tuning import Product, Tuner, by_shape
 from batchspec.models.weights import Linear
 from batchspec_kernels import Kernels
-from batchspec_kernels.cards import multiprocessors
 from batchspec_kernels.fp8 import TILES, Tile
 
 log = logging.getLogger(__name__)
 
-_PROBED_ROWS = 160
-_BUSY = 0.9  # of the multiprocessors: enough to take a larger tile
-_MIDDLING = TILES[2]
+_USUAL = TILES[1]
 
 
 class ScaledProducts:
     def __init__(self, kernels: Kernels, layers: Sequence[Linear], dtype: torch.dtype) -> None:
         self._kernels, self._dtype = kernels, dtype
-        one_each = {layer.weight.shape: layer for layer in layers}
-        self._tiles = {shape: self._probe(layer) for shape, layer in one_each.items()}
+        self._tiles: dict[tuple[torch.Size, int], Tile] = {}  # by weight shape and row count
+        if layers[0].weight.is_cuda:
+            recorder = Recorder(layers[0].weight.device)
+            examples = {layer.weight.shape: layer for layer in layers}
+            for shape, weights in by_shape(layers).items():
+                self._tune(examples[shape], weights, recorder)
 
     def __call__(self, x: Tensor, layer: Linear, gate: bool = False) -> Tensor:
         """With `gate`, the inputs are silu(gate) * up, where `x` has the two side by side."""
-        rows, outputs, tiles = len(x), len(layer.weight), self._tiles[layer.weight.shape]
-        enough = _BUSY * multiprocessors(x.device)
-        fitting = (
-            tile
-            for tile in tiles
-            if 2 * rows > tile.rows or tile.rows == tiles[-1].rows
-            if -(-rows // tile.rows) * -(-outputs // tile.columns) >= enough
-        )
-        return self._multiply(x, layer, gate, next(fitting, tiles[-1]))
-
-    def _multiply(self, x: Tensor, layer: Linear, gate: bool, tile: Tile) -> Tensor:
-        out, inputs = x.new_empty(len(x), len(layer.weight)), self._kernels.quantize_rows(x, gate)
-        self._kernels.scaled_matmul(*inputs, layer.weight, layer.scales, out, tile)
+        tile = self._tiles.get((layer.weight.shape, min(padded_rows(len(x)), PART_ROWS)), _USUAL)
+        values, x_scales = self._kernels.quantize_rows(x, gate)
+        out = self._multiply(tile, x_scales, layer.scales, values, layer.weight)
         return out if layer.bias is None else out.add_(layer.bias)
 
-    def _probe(self, layer: Linear) -> Sequence[Tile]:
-        """It also compiles them, which a graph's capture could not."""
+    def _multiply(
+        self, tile: Tile, x_scales: Tensor, scales: Tensor | None, x: Tensor, weight: Tensor
+    ) -> Tensor:
+        out = x.new_empty(len(x), len(weight), dtype=self._dtype)
+        self._kernels.scaled_matmul(x, x_scales[: len(x)], weight, scales, out, tile)
+        return out
+
+    def _tune(self, layer: Linear, weights: Sequence[Tensor], recorder: Recorder) -> None:
+        """It also compiles the tiles, which a graph's capture could not."""
         assert layer.scales is not None
-        tiles = TILES[len(layer.scales) > 1 :]  # groups need twice the registers
-        if not layer.weight.is_cuda:
-            return tiles
-        device, dtype = layer.weight.device, self._dtype
-        x = torch.empty(_PROBED_ROWS, layer.weight.shape[1], dtype=dtype, device=device)
+        shape, device = layer.weight.shape, layer.weight.device
+        x = torch.empty(PART_ROWS, shape[1], dtype=self._dtype, device=device)
         x.normal_(generator=torch.Generator(device).manual_seed(0))
-        first, *others = (self._multiply(x, layer, False, tile) for tile in tiles)
-        if all(torch.equal(first, other) for other in others):
-            return tiles
-        log.warning("FP8 weights of shape %s keep to one tile, slowly", list(layer.weight.shape))
-        return [_MIDDLING]
+        values, x_scales = self._kernels.quantize_rows(x)
+        tuner = Tuner(values, weights, recorder)
+        products: dict[Tile, Product] = {
+            tile: partial(self._multiply, tile, x_scales, layer.scales)
+            for tile in TILES[len(layer.scales) > 1 :]  # groups need twice the registers
+        }
+        alike = [t for t in products if tuner.agree(products[t], products[_USUAL], PART_ROWS)]
+        if len(alike) < len(products):
+            log.warning("FP8 weights of shape %s can use only some tiles here", list(shape))
+        for rows in reversed(padded_sizes(PART_ROWS)):  # smaller graphs reuse larger ones' memory
+            self._tiles[shape, rows] = min(alike, key=lambda t: tuner.seconds(products[t], rows))

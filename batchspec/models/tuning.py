@@ -10,9 +10,21 @@ import torch
 from torch import Tensor
 
 from batchspec.capture import Recorder
+from batchspec.models.weights import Linear
 
 Product = Callable[[Tensor, Tensor], Tensor]  # of inputs and a weight
 _REPLAYS = 3
+_TIMED_WEIGHTS, _TIMED_BYTES = 8, 2**27  # twice a large L2 cache
+
+
+def by_shape(layers: Sequence[Linear]) -> dict[torch.Size, list[Tensor]]:
+    """Of each shape, enough weights to time."""
+    groups: dict[torch.Size, list[Tensor]] = {}
+    for layer in layers:
+        group = groups.setdefault(layer.weight.shape, [])
+        if len(group) < _TIMED_WEIGHTS and len(group) * layer.weight.nbytes < _TIMED_BYTES:
+            group.append(layer.weight)
+    return groups
 
 
 class Tuner:
@@ -37,6 +49,9 @@ class Tuner:
         return float(min(start.elapsed_time(end) for start, end in pairwise(marks))) / 1000
 
     def beats(self, other: Product, usual: Product, rows: int) -> bool:
-        x, weight = self._x[:rows], self._weights[0]
         faster = self.seconds(other, rows) < self.seconds(usual, rows)
-        return faster and torch.equal(other(x, weight), usual(x, weight))
+        return faster and self.agree(other, usual, rows)
+
+    def agree(self, other: Product, usual: Product, rows: int) -> bool:
+        x, weight = self._x[:rows], self._weights[0]
+        return torch.equal(other(x, weight), usual(x, weight))

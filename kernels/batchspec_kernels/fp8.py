@@ -12,6 +12,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from batchspec_kernels.activation import gated, silu_mul_twin
+from batchspec_kernels.cards import multiprocessors
 from batchspec_kernels.overlap import follow, overlapping
 
 FP8, LARGEST, GROUP = torch.float8_e4m3fn, 448.0, 128
@@ -22,17 +23,18 @@ _LARGEST, _LEAST_PEAK = tl.constexpr(LARGEST), tl.constexpr(1e-12)
 class Tile:
     rows: int
     columns: int
-    warps: int
     stages: int
+    resident: int  # programs whose shared memory fits one multiprocessor
 
 
 # The largest first. All are tall enough for one kind of tensor core instruction.
 TILES = (
-    Tile(128, 256, 8, 4),
-    Tile(128, 128, 8, 4),
-    Tile(64, 128, 4, 4),
-    Tile(64, 64, 4, 6),
-    Tile(64, 32, 4, 8),
+    Tile(128, 256, 4, 1),
+    Tile(128, 128, 6, 1),
+    Tile(128, 64, 8, 1),
+    Tile(64, 128, 4, 2),
+    Tile(64, 64, 6, 2),
+    Tile(64, 32, 8, 2),
 )
 
 
@@ -77,13 +79,21 @@ def quantize_rows_twin(x: Tensor, gate: bool = False) -> tuple[Tensor, Tensor]:
     return (wide * (LARGEST / peaks)[:, None]).to(FP8), peaks / LARGEST
 
 
+@triton.jit
+def _store_scaled(out, total, x_scales, scales_ptr, row, column, outputs, GROUPED: tl.constexpr):
+    if not GROUPED:
+        each = column + tl.arange(0, total.shape[1])
+        total *= tl.load(scales_ptr + each, each < outputs, 0.0)[None, :]
+    out.store([row, column], (total * x_scales[:, None]).to(out.dtype))
+
+
 @triton.jit(do_not_specialize=["rows", "inputs"])
 def _scaled_matmul(
     x,
     weight,
+    out,
     x_scales_ptr,
     scales_ptr,
-    out_ptr,
     rows,
     outputs,
     inputs,
@@ -94,39 +104,46 @@ def _scaled_matmul(
     OVERLAP: tl.constexpr,
 ):
     follow(OVERLAP)
-    first_row, first_column = tl.program_id(0) * ROWS, tl.program_id(1) * COLUMNS
-    row, column = first_row + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for group in range(tl.cdiv(inputs, DEPTH)):
-        a, b = x.load([first_row, group * DEPTH]), weight.load([first_column, group * DEPTH])
-        if GROUPED:
-            scales = tl.load(scales_ptr + group * outputs + column, column < outputs, 0.0)
-            total = tl.fma(tl.dot(a, b.T), scales[None, :], total)
-        else:
-            total = tl.dot(a, b.T, total)
-    if not GROUPED:
-        total *= tl.load(scales_ptr + column, column < outputs, 0.0)[None, :]
-    total *= tl.load(x_scales_ptr + row, row < rows, 0.0)[:, None]
-    at = row.to(tl.int64)[:, None] * outputs + column[None, :]
-    inside = (row < rows)[:, None] & (column < outputs)[None, :]
-    tl.store(out_ptr + at, total.to(out_ptr.dtype.element_ty), inside)
+    bands = tl.cdiv(rows, ROWS)
+    tiles = bands * tl.cdiv(outputs, COLUMNS)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        row, column = tile % bands * ROWS, tile // bands * COLUMNS
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for group in range(tl.cdiv(inputs, DEPTH)):
+            a, b = x.load([row, group * DEPTH]), weight.load([column, group * DEPTH])
+            if GROUPED:
+                each = column + tl.arange(0, COLUMNS)
+                scales = tl.load(scales_ptr + group * outputs + each, each < outputs, 0.0)
+                total = tl.fma(tl.dot(a, b.T), scales[None, :], total)
+            else:
+                total = tl.dot(a, b.T, total)
+        own = row + tl.arange(0, ROWS)
+        x_scales = tl.load(x_scales_ptr + own, own < rows, 0.0)
+        # In halves, since shared memory has no room for a whole tile beside the next one's inputs.
+        left, right = total.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split()
+        _store_scaled(out, left, x_scales, scales_ptr, row, column, outputs, GROUPED)
+        _store_scaled(
+            out, right, x_scales, scales_ptr, row, column + COLUMNS // 2, outputs, GROUPED
+        )
 
 
 def scaled_matmul(
     x: Tensor,  # [rows, inputs], with a multiple of 16 inputs
     x_scales: Tensor,
-    weight: Tensor,  # [outputs, inputs]
+    weight: Tensor,  # [outputs, inputs], with a multiple of 8 outputs
     scales: Tensor,  # [1 or groups, outputs] fp32
     out: Tensor,  # [rows, outputs]
     tile: Tile,
 ) -> None:
     rows, (outputs, inputs) = len(x), weight.shape
-    _scaled_matmul[(triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.columns))](
+    tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.columns)
+    _scaled_matmul[(min(tiles, tile.resident * multiprocessors(x.device)),)](
         TensorDescriptor.from_tensor(x, [tile.rows, GROUP]),
         TensorDescriptor.from_tensor(weight, [tile.columns, GROUP]),
-        *(x_scales, scales, out, rows, outputs, inputs, len(scales) > 1),
+        TensorDescriptor.from_tensor(out, [tile.rows, tile.columns // 2]),
+        *(x_scales, scales, rows, outputs, inputs, len(scales) > 1),
         *(tile.rows, tile.columns, GROUP),
-        num_warps=tile.warps,
+        num_warps=tile.rows // 16,
         num_stages=tile.stages,
         **overlapping(x.device),
     )

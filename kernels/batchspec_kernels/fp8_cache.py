@@ -1,7 +1,7 @@
 """Attention's two products over a KV cache in FP8.
 
-The cache is read as 16-bit words, each an even and an odd dimension, and each product is made in two
-halves. Read by the byte, Triton loads values one at a time, and groups a sum's terms differently
+The cache is read as 16-bit words, each an even and an odd dimension, and each product is made in
+two halves. Given bytes, Triton loads the values one at a time, and groups a sum's terms differently
 in short and tall tiles. The halves are in float16, since bfloat16 is slow to convert to.
 
 Queries and sums therefore hold their even dimensions first, and then the odd ones.

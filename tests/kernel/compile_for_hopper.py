@@ -1,5 +1,7 @@
 """Compile every kernel for sm_90, with the arguments its launcher gives it. Needs no GPU."""
 
+import re
+
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -34,6 +36,9 @@ def compile_instead(kernel, *args, grid, warmup, **options):
     source = ASTSource(kernel, signature, constants, aligned)
     compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
     assert compiled.metadata.shared <= HOPPER_SHARED_BYTES
+    if kernel.__name__ == "_paged_attention":
+        # With wider operands, a short tile would group its sums differently from a tall one.
+        assert set(re.findall(r"kWidth = (\d+)", compiled.asm["ttgir"])) == {"2"}
     print(kernel.__name__)
     return compiled
 
