@@ -2,17 +2,18 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cache
+from importlib.resources import files
 from numbers import Integral
 from typing import Any, Literal
+
+import yaml
 
 from batchspec.errors import BatchspecError
 
 Auto = Literal["auto"]
 DTYPES = ("auto", "bfloat16", "float16", "float32")
-TREE_DRAFTERS = ("model", "eagle", "glide")
-LEARNED_DRAFTERS = (*TREE_DRAFTERS, "dflash")
-DRAFTERS = ("none", "suffix", *LEARNED_DRAFTERS)
 MAX_ROWS = 10**15
 MAX_SHARDS = 100_000
 MAX_DRAFTS = 63  # a draft's ancestors are the bits of a non-negative int64
@@ -86,6 +87,14 @@ class EngineOptions:
         check_whole("engine.kv_cache_tokens", self.kv_cache_tokens, 1, 2**31 - 1, "auto")
 
 
+@cache
+def _drafter_keys() -> dict[str, frozenset[str]]:
+    """Each drafter, with the keys that its file in conf/drafter lists."""
+    configs = (files("batchspec_conf") / "drafter").iterdir()
+    blocks = [yaml.safe_load(file.read_text()) for file in configs if file.name.endswith(".yaml")]
+    return dict(sorted((block["kind"], frozenset(block)) for block in blocks))
+
+
 @dataclass(frozen=True, kw_only=True)
 class DrafterOptions:
     kind: str = "suffix"
@@ -96,23 +105,20 @@ class DrafterOptions:
     suffix: bool = False
 
     def __post_init__(self) -> None:
-        check_choice("drafter", self.kind, DRAFTERS)
+        takes = _drafter_keys()
+        check_choice("drafter", self.kind, tuple(takes))
         check_whole("drafter.tokens", self.tokens, 1, MAX_DRAFTS, "auto")
         check_whole("drafter.top_k", self.top_k, 1, _MAX_TOP_K)
         check_whole("drafter.depth", self.depth, 1, MAX_DRAFTS, "auto")
         check_flag("drafter.suffix", self.suffix)
-        if self.kind in LEARNED_DRAFTERS and self.name in (None, ""):
+        if "name" in takes[self.kind] and self.name in (None, ""):
             raise BatchspecError(f"drafter={self.kind} needs its weights: set drafter.name")
-        for key, given, takers in [
-            ("name", self.name is not None, LEARNED_DRAFTERS),
-            ("tokens", self.tokens != "auto", DRAFTERS[1:]),
-            ("top_k", self.top_k != 1, TREE_DRAFTERS),
-            ("depth", self.depth != "auto", TREE_DRAFTERS),
-            ("suffix", self.suffix, LEARNED_DRAFTERS),
-        ]:
-            if given and self.kind not in takers:
+        for field in fields(self):
+            key = field.name
+            if key not in takes[self.kind] and getattr(self, key) != field.default:
+                takers = "|".join(kind for kind in takes if key in takes[kind])
                 raise BatchspecError(
-                    f"drafter={self.kind} takes no drafter.{key}; use drafter={'|'.join(takers)}"
+                    f"drafter={self.kind} takes no drafter.{key}; use drafter={takers}"
                 )
 
 

@@ -59,6 +59,11 @@ sampling:
   choices: null
   columns: null
 
+# Every drafter allows these two at their defaults. Its own file lists the keys that it takes.
+drafter:
+  name: null
+  tokens: auto
+
 engine:
   device: auto
   max_requests: auto

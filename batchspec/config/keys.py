@@ -73,7 +73,8 @@ def default_settings(**options: str) -> dict[str, Any]:
     tree = yaml.safe_load((CONF / "config.yaml").read_text())
     del tree["defaults"]
     for group, option in options.items():
-        tree[group] = yaml.safe_load((CONF / group / f"{option}.yaml").read_text())
+        own = yaml.safe_load((CONF / group / f"{option}.yaml").read_text())
+        tree[group] = tree.get(group, {}) | own
     return dict(flatten(tree))
 
 

@@ -7,13 +7,12 @@ from torch import Tensor
 
 from batchspec.batch import Accepted, Batch, Drafts
 from batchspec.drafters.protocol import DraftContext, Drafter
-from batchspec.drafters.suffix import SuffixDrafter
 
 
 class CombinedDrafter:
     rivals = 2
 
-    def __init__(self, learned: Drafter, suffix: SuffixDrafter) -> None:
+    def __init__(self, learned: Drafter, suffix: Drafter) -> None:
         self.width = max(learned.width, suffix.width)
         self.depths = (0, *learned.depths)
         self.branches, self.needs = learned.branches, learned.needs

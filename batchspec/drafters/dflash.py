@@ -5,13 +5,27 @@ from torch import Tensor
 
 from batchspec.batch import Accepted, Batch, Drafts, RequestRows
 from batchspec.drafters.chances import GRADES, kinds_of, priors
+from batchspec.drafters.head_source import HeadSource
 from batchspec.drafters.kept import kept_batch
-from batchspec.drafters.protocol import DraftContext, Needs
-from batchspec.models.heads.dflash import DFlashHead
+from batchspec.drafters.protocol import Brief, Builder, DraftContext, Needs
+from batchspec.errors import BatchspecError
+from batchspec.models.heads.dflash import DFlashHead, read_dflash
 from batchspec.models.padding import PART_ROWS
+from batchspec.options import MAX_DRAFTS
 from batchspec_kernels import Kernels
 from batchspec_kernels.paging import slots_of
 from batchspec_kernels.segments import Segments
+
+
+def prepare(brief: Brief) -> Builder:
+    options, source = brief.options, HeadSource(brief, read_dflash)
+    most = source.outline.block.most_drafts
+    width = min(most, MAX_DRAFTS) if options.tokens == "auto" else options.tokens
+    if width > most:
+        raise BatchspecError(
+            f"drafter.tokens={width}, but {options.name} was trained for {most} drafts a block"
+        )
+    return lambda on: DFlashDrafter(width, DFlashHead(*source.load(on)), on.kernels)
 
 
 class DFlashDrafter:

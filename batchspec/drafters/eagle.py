@@ -3,12 +3,18 @@
 from torch import Tensor
 
 from batchspec.batch import Accepted, Batch
+from batchspec.drafters.head_source import HeadSource
 from batchspec.drafters.kept import kept_batch
-from batchspec.drafters.protocol import DraftContext, Needs
+from batchspec.drafters.protocol import Brief, Builder, DraftContext, Needs
 from batchspec.drafters.shape import TreeShape
 from batchspec.drafters.tree import TreeDrafter
-from batchspec.models.heads.eagle import EagleHead
+from batchspec.models.heads.eagle import EagleHead, read_eagle
 from batchspec_kernels import Kernels
+
+
+def prepare(brief: Brief) -> Builder:
+    shape, source = TreeShape.of(brief.options), HeadSource(brief, read_eagle)
+    return lambda on: EagleDrafter(shape, EagleHead(*source.load(on)), on.kernels)
 
 
 class EagleDrafter(TreeDrafter):

@@ -1,14 +1,13 @@
 """From a drafter's options to the drafter."""
 
 from collections.abc import Callable
+from importlib import import_module
 
 from transformers import PreTrainedTokenizerBase
 
+from batchspec.drafters import suffix
 from batchspec.drafters.combined import CombinedDrafter
-from batchspec.drafters.load_head import prepare_head
-from batchspec.drafters.load_model import prepare_model
-from batchspec.drafters.protocol import Drafter
-from batchspec.drafters.suffix import AUTO_WIDTH, SuffixDrafter
+from batchspec.drafters.protocol import Brief, Builder, Drafter
 from batchspec.models.protocol import Model
 from batchspec.models.spec import ModelSpec
 from batchspec.options import DrafterOptions
@@ -18,17 +17,12 @@ def prepare_drafter(
     options: DrafterOptions, target: ModelSpec, tokenizer: PreTrainedTokenizerBase
 ) -> Callable[[Model], Drafter | None]:
     """Refuse a wrong drafter now, before anything is loaded or freed. The result builds it."""
-
-    def lookup(on: Model) -> SuffixDrafter:
-        width = AUTO_WIDTH if options.tokens == "auto" else int(options.tokens)
-        return SuffixDrafter(width, on.kernels, on.device)
-
     if options.kind == "none":
         return lambda _: None
-    if options.kind == "suffix":
-        return lookup
-    if options.kind == "model":
-        learned = prepare_model(options, target, tokenizer)
-    else:
-        learned = prepare_head(options, target)
-    return (lambda on: CombinedDrafter(learned(on), lookup(on))) if options.suffix else learned
+    brief = Brief(options, target, tokenizer)
+    # The kind is the name of a file in conf/drafter: the options have checked that.
+    build: Builder = import_module(f"batchspec.drafters.{options.kind}").prepare(brief)
+    if not options.suffix:
+        return build
+    lookup = suffix.prepare(brief)
+    return lambda on: CombinedDrafter(build(on), lookup(on))

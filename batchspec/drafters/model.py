@@ -6,10 +6,22 @@ from torch import Tensor
 
 from batchspec.batch import Accepted, Batch, Drafts
 from batchspec.drafters.kept import kept_batch
-from batchspec.drafters.protocol import DraftContext, Needs
+from batchspec.drafters.model_source import find_draft_model
+from batchspec.drafters.protocol import Brief, Builder, DraftContext, Drafter, Needs
 from batchspec.drafters.shape import TreeShape
 from batchspec.drafters.tree import TreeDrafter
+from batchspec.models.load import load_model
 from batchspec.models.protocol import Model
+
+
+def prepare(brief: Brief) -> Builder:
+    shape, (spec, source) = TreeShape.of(brief.options), find_draft_model(brief)
+
+    def build(on: Model) -> Drafter:
+        model = load_model(spec, source, on.dtype, on.device, invariant=False)
+        return ModelDrafter(shape, model, on.spec.vocab)
+
+    return build
 
 
 class ModelDrafter(TreeDrafter):

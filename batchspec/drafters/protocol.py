@@ -1,12 +1,31 @@
-"""What the engine asks of a drafter."""
+"""What the engine asks of a drafter.
 
+`drafter=NAME` is conf/drafter/NAME.yaml, which lists the keys that it takes, and NAME.py here,
+whose `prepare(brief: Brief) -> Builder` refuses what it cannot run without loading anything.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor
 
 from batchspec.batch import Accepted, Batch, Drafts, RequestRows
+from batchspec.models.protocol import Model
 from batchspec.models.spec import ModelSpec
+from batchspec.options import DrafterOptions
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What is known before the target is loaded."""
+
+    options: DrafterOptions
+    target: ModelSpec
+    tokenizer: "PreTrainedTokenizerBase"  # the target's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +79,9 @@ class Drafter(Protocol):
     def observe(self, context: DraftContext, batch: Batch, accepted: Accepted) -> None:
         """Follow a step, drafted or not. The rows already include the accepted tokens."""
         ...
+
+
+Builder = Callable[[Model], Drafter]  # given the loaded target
 
 
 def needs_of(drafter: Drafter | None) -> Needs:

@@ -4,13 +4,19 @@ import torch
 from torch import Tensor
 
 from batchspec.batch import Accepted, Batch, Drafts
-from batchspec.drafters.protocol import DraftContext, Needs
+from batchspec.drafters.protocol import Brief, Builder, DraftContext, Needs
 from batchspec_kernels import Kernels
 from batchspec_kernels.ngrams import BAND_ODDS, KIND_SHAPE, LOWEST_ODDS
 
-AUTO_WIDTH = 8
+_AUTO_WIDTH = 8
 # Half is for the running requests' own n-grams, eight a token; new entries overwrite old ones.
 _TABLE_ENTRIES = {"cuda": 2**25, "cpu": 2**22}
+
+
+def prepare(brief: Brief) -> Builder:
+    tokens = brief.options.tokens
+    width = _AUTO_WIDTH if tokens == "auto" else tokens
+    return lambda on: SuffixDrafter(width, on.kernels, on.device)
 
 
 class SuffixDrafter:

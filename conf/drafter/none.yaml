@@ -1,3 +1,1 @@
 kind: none
-name: null
-tokens: auto

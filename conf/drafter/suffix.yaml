@@ -1,3 +1,2 @@
 kind: suffix
-name: null
 tokens: auto

@@ -1,21 +1,13 @@
-"""Checks and builds `drafter=model`."""
+"""Finds a draft model, and checks that its tokens are the target's."""
 
 import os
-from collections.abc import Callable
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
-
 from batchspec.checkpoint import Checkpoint
-from batchspec.drafters.model import ModelDrafter
-from batchspec.drafters.protocol import Drafter
-from batchspec.drafters.shape import TreeShape
+from batchspec.drafters.protocol import Brief
 from batchspec.errors import BatchspecError
 from batchspec.models.families import read_spec, spec_of
-from batchspec.models.load import load_model
-from batchspec.models.protocol import Model
 from batchspec.models.spec import ARCHITECTURES, ModelSpec
-from batchspec.options import DrafterOptions
 
 # Config keys that only heads have. The first match counts.
 _HEAD_KEYS = {
@@ -25,32 +17,24 @@ _HEAD_KEYS = {
 }
 
 
-def prepare_model(
-    options: DrafterOptions, target: ModelSpec, tokenizer: PreTrainedTokenizerBase
-) -> Callable[[Model], Drafter]:
-    shape = TreeShape.of(options)
-    source: Any = options.name
-    if isinstance(options.name, str | os.PathLike):
-        source = checkpoint = Checkpoint.find(os.fspath(options.name))
+def find_draft_model(brief: Brief) -> tuple[ModelSpec, Any]:
+    """Its spec, and the checkpoint or transformers model to load it from."""
+    name = brief.options.name
+    if isinstance(name, str | os.PathLike):
+        checkpoint = Checkpoint.find(os.fspath(name))
         _refuse_a_head(checkpoint)
         spec = read_spec(checkpoint)
-        _check_tokens(spec, checkpoint, target, tokenizer)
+        _check_tokens(spec, checkpoint, brief)
         checkpoint.weight_files()
-    elif _is_transformers_model(options.name):
-        origin = options.name.name_or_path
-        spec = spec_of(options.name.config, origin or type(options.name).__name__)
-        _check_tokens(spec, _origin(origin), target, tokenizer)
-    else:
+        return spec, checkpoint
+    if not _is_transformers_model(name):
         raise BatchspecError(
             "a draft model is a Hub name, a folder or a transformers model, "
-            f"not {type(options.name).__name__}"
+            f"not {type(name).__name__}"
         )
-
-    def build(on: Model) -> Drafter:
-        decoder = load_model(spec, source, on.dtype, on.device, invariant=False)
-        return ModelDrafter(shape, decoder, on.spec.vocab)
-
-    return build
+    spec = spec_of(name.config, name.name_or_path or type(name).__name__)
+    _check_tokens(spec, _origin(name.name_or_path), brief)
+    return spec, name
 
 
 def _is_transformers_model(value: object) -> bool:
@@ -74,12 +58,8 @@ def _origin(name: str | None) -> Checkpoint | None:
         return None
 
 
-def _check_tokens(
-    draft: ModelSpec,
-    checkpoint: Checkpoint | None,
-    target: ModelSpec,
-    tokenizer: PreTrainedTokenizerBase,
-) -> None:
+def _check_tokens(draft: ModelSpec, checkpoint: Checkpoint | None, brief: Brief) -> None:
+    target = brief.target
     if checkpoint is None or not checkpoint.has_tokenizer:
         if draft.vocab != target.vocab:
             raise BatchspecError(
@@ -87,7 +67,7 @@ def _check_tokens(
                 f"{draft.vocab} tokens is not that of {target.name}, which has {target.vocab}"
             )
         return
-    ours, theirs = tokenizer.get_vocab(), checkpoint.tokenizer().get_vocab()
+    ours, theirs = brief.tokenizer.get_vocab(), checkpoint.tokenizer().get_vocab()
     if ours != theirs:
         token, _ = min(ours.items() ^ theirs.items(), key=lambda entry: (entry[1], entry[0]))
         raise BatchspecError(
