@@ -11,7 +11,8 @@ import torch
 from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
-from batchspec_kernels.segments import Segments
+from batchspec_kernels.paging import slots_of
+from batchspec_kernels.segments import Segments, owners
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,16 @@ class Batch:
     positions: Tensor  # [tokens] a draft's is the root's plus its depth
     slots: Tensor  # [tokens] where the token's KV goes; -1 for padding
     segments: Segments
+
+    @classmethod
+    def of_texts(cls, tokens: Tensor, lengths: Tensor, pages: int) -> "Batch":
+        """Whole texts, one after another, for an empty cache in which each has `pages` pages."""
+        rows = torch.arange(len(lengths), device=tokens.device)
+        table = torch.arange(len(rows) * pages, device=tokens.device).int().view(-1, pages)
+        starts, cached = lengths.cumsum(0) - lengths, torch.zeros_like(rows)
+        segments = Segments(rows, starts, lengths, cached, lengths, torch.zeros_like(tokens), table)
+        row, index, _ = owners(lengths, len(tokens))
+        return cls(tokens, index, slots_of(table, row, index), segments)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,6 @@ from batchspec.batch import Batch, upload
 from batchspec.models.decoder import Decoder, Taps
 from batchspec.training.excerpts import Excerpt
 from batchspec_kernels.paging import PAGE_SIZE, pages_for, slots_of
-from batchspec_kernels.segments import Segments, owners
 
 
 @dataclass(frozen=True)
@@ -45,13 +44,9 @@ def make_lesson(
     firsts, ends = upload(
         [[e.first for e in excerpts], [e.end for e in excerpts]], np.int64, device
     )
-    rows, starts = torch.arange(count, device=device), ends.cumsum(0) - ends
     pages = pages_for(max(excerpt.end for excerpt in excerpts))
-    table = torch.arange(count * pages, dtype=torch.int32, device=device).view(count, pages)
-    row, index, _ = owners(ends, len(tokens))
-    nothing, no_tree = torch.zeros_like(rows), torch.zeros_like(tokens)
-    segments = Segments(rows, starts, ends, nothing, ends, no_tree, table)
-    batch = Batch(tokens, index, slots_of(table, row, index), segments)
+    batch = Batch.of_texts(tokens, ends, pages)
+    rows, starts, table = batch.segments.rows, batch.segments.starts, batch.segments.page_table
 
     # No later pass reads the KV, so all layers share one layer's memory. The last one's remains.
     shape = spec.cache_shape(count * pages)

@@ -27,19 +27,14 @@ from batchspec.models.spec import require_fused
 from batchspec.models.tensors import read_tensors
 from batchspec.options import ModelOptions
 from batchspec_kernels.paging import pages_for
-from batchspec_kernels.segments import Segments
 
 _VARIANTS = [("fp8", "auto"), (None, "fp8"), ("fp8", "fp8")]
 
 
 def logprobs(model: Decoder, ids: list[int]) -> Tensor:
-    tokens = torch.tensor(ids, device=model.device)
-    places, pages = torch.arange(len(ids), device=model.device), pages_for(len(ids))
-    zero, count = tokens.new_zeros(1), tokens.new_tensor([len(ids)])
-    table = torch.arange(pages, dtype=torch.int32, device=model.device)[None]
-    segments = Segments(zero, zero, count, zero, count, torch.zeros_like(tokens), table)
-    cache = new_cache(model, model.spec, pages)
-    states = model.forward(Batch(tokens, places, places, segments), cache)
+    tokens, pages = torch.tensor(ids, device=model.device), pages_for(len(ids))
+    batch = Batch.of_texts(tokens, tokens.new_tensor([len(ids)]), pages)
+    states = model.forward(batch, new_cache(model, model.spec, pages))
     return model.logits(states).float().log_softmax(1)
 
 

@@ -34,9 +34,17 @@ from batchspec.models.quantization import check_card, with_precision
 from batchspec.models.spec import require_fused
 from batchspec.options import DrafterOptions, ModelOptions
 from batchspec.runtime import eos_ids
-from batchspec.sampling import Sampling, kernel_settings, noise_key, structure_of, with_defaults
+from batchspec.sampling import (
+    STRUCTURES,
+    Sampling,
+    kernel_settings,
+    noise_key,
+    structure_of,
+    with_defaults,
+)
 
 PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+_APPLIED = {"temperature", "top_k", "top_p", "min_p", "ignore_eos", *STRUCTURES}
 
 
 def random_tensors(model: Path, device: torch.device) -> Iterator[tuple[str, Tensor]]:
@@ -75,6 +83,8 @@ class Bench:
         return Loop(self.target, drafter, fixed, Settings(max_requests=max_requests))
 
     def requests(self, workload: Workload, seed: int) -> list[Request]:
+        if others := workload.sampling.keys() - _APPLIED:
+            raise SystemExit(f"{workload.name}: the benchmark does not apply {min(others)}")
         sampling = with_defaults(Sampling(**workload.sampling), {})
         stop_ids = frozenset() if sampling.ignore_eos else self._eos_ids
         pairs = zip(workload.prompts, workload.max_tokens, strict=True)

@@ -152,14 +152,14 @@ def select_drafts(
     _score_drafts[(requests,)](
         *(offers.parents, offers.kinds, offers.ancestors, limits, kind_costs, costs, used),
         *(proposed.zero_(), lines // requests, width, block, proposed.shape[1], COST_UNIT, _NONE),
-        num_warps=1 if block <= 16 else 4,
+        num_warps=_warps(block),
     )
     span = min(_BLOCK, _columns(requests * width))
     _find_cut[(1,)](costs, budget, cut, requests * width, _NONE, span, num_warps=8)
     _pack_drafts[(requests,)](
         *(offers.tokens, offers.ancestors, costs, used, cut, chosen.counts, chosen.drafts),
         *(width, block),
-        num_warps=1 if block <= 16 else 4,
+        num_warps=_warps(block),
     )
 
 
@@ -243,7 +243,7 @@ def tally_drafts(
     _tally_drafts[(lines,)](
         *(offers.tokens, offers.kinds, offers.ancestors, emitted, counts, tallies),
         *(emitted.stride(0), lines // len(counts), width, block := _columns(width)),
-        num_warps=1 if block <= 16 else 4,
+        num_warps=_warps(block),
     )
 
 
@@ -256,6 +256,10 @@ def tally_drafts_twin(offers: Offers, emitted: Tensor, counts: Tensor, tallies: 
     right = known & (offers.tokens == emitted.gather(1, (depths - 1).clamp(min=0)))
     tried = known & ((members * right[:, None]).sum(2) - right.long() == depths - 1)
     tallies.index_add_(0, offers.kinds[tried], torch.stack([tried, right], 2)[tried].float())
+
+
+def _warps(block: int) -> int:
+    return 1 if block <= 16 else 4
 
 
 def _columns(width: int) -> int:
