@@ -31,6 +31,7 @@ def test_the_wheel_is_complete_and_runs_the_demo_from_any_folder(tmp_path, tiny)
         names = set(wheel.namelist())
         wheel.extractall(site)
     assert all(name.startswith("batchspec") for name in names)
+    assert any(name.endswith(".dist-info/licenses/LICENSE") for name in names)
     folders = {
         "batchspec": "batchspec",
         "conf": "batchspec_conf",
