@@ -1,0 +1,69 @@
+"""What users stored in format version 1 opens in every later release.
+
+format_1/ was written by release 0.1.0 and is never rewritten. `finished` and `interrupted` are its
+job.yaml, the second without three rows of shard 1; `head` was trained on the first.
+"""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from batchspec import Engine, Sampling
+from cards import card_counts
+from running import read_rows
+
+# The rest depends on the drafter and on timing, or is exact only up to rounding.
+FIXED = ["id", "topic", "input_error", "row_index", "sample_index", "completion", "token_ids"]
+FIXED += ["finish_reason", "error", "prompt_tokens", "completion_tokens"]
+
+
+@pytest.fixture(autouse=True)
+def stored(tmp_path):
+    shutil.copytree(Path(__file__).with_name("format_1"), tmp_path, dirs_exist_ok=True)
+
+
+def parts(folder):
+    return {path.name: path.read_bytes() for path in Path(folder, "data").iterdir()}
+
+
+def test_an_interrupted_job_resumes_to_the_rows_of_the_finished_one(jobs):
+    before = parts("interrupted")
+    assert "--array=1" in jobs.main("job=status", "output.dir=interrupted", status=75)
+    assert len(read_rows("interrupted")) == 9
+    jobs.main("job=job.yaml", "output.dir=interrupted", "shard.index=1")
+    assert before.items() < parts("interrupted").items()
+    for ours, theirs in zip(read_rows("interrupted"), read_rows("finished"), strict=True):
+        assert list(ours) == list(theirs)
+        assert [ours[name] for name in FIXED] == [theirs[name] for name in FIXED]
+        assert ours["logprobs"] == pytest.approx(theirs["logprobs"], abs=1e-3)
+    assert card_counts("interrupted") == card_counts("finished")
+
+
+def test_a_finished_job_is_complete_and_has_a_report(jobs):
+    before = parts("finished")
+    jobs.main("job=job.yaml", "output.dir=finished", "shard.index=0")
+    jobs.main("job=status", "output.dir=finished")
+    jobs.main("job=report", "output.dir=finished")
+    assert "hills, low" in Path("finished/report.html").read_text()
+    assert parts("finished") == before
+
+
+def test_its_rows_can_be_kept_by_a_new_job(jobs):
+    redo = ["output.keep_from=finished", "output.redo=error", "prompt.template=Anything"]
+    jobs.main("job=job.yaml", "shard.count=1", *redo)
+    for new, old in zip(read_rows(), read_rows("finished"), strict=True):
+        assert new["error"] is None and (new == old or old["error"])
+
+
+def test_a_head_can_be_trained_on_it(jobs):
+    training = ["drafter=glide", "train.minutes=0.001", "output.dir=new"]
+    assert "from 8 rows" in jobs.main("job=train_drafter", "input.path=finished", *training)
+
+
+def test_a_trained_head_still_drafts_what_it_learned(tmp_path):
+    head = {"drafter": "eagle", "draft_model": tmp_path / "head", "draft_tokens": 4}
+    engine = Engine(tmp_path / "model", dtype="float32", kv_cache_tokens=1024, **head)
+    sampling = Sampling(temperature=0.8, top_p=0.9, max_tokens=12, n=2, seed=7)
+    done = engine.generate(["Name rivers.", "Name lakes."], sampling, system="Be brief.")
+    assert sum(c.num_accepted_draft_tokens for c in done) > sum(c.num_spec_steps for c in done)
