@@ -9,7 +9,6 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from batchspec.commands.generate import generate
-from batchspec.commands.job import as_begun
 from batchspec.config.job import job_config
 from batchspec.data.folder import OutputFolder
 from batchspec.errors import BatchspecError
@@ -24,7 +23,7 @@ def demo(settings: dict[str, Any]) -> None:
     output["dir"] = output["dir"] or tempfile.mkdtemp(prefix="batchspec-demo-")
     if not source["path"] and not source["dataset"]:
         source["path"] = str(Path(__file__).with_name("demo_prompts.jsonl"))
-    config = as_begun(job_config(settings))
+    config = job_config(settings)
     generate(config)
 
     folder = OutputFolder(config.output.path)

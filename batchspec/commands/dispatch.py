@@ -9,7 +9,6 @@ import yaml
 from batchspec.commands.demo import demo
 from batchspec.commands.export import export
 from batchspec.commands.generate import generate
-from batchspec.commands.job import as_begun
 from batchspec.commands.launch_local import launch_local
 from batchspec.commands.launch_slurm import launch_slurm
 from batchspec.commands.preview import preview
@@ -57,7 +56,7 @@ def dispatch(arguments: Sequence[str]) -> None:
         train_drafter(train_config(settings))
     elif command == "demo":
         demo(settings)
-    elif isinstance((config := as_begun(job_config(settings))).launcher, LocalLauncher):
+    elif isinstance((config := job_config(settings)).launcher, LocalLauncher):
         launch_local(config, settings, config.launcher)
     elif isinstance(config.launcher, SlurmLauncher):
         launch_slurm(config, settings, config.launcher)

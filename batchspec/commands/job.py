@@ -27,15 +27,6 @@ log = logging.getLogger(__name__)
 _MOST_NAMED = 8
 
 
-def as_begun(config: JobConfig) -> JobConfig:
-    """A job older than the repetition penalty goes on without the one that its model suggests."""
-    manifest = OutputFolder(config.output.path).manifest()
-    is_older = manifest is not None and "sampling.repetition_penalty" in manifest.predates
-    if is_older and config.sampling.repetition_penalty is None:
-        return replace(config, sampling=replace(config.sampling, repetition_penalty=1.0))
-    return config
-
-
 class Job:
     """Cheap checks come first, and nothing is written until `pin`."""
 

@@ -14,27 +14,6 @@ from batchspec.sampling import Sampling
 FORMAT_VERSION = 1
 _DIGESTS = ("model.config", "model.tokenizer", "model.chat_template", "model.weights")
 _LONGEST_SHOWN = 100  # characters of a setting's value
-# What a manifest that is older than these keys means by their absence.
-_ADDED_LATER: dict[str, Any] = {
-    "model.kv_cache_dtype": "auto",
-    "prompt.chat_template_kwargs": None,
-    "prompt.continue_final_message": False,
-    "sampling.min_tokens": 0,
-    "sampling.stop_token_ids": [],
-    "sampling.repetition_penalty": 1.0,
-    "sampling.presence_penalty": 0.0,
-    "sampling.frequency_penalty": 0.0,
-    "sampling.logit_bias": None,
-    "sampling.json_schema": None,
-    "sampling.regex": None,
-    "sampling.choices": None,
-    "sampling.columns": None,
-    "output.logprobs": False,
-    "output.top_logprobs": 0,
-    "output.prompt_logprobs": False,
-    "output.reasoning": False,
-    "output.reasoning_tags": None,
-}
 
 
 @dataclass(frozen=True)
@@ -45,7 +24,6 @@ class Manifest:
     model_files: list[str]  # all but the weights; a task that has them need not ask the Hub
     pinned: dict[str, Any]  # by dotted key; a run that differs in any of these is refused
     input: InputPlan
-    predates: frozenset[str] = frozenset()  # the keys of `pinned` that its file lacks
 
     @property
     def shards(self) -> list[Shard]:
@@ -85,15 +63,13 @@ class Manifest:
         try:
             content = json.loads(text)
             if (version := content["format_version"]) == FORMAT_VERSION:
-                lacking = {k: v for k, v in _ADDED_LATER.items() if k not in content["pinned"]}
                 return cls(
                     created=datetime.fromisoformat(content["created"]),
                     model=content["model"],
                     model_revision=content["model_revision"],
                     model_files=content["model_files"],
-                    pinned=content["pinned"] | lacking,
+                    pinned=content["pinned"],
                     input=InputPlan.from_json(content["input"]),
-                    predates=frozenset(lacking),
                 )
         except (ValueError, KeyError, TypeError, OSError) as error:
             raise BatchspecError(f"{where} is not a batchspec manifest: {error!r}") from error

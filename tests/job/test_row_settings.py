@@ -16,7 +16,6 @@ from batchspec.data.row_settings import ColumnSettings
 from batchspec.errors import BatchspecError
 from batchspec.sampling import Sampling
 from running import read_rows, texts, write_prompts
-from tiny_models import save_model
 
 JOB = Sampling(temperature=0.5)
 BIASES = pa.map_(pa.int32(), pa.float32())
@@ -150,19 +149,3 @@ def test_a_schema_is_pinned_by_its_content_and_the_jobs_file_serves_for_training
     assert "sampling.json_schema has changed" in printed and len(printed) < 200
     with pytest.raises(BatchspecError, match=r"sampling\.json_schema is"):
         train()
-
-
-def test_a_folder_older_than_these_keys_resumes_without_the_models_penalty(jobs, tmp_path):
-    jobs.model = save_model(tmp_path / "model")
-    (jobs.model / "generation_config.json").write_text('{"repetition_penalty": 5.0}')
-    write_prompts(count=3)
-    jobs.run("sampling.repetition_penalty=1")
-    expected, manifest = texts(), json.loads(Path("out/manifest.json").read_text())
-    newer = "penalty|logprobs|reasoning|kwargs|continue|min_tokens|stop_token|bias|schema|regex"
-    pinned = manifest["pinned"].items()
-    manifest["pinned"] = {k: v for k, v in pinned if not re.search(f"{newer}|choices|columns", k)}
-    Path("out/manifest.json").write_text(json.dumps(manifest))
-    next(Path("out/data").iterdir()).unlink()
-    assert "presence_penalty was 0.0" in jobs.run("sampling.presence_penalty=1", status=2)
-    jobs.run()
-    assert texts() == expected
