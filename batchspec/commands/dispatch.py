@@ -19,9 +19,11 @@ from batchspec.config.job import job_config, refuse_other_commands_keys
 from batchspec.config.launcher import LocalLauncher, SlurmLauncher
 from batchspec.config.train import train_config
 from batchspec.data.folder import OutputFolder
+from batchspec.data.manifest import Manifest
 from batchspec.errors import BatchspecError
 from batchspec.options import check_choice
 
+_COMMANDS = ("demo", "generate", "preview", "status", "report", "export", "train_drafter")
 _USAGE = """\
 python -m batchspec job=JOB [drafter=DRAFTER] [launcher=local|slurm] [key=value ...]
 
@@ -35,28 +37,31 @@ def dispatch(arguments: Sequence[str]) -> None:
     given = [argument for argument in arguments if argument not in ("-h", "--help")]
     settings = compose_settings(given)
     command = settings.pop("command")
-    check_choice(
-        "command",
-        command,
-        ("demo", "generate", "preview", "status", "report", "export", "train_drafter"),
-    )
+    check_choice("command", command, _COMMANDS)
     if not given or len(given) < len(arguments):
         print(_USAGE, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), sep="\n")
+    elif command == "generate":
+        _generate_or_launch(settings)
+    elif command == "demo":
+        demo(settings)
+    elif command == "preview":
+        preview(settings)
     elif command == "status":
-        status(_folder(settings, command))
+        status(*_existing_job(settings, command))
     elif command == "report":
         from batchspec.commands.report import report
 
-        report(_folder(settings, command))
-    elif command == "preview":
-        preview(settings)
+        report(*_existing_job(settings, command))
     elif command == "export":
-        export(_folder(settings, command), settings["export"]["path"], settings["model"]["name"])
-    elif command == "train_drafter":
+        folder, manifest = _existing_job(settings, command)
+        export(folder, manifest, settings["export"]["path"], settings["model"]["name"])
+    else:
         train_drafter(train_config(settings))
-    elif command == "demo":
-        demo(settings)
-    elif isinstance((config := job_config(settings)).launcher, LocalLauncher):
+
+
+def _generate_or_launch(settings: Mapping[str, Any]) -> None:
+    config = job_config(settings)
+    if isinstance(config.launcher, LocalLauncher):
         launch_local(config, settings, config.launcher)
     elif isinstance(config.launcher, SlurmLauncher):
         launch_slurm(config, settings, config.launcher)
@@ -64,8 +69,11 @@ def dispatch(arguments: Sequence[str]) -> None:
         generate(config)
 
 
-def _folder(settings: Mapping[str, Any], command: str) -> OutputFolder:
+def _existing_job(settings: Mapping[str, Any], command: str) -> tuple[OutputFolder, Manifest]:
     refuse_other_commands_keys(settings, command)
     if not settings["output"]["dir"]:
         raise BatchspecError("output.dir is not set")
-    return OutputFolder(Path(settings["output"]["dir"]))
+    folder = OutputFolder(Path(settings["output"]["dir"]))
+    if (manifest := folder.manifest()) is None:
+        raise BatchspecError(f"{folder.path} holds no job: no task has written its manifest")
+    return folder, manifest

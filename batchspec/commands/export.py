@@ -15,7 +15,6 @@ from batchspec.data.folder import OutputFolder, open_part
 from batchspec.data.listing import EXPORT
 from batchspec.data.manifest import Manifest
 from batchspec.data.openai_results import Json, OpenAIResults
-from batchspec.data.shards import Shard
 from batchspec.data.spool import in_order
 from batchspec.data.token_bytes import token_bytes
 from batchspec.errors import BatchspecError, Incomplete
@@ -26,12 +25,10 @@ _BATCH_ROWS = 32
 _FIRST_BYTES = b'{"id": "batch_req_'
 
 
-def export(folder: OutputFolder, path: str | None, model: str | None) -> None:
+def export(folder: OutputFolder, manifest: Manifest, path: str | None, model: str | None) -> None:
     """`model` says where the job's model lies, if it has moved."""
     target = folder.path / EXPORT if path is None else Path(path)
-    status(folder)
-    manifest = folder.manifest()
-    assert manifest is not None
+    status(folder, manifest)  # raises unless the job is complete
     _check_target(target, folder)
     _warn_of_omissions(manifest)
     results = OpenAIResults(manifest, lambda: _token_bytes(manifest, model))
@@ -53,8 +50,7 @@ def export(folder: OutputFolder, path: str | None, model: str | None) -> None:
 def _lines(
     folder: OutputFolder, manifest: Manifest, results: OpenAIResults, scratch: Path
 ) -> Iterator[Json]:
-    rows = len(manifest.rows_of(Shard(0, 1), folder.stream_length()))
-    n = manifest.pinned["sampling.n"]
+    rows, n = manifest.job_rows(folder.stream_length()), manifest.samples
 
     def records() -> Iterator[tuple[int, bytes]]:
         for path in folder.parts():

@@ -18,7 +18,6 @@ from batchspec.config.job import JobConfig
 from batchspec.data.card import Card
 from batchspec.data.feed import InputRow
 from batchspec.data.folder import OutputFolder
-from batchspec.data.shards import Shard
 from batchspec.data.writer import PartWriter
 
 log = logging.getLogger(__name__)
@@ -75,7 +74,7 @@ def generate(config: JobConfig) -> None:
     total = done + committed.missing if counted else None
     guard = ErrorGuard(
         config.output.max_error_rate,
-        len(manifest.rows_of(Shard(0, 1), folder.stream_length())),
+        manifest.job_rows(folder.stream_length()),
         config.sampling.n,
         done,
         committed.total("errors"),

@@ -6,22 +6,19 @@ from batchspec.data.card import Card
 from batchspec.data.durable import staged_bytes
 from batchspec.data.folder import OutputFolder
 from batchspec.data.listing import REPORT
-from batchspec.data.shards import Shard
+from batchspec.data.manifest import Manifest
 from batchspec.errors import BatchspecError
 from batchspec.report.page import render_page
 from batchspec.report.survey import Survey
 
 
-def report(folder: OutputFolder) -> None:
-    manifest = folder.manifest()
-    if manifest is None:
-        raise BatchspecError(f"{folder.path} holds no job: no task has written its manifest")
+def report(folder: OutputFolder, manifest: Manifest) -> None:
     survey = Survey()
     for part in tqdm(folder.parts(), unit="part", disable=None, leave=False):
         survey.add(part)
 
     streamed = folder.stream_length()
-    most = len(manifest.rows_of(Shard(0, 1), streamed)) * manifest.pinned["sampling.n"]
+    most = manifest.job_rows(streamed) * manifest.samples
     counted = manifest.input.rows is not None or streamed is not None
     complete = survey.reasons.total() == most
     expected = most if counted or complete else None

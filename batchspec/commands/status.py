@@ -7,14 +7,12 @@ from itertools import groupby
 
 from batchspec.data.card import Card
 from batchspec.data.folder import Committed, OutputFolder
+from batchspec.data.manifest import Manifest
 from batchspec.errors import BatchspecError, Incomplete
 
 
-def status(folder: OutputFolder) -> None:
+def status(folder: OutputFolder, manifest: Manifest) -> None:
     """Returns only if the whole job is complete."""
-    manifest = folder.manifest()
-    if manifest is None:
-        raise BatchspecError(f"{folder.path} holds no job: no task has written its manifest")
     parts, foreign = folder.list_parts()
     count = len(manifest.shards)
     foreign += [folder.part_path(s, parts[s][0]).name for s in parts if s >= count]

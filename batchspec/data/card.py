@@ -77,7 +77,7 @@ class Card:
             counts = Counter[str]()
             for number in parts.get(shard.index, ()):
                 counts.update(_part_counts(self._folder.part_path(shard.index, number)))
-            expected = len(manifest.rows_of(shard, streamed)) * manifest.pinned["sampling.n"]
+            expected = len(manifest.rows_of(shard, streamed)) * manifest.samples
             if counts["rows"] != expected:
                 return shard
             total.update(counts)

@@ -31,6 +31,11 @@ class Manifest:
         return [Shard(index, count) for index in range(count)]
 
     @property
+    def samples(self) -> int:
+        """The output rows for each input row."""
+        return int(self.pinned["sampling.n"])
+
+    @property
     def sampling(self) -> Sampling:
         return Sampling(**{f.name: self.pinned[f"sampling.{f.name}"] for f in fields(Sampling)})
 
@@ -38,6 +43,10 @@ class Manifest:
         """`streamed` is a stream's length, once a task has seen its end."""
         limits = [n for n in (self.pinned["input.limit"], streamed) if n is not None]
         return shard.rows(self.input.rows, min(limits, default=None))
+
+    def job_rows(self, streamed: int | None) -> int:
+        """The input rows of all shards; only an upper bound until a stream's end is seen."""
+        return len(self.rows_of(Shard(0, 1), streamed))
 
     def differences(self, settings: Mapping[str, Any]) -> list[str]:
         return [
