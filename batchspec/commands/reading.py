@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime
-from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -11,7 +10,6 @@ from batchspec.commands.error_guard import EVIDENCE_ROWS, ErrorGuard
 from batchspec.commands.job import Job
 from batchspec.config.job import JobConfig
 from batchspec.data.feed import Feed, InputRow, Starts
-from batchspec.data.prompts import PromptEncoder
 from batchspec.data.reasoning import Reasoning
 from batchspec.data.row_settings import bad_settings
 from batchspec.data.shards import Ledger
@@ -27,40 +25,18 @@ if TYPE_CHECKING:  # it imports torch
 class Reading:
     def __init__(self, config: JobConfig, job: Job, spec: "ModelSpec") -> None:
         check_token_ids(config.sampling, spec.vocab)
-        context, self._vocab = spec.context, spec.vocab
-        self._config, self._job, prompt = config, job, config.prompt
+        self._config, self._job, self._vocab = config, job, spec.vocab
         self.tokenizer = job.checkpoint.tokenizer()  # not the engine's: they are not thread-safe
-        self._encoder = partial(
-            PromptEncoder,
-            self.tokenizer,
-            chat=prompt.chat,
-            system=prompt.system,
-            add_special_tokens=prompt.add_special_tokens,
-            chat_template_kwargs=prompt.chat_template_kwargs,
-            continue_final_message=prompt.continue_final_message,
-            context=None if prompt.truncate else context,
-        )
-        chat = self._encoder().chat
-        self._starts = None
-        if tags := config.output.reasoning_tags:
-            self._starts = Starts(Reasoning(tags, self.tokenizer), config.sampling)
-        self._truncation = None
-        if prompt.truncate:
-            tokens = prompt.max_tokens or context - config.sampling.max_tokens
-            if not 2 <= tokens < context:
-                raise BatchspecError(
-                    f"prompt.truncate would leave {tokens} tokens, in a context of {context}; set "
-                    "prompt.max_tokens below the context, or lower sampling.max_tokens"
-                )
-            if chat and prompt.truncate == "right":
-                raise BatchspecError(
-                    "prompt.truncate=right would cut off the chat template's last turn; use middle"
-                )
-            self._truncation = Truncation(prompt.truncate, tokens, self.tokenizer.bos_token_id)
+        # The encoder must let a long prompt through if it is to be truncated.
+        self._context = None if config.prompt.truncate else spec.context
+        chat = config.prompt.encoder(self.tokenizer, None, self._context).chat
+        self._truncation = _truncation(config, spec.context, chat, self.tokenizer.bos_token_id)
+        tags = config.output.reasoning_tags
+        self._starts = Starts(Reasoning(tags, self.tokenizer), config.sampling) if tags else None
 
     def feed(self, ledger: Ledger, now: datetime | None) -> Feed:
         job = self._job
-        encoder = self._encoder(now=now)
+        encoder = self._config.prompt.encoder(self.tokenizer, now, self._context)
         return Feed(job.source, job.plan, ledger, job.asks, encoder, self._truncation, self._starts)
 
     def first_rows(self, count: int) -> Iterator[Work[InputRow]]:
@@ -85,3 +61,20 @@ class Reading:
             for work in self.first_rows(EVIDENCE_ROWS)
         ]
         ErrorGuard(self._config.output.max_error_rate, len(outcomes)).check(outcomes)
+
+
+def _truncation(config: JobConfig, context: int, chat: bool, bos: int | None) -> Truncation | None:
+    side = config.prompt.truncate
+    if side is None:
+        return None
+    tokens = config.prompt.max_tokens or context - config.sampling.max_tokens
+    if not 2 <= tokens < context:
+        raise BatchspecError(
+            f"prompt.truncate would leave {tokens} tokens, in a context of {context}; set "
+            "prompt.max_tokens below the context, or lower sampling.max_tokens"
+        )
+    if chat and side == "right":
+        raise BatchspecError(
+            "prompt.truncate=right would cut off the chat template's last turn; use middle"
+        )
+    return Truncation(side, tokens, bos)

@@ -9,8 +9,8 @@ from typing import Any
 from batchspec.config.keys import flatten
 from batchspec.config.launcher import LocalLauncher, SlurmLauncher, launcher_options
 from batchspec.data.input_options import InputOptions
+from batchspec.data.prompt_options import PromptOptions
 from batchspec.data.row_settings import setting_columns
-from batchspec.data.template import PromptOptions
 from batchspec.errors import BatchspecError
 from batchspec.options import (
     DrafterOptions,

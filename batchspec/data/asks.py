@@ -6,9 +6,11 @@ from typing import Protocol
 
 import pyarrow as pa
 
+from batchspec.data.columns import column_values, find_column
+from batchspec.data.prompt_options import PromptOptions
 from batchspec.data.row_settings import ColumnSettings
-from batchspec.data.template import PromptOptions, RowPrompts
-from batchspec.errors import RowError
+from batchspec.data.template import TemplatePrompts
+from batchspec.errors import BatchspecError, RowError
 from batchspec.options import Scoring
 from batchspec.sampling import Sampling
 
@@ -25,6 +27,8 @@ class Asks(Protocol):
 
 
 class ColumnAsks:
+    """For any input but an OpenAI batch, whose lines `OpenAIAsks` reads."""
+
     def __init__(
         self,
         prompt: PromptOptions,
@@ -32,7 +36,11 @@ class ColumnAsks:
         columns: Mapping[str, str],  # by setting
         schema: pa.Schema,
     ) -> None:
-        self._prompts = RowPrompts(prompt, schema)
+        self._prompts = (
+            _ColumnPrompts(str(prompt.column), schema)
+            if prompt.template is None
+            else TemplatePrompts(prompt.template, schema)
+        )
         self._settings = ColumnSettings(sampling, columns, schema) if columns else None
 
     def of(self, batch: pa.RecordBatch) -> list[Ask]:
@@ -43,3 +51,17 @@ class ColumnAsks:
             Ask(own) if isinstance(own, RowError) else Ask(prompt, own)
             for prompt, own in zip(prompts, self._settings.of(batch), strict=True)
         ]
+
+
+class _ColumnPrompts:
+    def __init__(self, name: str, schema: pa.Schema) -> None:
+        self._column = find_column(name, schema.names, "prompt.column")
+        kind = schema.field(self._column).type
+        if pa.types.is_primitive(kind) and not pa.types.is_null(kind):
+            raise BatchspecError(
+                f"the column {self._column!r} holds {kind}, not text, messages or token ids; "
+                "prompt.template can turn it into text"
+            )
+
+    def of(self, batch: pa.RecordBatch) -> list[object]:
+        return column_values(batch[self._column])

@@ -1,12 +1,12 @@
-"""The columns of the input, unified over its files."""
+"""The columns of the input: unified over its files, found by name, and read as Python values."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchspec.errors import BatchspecError
+from batchspec.errors import BatchspecError, RowError
 
 
 def unify(files: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
@@ -67,6 +67,30 @@ def decode(column: pa.Array) -> pa.Array:
 def folded(name: str) -> str:
     """Names that fold alike mean one column, unless a file has both."""
     return name.strip().casefold()
+
+
+def find_column(name: str, columns: Sequence[str], user: str) -> str:
+    """The column called `name`, in any letter case if that leaves no doubt."""
+    similar = [c for c in columns if folded(c) == folded(name)]
+    if name in columns or len(similar) == 1:
+        return name if name in columns else similar[0]
+    if similar:
+        raise BatchspecError(f"{user} names {name!r}, which could be any of the columns {similar}")
+    is_batch = {"custom_id", "body"} <= set(columns)
+    hint = ". For an OpenAI batch file, set input.format=openai" * is_batch
+    raise BatchspecError(
+        f"{user} names {name!r}, but the input's columns are {list(columns)}{hint}"
+    )
+
+
+def column_values(column: pa.Array) -> list[object]:
+    """A cell that Python cannot hold gives a RowError."""
+    try:
+        return list(column.to_pylist())
+    except (ValueError, OverflowError) as error:  # invalid UTF-8, or a date that Python lacks
+        if len(column) == 1:
+            return [RowError(f"bad_row: {error}")]
+        return [value for i in range(len(column)) for value in column_values(column.slice(i, 1))]
 
 
 def _spelled(names: list[str], known: pa.Schema) -> list[str]:

@@ -8,9 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from batchspec.data.columns import column_values
 from batchspec.data.manifest import Manifest
 from batchspec.data.openai_asks import TEXT_URL, body_of
-from batchspec.data.template import column_values
 from batchspec.digests import digest
 
 Json = dict[str, Any]

@@ -10,7 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from batchspec.data.template import column_values, find_column
+from batchspec.data.columns import column_values, find_column
 from batchspec.errors import BatchspecError, RowError
 from batchspec.sampling import STRUCTURES, Sampling
 

@@ -17,9 +17,8 @@ from batchspec.data.folder import OutputFolder, open_part, read_footer
 from batchspec.data.json_column import JsonColumn, unstored
 from batchspec.data.manifest import Manifest
 from batchspec.data.openai_asks import OpenAIAsks
-from batchspec.data.prompts import PromptEncoder
+from batchspec.data.prompt_options import PromptOptions
 from batchspec.data.reasoning import Reasoning
-from batchspec.data.template import PromptOptions
 from batchspec.data.truncation import Truncation
 from batchspec.options import MAX_ROWS, Scoring
 from batchspec.transcript import Transcript
@@ -52,15 +51,7 @@ class TranscriptReader:
         )
         tags = manifest.pinned["output.reasoning_tags"]
         self._reasoning = Reasoning(tags, tokenizer) if tags else None
-        self._encoder = PromptEncoder(
-            tokenizer,
-            chat=options.chat,
-            system=options.system,
-            add_special_tokens=options.add_special_tokens,
-            chat_template_kwargs=options.chat_template_kwargs,
-            continue_final_message=options.continue_final_message,
-            now=manifest.created,
-        )
+        self._encoder = options.encoder(tokenizer, manifest.created, context=None)
 
     def read(self, most_tokens: int, limit: int | None) -> list[Transcript]:
         """Rows below `limit` that did not fail, from many parts, until there are enough."""

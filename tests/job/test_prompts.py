@@ -6,7 +6,7 @@ import pytest
 
 from batchspec import BatchspecError
 from batchspec.data.prompts import PromptEncoder
-from batchspec.data.template import PromptOptions, RowPrompts
+from batchspec.data.template import TemplatePrompts
 from tiny_models import BOS, make_tokenizer
 
 CHAT = [{"role": "user", "content": "hi"}]
@@ -18,7 +18,7 @@ def encode(prompt, tokenizer=None, **options):
 
 def render(template, **columns):
     batch = pa.record_batch(columns)
-    prompts = RowPrompts(PromptOptions(template=template), batch.schema).of(batch)
+    prompts = TemplatePrompts(template, batch.schema).of(batch)
     return [str(prompt) for prompt in prompts]
 
 
