@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from batchspec.data.row_errors import error_code
 from batchspec.errors import BatchspecError
 
 EVIDENCE_ROWS = 200  # a run of bad rows at the start of a good input must not stop the job
@@ -27,7 +28,7 @@ class ErrorGuard:
         for row, error in outcomes:
             self._rows += 1
             if error is not None:
-                code = error.partition(":")[0]
+                code = error_code(error)
                 self._errors += 1
                 self._causes[code] += 1
                 self._examples.setdefault(code, f"row {row}: {error}")

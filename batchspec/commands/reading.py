@@ -11,7 +11,7 @@ from batchspec.commands.job import Job
 from batchspec.config.job import JobConfig
 from batchspec.data.feed import Feed, InputRow, Starts
 from batchspec.data.reasoning import Reasoning
-from batchspec.data.row_settings import bad_settings
+from batchspec.data.row_errors import bad_settings
 from batchspec.data.shards import Ledger
 from batchspec.data.truncation import Truncation
 from batchspec.errors import BatchspecError, RowError, foreign_token

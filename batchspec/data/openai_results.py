@@ -11,6 +11,7 @@ import pyarrow as pa
 from batchspec.data.columns import column_values
 from batchspec.data.manifest import Manifest
 from batchspec.data.openai_asks import TEXT_URL, body_of
+from batchspec.data.row_errors import error_code
 from batchspec.digests import digest
 
 Json = dict[str, Any]
@@ -47,7 +48,7 @@ class OpenAIResults:
         if failure is None:
             error, body = None, self._body(name, samples)
         else:
-            error = {"code": failure.partition(":")[0], "message": failure}
+            error = {"code": error_code(failure), "message": failure}
             body = {"error": error | {"type": "invalid_request_error", "param": None}}
         response = {"status_code": 400 if error else 200, "request_id": f"req_{name}", "body": body}
         return {

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchspec.data.chat_template import refuse_unread, template_arguments
+from batchspec.data.row_errors import bad_settings
 from batchspec.errors import BatchspecError, RowError, prompt_too_long
 from batchspec.options import check_flag
 
@@ -186,7 +187,7 @@ class PromptEncoder:
                 template = self._tokenizer.get_chat_template()
                 refuse_unread(chat.arguments, template, "chat_template_kwargs")
             except BatchspecError as error:
-                raise RowError(f"bad_settings: {error}") from None
+                raise bad_settings(error) from None
         if self._system is not None:
             if messages[0]["role"] == "system":
                 raise RowError(

@@ -1,7 +1,6 @@
 """A row's own sampling settings."""
 
 import json
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import fields, replace
@@ -11,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from batchspec.data.columns import column_values, find_column
+from batchspec.data.row_errors import bad_settings
 from batchspec.errors import BatchspecError, RowError
 from batchspec.sampling import STRUCTURES, Sampling
 
@@ -18,7 +18,6 @@ SETTINGS = tuple(field.name for field in fields(Sampling) if field.name != "n")
 _WHOLE = ("top_k", "max_tokens", "min_tokens", "seed", "stop_token_ids")
 _TEXT = ("stop", "regex")
 _REMEMBERED = 1024
-_LONGEST_MESSAGE = 400
 
 
 def setting_columns(given: object) -> dict[str, str]:
@@ -43,12 +42,6 @@ def setting_columns(given: object) -> dict[str, str]:
                 "Put it in quotes."
             )
     return {setting: column for setting, column in given.items() if column is not None}
-
-
-def bad_settings(cause: object) -> RowError:
-    text = re.sub(r"sampling\.(?!n=)", "", str(cause))  # the row's own, not the job's keys
-    cut = "..." * (len(text) > _LONGEST_MESSAGE)
-    return RowError(f"bad_settings: {text[:_LONGEST_MESSAGE]}{cut}")
 
 
 class Variants:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchspec.data.folder import open_part, read_footer
+from batchspec.data.row_errors import error_code
 from batchspec.report.cells import clipped
 from batchspec.report.samples import Samples
 from batchspec.report.throughput import Throughput
@@ -66,7 +67,7 @@ class Survey:
         self.completion_lengths.update(_counts(batch["completion_tokens"].filter(good)))
         failed = batch.select(["row_index", "error"]).filter(pc.invert(good))
         for row, message in zip(*failed.to_pydict().values(), strict=True):
-            code = clipped(message.partition(":")[0], 40)
+            code = clipped(error_code(message), 40)
             known = code in self.failures or len(self.failures) < _MOST_CODES
             failures = self.failures[code if known else "others"]
             failures.rows += 1
