@@ -12,6 +12,14 @@ def digest(content: object) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
+def whole_digest(file: BinaryIO) -> str:
+    """It never seeks, so any server can provide the file."""
+    state = hashlib.sha256()
+    while block := file.read(16 * _BLOCK):
+        state.update(block)
+    return state.hexdigest()[:32]
+
+
 def sampled_digest(file: BinaryIO, size: int, blocks: int) -> str:
     """Of the whole file if it has at most `blocks` blocks, else of that many, evenly spread."""
     state = hashlib.sha256(b"%d" % size)

@@ -12,9 +12,9 @@ from batchspec.commands.pinning import pinned_files
 from batchspec.commands.status import status
 from batchspec.data.durable import replace_durably, staging_path
 from batchspec.data.folder import OutputFolder, open_part
-from batchspec.data.listing import EXPORT
 from batchspec.data.manifest import Manifest
 from batchspec.data.openai_results import Json, OpenAIResults
+from batchspec.data.output_names import EXPORT
 from batchspec.data.spool import in_order
 from batchspec.data.token_bytes import token_bytes
 from batchspec.errors import BatchspecError, Incomplete

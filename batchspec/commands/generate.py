@@ -8,10 +8,10 @@ from importlib.metadata import PackageNotFoundError, version
 
 from batchspec.commands.error_guard import ErrorGuard
 from batchspec.commands.job import Job
-from batchspec.commands.logs import log_to_file
+from batchspec.commands.logs import TO_FILE_ONLY, log_to_file
 from batchspec.commands.pipeline import run_pipeline
 from batchspec.commands.placement import choose_shard
-from batchspec.commands.progress import TO_FILE_ONLY, Meter
+from batchspec.commands.progress import Meter
 from batchspec.commands.reading import Reading
 from batchspec.commands.triton_cache import use_local_triton_cache
 from batchspec.config.job import JobConfig

@@ -10,7 +10,7 @@ from typing import Any
 
 from batchspec.commands.interrupts import on_signal
 from batchspec.commands.launch import prepare_launch
-from batchspec.commands.status import spans
+from batchspec.commands.placement import spans
 from batchspec.config.job import JobConfig
 from batchspec.config.launcher import SlurmLauncher
 from batchspec.errors import EXIT_INCOMPLETE, BatchspecError

@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+TO_FILE_ONLY = {"file_only": True}  # as a log call's `extra`
 _LOG = logging.getLogger("batchspec")
 _FORMAT = logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S")
 

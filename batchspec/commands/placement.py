@@ -1,6 +1,7 @@
 """Which shard this process runs: from the settings, else Slurm's array and the manifest."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import groupby
 
 from batchspec.data.shards import Shard
 from batchspec.errors import BatchspecError
@@ -42,6 +43,12 @@ def choose_shard(options: ShardOptions, recorded: int | None, env: Mapping[str, 
             f"{origin} is not one of the shards 0 to {count - 1} (shard.count={count})"
         )
     return Shard(index, count)
+
+
+def spans(indices: Iterable[int]) -> str:
+    """Shards in the notation of Slurm's `--array`: 0-2,7"""
+    runs = ([i for _, i in run] for _, run in groupby(enumerate(indices), lambda p: p[1] - p[0]))
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def _array_size(env: Mapping[str, str], offset: int) -> int:

@@ -7,11 +7,11 @@ from datetime import timedelta
 
 from tqdm import tqdm
 
+from batchspec.commands.logs import TO_FILE_ONLY
 from batchspec.completion import Completion
 
 log = logging.getLogger(__name__)
 
-TO_FILE_ONLY = {"file_only": True}
 _LINE_SECONDS = 10.0  # or a twentieth of the time so far, so that long jobs keep short logs
 _MAX_LINE_SECONDS = 300.0
 

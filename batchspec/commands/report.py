@@ -5,8 +5,8 @@ from tqdm import tqdm
 from batchspec.data.card import Card
 from batchspec.data.durable import staged_bytes
 from batchspec.data.folder import OutputFolder
-from batchspec.data.listing import REPORT
 from batchspec.data.manifest import Manifest
+from batchspec.data.output_names import REPORT
 from batchspec.errors import BatchspecError
 from batchspec.report.page import render_page
 from batchspec.report.survey import Survey

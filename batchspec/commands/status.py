@@ -3,8 +3,8 @@
 import time
 from collections.abc import Iterable
 from datetime import timedelta
-from itertools import groupby
 
+from batchspec.commands.placement import spans
 from batchspec.data.card import Card
 from batchspec.data.folder import Committed, OutputFolder
 from batchspec.data.manifest import Manifest
@@ -35,12 +35,6 @@ def status(folder: OutputFolder, manifest: Manifest) -> None:
         raise Incomplete(f"{len(unfinished)} of {count} shards are unfinished")
     Card(folder, manifest).settle()  # the last task may have been killed before it could
     print("Complete: no row is missing or repeated.")
-
-
-def spans(indices: Iterable[int]) -> str:
-    """In Slurm's notation: 0-2,7"""
-    runs = ([i for _, i in run] for _, run in groupby(enumerate(indices), lambda p: p[1] - p[0]))
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 class _ShardStatus:

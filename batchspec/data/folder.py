@@ -16,8 +16,8 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from batchspec.data.durable import publish_text, sync_folder
-from batchspec.data.listing import MANIFEST
 from batchspec.data.manifest import Manifest
+from batchspec.data.output_names import MANIFEST
 from batchspec.data.shards import Ledger, Shard
 from batchspec.errors import BatchspecError
 

@@ -18,13 +18,12 @@ from batchspec.backoff import with_backoff
 from batchspec.data.failures import reading
 from batchspec.data.formats import SUFFIXES, format_name
 from batchspec.data.input_options import FORMATS, InputOptions
+from batchspec.data.output_names import MANIFEST, OWN_ENTRIES
 from batchspec.errors import BatchspecError
 
 log = logging.getLogger(__name__)
 
-MANIFEST, REPORT, EXPORT = "manifest.json", "report.html", "openai_output.jsonl"
 _SAVED_DATASET, _SAVED_SPLITS = "state.json", "dataset_dict.json"
-_OWN_ENTRIES = ("data", "staging", "logs", MANIFEST, REPORT, EXPORT)  # of an output folder
 _SIDE_FILE = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog|citation|requirements|metadata)(\.\w+)?"
     r"|(manifest|stream_end|state|dataset_(dict|infos?)|config|info|meta|schema|stats)\.json",
@@ -181,7 +180,7 @@ def _own_output(output: Path, fs: fsspec.AbstractFileSystem, root: str) -> Calla
         return lambda name: False
     output, folder = output.resolve(), Path(root).resolve()
     # Where the input lies in the output folder, only the job's own entries are left out.
-    ours = [output / e for e in _OWN_ENTRIES] if folder.is_relative_to(output) else [output]
+    ours = [output / e for e in OWN_ENTRIES] if folder.is_relative_to(output) else [output]
     prefixes = tuple(f"{path}/" for path in ours)
     return lambda name: f"{folder}/{name}/".startswith(prefixes)
 

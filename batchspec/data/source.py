@@ -7,9 +7,9 @@ from typing import Protocol
 
 from fsspec.implementations.local import LocalFileSystem
 
+from batchspec.data.dataset_source import DatasetSource
 from batchspec.data.files import Files
 from batchspec.data.formats.protocol import Chunk, Wanted
-from batchspec.data.hub import DatasetSource
 from batchspec.data.input_options import InputOptions
 from batchspec.data.listing import is_saved_dataset, list_files
 from batchspec.data.plan import InputPlan

@@ -24,6 +24,6 @@ class Timeline:
         self._tokens[place] += tokens
 
     def footer_fields(self) -> dict[str, Any]:
-        """None for a part of copied rows, during which no step ran."""
+        """Empty for a part during which no step ended, such as one of copied rows."""
         timeline = {"seconds": self._seconds, "tokens": self._tokens}
         return {"timeline": timeline} if self._tokens else {}

@@ -8,7 +8,7 @@ import pyarrow as pa
 from batchspec.data.columns import unify
 from batchspec.data.formats.batching import rebatch
 from batchspec.data.formats.protocol import Chunk, Scan, Tally, Wanted
-from batchspec.data.formats.sequential import whole_digest
+from batchspec.digests import whole_digest
 
 _FILE_MAGIC = b"ARROW1"
 

@@ -21,9 +21,9 @@ from batchspec.data.formats.protocol import (
     Tally,
     Wanted,
 )
-from batchspec.data.formats.sequential import whole_digest
 from batchspec.data.formats.text_file import BLANK, Line, LongLine, TextFile
 from batchspec.data.input_options import InputOptions
+from batchspec.digests import whole_digest
 from batchspec.errors import BatchspecError, RowError
 
 log = logging.getLogger(__name__)

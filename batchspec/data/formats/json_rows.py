@@ -14,10 +14,10 @@ from batchspec.data.formats.batching import Record, parse_all, parse_wanted
 from batchspec.data.formats.json_document import TOO_DEEP, JsonDocument
 from batchspec.data.formats.json_types import ColumnType
 from batchspec.data.formats.protocol import MAX_COLUMNS, MAX_DEPTH, Chunk, Scan, Tally, Wanted
-from batchspec.data.formats.sequential import whole_digest
 from batchspec.data.formats.text_file import BLANK, LongLine, TextFile, line_records
 from batchspec.data.input_options import InputOptions
 from batchspec.data.json_column import JsonColumn
+from batchspec.digests import whole_digest
 from batchspec.errors import BatchspecError, RowError
 
 log = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from batchspec.data.formats.batching import parse_all
 from batchspec.data.formats.protocol import Scan, Tally
-from batchspec.data.formats.sequential import whole_digest
 from batchspec.data.formats.text_file import LongLine, TextFile, line_records
 from batchspec.data.input_options import InputOptions
+from batchspec.digests import whole_digest
 
 
 class Lines(ABC):

@@ -8,8 +8,8 @@ from io import TextIOWrapper
 from typing import BinaryIO, cast
 
 from batchspec.data.formats.batching import Record
+from batchspec.data.formats.peek import peek
 from batchspec.data.formats.protocol import MAX_ROW_SIZE, TOO_LARGE
-from batchspec.data.formats.sequential import peek
 from batchspec.data.input_options import InputOptions
 from batchspec.errors import BatchspecError, RowError
 

@@ -1,17 +1,9 @@
-"""Reads a file from front to back, which any server and any gzip stream allows."""
+"""Looks at the start of a file without seeking, which a server or a gzip stream may not allow."""
 
-import hashlib
 import io
 from typing import Any, BinaryIO
 
 _BLOCK = 2**16
-
-
-def whole_digest(file: BinaryIO) -> str:
-    state = hashlib.sha256()
-    while block := file.read(16 * _BLOCK):
-        state.update(block)
-    return state.hexdigest()[:32]
 
 
 def peek(file: BinaryIO | io.BufferedIOBase) -> tuple[bytes, BinaryIO]:

@@ -16,12 +16,11 @@ from batchspec.data.failures import reading
 from batchspec.data.files import Files
 from batchspec.data.formats.batching import rebatch
 from batchspec.data.formats.protocol import BATCH_ROWS, Chunk, Wanted
-from batchspec.data.formats.sequential import whole_digest
 from batchspec.data.hub_file import open_hub_file
 from batchspec.data.input_options import InputOptions
 from batchspec.data.listing import Listing
 from batchspec.data.plan import InputPlan
-from batchspec.digests import digest
+from batchspec.digests import digest, whole_digest
 from batchspec.errors import BatchspecError
 
 log = logging.getLogger(__name__)
