@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from batchspec.checkpoint import Checkpoint
-from batchspec.commands.pinning import pinned_files
+from batchspec.commands.pinning import job_checkpoint, pinned_files
 from batchspec.commands.status import status
 from batchspec.data.durable import replace_durably, staging_path
 from batchspec.data.folder import OutputFolder, open_part
@@ -99,10 +99,8 @@ def _warn_of_omissions(manifest: Manifest) -> None:
 
 def _token_bytes(manifest: Manifest, model: str | None) -> dict[int, bytes]:
     name = model or manifest.model
-    commit = manifest.pinned["model.revision"] if name == manifest.model else None
     try:
-        cached = commit and Checkpoint.cached(name, commit, manifest.model_files)
-        checkpoint = cached or Checkpoint.find(name, commit)
+        checkpoint = job_checkpoint(manifest) if name == manifest.model else Checkpoint.find(name)
     except BatchspecError as error:
         raise BatchspecError(
             f"log-probabilities need the job's tokenizer, but {error}. If it has moved, set "

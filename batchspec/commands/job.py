@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from batchspec.checkpoint import Checkpoint
-from batchspec.commands.pinning import pinned_model, pinned_settings, pinned_weights
+from batchspec.commands.pinning import job_checkpoint, pinned_model, pinned_settings, pinned_weights
 from batchspec.config.job import JobConfig
 from batchspec.data.asks import Asks, ColumnAsks
 from batchspec.data.folder import OutputFolder
@@ -52,30 +52,27 @@ class Job:
         keep_from = None if finished else config.output.keep_from
         self.earlier = None if keep_from is None else self._open_earlier(keep_from)
         if manifest:
-            now = self._settings | {"model.dtype": self.dtype}
-            try:
-                now |= pinned_model(config, self.checkpoint)
-                now |= pinned_weights(self.checkpoint)
-            except BatchspecError:
-                if not finished or manifest.model != config.model.name:
-                    raise
-            self._refuse_changes(
-                manifest, now, self.source.differences(self.plan, manifest.rows_of(shard))
-            )
+            now = self._settings | {"model.dtype": self.dtype} | self._model_now(manifest, finished)
+            input_changes = self.source.differences(self.plan, manifest.rows_of(shard))
+            self._refuse_changes(manifest, now, input_changes)
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        name, revision = self._config.model.name, self._config.model.revision
-        if self._manifest and (self._manifest.model, self._manifest.model_revision) == (
-            name,
-            revision,
-        ):
-            revision = self._manifest.pinned["model.revision"]  # the branch may have moved since
-            if revision and (
-                cached := Checkpoint.cached(name, revision, self._manifest.model_files)
-            ):
-                return cached
-        return Checkpoint.find(name, revision)
+        manifest, model = self._manifest, self._config.model
+        if manifest and (manifest.model, manifest.model_revision) == (model.name, model.revision):
+            return job_checkpoint(manifest)
+        return Checkpoint.find(model.name, model.revision)
+
+    def _model_now(self, manifest: Manifest, finished: bool) -> dict[str, Any]:
+        """Of a finished job's own model, only as much as is still there."""
+        now: dict[str, Any] = {}
+        try:
+            now |= pinned_model(self._config, self.checkpoint)
+            now |= pinned_weights(self.checkpoint)
+        except BatchspecError:
+            if not finished or manifest.model != self._config.model.name:
+                raise
+        return now
 
     def _asks(self) -> Asks:
         config = self._config
@@ -109,17 +106,18 @@ class Job:
         ours = Manifest(datetime.now(UTC), model.name, model.revision, files, pinned, self.plan)
         manifest = self._folder.publish_manifest(ours)
         other = manifest.input.difference(self.plan)
-        self._refuse_changes(
-            manifest, pinned, [f"another task planned another input: {other}"] * bool(other)
-        )
+        input_changes = [f"another task planned another input: {other}"] if other else []
+        self._refuse_changes(manifest, pinned, input_changes)
         return manifest
 
-    def _refuse_changes(self, manifest: Manifest, now: Mapping[str, Any], found: list[str]) -> None:
+    def _refuse_changes(
+        self, manifest: Manifest, now: Mapping[str, Any], input_changes: list[str]
+    ) -> None:
         changes, name = manifest.differences(now), self._config.model.name
         if manifest.model != name and any(change.startswith("model.") for change in changes):
             changes.insert(0, f"model.name was {manifest.model!r} and is now {name!r}")
-        if changes := changes + found:
-            more = [f"and {len(changes) - _MOST_NAMED} more"] * (len(changes) > _MOST_NAMED)
+        if changes := changes + input_changes:
+            more = [f"and {len(changes) - _MOST_NAMED} more"] if len(changes) > _MOST_NAMED else []
             raise BatchspecError(
                 f"{self._folder.path} holds a different job: "
                 f"{'; '.join(changes[:_MOST_NAMED] + more)}. "

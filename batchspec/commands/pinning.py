@@ -7,6 +7,7 @@ from safetensors import SafetensorError, safe_open
 
 from batchspec.checkpoint import Checkpoint
 from batchspec.config.job import JobConfig
+from batchspec.data.manifest import Manifest
 from batchspec.digests import digest, sampled_digest
 from batchspec.errors import BatchspecError
 from batchspec.sampling import NEUTRAL, with_defaults
@@ -16,6 +17,13 @@ _TOKENIZER_FILES = (
     *("special_tokens_map.json", "added_tokens.json"),
 )
 _WEIGHT_BLOCKS = 256  # a file; hashing all of a large model would slow every start
+
+
+def job_checkpoint(manifest: Manifest) -> Checkpoint:
+    """At its recorded commit, since a branch may move; without asking the Hub, if it is cached."""
+    name, commit = manifest.model, manifest.pinned["model.revision"]
+    cached = Checkpoint.cached(name, commit, manifest.model_files) if commit else None
+    return cached or Checkpoint.find(name, commit)
 
 
 def pinned_settings(config: JobConfig, shard_count: int) -> dict[str, Any]:

@@ -27,6 +27,7 @@ def preview(settings: dict[str, Any]) -> None:
     # A given output.dir matters only in that its files are not input.
     output = settings["output"] | {"dir": settings["output"]["dir"] or os.devnull}
     config = job_config(settings | {"output": output, "preview": {"rows": None}})
+    # As a new job with nothing to generate, it opens neither a manifest nor output.keep_from.
     job = Job(config, OutputFolder(config.output.path), None, Shard(0, 1), finished=True)
 
     from batchspec.models.families import read_spec  # imports torch, which takes seconds

@@ -132,13 +132,12 @@ def job_config(settings: Mapping[str, Any]) -> JobConfig:
     for key in _NOT_FOR_OPENAI if flat["input.format"] == "openai" else ():
         if flat[key] is not None:
             raise BatchspecError(f"{key} does not apply to input.format=openai: each line decides")
-    sampling = dict(settings["sampling"])
-    columns = setting_columns(sampling.pop("columns"))
+    sampling, columns = job_sampling(**settings["sampling"])
     return JobConfig(
         model=ModelOptions(**settings["model"]),
         input=InputOptions(**settings["input"]),
         prompt=job_prompt_options(**settings["prompt"]),
-        sampling=Sampling(**sampling),
+        sampling=sampling,
         sampling_columns=columns,
         drafter=DrafterOptions(**settings["drafter"]),
         engine=EngineOptions(**settings["engine"]),
@@ -146,6 +145,11 @@ def job_config(settings: Mapping[str, Any]) -> JobConfig:
         output=OutputOptions(**settings["output"]),
         launcher=launcher_options(**settings["launcher"]),
     )
+
+
+def job_sampling(columns: object, **settings: Any) -> tuple[Sampling, dict[str, str]]:
+    """The job's own settings, and by setting the column that holds each row's."""
+    return Sampling(**settings), setting_columns(columns)
 
 
 def job_prompt_options(template_file: str | None, **settings: Any) -> PromptOptions:

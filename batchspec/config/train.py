@@ -6,9 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from batchspec.config.job import job_prompt_options
+from batchspec.config.job import job_prompt_options, job_sampling
 from batchspec.config.keys import default_settings, flatten
-from batchspec.data.row_settings import setting_columns
 from batchspec.errors import BatchspecError
 from batchspec.options import (
     MAX_ROWS,
@@ -17,7 +16,6 @@ from batchspec.options import (
     TrainOptions,
     check_whole,
 )
-from batchspec.sampling import Sampling
 
 _OWN = ("model.", "engine.", "train.", "input.path", "input.limit", "output.dir")
 _OWN_DRAFTER = ("drafter.kind", "drafter.tokens")
@@ -31,9 +29,8 @@ class TrainConfig:
     engine: EngineOptions
     train: TrainOptions
     _model: Mapping[str, Any]
-    _others: Mapping[
-        str, Any
-    ]  # by dotted key: settings, not at their defaults, meant for generating
+    # By dotted key: settings meant for generating that are not at their defaults.
+    _others: Mapping[str, Any]
 
     def model(self, name: str, revision: str | None) -> ModelOptions:
         """The arguments are the job's, which apply unless another model is named."""
@@ -66,23 +63,6 @@ def train_config(settings: Mapping[str, Any]) -> TrainConfig:
         raise BatchspecError("job=train_drafter runs in this process; set launcher=none")
     check_whole("input.limit", source["limit"], 0, MAX_ROWS, None)
     train = TrainOptions.of(drafter["kind"], drafter["tokens"], settings["train"]["minutes"])
-
-    defaults = default_settings(drafter=train.kind, launcher="none")
-    others = {
-        key: value
-        for key, value in flatten(settings)
-        if value != defaults[key] and not key.startswith(_OWN + _OWN_DRAFTER)
-    }
-    # As the manifest records them.
-    sampling = dict(settings["sampling"])
-    columns = setting_columns(sampling.pop("columns"))
-    stored = {
-        "sampling": asdict(Sampling(**sampling)) | {"columns": columns or None},
-        "prompt": asdict(job_prompt_options(**settings["prompt"])),
-    }
-    if others.pop("prompt.template_file", None):
-        others["prompt.template"] = None
-    others |= {k: v for k, v in flatten(json.loads(json.dumps(stored))) if k in others}
     return TrainConfig(
         source=Path(source["path"]),
         limit=source["limit"],
@@ -90,5 +70,23 @@ def train_config(settings: Mapping[str, Any]) -> TrainConfig:
         engine=EngineOptions(**settings["engine"]),
         train=train,
         _model=settings["model"],
-        _others=others,
+        _others=_generating_settings(settings, train.kind),
     )
+
+
+def _generating_settings(settings: Mapping[str, Any], drafter: str) -> dict[str, Any]:
+    """Those that are set but are not training's own, in the form that a manifest records."""
+    defaults = default_settings(drafter=drafter, launcher="none")
+    others = {
+        key: value
+        for key, value in flatten(settings)
+        if value != defaults[key] and not key.startswith(_OWN + _OWN_DRAFTER)
+    }
+    sampling, columns = job_sampling(**settings["sampling"])
+    stored = {
+        "sampling": asdict(sampling) | {"columns": columns or None},
+        "prompt": asdict(job_prompt_options(**settings["prompt"])),
+    }
+    if others.pop("prompt.template_file", None):
+        others["prompt.template"] = None  # the file's content takes its place below
+    return others | {k: v for k, v in flatten(json.loads(json.dumps(stored))) if k in others}

@@ -26,9 +26,8 @@ class EarlierJob:
         for path in folder.parts()[:1]:
             with open_part(path) as part:
                 names, inputs = part.schema_arrow.names, len(plan.schema)
-            if lost := set(names[:inputs]) - set(schema.names[:inputs]) or set(names) - set(
-                schema.names
-            ):
+            renamed = set(names[:inputs]) - set(schema.names[:inputs])  # by a new result column
+            if lost := renamed or set(names) - set(schema.names):
                 raise BatchspecError(
                     f"the column {min(lost)} of {folder.path} would be lost; keep that job's "
                     "output.token_ids, other optional columns and prompt.truncate"
