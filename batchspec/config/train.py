@@ -8,6 +8,7 @@ from typing import Any
 
 from batchspec.config.job import job_prompt_options, job_sampling
 from batchspec.config.keys import default_settings, flatten
+from batchspec.data.input_options import delimiter_character
 from batchspec.errors import BatchspecError
 from batchspec.options import (
     MAX_ROWS,
@@ -87,6 +88,8 @@ def _generating_settings(settings: Mapping[str, Any], drafter: str) -> dict[str,
         "sampling": asdict(sampling) | {"columns": columns or None},
         "prompt": asdict(job_prompt_options(**settings["prompt"])),
     }
+    if "input.delimiter" in others:
+        others["input.delimiter"] = delimiter_character(others["input.delimiter"])
     if others.pop("prompt.template_file", None):
         others["prompt.template"] = None  # the file's content takes its place below
     return others | {k: v for k, v in flatten(json.loads(json.dumps(stored))) if k in others}

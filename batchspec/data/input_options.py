@@ -39,7 +39,7 @@ class InputOptions:
         if self.encoding is not None:
             _check_encoding(self.encoding)
         if self.delimiter is not None:
-            object.__setattr__(self, "delimiter", _delimiter(self.delimiter))
+            object.__setattr__(self, "delimiter", delimiter_character(self.delimiter))
 
     def refuse(self, *names: str, reason: str) -> None:
         """For options that would have no effect on this input."""
@@ -57,7 +57,7 @@ def _check_encoding(name: str) -> None:
         ) from None
 
 
-def _delimiter(given: object) -> str:
+def delimiter_character(given: object) -> str:
     delimiter = _DELIMITER_NAMES.get(given, given) if isinstance(given, str) else ""
     if len(delimiter) != 1 or delimiter in '"\r\n':
         raise BatchspecError(

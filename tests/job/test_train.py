@@ -194,6 +194,13 @@ def test_the_jobs_own_file_serves_for_training(jobs):
     assert Path("head/model.safetensors").exists()
 
 
+def test_a_delimiter_given_by_name_agrees_with_the_job_that_it_ran(jobs):
+    Path("in.csv").write_text("id;prompt\n" + "".join(f"{i};row {i}\n" for i in range(12)))
+    jobs.run("input.path=in.csv", "input.delimiter=semicolon")
+    assert "which has ';'" in train(jobs, "input.delimiter=comma", status=2)
+    train(jobs, "input.delimiter=semicolon")
+
+
 def test_bad_settings_are_refused_before_anything_is_written(jobs):
     write_prompts()
     jobs.run()
