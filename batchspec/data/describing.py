@@ -14,10 +14,7 @@ def is_hub_model(manifest: Manifest) -> bool:
 
 
 def model_name(manifest: Manifest) -> str:
-    """Of a local model, only the folder's name: its path means nothing on another machine."""
-    if is_hub_model(manifest):
-        return manifest.model
-    return PurePath(manifest.model).name or manifest.model
+    return manifest.model if is_hub_model(manifest) else _folder_name(manifest.model)
 
 
 def shown_settings(manifest: Manifest) -> dict[str, Any]:
@@ -29,5 +26,12 @@ def shown_settings(manifest: Manifest) -> dict[str, Any]:
     }
     if manifest.input.commit:
         settings["input.revision"] = manifest.input.commit
+    elif "input.dataset" in settings:
+        settings["input.dataset"] = _folder_name(settings["input.dataset"])
     groups = ["model", "input", "prompt", "sampling", *(key.partition(".")[0] for key in settings)]
     return dict(sorted(settings.items(), key=lambda item: groups.index(item[0].partition(".")[0])))
+
+
+def _folder_name(path: str) -> str:
+    """A local path means nothing on another machine, and may be private."""
+    return PurePath(path).name or path

@@ -62,6 +62,20 @@ def test_a_hub_model_is_the_base_model_and_any_pinned_setting_is_shown(jobs):
     assert f"revision: {'ab' * 20}\n" in parsed.text and "novel:\n  a:\n  - 1\n" in parsed.text
 
 
+def test_a_local_dataset_is_named_without_its_path(jobs, tmp_path):
+    pytest.importorskip("datasets")
+    write_prompts("private/corpus/train.parquet", count=1)
+    jobs.run(f"input.dataset={tmp_path}/private/corpus")
+    jobs.main("job=report", "output.dir=out")
+    assert "dataset: corpus\n" in README.read_text()
+    assert "private" not in README.read_text() + Path("out/report.html").read_text()
+
+    manifest = FOLDER.manifest()
+    pinned = manifest.pinned | {"input.dataset": "org/name"}
+    on_hub = replace(manifest, pinned=pinned, input=replace(manifest.input, commit="ab" * 20))
+    assert "dataset: org/name\n" in card_text(on_hub, None)
+
+
 def test_users_text_stays_text(jobs):
     template = "---\nlicense: mit\n---\n````\n# <b>{{ prompt }}</b> | ![x](y) \n~~~\n```"
     system, stop = "``` <!-- é", ["\n---\n", "```", "\x00", "<i>"]
