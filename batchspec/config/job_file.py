@@ -83,7 +83,7 @@ def read_job(job: str) -> dict[str, Any]:
         raise BatchspecError(f"job={job} is neither a YAML file nor one of {', '.join(shipped)}")
     try:
         tree = yaml.load(source.read_bytes(), _Loader)
-    except (OSError, yaml.YAMLError, RecursionError) as error:
+    except (OSError, ValueError, yaml.YAMLError, RecursionError) as error:
         raise BatchspecError(f"cannot read the job file {job}: {error}") from None
     if not isinstance(tree, dict):
         raise BatchspecError(f"the job file {job} must hold a mapping of settings")

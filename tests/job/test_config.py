@@ -126,6 +126,7 @@ def test_a_mistake_gets_a_short_message_before_any_model_loads(jobs, override, m
         ("sampling: {n: 1}\nsampling: {seed: 2}", "sampling is set twice"),
         ("sampling: {n: 1}\nsampling.n: 2", "sampling.n is set twice"),
         ("samplng: {n: 1}", "Did you mean sampling.n"),
+        ("sampling: {seed: 0x_}", "cannot read the job file"),
         ("- a list", "must hold a mapping"),
         ("model: !!python/object/apply:os.getcwd []", "cannot read the job file"),
     ],
