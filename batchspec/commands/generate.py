@@ -8,17 +8,16 @@ from importlib.metadata import PackageNotFoundError, version
 
 from batchspec.commands.error_guard import ErrorGuard
 from batchspec.commands.job import Job
-from batchspec.commands.logs import log_to_file
+from batchspec.commands.logs import TO_FILE_ONLY, log_to_file
 from batchspec.commands.pipeline import run_pipeline
 from batchspec.commands.placement import choose_shard
-from batchspec.commands.progress import TO_FILE_ONLY, Meter
+from batchspec.commands.progress import Meter
 from batchspec.commands.reading import Reading
 from batchspec.commands.triton_cache import use_local_triton_cache
 from batchspec.config.job import JobConfig
 from batchspec.data.card import Card
 from batchspec.data.feed import InputRow
 from batchspec.data.folder import OutputFolder
-from batchspec.data.shards import Shard
 from batchspec.data.writer import PartWriter
 
 log = logging.getLogger(__name__)
@@ -75,7 +74,7 @@ def generate(config: JobConfig) -> None:
     total = done + committed.missing if counted else None
     guard = ErrorGuard(
         config.output.max_error_rate,
-        len(manifest.rows_of(Shard(0, 1), folder.stream_length())),
+        manifest.job_rows(folder.stream_length()),
         config.sampling.n,
         done,
         committed.total("errors"),
