@@ -6,6 +6,7 @@ from collections import deque
 import pytest
 
 from batchspec.engine.limits import Limits
+from batchspec.engine.pages import PagePool
 from batchspec.engine.scheduler import Scheduler
 from batchspec_kernels.paging import PAGE_SIZE
 from harness import request
@@ -13,8 +14,8 @@ from harness import request
 FORECAST_FROM = "batchspec.engine.scheduler._FORECAST_FROM"
 
 
-def make_scheduler(pages=64, requests=8, step_tokens=256, width=0):
-    return Scheduler(Limits(requests, pages, 256, step_tokens, width, fixed_drafts=width))
+def make_scheduler(pages=64, requests=8, step_tokens=256, width=0, **needs):
+    return Scheduler(Limits(requests, pages, 256, step_tokens, width, fixed_drafts=width, **needs))
 
 
 def next_token(tokens):
@@ -159,3 +160,87 @@ def test_prefill_leaves_the_room_that_drafts_ask_for():
         scheduler.add(request(prompt, 90))
     chunks = [scheduler.plan(8, drafts).chunks for drafts in (0, 0, 2.5, 99)]
     assert chunks == [[1, 1, 38], [38], [33], [10]]
+
+
+def prefill_alone(scheduler, prompt):
+    """The tokens of the prompt that no cached page held."""
+    scheduler.add(item := request(prompt, 1))
+    (chunk,) = scheduler.plan(0).chunks
+    scheduler.remove(item)
+    return chunk
+
+
+@pytest.mark.parametrize(("lookahead", "shared"), [(0, 32), (1, 16)])
+def test_a_page_is_shared_only_if_the_tokens_that_the_drafter_looks_ahead_to_agree(
+    lookahead, shared
+):
+    scheduler = make_scheduler(lookahead=lookahead)
+    prefill_alone(scheduler, [*range(32), 1, 1])
+    assert prefill_alone(scheduler, [*range(32), 2, 2]) == 34 - shared
+    assert prefill_alone(scheduler, [*range(32), 1, 2]) == 2
+
+
+def test_a_prefix_is_evicted_from_its_end():
+    scheduler = make_scheduler(pages=4)
+    prefill_alone(scheduler, range(49))
+    prefill_alone(scheduler, [99] * 17)  # takes the blank page, and one of the three cached
+    assert prefill_alone(scheduler, range(49)) == 17
+
+
+def test_the_pages_after_an_evicted_one_are_not_matched():
+    """A request that scores its prompt shares nothing, so its pages can outlive earlier ones."""
+    pool, digests = PagePool(3), [b"first", b"second", b"third"]
+    pages = [pool.allocate() for _ in digests]
+    for page, digest in zip(pages, digests, strict=True):
+        pool.publish(page, digest)
+    pool.release(pages[1:2])
+    assert pool.match(digests) == pages
+    pool.allocate()
+    assert pool.match(digests) == pages[:1]
+
+
+def test_the_prefixes_of_an_aborted_step_are_not_shared():
+    scheduler = make_scheduler()
+    scheduler.add(request(range(64), 1))
+    scheduler.plan(0)
+    scheduler.clear()
+    assert prefill_alone(scheduler, range(64)) == 64
+
+
+def test_pages_are_reserved_for_a_drafter_that_writes_more_slots_than_it_proposes():
+    scheduler = make_scheduler(width=2, draft_slots=20)
+    scheduler.add(item := request(range(10), 99))
+    (seat,) = scheduler.plan(2).seats
+    for _ in range(PAGE_SIZE):
+        scheduler.record(seat, [0], 0)
+        assert scheduler.plan(2).decoding == [seat]
+        assert len(seat.pages) * PAGE_SIZE >= len(item) + 20
+
+
+def preempted():
+    """Two requests outgrow the cache while a third waits. The second's last result is still due."""
+    scheduler = make_scheduler(pages=4, requests=2)
+    requests = [request([row] * 8, 50) for row in range(3)]
+    for item in requests:
+        scheduler.add(item)
+    seats = scheduler.plan(0).seats
+    while len(scheduler.plan(0).seats) == 2:
+        for seat in seats:
+            scheduler.record(seat, [0], 0)
+    assert scheduler.preemptions == 1
+    return scheduler, requests, seats[1]
+
+
+def test_a_preempted_request_returns_before_newer_ones_and_ignores_its_old_seats_result():
+    scheduler, (first, second, third), old_seat = preempted()
+    scheduler.remove(first)
+    assert scheduler.plan(0).seats[0].request is second
+    assert not scheduler.record(old_seat, [9], 0)
+    assert set(second.output) == {0} and not third.output
+
+
+def test_a_request_that_is_removed_while_preempted_does_not_return():
+    scheduler, (first, second, third), _ = preempted()
+    scheduler.remove(second)
+    scheduler.remove(first)
+    assert [seat.request for seat in scheduler.plan(0).seats] == [third]

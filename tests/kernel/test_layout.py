@@ -5,6 +5,7 @@ import torch
 
 from batchspec_kernels import TRITON, TWINS, layout
 from batchspec_kernels.layout import Nodes
+from batchspec_kernels.sampling import NO_TOKEN
 from batchspec_kernels.segments import Segments
 
 WIDTH, CONTEXT = 5, 192
@@ -42,3 +43,24 @@ def step(kernels, requests, drafted):
 def test_a_steps_bookkeeping_matches_its_twin(monkeypatch, requests, drafted):
     monkeypatch.setattr(layout, "_REQUESTS", 16)
     torch.testing.assert_close(step(TRITON, requests, drafted), step(TWINS, requests, drafted))
+
+
+def advance(kernels, tokens):
+    """The history, length and cached count of a row of three tokens, once it has emitted these."""
+    row, start, count, cached, uncached, ancestors = torch.tensor([[0], [0], [1], [2], [1], [0]])
+    segments = Segments(row, start, count, cached, uncached, ancestors, torch.zeros(1, 12).int())
+    state = (torch.full((1, CONTEXT), 7).int(), torch.tensor([3]), cached.clone())
+    kernels.advance_rows(segments, torch.tensor([tokens]), torch.tensor([len(tokens)]), *state)
+    return [values[0].tolist() for values in state]
+
+
+@pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"])
+def test_the_longest_accepted_run_is_committed_whole(kernels):
+    tokens = list(range(100, 164))
+    assert advance(kernels, tokens) == [[7] * 3 + tokens + [7] * (CONTEXT - 67), 67, 66]
+
+
+@pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"])
+def test_a_failed_draw_leaves_a_real_token_for_the_step_in_flight(kernels):
+    history, _, _ = advance(kernels, [5, NO_TOKEN])
+    assert history[:6] == [7, 7, 7, 5, 0, 7]

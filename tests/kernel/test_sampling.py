@@ -98,3 +98,20 @@ def test_noise_is_gumbel_and_uncorrelated_along_each_axis(axis):
     noise = gumbel_twin(**fixed | {axis: torch.arange(200_000)}).cpu().numpy()
     assert stats.kstest(noise, "gumbel_r").pvalue > 0.001
     assert stats.pearsonr(noise[1:], noise[:-1]).pvalue > 0.001
+
+
+def test_keys_that_differ_only_in_their_high_half_get_unrelated_noise():
+    keys = torch.arange(50_000) << 32 | 5
+    noise = gumbel_twin(keys, torch.tensor(9), torch.tensor(2)).cpu().numpy()
+    assert stats.kstest(noise, "gumbel_r").pvalue > 0.001
+
+
+@pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"])
+def test_the_unluckiest_noise_does_not_rule_a_token_out(kernels):
+    # Found by search: one hash in 30 million is so large that its uniform value rounds to 1.
+    key, zero, token = torch.tensor([48743403]), torch.tensor([0]), 7
+    assert gumbel_twin(key, zero, torch.tensor(token)).item() < -2.81
+    logits = torch.zeros(1, 50)
+    logits[0, token] = 30
+    settings = torch.tensor([[1.0, 0, 1, 0]])
+    assert kernels.sample(logits, zero, zero, key, settings).tolist() == [token]

@@ -69,3 +69,21 @@ def test_an_accepted_path_is_copied_down_across_a_page_boundary(kernels, dtype):
     moved = before[:, :, source // PAGE_SIZE, :, source % PAGE_SIZE]
     expected[:, :, target // PAGE_SIZE, :, target % PAGE_SIZE] = moved
     assert torch.equal(cache, expected)
+
+
+@both
+def test_each_requests_path_is_copied_within_its_own_pages(kernels):
+    before = torch.randn(1, 2, 8, 2, PAGE_SIZE, 8)
+    page_table = torch.randperm(8).int().view(4, 2)
+    rows, drafts_at = torch.tensor([3, 0, 2]), torch.tensor([5, 15, 20])
+    paths, counts = torch.tensor([[1, 4, 0], [2, 0, 0], [0, 3, 0]]), torch.tensor([3, 2, 3])
+    cache, expected = before.clone(), before.clone()
+    kernels.compact_paths(cache, page_table, rows, drafts_at, paths, counts)
+    for row, first, path, count in zip(rows, drafts_at, paths, counts.tolist(), strict=True):
+        source, target = (
+            slots_of(page_table, row, first + i)
+            for i in (path[: count - 1], torch.arange(count - 1))
+        )
+        moved = before[:, :, source // PAGE_SIZE, :, source % PAGE_SIZE]
+        expected[:, :, target // PAGE_SIZE, :, target % PAGE_SIZE] = moved
+    assert torch.equal(cache, expected)
