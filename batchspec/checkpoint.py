@@ -14,7 +14,7 @@ from batchspec.backoff import busy_status, with_backoff
 from batchspec.errors import BatchspecError, Incomplete
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"]
@@ -80,6 +80,22 @@ class Checkpoint:
         missing = next(name for name in choices[0] if not (self.folder / name).is_file())
         advice = f" and no {PICKLED_WEIGHTS}" if pickled else "; only safetensors weights load"
         raise BatchspecError(f"{self.name} has no {missing}{advice}")
+
+    def config(self) -> "PreTrainedConfig":
+        from transformers import CONFIG_MAPPING, AutoConfig  # takes seconds
+
+        if (family := self.read_json("config.json").get("model_type")) not in CONFIG_MAPPING:
+            raise BatchspecError(
+                f"{self.name}: this release of transformers does not know model_type {family}, "
+                "and code from a model's repository is never run"
+            )
+        try:
+            config: PreTrainedConfig = AutoConfig.from_pretrained(
+                self.folder, trust_remote_code=False
+            )
+        except Exception as error:  # config validation has its own hierarchy of errors
+            raise BatchspecError(f"cannot read the config of {self.name}: {error}") from error
+        return config
 
     @property
     def has_tokenizer(self) -> bool:

@@ -1,7 +1,10 @@
 """The errors that a user can fix. Each message names the cause."""
 
+import re
+
 EXIT_REFUSED = 2
 EXIT_INCOMPLETE = 75  # EX_TEMPFAIL
+_LONGEST_CAUSE = 400  # it may quote a cell of any size
 
 
 class BatchspecError(ValueError):
@@ -9,11 +12,25 @@ class BatchspecError(ValueError):
 
 
 class RowError(Exception):
-    """One row cannot be generated. It becomes an error row, and the job goes on."""
+    """One row cannot be generated. It becomes an error row, and the job goes on.
+
+    Its text is a code, a colon, and the cause.
+    """
 
 
 class Incomplete(Exception):
     """The job stopped early through no fault of its settings. Running it again continues it."""
+
+
+def error_code(error: str) -> str:
+    return error.partition(":")[0]
+
+
+def bad_settings(refusal: BatchspecError) -> RowError:
+    """What would refuse a whole job fails only the row whose own setting it is."""
+    text = re.sub(r"sampling\.(?!n=)", "", str(refusal))  # the row's own, not the job's keys
+    cut = "..." * (len(text) > _LONGEST_CAUSE)
+    return RowError(f"bad_settings: {text[:_LONGEST_CAUSE]}{cut}")
 
 
 def prompt_too_long(size: str, context: int) -> RowError:

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 from batchspec.completion import Completion
 from batchspec.engine.request import Request
 from batchspec.engine.scores import Scores
-from batchspec.errors import BatchspecError, RowError, foreign_token
+from batchspec.errors import BatchspecError, RowError, bad_settings, foreign_token
 from batchspec.options import Scoring
 from batchspec.rules import Rules, remembered_rules
 from batchspec.runtime import Runtime
@@ -73,7 +73,7 @@ class Generation(Generic[Tag]):
             rules = self._rules_of(work.sampling) if work.sampling else rules
             scoring = self._checked(work.scoring) if work.scoring else scoring
         except BatchspecError as error:
-            prompt = RowError(f"bad_settings: {error}")
+            prompt = bad_settings(error)
         request = rules.request(
             [] if isinstance(prompt, RowError) else prompt, work.row_index, index
         )

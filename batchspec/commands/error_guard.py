@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from batchspec.data.row_errors import error_code
-from batchspec.errors import BatchspecError
+from batchspec.errors import BatchspecError, error_code
 
 EVIDENCE_ROWS = 200  # a run of bad rows at the start of a good input must not stop the job
 _FEWEST_ROWS = 20  # in a smaller job, error rows are easy enough to read

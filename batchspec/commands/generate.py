@@ -5,6 +5,7 @@ import os
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 
 from batchspec.commands.error_guard import ErrorGuard
 from batchspec.commands.job import Job
@@ -63,7 +64,8 @@ def generate(config: JobConfig) -> None:
 
     committed = folder.committed(manifest, shard)
     if job.earlier is not None:
-        with writer(committed.next_part, kept_from=config.output.keep_from) as copier:
+        origin = Path(str(config.output.keep_from)).resolve().name  # its path may be private
+        with writer(committed.next_part, kept_from=origin) as copier:
             for table in job.earlier.good_rows(committed.ledger, config.output.redo or ()):
                 copier.add_table(table)
             copier.commit()

@@ -11,10 +11,9 @@ from batchspec.commands.job import Job
 from batchspec.config.job import JobConfig
 from batchspec.data.feed import Feed, InputRow, Starts
 from batchspec.data.reasoning import Reasoning
-from batchspec.data.row_errors import bad_settings
 from batchspec.data.shards import Ledger
 from batchspec.data.truncation import Truncation
-from batchspec.errors import BatchspecError, RowError, foreign_token
+from batchspec.errors import BatchspecError, RowError, bad_settings, foreign_token
 from batchspec.sampling import check_token_ids
 from batchspec.work import Work
 

@@ -78,10 +78,13 @@ class OutputFolder:
         return Manifest.from_json(file.read_bytes(), str(file))
 
     def stream_length(self) -> int | None:
+        path = self.path / _STREAM_END
         try:
-            return int(json.loads((self.path / _STREAM_END).read_bytes())["rows"])
+            return int(json.loads(path.read_bytes())["rows"])
         except FileNotFoundError:
             return None
+        except (ValueError, KeyError, TypeError):
+            raise BatchspecError(f"{path} is damaged; delete it, and run the job again") from None
 
     def record_stream_length(self, rows: int) -> None:
         publish_text(json.dumps({"rows": rows}), self.staging, self.path / _STREAM_END)

@@ -11,9 +11,8 @@ import pyarrow as pa
 from batchspec.data.asks import Ask
 from batchspec.data.chat_template import template_arguments
 from batchspec.data.prompts import Chat, Raw
-from batchspec.data.row_errors import bad_settings
 from batchspec.data.row_settings import SETTINGS, Variants
-from batchspec.errors import BatchspecError, RowError
+from batchspec.errors import BatchspecError, RowError, bad_settings
 from batchspec.options import MAX_TOP_LOGPROBS, Scoring, check_flag, check_whole
 from batchspec.sampling import STRUCTURES, Sampling
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 from batchspec.data.columns import column_values
 from batchspec.data.manifest import Manifest
 from batchspec.data.openai_asks import TEXT_URL, body_of
-from batchspec.data.row_errors import error_code
 from batchspec.digests import digest
+from batchspec.errors import error_code
 
 Json = dict[str, Any]
 _Scored = tuple[bytes, float]  # a token and its log-probability

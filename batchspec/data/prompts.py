@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchspec.data.chat_template import refuse_unread, template_arguments
-from batchspec.data.row_errors import bad_settings
-from batchspec.errors import BatchspecError, RowError, prompt_too_long
+from batchspec.errors import BatchspecError, RowError, bad_settings, prompt_too_long
 from batchspec.options import check_flag
 
 if TYPE_CHECKING:

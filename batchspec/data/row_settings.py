@@ -10,8 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from batchspec.data.columns import column_values, find_column
-from batchspec.data.row_errors import bad_settings
-from batchspec.errors import BatchspecError, RowError
+from batchspec.errors import BatchspecError, RowError, bad_settings
 from batchspec.sampling import STRUCTURES, Sampling
 
 SETTINGS = tuple(field.name for field in fields(Sampling) if field.name != "n")

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import torch
-from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from batchspec.checkpoint import Checkpoint
 from batchspec.errors import BatchspecError
@@ -12,23 +12,8 @@ from batchspec.models.rotary import completed
 from batchspec.models.spec import ARCHITECTURES, Experts, ModelSpec, check_attention, unfusable
 
 
-def read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
-    if (family := checkpoint.read_json("config.json").get("model_type")) not in CONFIG_MAPPING:
-        raise BatchspecError(
-            f"{checkpoint.name}: this release of transformers does not know model_type {family}, "
-            "and code from a model's repository is never run"
-        )
-    try:
-        config: PreTrainedConfig = AutoConfig.from_pretrained(
-            checkpoint.folder, trust_remote_code=False
-        )
-    except Exception as error:  # config validation has its own hierarchy of errors
-        raise BatchspecError(f"cannot read the config of {checkpoint.name}: {error}") from error
-    return config
-
-
 def read_spec(checkpoint: Checkpoint) -> ModelSpec:
-    return spec_of(read_config(checkpoint), checkpoint.name)
+    return spec_of(checkpoint.config(), checkpoint.name)
 
 
 def spec_of(config: PreTrainedConfig, name: str) -> ModelSpec:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchspec.data.folder import open_part, read_footer
-from batchspec.data.row_errors import error_code
+from batchspec.errors import error_code
 from batchspec.report.cells import clipped
 from batchspec.report.samples import Samples
 from batchspec.report.throughput import Throughput

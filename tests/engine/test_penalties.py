@@ -126,7 +126,7 @@ def test_each_prompt_can_have_its_own_settings(engine):
     *together, failed = engine.generate(PROMPTS, each)
     alone = [c for i in (0, 1) for c in engine.generate([PROMPTS[i]], each[i], row_indices=[i])]
     assert [c.token_ids for c in together] == [c.token_ids for c in alone]
-    assert failed.error.startswith("bad_settings: sampling.stop_token_ids names token 259")
+    assert failed.error.startswith("bad_settings: stop_token_ids names token 259")
     with pytest.raises(BatchspecError, match="3 prompts, but 2 sampling"):
         engine.generate(PROMPTS, each[:2])
 

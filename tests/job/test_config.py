@@ -5,7 +5,6 @@ import pytest
 
 from batchspec.config.compose import compose_settings
 from batchspec.config.job_file import job_file_text
-from batchspec.config.keys import known_keys
 from running import write_prompts
 
 
@@ -92,7 +91,7 @@ def test_text_that_looks_like_a_number_or_holds_a_newline():
         ("model.dtype=bf16", "one of auto, bfloat16"),
         ("drafter=ngram", "one of dflash, eagle, glide, model, none, suffix"),
         ("drafter=model", "set drafter.name"),
-        ("drafter.name=x", "use drafter=model"),
+        ("drafter.name=x", "use drafter=dflash|eagle|glide|model"),
         ("drafter.tokens=64", "from 1 to 63"),
         ("engine.max_requests=0", "engine.max_requests must be auto or"),
         ("output.flush_seconds=soon", "output.flush_seconds must be a number"),
@@ -138,12 +137,6 @@ def test_a_mistake_in_a_job_file_is_named(jobs, text, message):
 
 def test_help_lists_the_keys(jobs):
     assert "flush_seconds: 300.0" in jobs.main("--help")
-
-
-def test_the_manual_names_every_key():
-    docs = Path(__file__).parents[2] / "docs"
-    manual = (docs / "configuration.md").read_text() + (docs / "clusters.md").read_text()
-    assert [key for key in known_keys() if f"`{key}`" not in manual] == []
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,12 @@ def test_a_stream_is_strided_over_more_shards_than_it_has_files(jobs):
         jobs.run("input.dataset=corpus", "shard.count=3", f"shard.index={index}")
     assert texts() == texts("expected")
     assert "already complete" in jobs.run("input.dataset=corpus", "shard.index=2")
+    Path("out/stream_end.json").write_text("{")
+    assert "delete it" in jobs.main("job=status", "output.dir=out", status=2)
+    Path("out/stream_end.json").unlink()
+    jobs.run("input.dataset=corpus", "shard.index=2")
+    jobs.main("job=status", "output.dir=out")
+    assert texts() == texts("expected")
     write_stream("corpus/train-1.jsonl", 7, first=6)
     assert "have changed" in jobs.run("input.dataset=corpus", "shard.index=2", status=2)
 

@@ -15,7 +15,6 @@ from transformers.utils import logging
 from batchspec.batch import Batch
 from batchspec.checkpoint import Checkpoint
 from batchspec.errors import BatchspecError
-from batchspec.models.families import read_config
 from batchspec.models.spec import ModelSpec
 from batchspec.models.wrapped.attention import Unsupported
 from batchspec.models.wrapped.decoder import WrappedDecoder
@@ -30,7 +29,7 @@ _TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.25}
 
 def parameters_of(source: Checkpoint | Any) -> int:
     if isinstance(source, Checkpoint):
-        config = read_config(source)
+        config = source.config()
         with _refusing(source.name), torch.device("meta"):
             source = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     return sum(parameter.numel() for parameter in source.parameters())

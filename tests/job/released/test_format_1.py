@@ -50,10 +50,15 @@ def test_a_finished_job_is_complete_and_has_a_report(jobs):
 
 
 def test_its_rows_can_be_kept_by_a_new_job(jobs):
-    redo = ["output.keep_from=finished", "output.redo=error", "prompt.template=Anything"]
+    redo = [
+        f"output.keep_from={Path.cwd()}/finished",
+        "output.redo=error",
+        "prompt.template=Anything",
+    ]
     jobs.main("job=job.yaml", "shard.count=1", *redo)
     for new, old in zip(read_rows(), read_rows("finished"), strict=True):
         assert new["error"] is None and (new == old or old["error"])
+    assert b'"kept_from": "finished"' in b"".join(parts("out").values())
 
 
 def test_a_head_can_be_trained_on_it(jobs):

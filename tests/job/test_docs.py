@@ -1,0 +1,64 @@
+"""The manual against the code: its keys, defaults and links, and its example of a drafter."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from batchspec.config.keys import default_settings, known_keys, split_entry
+from running import read_rows, texts, write_prompts
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DEFAULTS = default_settings(drafter="eagle", launcher="slurm") | default_settings(launcher="local")
+
+
+def reference():
+    """Each key of the reference's tables, with what its row gives as the default."""
+    text = "".join(
+        (ROOT / "docs" / page).read_text() for page in ("configuration.md", "clusters.md")
+    )
+    for keys, default in re.findall(r"^\| (`\w+\.[^|]+)\|([^|]*)\|.*\|$", text, re.MULTILINE):
+        yield from ((key, default) for key in re.findall(r"`([\w.]+)`", keys))
+
+
+def test_the_reference_has_every_key_and_no_other():
+    kinds = {"command", "drafter.kind", "launcher.kind"}  # explained under "Job files"
+    assert sorted(key for key, _ in reference()) == sorted(set(known_keys()) - kinds)
+
+
+def test_the_reference_gives_every_default():
+    for key, shown in reference():
+        if DEFAULTS[key] not in (None, [], {}):
+            assert DEFAULTS[key] in map(yaml.safe_load, re.findall(r"[\w.]+", shown)), key
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_sets_only_real_keys_and_links_to_real_places(page):
+    text, groups = page.read_text(), "|".join({key.split(".")[0] for key in known_keys()})
+    keys = re.findall(rf"(?<![\w./])((?:{groups})\.[\w.]+)=", text)
+    assert [key for key in keys if split_entry(key)[0] not in known_keys()] == []
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_examples_two_files_make_a_drafter(jobs):
+    for folder in ("batchspec", "conf"):
+        shutil.copytree(ROOT / folder, folder, ignore=shutil.ignore_patterns("__pycache__"))
+    text = (ROOT / "docs/architecture.md").read_text()
+    for path, content in re.findall(r"^```\w+\n# (\S+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        Path(path).write_text(content)
+    os.rename("conf", "batchspec_conf")
+    write_prompts()
+    jobs.run("drafter=none", "output.dir=plain")
+    subprocess.run(jobs.command("drafter=repeat", "drafter.tokens=3"), check=True)
+    assert texts() == texts("plain")
+    assert all(row["num_draft_tokens"] for row in read_rows() if row["completion_tokens"] > 2)
