@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub.utils.tqdm import tqdm
 
 from batchspec.backoff import busy_status, with_backoff
 from batchspec.errors import BatchspecError, Incomplete
@@ -35,8 +36,12 @@ class Checkpoint:
             if revision is not None:
                 raise BatchspecError(f"a revision applies to Hub models, but {name} is a folder")
             checkpoint = cls(name, folder, None)
+        elif folder.is_file():
+            raise BatchspecError(f"{name} is a file; a model is a folder with config.json")
+        elif name.startswith(("/", "./", "../", "~")):
+            raise BatchspecError(f"there is no model folder {name}")
         else:
-            folder = _download(name, revision, _SMALL_FILES)
+            folder = _download(name, revision, _SMALL_FILES, tqdm_class=_NoBar)
             checkpoint = cls(name, folder, folder.name)
         if not (folder / "config.json").is_file():
             raise BatchspecError(f"{name} has no config.json, so it is not a transformers model")
@@ -114,9 +119,18 @@ class Checkpoint:
             raise BatchspecError(f"cannot load the tokenizer of {self.name}: {error}") from error
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+class _NoBar(tqdm):
+    """The Hub's client would draw a bar at every start, for files that it already has."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+
+
+def _download(name: str, revision: str | None, patterns: list[str], **options: Any) -> Path:
     try:
-        fetch = partial(snapshot_download, name, revision=revision, allow_patterns=patterns)
+        fetch = partial(
+            snapshot_download, name, revision=revision, allow_patterns=patterns, **options
+        )
         return Path(with_backoff(fetch))
     except Exception as error:  # the Hub client's errors differ by version and HTTP library
         cause = " ".join(str(error).split())

@@ -14,8 +14,10 @@ from batchspec.commands.launch_slurm import launch_slurm
 from batchspec.commands.preview import preview
 from batchspec.commands.status import status
 from batchspec.commands.train_drafter import train_drafter
+from batchspec.commands.versions import installed_version
 from batchspec.config.compose import compose_settings
 from batchspec.config.job import job_config, refuse_other_commands_keys
+from batchspec.config.keys import GROUPS, group_options
 from batchspec.config.launcher import LocalLauncher, SlurmLauncher
 from batchspec.config.train import train_config
 from batchspec.data.folder import OutputFolder
@@ -25,21 +27,29 @@ from batchspec.options import check_choice
 
 _COMMANDS = ("demo", "generate", "preview", "status", "report", "export", "train_drafter")
 _USAGE = """\
-python -m batchspec job=JOB [drafter=DRAFTER] [launcher=local|slurm] [key=value ...]
+Above are the settings, with your arguments applied. Usage:
 
-JOB is demo, preview, generate, status, report, export, train_drafter, or the path of a YAML file.
-DRAFTER is none, suffix, model, eagle, glide or dflash. Exit status: 0 complete; 2 bad settings or
-input; 75 interrupted or incomplete, so run it again. The settings, with your arguments applied:
-"""
+  python -m batchspec job=generate model.name=NAME input.path=prompts.parquet output.dir=out
+  python -m batchspec job=my_job.yaml [command=COMMAND] [key=value ...]
+
+  job       a YAML file of settings, or a command
+  command   {commands}
+  drafter   {drafters}
+  launcher  {launchers}
+
+Exit status: 0 complete; 2 bad settings or input; 75 interrupted or incomplete, so run it again."""
 
 
 def dispatch(arguments: Sequence[str]) -> None:
+    if "--version" in arguments:
+        print(f"batchspec {installed_version('batchspec') or '(not installed)'}")
+        return
     given = [argument for argument in arguments if argument not in ("-h", "--help")]
     settings = compose_settings(given)
     command = settings.pop("command")
     check_choice("command", command, _COMMANDS)
     if not given or len(given) < len(arguments):
-        print(_USAGE, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), sep="\n")
+        _print_help(settings)
     elif command == "generate":
         _generate_or_launch(settings)
     elif command == "demo":
@@ -57,6 +67,13 @@ def dispatch(arguments: Sequence[str]) -> None:
         export(folder, manifest, settings["export"]["path"], settings["model"]["name"])
     else:
         train_drafter(train_config(settings))
+
+
+def _print_help(settings: Mapping[str, Any]) -> None:
+    """The usage comes last, where a terminal leaves it in view."""
+    print(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+    options = {f"{group}s": ", ".join(group_options(group)) for group in GROUPS}
+    print(_USAGE.format(commands=", ".join(_COMMANDS), **options))
 
 
 def _generate_or_launch(settings: Mapping[str, Any]) -> None:

@@ -4,7 +4,6 @@ import logging
 import os
 from dataclasses import replace
 from functools import partial
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from batchspec.commands.error_guard import ErrorGuard
@@ -15,6 +14,7 @@ from batchspec.commands.placement import choose_shard
 from batchspec.commands.progress import Meter
 from batchspec.commands.reading import Reading
 from batchspec.commands.triton_cache import use_local_triton_cache
+from batchspec.commands.versions import library_versions
 from batchspec.config.job import JobConfig
 from batchspec.data.card import Card
 from batchspec.data.feed import InputRow
@@ -22,8 +22,6 @@ from batchspec.data.folder import OutputFolder
 from batchspec.data.writer import PartWriter
 
 log = logging.getLogger(__name__)
-
-_LIBRARIES = ("batchspec", "torch", "triton", "transformers", "tokenizers", "pyarrow")
 
 
 def generate(config: JobConfig) -> None:
@@ -81,7 +79,11 @@ def generate(config: JobConfig) -> None:
         done,
         committed.total("errors"),
     )
-    facts = {"gpu": runtime.device_name, "drafter": config.drafter.kind, "versions": _versions()}
+    facts = {
+        "gpu": runtime.device_name,
+        "drafter": config.drafter.kind,
+        "versions": library_versions(),
+    }
     log.info("%s: %s rows are done", name, f"{done:,}" + (f" of {total:,}" if counted else ""))
     meter = Meter(done, total)
     try:
@@ -94,13 +96,11 @@ def generate(config: JobConfig) -> None:
         log.info("%s", summary, extra=TO_FILE_ONLY)
         print(summary)
         card.settle()
-
-
-def _versions() -> dict[str, str | None]:
-    def installed(library: str) -> str | None:
-        try:
-            return version(library)
-        except PackageNotFoundError:  # run from a checkout
-            return None
-
-    return {library: installed(library) for library in _LIBRARIES}
+    capped, failed = (
+        committed.total("capped") + meter.capped,
+        committed.total("errors") + meter.errors,
+    )
+    print(
+        f"{name} is complete in {folder.data}: {done + meter.rows:,} rows, of which {capped:,} "
+        f"were cut off at the token limit and {failed:,} failed"
+    )

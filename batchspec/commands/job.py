@@ -118,8 +118,10 @@ class Job:
             changes.insert(0, f"model.name was {manifest.model!r} and is now {name!r}")
         if changes := changes + input_changes:
             more = [f"and {len(changes) - _MOST_NAMED} more"] if len(changes) > _MOST_NAMED else []
+            keep = f", with output.keep_from={self._folder.path} output.redo=error to keep its rows"
             raise BatchspecError(
                 f"{self._folder.path} holds a different job: "
                 f"{'; '.join(changes[:_MOST_NAMED] + more)}. "
-                "Restore what changed to resume it, or use a new output.dir."
+                "Restore what changed to resume it, or use a new output.dir"
+                + (". New rows need a job of their own." if input_changes else f"{keep}.")
             )

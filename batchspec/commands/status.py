@@ -31,7 +31,8 @@ def status(folder: OutputFolder, manifest: Manifest) -> None:
     if problems:
         raise BatchspecError("; ".join(problems))
     if unfinished := [index for index, shard in enumerate(shards) if shard.missing != 0]:
-        print(f"No row is repeated. To resubmit the unfinished shards: --array={spans(unfinished)}")
+        array = f" To resubmit the unfinished shards: --array={spans(unfinished)}"
+        print(f"No row is repeated.{array if count > 1 else ''}")
         raise Incomplete(f"{len(unfinished)} of {count} shards are unfinished")
     Card(folder, manifest).settle()  # the last task may have been killed before it could
     print("Complete: no row is missing or repeated.")

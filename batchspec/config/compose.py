@@ -65,6 +65,8 @@ def compose_settings(arguments: Sequence[str]) -> dict[str, Any]:
             tree[block][name] = _unescape(given[key])
         _check_text(key, tree[block].get(name))
         if key in PATHS and tree[block][name]:
+            if "\0" in tree[block][name]:
+                raise BatchspecError(f"{key} holds a NUL character, which no path can")
             tree[block][name] = os.path.expanduser(tree[block][name])
     for key, value in exact.items():
         block, name = key.split(".")

@@ -1,6 +1,9 @@
 """A job's settings, validated once."""
 
+import logging
 import math
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +25,8 @@ from batchspec.options import (
     check_flag,
 )
 from batchspec.sampling import Sampling
+
+log = logging.getLogger(__name__)
 
 _REDO = ("error", "length")
 _THINK_TAGS = ("<think>", "</think>")
@@ -52,7 +57,7 @@ class OutputOptions:
 
     def __post_init__(self) -> None:
         if not self.dir:
-            raise BatchspecError("output.dir is not set")
+            raise BatchspecError("output.dir is not set: name a folder for the results")
         if "://" in self.dir:
             raise BatchspecError(f"output.dir must be on a mounted filesystem, not {self.dir}")
         if type(self.flush_seconds) not in (int, float) or not 0 <= self.flush_seconds < math.inf:
@@ -153,6 +158,12 @@ def job_sampling(columns: object, **settings: Any) -> tuple[Sampling, dict[str, 
 
 
 def job_prompt_options(template_file: str | None, **settings: Any) -> PromptOptions:
+    if os.path.isfile(template := settings["template"] or ""):
+        raise BatchspecError(
+            f"prompt.template is the text itself; for a file, set prompt.template_file={template}"
+        )
+    if field := re.search(r"\{\{\s*\w+\s*\}\}", settings["system"] or ""):
+        log.warning("prompt.system is not a template, so the model will read %s", field[0])
     if template_file is not None:
         if settings["template"] is not None:
             raise BatchspecError("set prompt.template or prompt.template_file, not both")

@@ -21,6 +21,9 @@ from batchspec.config.keys import (
 )
 from batchspec.errors import BatchspecError
 
+_TEMPLATE_HINT = (
+    "Put a template in quotes, or write `template: |-` and indent it on the next lines."
+)
 _TAG = "tag:yaml.org,2002:"
 _JSON_SCALARS = {
     "bool": "true|True|false|False",
@@ -80,11 +83,15 @@ def read_job(job: str) -> dict[str, Any]:
     shipped = group_options("job")
     source = CONF / "job" / f"{job}.yaml" if job in shipped else Path(os.path.expanduser(job))
     if not source.is_file():
-        raise BatchspecError(f"job={job} is neither a YAML file nor one of {', '.join(shipped)}")
+        raise BatchspecError(
+            f"job={job} is neither a file that exists nor one of {', '.join(shipped)}"
+        )
     try:
         tree = yaml.load(source.read_bytes(), _Loader)
     except (OSError, ValueError, yaml.YAMLError, RecursionError) as error:
-        raise BatchspecError(f"cannot read the job file {job}: {error}") from None
+        cause = str(error).replace('in "<byte string>", ', "in ")
+        hint = f"\n{_TEMPLATE_HINT}" if "{{" in cause else ""  # the cause quotes its line
+        raise BatchspecError(f"cannot read the job file {job}: {cause}{hint}") from None
     if not isinstance(tree, dict):
         raise BatchspecError(f"the job file {job} must hold a mapping of settings")
 

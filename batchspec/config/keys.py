@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from batchspec.config.advice import advice_for_drafter, advice_for_key
 from batchspec.errors import BatchspecError
 
 CONF = files("batchspec_conf")
@@ -88,17 +89,26 @@ def flatten(tree: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def check_key(key: str, where: str) -> None:
-    if split_entry(key)[0] in known_keys():
-        return
+    if split_entry(key)[0] not in known_keys():
+        raise BatchspecError(f"{where} sets {key}, which is not a setting. {key_hint(key)}")
+
+
+def key_hint(key: str) -> str:
+    """A sentence that points from a name that is no key to what was probably meant."""
+    if advice := advice_for_key(key):
+        return advice
     inside = [known for known in known_keys() if known.startswith(f"{key}.")]
     same_name = [known for known in known_keys() if known.split(".")[-1] == key.split(".")[-1]]
     close = inside or same_name or get_close_matches(key, known_keys(), n=2)
-    hint = f"Did you mean {' or '.join(close)}?" if close else "--help lists the keys."
-    raise BatchspecError(f"{where} sets {key}, which is not a setting. {hint}")
+    return f"Did you mean {' or '.join(close)}?" if close else "--help lists the keys."
 
 
 def check_option(group: str, option: object) -> str:
     options = group_options(group)
     if option not in options:
-        raise BatchspecError(f"{group} must be one of {', '.join(options)}, not {option!r}")
+        advice = group == "drafter" and advice_for_drafter(option)
+        raise BatchspecError(
+            f"{group} must be one of {', '.join(options)}, not {option!r}"
+            + (f". {advice}" if advice else "")
+        )
     return str(option)

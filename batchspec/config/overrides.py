@@ -10,7 +10,18 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from batchspec.config.keys import MAPPINGS, PATHS, SCHEMA, STRINGS, TEXT_LISTS, VERBATIM
+from batchspec.config.keys import (
+    GROUPS,
+    MAPPINGS,
+    PATHS,
+    SCHEMA,
+    STRINGS,
+    TEXT_LISTS,
+    VERBATIM,
+    group_options,
+    key_hint,
+    known_keys,
+)
 from batchspec.errors import BatchspecError
 
 log = logging.getLogger(__name__)
@@ -21,14 +32,33 @@ _ITEM = rf"""\s*({_QUOTED}|[^\s,\[\]"'](?:[^,\[\]]*[^\s,\[\]])?)\s*"""
 
 
 def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
-    overrides = {}
+    overrides: dict[str, Any] = {}
     for argument in arguments:
         if not (match := _ARGUMENT.fullmatch(argument)):
-            raise BatchspecError(f"expected key=value, not {argument!r}; see --help")
+            raise BatchspecError(f"expected key=value, not {argument!r}. {_form_hint(argument)}")
         key, text = match.groups()
-        # A job is often a path, which the grammar would reject for a comma or an accent.
-        overrides[key] = text.strip("'\"") if key == "job" else _value(key, text)
+        overrides[key] = _job(text, overrides.get(key)) if key == "job" else _value(key, text)
     return overrides
+
+
+def _form_hint(argument: str) -> str:
+    if argument in group_options("job") or argument.endswith((".yaml", ".yml")):
+        return f"Write job={argument}."
+    if not argument.startswith("--"):
+        return "A value with spaces needs quotes; see --help."
+    key = argument.removeprefix("--").partition("=")[0].replace("-", "_")
+    return f"Write {key}=VALUE." if key in ("job", *GROUPS, *known_keys()) else key_hint(key)
+
+
+def _job(text: str, earlier: str | None) -> str:
+    """Often a path, which the grammar would reject for a comma or an accent."""
+    job = text.strip("'\"")
+    if earlier not in (None, "generate", job):  # `generate` sets nothing that could be lost
+        raise BatchspecError(
+            f"job={job} would replace job={earlier}. To run another command on a job file, write "
+            "it as in job=my_job.yaml command=preview"
+        )
+    return job
 
 
 def _value(key: str, text: str) -> Any:
@@ -55,6 +85,8 @@ def _parsed(key: str, text: str) -> Any:
     if key in PATHS and text.startswith("~"):  # neither bash nor Hydra takes it after a dotted key
         return text
     hint = f"""Quote it for Hydra as well as for the shell: '{key}="..."', or use a job file."""
+    if text.startswith('"') and text.count('"') > 2:
+        hint = r"Inside the quotes, write \" for a quote, or use a job file."
     try:
         override = OverridesParser.create().parse_override(f"{key}={text}")
     except HydraException:

@@ -55,7 +55,8 @@ class ColumnAsks:
 
 class _ColumnPrompts:
     def __init__(self, name: str, schema: pa.Schema) -> None:
-        self._column = find_column(name, schema.names, "prompt.column")
+        hint = ". Set prompt.column to one of them, or write a prompt.template"
+        self._column = find_column(name, schema.names, "prompt.column", hint)
         kind = schema.field(self._column).type
         if pa.types.is_primitive(kind) and not pa.types.is_null(kind):
             raise BatchspecError(

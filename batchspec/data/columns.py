@@ -69,15 +69,15 @@ def folded(name: str) -> str:
     return name.strip().casefold()
 
 
-def find_column(name: str, columns: Sequence[str], user: str) -> str:
+def find_column(name: str, columns: Sequence[str], user: str, hint: str = "") -> str:
     """The column called `name`, in any letter case if that leaves no doubt."""
     similar = [c for c in columns if folded(c) == folded(name)]
     if name in columns or len(similar) == 1:
         return name if name in columns else similar[0]
     if similar:
         raise BatchspecError(f"{user} names {name!r}, which could be any of the columns {similar}")
-    is_batch = {"custom_id", "body"} <= set(columns)
-    hint = ". For an OpenAI batch file, set input.format=openai" * is_batch
+    if {"custom_id", "body"} <= set(columns):
+        hint = ". For an OpenAI batch file, set input.format=openai"
     raise BatchspecError(
         f"{user} names {name!r}, but the input's columns are {list(columns)}{hint}"
     )

@@ -61,6 +61,10 @@ class OutputFolder:
                 raise BatchspecError(
                     f"{self.data} has files, but no {MANIFEST} lies beside it; use a new output.dir"
                 ) from None
+            if self.path.name == "data" and OutputFolder(self.path.parent).parts():
+                raise BatchspecError(
+                    f"{self.path} holds a job's parts; that job's folder is {self.path.parent}"
+                ) from None
             return None
 
     def create(self) -> None:

@@ -21,7 +21,10 @@ class EarlierJob:
         if (manifest := folder.manifest()) is None:
             raise BatchspecError(f"output.keep_from={folder.path} holds no job")
         if difference := manifest.input.difference(plan):
-            raise BatchspecError(f"the job in {folder.path} read another input: {difference}")
+            raise BatchspecError(
+                f"the job in {folder.path} read another input: {difference}. "
+                "New rows need a job of their own."
+            )
         self.identity = f"the job of {manifest.created.isoformat()}"  # wherever it is moved
         for path in folder.parts()[:1]:
             with open_part(path) as part:

@@ -55,7 +55,8 @@ def _list(path: str, options: InputOptions, output: Path) -> Listing:
     try:
         fs, base = fsspec.url_to_fs(path)
     except ImportError as error:  # its message names the package
-        raise BatchspecError(f"{error}; fsspec needs that for this kind of URL") from None
+        extra = ", and the extra batchspec[http] brings it" * path.startswith("http")
+        raise BatchspecError(f"{error}; fsspec needs that for this kind of URL{extra}") from None
     if path.startswith(("http://", "https://")):
         return _download(fs, path, options)
     base = base.rstrip("/") or base
@@ -188,6 +189,8 @@ def _own_output(output: Path, fs: fsspec.AbstractFileSystem, root: str) -> Calla
 def _format_of_file(name: str, options: InputOptions) -> str:
     if kind := options.format or format_name(name):
         return kind
+    if name.lower().endswith((".xlsx", ".xls", ".ods")):
+        raise BatchspecError("spreadsheets are not read; save the sheet as CSV")
     raise BatchspecError(
         f"its name does not end in {', '.join(SUFFIXES)}; "
         f"set input.format to one of {', '.join(FORMATS)}"

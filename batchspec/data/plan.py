@@ -31,19 +31,24 @@ class InputPlan:
         return None if self.files is None else sum(file.rows for file in self.files)
 
     def difference(self, other: "InputPlan") -> str | None:
-        """Why the two do not number the same rows alike. What the files are called is no matter."""
+        """Why `other`, the caller's own, numbers rows otherwise. File names are no matter."""
         if not self.schema.equals(other.schema):
             return (
                 f"the columns {self.schema.names} and {other.schema.names} differ in name or type"
             )
         if self.rows != other.rows or len(self.files or ()) != len(other.files or ()):
-            return f"one has {self.rows} rows and the other {other.rows}, or other files hold them"
+            return f"that one is {self._size()}, and this one {other._size()}"
         for ours, theirs in zip(self.files or (), other.files or (), strict=True):
             if replace(theirs, name=ours.name) != ours:
                 return f"the content of {ours.name} differs"
         if (self.commit, self.fingerprint) != (other.commit, other.fingerprint):
             return "the dataset's revision or files differ"
         return None
+
+    def _size(self) -> str:
+        if self.files is None:
+            return "a stream"
+        return f"{self.rows:,} rows in {len(self.files):,} file{'s' * (len(self.files) != 1)}"
 
     def to_json(self) -> dict[str, Any]:
         return {

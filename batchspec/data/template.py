@@ -1,6 +1,7 @@
 """From an input row to its prompt, through the user's Jinja template over the columns."""
 
 import logging
+import re
 from collections.abc import Sequence
 
 import pyarrow as pa
@@ -26,6 +27,8 @@ class TemplatePrompts:
         self._template = _JINJA.from_string(template)
         _check_braces(template, schema.names, is_jinja=bool(names))
         names |= _JINJA.globals.keys() & set(schema.names)  # a column may be called `range`
+        if not names:
+            log.warning("the prompt template names no column, so every row has the same prompt")
         self._whole_row = "row" in names and "row" not in schema.names
         if self._whole_row:
             names = names - {"row"} | set(schema.names) | _row_keys(template)
@@ -61,7 +64,9 @@ def _names(template: str) -> set[str]:
     try:
         return meta.find_undeclared_variables(_JINJA.parse(template))
     except TemplateSyntaxError as error:
-        raise BatchspecError(f"the prompt template, line {error.lineno}: {error}") from None
+        spaced = re.search(r"\{\{\s*(\w+( \w+)+)\s*\}\}", template)
+        hint = f'. For a column with spaces, write {{{{ row["{spaced[1]}"] }}}}' if spaced else ""
+        raise BatchspecError(f"the prompt template, line {error.lineno}: {error}{hint}") from None
 
 
 def _row_keys(template: str) -> set[str]:

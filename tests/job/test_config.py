@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -86,10 +87,10 @@ def test_text_that_looks_like_a_number_or_holds_a_newline():
     [
         ("sampling.temprature=1", "Did you mean sampling.temperature"),
         ("+max_tokens=1", "or sampling.max_tokens?"),
-        ("model=gpt2", "Did you mean model.name"),
+        ("model=gpt2", "Use model.name"),
         ("sampling.top_p=high", "sampling.top_p must be above 0"),
         ("model.dtype=bf16", "one of auto, bfloat16"),
-        ("drafter=ngram", "one of dflash, eagle, glide, model, none, suffix"),
+        ("drafter=ngram", "model, none, suffix, not 'ngram'. The nearest is drafter=suffix"),
         ("drafter=model", "set drafter.name"),
         ("drafter.name=x", "use drafter=dflash|eagle|glide|model"),
         ("drafter.tokens=64", "from 1 to 63"),
@@ -97,11 +98,22 @@ def test_text_that_looks_like_a_number_or_holds_a_newline():
         ("output.flush_seconds=soon", "output.flush_seconds must be a number"),
         ("input.split=test", "input.split applies"),
         ("input.path=missing.parquet", "missing.parquet"),
-        ("prompt.column=text", "columns are ['id', 'prompt']"),
+        ("prompt.column=text", "columns are ['id', 'prompt']. Set prompt.column"),
         ("prompt.column=id", "holds int64"),
         ("prompt.template_file=missing.jinja", "cannot read prompt.template_file"),
-        ("job=generat", "neither a YAML file nor one of"),
+        ("job=generat", "neither a file that exists nor one of"),
         ("--multirun", "expected key=value"),
+        ("my_job.yaml", "Write job=my_job.yaml"),
+        ("--output.dir=out", "Write output.dir=VALUE"),
+        ("--max-model-len=99", "prompt.truncate shortens"),
+        ("--temperature", "Did you mean sampling.temperature"),
+        ("engine.tensor_parallel_size=2", "launcher=local runs a shard on each"),
+        ("output.overwrite=true", "delete its output.dir"),
+        ("model.name=./missing", "there is no model folder ./missing"),
+        ("model.name=in.parquet", "is a file; a model is a folder"),
+        ("prompt.template=in.parquet", "set prompt.template_file=in.parquet"),
+        ('prompt.template="{{ Some Text }}"', 'write {{ row["Some Text"] }}'),
+        ('prompt.template="{{ row["Some Text"] }}"', r"write \" for a quote"),
         ("prompt.template=Say {text}", "Quote it for Hydra"),
         ("prompt.system=a, b", "Quote it for Hydra"),
         ("prompt.system=résumé", "Quote it for Hydra"),
@@ -126,6 +138,8 @@ def test_a_mistake_gets_a_short_message_before_any_model_loads(jobs, override, m
         ("sampling: {n: 1}\nsampling.n: 2", "sampling.n is set twice"),
         ("samplng: {n: 1}", "Did you mean sampling.n"),
         ("sampling: {seed: 0x_}", "cannot read the job file"),
+        ("prompt:\n  template: {{ text }} again", "Put a template in quotes"),
+        (r'output.dir: "a\0b"', "output.dir holds a NUL"),
         ("- a list", "must hold a mapping"),
         ("model: !!python/object/apply:os.getcwd []", "cannot read the job file"),
     ],
@@ -135,8 +149,48 @@ def test_a_mistake_in_a_job_file_is_named(jobs, text, message):
     assert message in jobs.main("job=job.yaml", status=2)
 
 
-def test_help_lists_the_keys(jobs):
-    assert "flush_seconds: 300.0" in jobs.main("--help")
+def test_help_lists_the_keys_and_then_the_usage(jobs):
+    settings, usage = jobs.main("--help").split("Usage:")
+    assert "flush_seconds: 300.0" in settings
+    assert "command=COMMAND" in usage and "glide, model, none, suffix" in usage
+    assert re.fullmatch(r"batchspec .+\n", jobs.main("--version"))
+
+
+@pytest.mark.parametrize("pair", [("job.yaml", "status"), ("status", "job.yaml")])
+def test_a_second_job_does_not_silently_replace_the_first(jobs, pair):
+    Path("job.yaml").write_text("output.dir: out")
+    assert "command=preview" in jobs.main(*(f"job={job}" for job in pair), status=2)
+
+
+def test_a_quote_can_be_escaped_as_the_message_says():
+    settings = compose_settings([r'prompt.template="{{ row[\"Some Text\"] }}"'])
+    assert settings["prompt"]["template"] == '{{ row["Some Text"] }}'
+
+
+def test_a_prompt_that_probably_lacks_the_rows_text_draws_a_warning(jobs):
+    write_prompts()
+    printed = jobs.run("command=preview", "prompt.template=Hi", 'prompt.system="On {{ prompt }}"')
+    assert "names no column" in printed and "the model will read {{ prompt }}" in printed
+    assert "names no column" not in jobs.run("command=preview", 'prompt.template="{{ id }}"')
+
+
+def test_a_spreadsheet_is_named_as_one(jobs):
+    Path("in.xlsx").touch()
+    assert "save the sheet as CSV" in jobs.run("input.path=in.xlsx", status=2)
+
+
+def test_a_trial_grows_into_the_whole_job_as_the_messages_say(jobs):
+    write_prompts(count=5)
+    printed = jobs.run("input.limit=2", "sampling.ignore_eos=true")
+    assert "complete in out/data: 2 rows, of which 2 were cut off at the token limit" in printed
+    assert "with output.keep_from=out output.redo=error" in jobs.run(status=2)
+    assert "that job's folder is out" in jobs.run("output.dir=out/data", status=2)
+    keeping = ("output.keep_from=out", "output.redo=error", "sampling.ignore_eos=true")
+    printed = jobs.run(*keeping, "output.dir=all")
+    assert "2 of 5 rows are done" in printed and "5 rows, of which 5 were cut off" in printed
+    write_prompts(count=6)
+    printed = jobs.run(*keeping, "output.dir=more", status=2)
+    assert "that one is 5 rows in 1 file, and this one 6 rows" in printed
 
 
 @pytest.mark.parametrize(
