@@ -1,9 +1,10 @@
-"""The manual against the code: its keys, defaults and links, and its example of a drafter."""
+"""The manual against the code: its keys, defaults and links, and its main examples."""
 
 import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,15 @@ def test_a_page_sets_only_real_keys_and_links_to_real_places(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_readmes_first_job_runs_as_written(jobs, capsys):
+    text = PAGES[0].read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(jobs.model))
+    _, job, load = re.findall(r"^```\w+\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    job = job.replace("python -m batchspec", '"$0" -m batchspec engine.kv_cache_tokens=1024')
+    subprocess.run(["bash", "-ec", job, sys.executable], check=True)
+    exec(load)
+    assert capsys.readouterr().out.count("'completion': ") == 4
 
 
 def test_the_examples_two_files_make_a_drafter(jobs):
