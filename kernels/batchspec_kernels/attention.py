@@ -18,7 +18,7 @@ from torch import Tensor
 
 from batchspec_kernels.cards import multiprocessors
 from batchspec_kernels.fp8 import FP8
-from batchspec_kernels.fp8_cache import evens_first, mix_words, score_words, split_queries
+from batchspec_kernels.fp8_cache import interleaved, mix_words, score_words, split_queries
 from batchspec_kernels.overlap import begin_pair, end_pair, overlapping
 from batchspec_kernels.paging import PAGE_SIZE
 from batchspec_kernels.segments import Segments
@@ -97,8 +97,6 @@ def _paged_attention(
     for task in tl.range(tl.program_id(0), tasks, tl.num_programs(0), disable_licm=True):
         lane, member = tl.arange(0, DIM_BLOCK)[None, :], tl.arange(0, ROWS) // GROUP
         element = tl.arange(0, DIM_BLOCK // PACK)[None, :]
-        if PACK == 2:
-            lane = evens_first(DIM_BLOCK)[None, :]
         kv_head, entry_ptr = task % KV_HEADS, entries_ptr + task // KV_HEADS * (FIELDS + KV_HEADS)
         head = kv_head * GROUP + tl.arange(0, ROWS) % GROUP
         pages_ptr = table_ptr + tl.load(entry_ptr).to(tl.int64) * table_stride
@@ -166,6 +164,8 @@ def _paged_attention(
                 peak, weight, total = _empty(ROWS, DIM_BLOCK)
             peak, weight, total = _accumulate(scores, v, peak, weight, total, scale)
         peak, weight, total = _fold(past_peak, past_weight, past_total, peak, weight, total)
+        if PACK == 2:
+            total = interleaved(total)
 
         out_ptrs = out_ptr + ((token * KV_HEADS * GROUP + head) * DIM)[:, None] + lane
         if pieces == 1:

@@ -4,7 +4,8 @@ The cache is read as 16-bit words, each an even and an odd dimension, and each p
 two halves. Given bytes, Triton loads the values one at a time, and groups a sum's terms differently
 in short and tall tiles. The halves are in float16, since bfloat16 is slow to convert to.
 
-Queries and sums therefore hold their even dimensions first, and then the odd ones.
+A running sum therefore holds its even dimensions first. Queries and results are reordered in
+registers: through a permuted index, Triton would move them two bytes at a time.
 """
 
 import triton
@@ -20,12 +21,6 @@ _UNPACK = tl.constexpr("""{
     cvt.rn.f16x2.e4m3x2 $0, even;
     cvt.rn.f16x2.e4m3x2 $1, odd;
 }""")
-
-
-@triton.jit
-def evens_first(SIZE: tl.constexpr):
-    place = tl.arange(0, SIZE)
-    return place % (SIZE // 2) * 2 + place // (SIZE // 2)
 
 
 @triton.jit
@@ -47,7 +42,7 @@ def _unpack(words):
 
 @triton.jit
 def split_queries(q):
-    return _halves(q.to(tl.float16))
+    return q.to(tl.float16).reshape(q.shape[0], q.shape[1] // 2, 2).split()
 
 
 @triton.jit
@@ -63,3 +58,8 @@ def mix_words(weights, values, total):
     weights = weights.to(tl.float16)
     both = tl.join(tl.dot(weights, even, first), tl.dot(weights, odd, second))
     return both.permute(0, 2, 1).reshape(total.shape)
+
+
+@triton.jit
+def interleaved(x):
+    return x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).reshape(x.shape)

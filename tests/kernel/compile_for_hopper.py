@@ -39,6 +39,7 @@ def compile_instead(kernel, *args, grid, warmup, **options):
     if kernel.__name__ == "_paged_attention":
         # With wider operands, a short tile would group its sums differently from a tall one.
         assert set(re.findall(r"kWidth = (\d+)", compiled.asm["ttgir"])) == {"2"}
+        assert "st.global.b16" not in compiled.asm["ptx"]  # results are written in vectors
     print(kernel.__name__)
     return compiled
 
