@@ -20,7 +20,7 @@ from torch.nn.functional import linear
 from batchspec.capture import Recorder
 from batchspec.models.padding import PART_ROWS, padded_sizes
 from batchspec.models.scaled import ScaledProducts
-from batchspec.models.tuning import Product, Tuner, by_shape
+from batchspec.models.tuning import Product, Tuner, by_shape, compared_parts
 from batchspec.models.weights import Linear
 from batchspec_kernels import Kernels
 from batchspec_kernels.gated_matmul import can_fuse, gated_matmul
@@ -148,6 +148,7 @@ def _cublas_is_invariant(x: Tensor, weight: Tensor) -> bool:
     differs = torch.zeros((), dtype=torch.bool, device=weight.device)
     whole = _cublas(x, weight)
     for rows in _PROBED_ROWS:
-        part = _cublas(x[-rows:].roll(1, 0), weight)  # other rows, in other places
-        differs |= (part[1:] != whole[-rows:-1]).any()
+        for part in compared_parts(x, weight, rows):
+            moved = _cublas(x[part].roll(1, 0), weight)  # the same rows, in other places
+            differs |= (moved[1:] != whole[part][:-1]).any()
     return not differs.item()

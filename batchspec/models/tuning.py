@@ -15,6 +15,17 @@ from batchspec.models.weights import Linear
 Product = Callable[[Tensor, Tensor], Tensor]  # of inputs and a weight
 _REPLAYS = 3
 _TIMED_WEIGHTS, _TIMED_BYTES = 8, 2**27  # twice a large L2 cache
+_COMPARED_VALUES = 2**14
+
+
+def compared_parts(x: Tensor, weight: Tensor, rows: int) -> list[slice]:
+    """Runs of `rows` rows of `x` on which to compare two products.
+
+    Two orders of summation round most results alike, so a weight with as few outputs as a router
+    needs many runs.
+    """
+    count = min(len(x) // rows, -(-_COMPARED_VALUES // (rows * len(weight))))
+    return [slice(len(x) - (i + 1) * rows, len(x) - i * rows) for i in range(count)]
 
 
 def by_shape(layers: Sequence[Linear]) -> dict[torch.Size, list[Tensor]]:
@@ -53,5 +64,6 @@ class Tuner:
         return faster and self.agree(other, usual, rows)
 
     def agree(self, other: Product, usual: Product, rows: int) -> bool:
-        x, weight = self._x[:rows], self._weights[0]
-        return torch.equal(other(x, weight), usual(x, weight))
+        x, weight = self._x, self._weights[0]
+        parts = (x[part] for part in compared_parts(x, weight, rows))
+        return all(torch.equal(other(part, weight), usual(part, weight)) for part in parts)

@@ -48,11 +48,13 @@ def compare(name: str, texts: list[str], tokens: int) -> Iterator[dict[str, obje
         tensors = read_tensors(checkpoint.weight_files())
         return load_decoder(with_precision(spec, options), tensors, torch.bfloat16, device, False)
 
-    exact = load(None, "auto")
+    model = load(None, "auto")
+    exact = [logprobs(model, ids).cpu() for ids in documents]
+    del model  # two copies of a large one would not fit
     for quantization, cache in _VARIANTS:
         model, divergences, agreements = load(quantization, cache), [], []
-        for ids in documents:
-            p, q = logprobs(exact, ids), logprobs(model, ids)
+        for ids, on_host in zip(documents, exact, strict=True):
+            p, q = on_host.to(device), logprobs(model, ids)
             divergences.append((p.exp() * (p - q)).sum(1))
             agreements.append(p.argmax(1) == q.argmax(1))
         del model
