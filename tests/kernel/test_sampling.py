@@ -109,8 +109,8 @@ def test_keys_that_differ_only_in_their_high_half_get_unrelated_noise():
 @pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"])
 def test_the_unluckiest_noise_does_not_rule_a_token_out(kernels):
     # Found by search: one hash in 30 million is so large that its uniform value rounds to 1.
-    key, zero, token = torch.tensor([48743403]), torch.tensor([0]), 7
-    assert gumbel_twin(key, zero, torch.tensor(token)).item() < -2.81
+    key, zero, token = torch.tensor([48992483]), torch.tensor([0]), 7
+    assert -2.82 < gumbel_twin(key, zero, torch.tensor(token)).item() < -2.81
     logits = torch.zeros(1, 50)
     logits[0, token] = 30
     settings = torch.tensor([[1.0, 0, 1, 0]])
