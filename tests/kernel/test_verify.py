@@ -43,6 +43,16 @@ def test_the_walk_follows_the_child_that_holds_the_sample(kernels):
     assert (paths[0][:1], paths[2][:2]) == ([0], [1, 3])
 
 
+@both
+def test_a_draft_that_holds_the_sample_is_rejected_unless_it_is_a_child(kernels):
+    grandchild = ([-1, 0], [5, 6], [6, 1, 2])
+    nephew = ([-1, -1, 1], [5, 6, 7], [5, 7, 1, 2])
+    sibling = ([-1, -1], [5, 6], [5, 6, 1])
+    emitted, counts, _ = walk(kernels, [grandchild, nephew, sibling], 3)
+    runs = [run[:count] for run, count in zip(emitted, counts, strict=True)]
+    assert runs == [[6], [5, 7], [5, 6]]
+
+
 def test_verify_matches_its_twin_on_random_trees():
     rng = random.Random(0)
     requests = [
