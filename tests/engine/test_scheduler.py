@@ -18,6 +18,15 @@ def make_scheduler(pages=64, requests=8, step_tokens=256, width=0, **needs):
     return Scheduler(Limits(requests, pages, 256, step_tokens, width, fixed_drafts=width, **needs))
 
 
+def until_idle(scheduler):
+    """Yields for each step. Leaked pages or rows would keep requests waiting for ever."""
+    for _ in range(20_000):
+        if not scheduler.running and not scheduler.waiting:
+            return
+        yield
+    pytest.fail(f"{len(scheduler.waiting)} requests still wait, with {scheduler.pages.free} pages")
+
+
 def next_token(tokens):
     return hash(tuple(tokens)) % 5
 
@@ -76,7 +85,7 @@ def test_every_request_reads_its_own_prefix_and_returns_its_pages(monkeypatch, s
     for item in requests:
         scheduler.add(item)
     device, in_flight = SimulatedDevice(rng, width), deque()
-    while scheduler.running or scheduler.waiting:
+    for _ in until_idle(scheduler):
         in_flight.append(device.step(scheduler.plan(width, width)))
         if len(in_flight) > lag:
             for result in in_flight.popleft():
@@ -94,7 +103,7 @@ def crowd(lengths, stop_ids):
     for index, length in enumerate(lengths):
         scheduler.add(item := request([index + 2] * 8, 200, stop_ids=stop_ids))
         ends[item] = length
-    while scheduler.running or scheduler.waiting:
+    for _ in until_idle(scheduler):
         plan, most = scheduler.plan(0), max(most, scheduler.running)
         for seat in plan.seats[: plan.sampling]:
             scheduler.record(seat, [int(len(seat.request.output) + 1 == ends[seat.request])], 0)
@@ -205,6 +214,18 @@ def test_the_prefixes_of_an_aborted_step_are_not_shared():
     scheduler.plan(0)
     scheduler.clear()
     assert prefill_alone(scheduler, range(64)) == 64
+
+
+def test_forgetting_prefixes_leaves_every_page_free_exactly_once():
+    pool = PagePool(3)
+    idle, in_use = pool.allocate(), pool.allocate()
+    pool.publish(idle, b"idle")
+    pool.publish(in_use, b"in use")
+    pool.release([idle])
+    pool.forget_prefixes()
+    pool.release([in_use])
+    assert pool.free == 3
+    assert sorted(pool.allocate() for _ in range(3)) == [0, 1, 2]
 
 
 def test_pages_are_reserved_for_a_drafter_that_writes_more_slots_than_it_proposes():
