@@ -4,20 +4,28 @@ import errno
 import os
 import random
 import shutil
+import signal
+import threading
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+from batchspec.commands.error_guard import ErrorGuard
+from batchspec.commands.pipeline import run_pipeline
 from batchspec.commands.progress import Meter
 from batchspec.completion import Completion
 from batchspec.data import durable, writer
 from batchspec.data.feed import InputRow
-from batchspec.data.folder import OutputFolder
+from batchspec.data.folder import OutputFolder, read_footer
 from batchspec.data.results import OutputColumns
 from batchspec.data.shards import Ledger, Shard
+from batchspec.errors import BatchspecError, Incomplete
+from batchspec.work import Progress, Work
 from running import texts, write_prompts
 
 ROW = pa.record_batch({"id": [0]})
@@ -34,9 +42,13 @@ def part_writer(folder, shard=0):
     return writer.PartWriter(folder, OutputColumns(ROW.schema, False, False), shard, 0, 100, {})
 
 
-def add_row(parts, index):
+def finished(index):
     completion = Completion(row_index=index, sample_index=0, text="", finish_reason="stop")
-    parts.add(InputRow(ROW, ROW.nbytes, 0), completion)
+    return InputRow(ROW, ROW.nbytes, 0), completion
+
+
+def add_row(parts, index):
+    parts.add(*finished(index))
 
 
 def test_a_part_is_synced_before_it_has_a_name_and_its_folder_after(folder, monkeypatch):
@@ -87,6 +99,84 @@ def test_rows_that_keep_arriving_do_not_put_off_the_commit(folder, monkeypatch):
         parts.commit()
         add_row(parts, 3)
         assert parts.seconds_left > 100 - 20
+
+
+def test_a_footer_bounds_the_rows_of_all_row_groups(folder, monkeypatch):
+    """A job that keeps rows skips the parts whose bounds miss its shard."""
+    monkeypatch.setattr(writer, "_LOOSE_ROWS", 1)
+    monkeypatch.setattr(writer, "_ROW_GROUP_BYTES", 1)
+    with part_writer(folder) as parts:
+        for index in (9, 2, 5):
+            add_row(parts, index)
+        parts.commit()
+    with pq.ParquetFile(folder.part_path(0, 0)) as part:
+        assert (part.num_row_groups, read_footer(part)["row_index"]) == (3, [2, 9])
+
+
+def pipeline(folder, feed, steps):
+    with part_writer(folder) as parts, closing(Meter(0, None)) as meter:
+        run_pipeline(feed, steps, parts, meter, ErrorGuard(1, 100))
+
+
+def committed_rows(folder):
+    return [row for row, _, _ in texts(folder.path)]
+
+
+def test_a_failed_read_is_raised_once_the_rows_read_before_it_are_committed(folder):
+    def feed():
+        yield [Work(index, [0], [1], None) for index in range(3)]
+        raise Incomplete("the server is down")
+
+    def steps(work):
+        for item in [item for item in work if item]:  # all are still running when the read fails
+            yield Progress([finished(item.row_index)], 1, 0)
+
+    with pytest.raises(Incomplete, match="server is down"):
+        pipeline(folder, feed(), steps)
+    assert committed_rows(folder) == [0, 1, 2]
+
+
+def test_a_failed_step_is_raised_once_the_finished_rows_are_committed(folder):
+    def steps(work):
+        yield Progress([finished(0)], 1, 1)
+        raise RuntimeError("out of memory")
+
+    with pytest.raises(RuntimeError, match="out of memory"):
+        pipeline(folder, [], steps)
+    assert committed_rows(folder) == [0]
+
+
+def test_a_signal_commits_the_steps_that_the_writer_had_not_caught_up_with(folder, monkeypatch):
+    ahead, over = threading.Event(), threading.Event()
+
+    def steps(work):
+        yield from (Progress([finished(index)], 1, 1) for index in range(5))
+        ahead.set()
+        over.wait(60)
+
+    def lag():
+        assert ahead.wait(60)
+        signal.raise_signal(signal.SIGTERM)
+
+    before(monkeypatch, writer.PartWriter, "count_step", lag)
+    with pytest.raises(Incomplete, match="SIGTERM"):
+        pipeline(folder, [], steps)
+    over.set()
+    assert committed_rows(folder) == [0, 1, 2, 3, 4]
+
+
+def test_a_stream_that_ends_elsewhere_than_before_is_refused(folder):
+    folder.record_stream_length(12)
+    folder.record_stream_length(12)
+    with pytest.raises(BatchspecError, match="has 11 rows now, but had 12 before"):
+        folder.record_stream_length(11)
+
+
+def test_the_ledger_lacks_only_its_own_samples_that_are_not_done():
+    ledger = Ledger(range(2, 12, 3), 2)
+    ledger.add(*np.array([(2, 0), (2, 1), (5, 1)]).T)
+    pairs = np.array([(row, sample) for row in range(-1, 15) for sample in range(3)])
+    assert pairs[ledger.lacks(*pairs.T)].tolist() == [[5, 0], [8, 0], [8, 1], [11, 0], [11, 1]]
 
 
 @pytest.mark.parametrize("rows", [range(7, 19), range(2, 30, 3)], ids=["counted", "stream"])
