@@ -155,6 +155,7 @@ def edit_json(path, **changes):
             "model.quantization",
         ),
         (lambda: edit_json("model/generation_config.json", top_k=5), "sampling.top_k"),
+        (lambda: edit_json("model/generation_config.json", eos_token_id=9), "model.eos_token_id"),
     ],
 )
 def test_a_resume_after_a_change_is_refused_and_names_it(jobs, change, named):
@@ -165,6 +166,31 @@ def test_a_resume_after_a_change_is_refused_and_names_it(jobs, change, named):
     for index in (0, 1):
         assert named in jobs.run(*overrides, f"shard.index={index}", status=2)
     assert len(parts()) == 1
+
+
+def test_a_redo_resumes_only_from_the_same_job_and_for_the_same_reasons(jobs):
+    write_prompts(count=2)
+    for name in ("old", "other"):
+        jobs.run(*JOB, f"output.dir={name}")
+    jobs.run(*JOB, "output.keep_from=old", "shard.count=2", "shard.index=0")
+    rest = [*JOB, "shard.index=1"]
+    assert "output.keep_from was" in jobs.run(*rest, "output.keep_from=other", status=2)
+    printed = jobs.run(*rest, "output.keep_from=old", "output.redo=error", status=2)
+    assert "output.redo was" in printed
+    Path("old").rename("moved")
+    jobs.run(*rest, "output.keep_from=moved")
+    assert texts() == texts("moved")
+
+
+def test_a_row_is_kept_once_though_the_earlier_job_repeats_it_or_the_redo_resumes(jobs, expected):
+    shutil.copy(*parts("expected"), "expected/data/part-00000-000001.parquet")
+    redo = [*JOB, "output.keep_from=expected", "output.redo=error"]
+    jobs.run(*redo)
+    assert texts() == expected
+    _, generated = parts()
+    generated.unlink()
+    jobs.run(*redo)
+    assert texts() == expected
 
 
 def test_the_model_and_the_input_may_move(jobs):
