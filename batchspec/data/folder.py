@@ -115,7 +115,7 @@ class OutputFolder:
     ) -> Committed:
         listed = self.list_parts()[0][shard.index] if listed is None else listed
         streamed = self.stream_length()
-        ledger = Ledger(manifest.rows_of(shard, streamed), manifest.pinned["sampling.n"])
+        ledger = Ledger(manifest.rows_of(shard, streamed), manifest.samples)
         footers, next_part = [], max(listed, default=-1) + 1
         # A listing made while another task commits can skip a name, so every lower one is tried.
         for path in (self.part_path(shard.index, number) for number in range(next_part)):

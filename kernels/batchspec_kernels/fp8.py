@@ -80,6 +80,12 @@ def quantize_rows_twin(x: Tensor, gate: bool = False) -> tuple[Tensor, Tensor]:
 
 
 @triton.jit
+def halves(x):
+    """A tile's left and right columns."""
+    return x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit
 def _store_scaled(out, total, x_scales, scales_ptr, row, column, outputs, GROUPED: tl.constexpr):
     if not GROUPED:
         each = column + tl.arange(0, total.shape[1])
@@ -120,7 +126,7 @@ def _scaled_matmul(
         own = row + tl.arange(0, ROWS)
         x_scales = tl.load(x_scales_ptr + own, own < rows, 0.0)
         # In halves, since shared memory has no room for a whole tile beside the next one's inputs.
-        left, right = total.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split()
+        left, right = halves(total)
         _store_scaled(out, left, x_scales, scales_ptr, row, column, outputs, GROUPED)
         _store_scaled(
             out, right, x_scales, scales_ptr, row, column + COLUMNS // 2, outputs, GROUPED

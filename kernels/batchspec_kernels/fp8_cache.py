@@ -11,6 +11,8 @@ registers: through a permuted index, Triton would move them two bytes at a time.
 import triton
 import triton.language as tl
 
+from batchspec_kernels.fp8 import halves
+
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # Two words at once: gather the even bytes and the odd ones, then widen each pair.
 _UNPACK = tl.constexpr("""{
@@ -21,11 +23,6 @@ _UNPACK = tl.constexpr("""{
     cvt.rn.f16x2.e4m3x2 $0, even;
     cvt.rn.f16x2.e4m3x2 $1, odd;
 }""")
-
-
-@triton.jit
-def _halves(x):
-    return x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
 
 
 @triton.jit
@@ -54,7 +51,7 @@ def score_words(q_even, q_odd, keys):
 @triton.jit
 def mix_words(weights, values, total):
     even, odd = _unpack(values)
-    first, second = _halves(total)
+    first, second = halves(total)
     weights = weights.to(tl.float16)
     both = tl.join(tl.dot(weights, even, first), tl.dot(weights, odd, second))
     return both.permute(0, 2, 1).reshape(total.shape)
