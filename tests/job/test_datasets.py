@@ -43,6 +43,19 @@ def test_a_parquet_dataset_is_counted_and_read_as_files(jobs):
     assert "one of ['train', 'test']" in printed
 
 
+def test_a_shard_of_a_stream_gets_each_of_its_rows_over_many_bursts(jobs):
+    write_stream("corpus/train.jsonl", 120)
+    jobs.run("input.dataset=corpus", "sampling.max_tokens=1", "shard.count=3", "shard.index=1")
+    assert [row["row_index"] for row in read_rows()] == list(range(1, 120, 3))
+
+
+def test_rows_are_not_kept_from_another_stream_with_the_same_columns(jobs):
+    write_stream("corpus/train.jsonl", 2)
+    jobs.run("input.dataset=corpus", "output.dir=old")
+    write_stream("corpus/train.jsonl", 2, first=2)  # of the same size
+    assert "another input" in jobs.run("input.dataset=corpus", "output.keep_from=old", status=2)
+
+
 def test_a_stream_is_strided_over_more_shards_than_it_has_files(jobs):
     write_prompts()
     write_stream("corpus/train-0.jsonl", 5)

@@ -1,4 +1,3 @@
-import json
 import os
 import re
 import shutil
@@ -90,33 +89,6 @@ def test_a_shard_keeps_the_last_row_of_an_earlier_part_though_it_has_no_other(jo
     redo = ["output.keep_from=old", "output.redo=error", "sampling.seed=1"]
     jobs.run(*redo, "shard.count=2", "shard.index=1")
     assert texts() == texts("old")[1:]
-
-
-@pytest.fixture
-def write_stream(tmp_path, monkeypatch):
-    datasets = pytest.importorskip("datasets")
-    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    (corpus := tmp_path / "corpus").mkdir()
-
-    def write(prompts):
-        rows = (json.dumps({"prompt": prompt}) for prompt in prompts)
-        (corpus / "train.jsonl").write_text("\n".join(rows))
-
-    return write
-
-
-def test_a_shard_of_a_stream_gets_each_of_its_rows_over_many_bursts(jobs, write_stream):
-    write_stream(["a"] * 120)
-    jobs.run("input.dataset=corpus", "sampling.max_tokens=1", "shard.count=3", "shard.index=1")
-    assert [row["row_index"] for row in read_rows()] == list(range(1, 120, 3))
-
-
-def test_rows_are_not_kept_from_another_stream_with_the_same_columns(jobs, write_stream):
-    write_stream(["a", "b"])
-    jobs.run("input.dataset=corpus", "output.dir=old")
-    write_stream(["b", "a"])
-    assert "another input" in jobs.run("input.dataset=corpus", "output.keep_from=old", status=2)
 
 
 def test_eight_shards_started_at_once_share_one_manifest(jobs):
