@@ -11,9 +11,9 @@ def preview(jobs, tmp_path_factory):
     model = tmp_path_factory.mktemp("weightless") / "model"
     shutil.copytree(jobs.model, model, ignore=shutil.ignore_patterns("*.safetensors"))
 
-    def printed(rows, *overrides, status=0):
+    def printed(rows, *overrides, job="preview", status=0):
         Path("in.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        given = ["command=preview", f"model.name={model}", "input.path=in.jsonl", *overrides]
+        given = [f"job={job}", f"model.name={model}", "input.path=in.jsonl", *overrides]
         return jobs.main(*given, status=status)
 
     return printed
@@ -37,7 +37,7 @@ def test_a_job_file_is_previewed_with_its_truncation_and_row_settings(preview):
         "sampling.columns: {max_tokens: cap}\noutput.dir: out\nlauncher: local"
     )
     rows = [{"word": "hello", "cap": 7}, {"word": "unseen"}]
-    printed = preview(rows, "job=job.yaml", "preview.rows=1")
+    printed = preview(rows, "command=preview", "preview.rows=1", job="job.yaml")
     assert "row 0: 4 tokens, after 6 were removed, max_tokens=7 ---\n<s>llo\n--- 1 " in printed
     assert sorted(os.listdir()) == ["in.jsonl", "job.yaml"]
 

@@ -147,5 +147,6 @@ def test_a_schema_is_pinned_by_its_content_and_the_jobs_file_serves_for_training
     Path("s.json").write_text(json.dumps(schema | {"enum": ["a"]}))
     printed = jobs.run(*own, status=2)
     assert "sampling.json_schema has changed" in printed and "enum" not in printed
+    assert len(printed.partition(", with output.keep_from")[0]) < 200
     with pytest.raises(BatchspecError, match=r"sampling\.json_schema is"):
         train()
