@@ -26,9 +26,15 @@ log = logging.getLogger("batchspec")
 
 def main(arguments: Sequence[str]) -> int:
     log_to_terminal()
+    with on_signal(exit_at_once):
+        return _run(arguments)
+
+
+def _run(arguments: Sequence[str]) -> int:
     try:
-        with on_signal(exit_at_once):
-            _run(arguments)
+        from batchspec.commands.dispatch import dispatch  # once the signal handlers are in place
+
+        dispatch(arguments)
     except BatchspecError as error:
         log.error("error: %s", error)
         return EXIT_REFUSED
@@ -39,12 +45,6 @@ def main(arguments: Sequence[str]) -> int:
         log.error("incomplete: %s. Run the job again to continue it.", error)
         return EXIT_INCOMPLETE
     return 0
-
-
-def _run(arguments: Sequence[str]) -> None:
-    from batchspec.commands.dispatch import dispatch  # once the signal handlers are in place
-
-    dispatch(arguments)
 
 
 if __name__ == "__main__":

@@ -117,6 +117,18 @@ def stall_after(steps):
     Loop.step = stalling
 
 
+def signal_again(number, steps):
+    """After `stall_after`, the signal comes again before the card and before the last message."""
+    from batchspec.__main__ import log
+    from batchspec.data.card import Card
+
+    def signalled(original):
+        return lambda *args: (signal.raise_signal(number), original(*args))
+
+    stall_after(steps)
+    Card.settle, log.error = signalled(Card.settle), signalled(log.error)
+
+
 def meet_twin(name):
     """Wait, after reading the shard's progress, until the other task has read it too."""
     from batchspec.commands import generate

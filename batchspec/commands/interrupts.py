@@ -12,17 +12,30 @@ from batchspec.errors import EXIT_INCOMPLETE
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
+class _Handler:
+    def __init__(self, handle: Callable[[signal.Signals], None]) -> None:
+        self._handle, self.called = handle, False
+
+    def __call__(self, number: int, _: FrameType | None) -> None:
+        self.called = True
+        self._handle(signal.Signals(number))
+
+
 @contextmanager
 def on_signal(handle: Callable[[signal.Signals], None]) -> Iterator[None]:
-    def handler(number: int, _: FrameType | None) -> None:
-        handle(signal.Signals(number))
+    """Once it has had a signal, `handle` stays until the outermost such block ends.
 
+    A shard gets one signal twice, from Slurm or the terminal and again from its launcher, and the
+    repeat must not cut an orderly ending short.
+    """
+    handler = _Handler(handle)
     previous = {number: signal.signal(number, handler) for number in SIGNALS}
     try:
         yield
     finally:
         for number, old in previous.items():
-            signal.signal(number, old)
+            if not (handler.called and isinstance(old, _Handler)):
+                signal.signal(number, old)
 
 
 def exit_at_once(received: signal.Signals) -> None:

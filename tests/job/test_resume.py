@@ -89,6 +89,14 @@ def test_a_signal_commits_the_finished_rows_even_while_a_step_hangs(jobs, expect
     assert texts() == expected
 
 
+def test_a_repeated_signal_does_not_cut_the_ending_short(jobs, expected):
+    process = faults.start(jobs.arguments(*JOB), faults.signal_again, signal.SIGUSR2, 10)
+    faults.wait_for(Path("stalled").exists)
+    os.kill(process.pid, signal.SIGUSR2)
+    assert faults.finish(process) == 75
+    assert "stopped by SIGUSR2" in Path("out/logs/shard-00000.log").read_text()
+
+
 def test_finished_rows_are_committed_on_time_while_a_step_hangs(jobs, expected):
     process = faults.start(jobs.arguments(*JOB, "output.flush_seconds=1.5"), faults.stall_after, 10)
     faults.wait_for(parts)
