@@ -65,7 +65,7 @@ class Decoder:
         # Padding has no slot and token 0. A step that is only timed has no slots either.
         wanted = (batch.slots >= 0) | (batch.tokens > 0) if self.spec.experts else None
         for index, layer in enumerate(stack.layers):
-            x = stack.norm(residual, delta, layer.attention_norm)
+            x = stack.norm_for(layer.qkv, residual, delta, layer.attention_norm)
             if taps:
                 taps.offer(index, residual)
             if index + 1 < self.spec.layers:

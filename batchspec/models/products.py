@@ -23,6 +23,7 @@ from batchspec.models.scaled import ScaledProducts
 from batchspec.models.tuning import Product, Tuner, by_shape, compared_parts
 from batchspec.models.weights import Linear
 from batchspec_kernels import Kernels
+from batchspec_kernels.fp8 import Quantized
 from batchspec_kernels.gated_matmul import can_fuse, gated_matmul
 from batchspec_kernels.matmul import matmul, matmul_twin
 
@@ -78,17 +79,19 @@ class Products:
                 ", ".join(str(list(shape)) for shape in slow),
             )
 
-    def __call__(self, x: Tensor, layer: Linear) -> Tensor:
+    def __call__(self, x: Tensor | Quantized, layer: Linear) -> Tensor:
         if self._scaled and layer.scales is not None:
             return self._scaled(x, layer)
+        assert isinstance(x, Tensor)
         shape = layer.weight.shape
         product = _narrow if (shape, len(x)) in self._narrow else self._usual.get(shape, linear)
         out = product(x, layer.weight)
         return out if layer.bias is None else out.add_(layer.bias)
 
-    def mlp(self, x: Tensor, gate_up: Linear, down: Linear) -> Tensor:
+    def mlp(self, x: Tensor | Quantized, gate_up: Linear, down: Linear) -> Tensor:
         if self._scaled and down.scales is not None:
-            return self._scaled(self(x, gate_up), down, gate=True)
+            return self._scaled(self._kernels.quantize_rows(self(x, gate_up), gate=True), down)
+        assert isinstance(x, Tensor)
         return self(self.gated(x, gate_up), down)
 
     def gated(self, x: Tensor, layer: Linear) -> Tensor:

@@ -15,7 +15,7 @@ from batchspec.models.padding import PART_ROWS, padded_rows, padded_sizes
 from batchspec.models.tuning import Product, Tuner, by_shape
 from batchspec.models.weights import Linear
 from batchspec_kernels import Kernels
-from batchspec_kernels.fp8 import TILES, Tile
+from batchspec_kernels.fp8 import TILES, Quantized, Tile
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +32,10 @@ class ScaledProducts:
             for shape, weights in by_shape(layers).items():
                 self._tune(examples[shape], weights, recorder)
 
-    def __call__(self, x: Tensor, layer: Linear, gate: bool = False) -> Tensor:
-        """With `gate`, the inputs are silu(gate) * up, where `x` has the two side by side."""
-        tile = self._tiles.get((layer.weight.shape, min(padded_rows(len(x)), PART_ROWS)), _USUAL)
-        values, x_scales = self._kernels.quantize_rows(x, gate)
+    def __call__(self, x: Tensor | Quantized, layer: Linear) -> Tensor:
+        values, x_scales = self._kernels.quantize_rows(x) if isinstance(x, Tensor) else x
+        rows = min(padded_rows(len(values)), PART_ROWS)
+        tile = self._tiles.get((layer.weight.shape, rows), _USUAL)
         out = self._multiply(tile, x_scales, layer.scales, values, layer.weight)
         return out if layer.bias is None else out.add_(layer.bias)
 

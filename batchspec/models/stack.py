@@ -9,8 +9,9 @@ from batchspec.models.mixture import Mixture
 from batchspec.models.products import Products
 from batchspec.models.rotary import cos_sin_table
 from batchspec.models.spec import ModelSpec
-from batchspec.models.weights import Layer
+from batchspec.models.weights import Layer, Linear
 from batchspec_kernels import Kernels
+from batchspec_kernels.fp8 import Quantized
 from batchspec_kernels.tiles import Tiles
 
 
@@ -41,10 +42,18 @@ class Stack:
             return residual if delta is None else residual.add_(delta)
         return self._kernels.add_rms_norm(residual, delta, weight, self._spec.eps)
 
+    def norm_for(
+        self, layer: Linear, residual: Tensor, delta: Tensor | None, weight: Tensor | None
+    ) -> Tensor | Quantized:
+        """Like `norm`, in the precision that `layer` multiplies in."""
+        if layer.scales is None or weight is None:
+            return self.norm(residual, delta, weight)
+        return self._kernels.quantize_norm(residual, delta, weight, self._spec.eps)
+
     def attend(
         self,
         index: int,
-        x: Tensor,
+        x: Tensor | Quantized,
         batch: Batch,
         cache: Tensor,
         tiles: Tiles,
@@ -58,7 +67,7 @@ class Stack:
     def mix(
         self,
         index: int,
-        x: Tensor,
+        x: Tensor | Quantized,
         batch: Batch,
         cache: Tensor,
         tiles: Tiles,
@@ -83,10 +92,11 @@ class Stack:
     ) -> Tensor:
         """Experts skip the tokens that are not `wanted`."""
         layer = self.layers[index]
-        x = self.norm(residual, delta, layer.mlp_norm)
         if self._mixture and layer.router:
+            x = self.norm(residual, delta, layer.mlp_norm)
             return self._mixture(x, self.multiply(x, layer.router), wanted, layer)
-        return self.multiply.mlp(x, layer.gate_up, layer.down)
+        inputs = self.norm_for(layer.gate_up, residual, delta, layer.mlp_norm)
+        return self.multiply.mlp(inputs, layer.gate_up, layer.down)
 
     def _store(self, product: Tensor, layer: Layer, batch: Batch, kv: Tensor) -> Tensor:
         heads = product.view(len(product), -1, self._spec.head_dim)

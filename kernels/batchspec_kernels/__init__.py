@@ -35,7 +35,8 @@ class Kernels:
 
     add_rms_norm: Callable[..., Tensor]
     silu_mul: Callable[..., Tensor]
-    quantize_rows: Callable[..., tuple[Tensor, Tensor]]
+    quantize_rows: Callable[..., fp8.Quantized]
+    quantize_norm: Callable[..., fp8.Quantized]
     scaled_matmul: Callable[..., None]
     route_tokens: Callable[..., experts.Routes]
     expert_matmul: Callable[..., None]
@@ -63,6 +64,7 @@ TRITON = Kernels(
     add_rms_norm=norm.add_rms_norm,
     silu_mul=activation.silu_mul,
     quantize_rows=fp8.quantize_rows,
+    quantize_norm=norm.quantize_norm,
     scaled_matmul=fp8.scaled_matmul,
     route_tokens=experts.route_tokens,
     expert_matmul=experts.expert_matmul,
@@ -89,6 +91,7 @@ TWINS = Kernels(
     add_rms_norm=norm.add_rms_norm_twin,
     silu_mul=activation.silu_mul_twin,
     quantize_rows=fp8.quantize_rows_twin,
+    quantize_norm=norm.quantize_norm_twin,
     scaled_matmul=fp8.scaled_matmul_twin,
     route_tokens=experts.route_tokens_twin,
     expert_matmul=experts.expert_matmul_twin,

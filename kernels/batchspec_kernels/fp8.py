@@ -16,6 +16,7 @@ from batchspec_kernels.cards import multiprocessors
 from batchspec_kernels.overlap import follow, overlapping
 
 FP8, LARGEST, GROUP = torch.float8_e4m3fn, 448.0, 128
+Quantized = tuple[Tensor, Tensor]  # values [rows, size], and their scales [rows]
 _LARGEST, _LEAST_PEAK = tl.constexpr(LARGEST), tl.constexpr(1e-12)
 
 
@@ -31,11 +32,21 @@ class Tile:
 TILES = (
     Tile(128, 256, 4, 1),
     Tile(128, 128, 6, 1),
+    Tile(128, 128, 3, 2),
     Tile(128, 64, 8, 1),
     Tile(64, 128, 4, 2),
     Tile(64, 64, 6, 2),
     Tile(64, 32, 8, 2),
 )
+
+
+@triton.jit
+def store_quantized(x, out_ptrs, inside, scale_ptr):
+    """Of one row, which is zero where it is not `inside`."""
+    wide = x.to(tl.float32)
+    peak = tl.maximum(tl.max(tl.abs(wide)), _LEAST_PEAK)
+    tl.store(scale_ptr, peak / _LARGEST)
+    tl.store(out_ptrs, (wide * (_LARGEST / peak)).to(tl.float8e4nv), inside)
 
 
 @triton.jit
@@ -55,14 +66,11 @@ def _quantize_rows(
         x = gated(tl.load(gate_ptr, lane < SIZE, 0.0), tl.load(gate_ptr + SIZE, lane < SIZE, 0.0))
     else:
         x = tl.load(x_ptr + row * SIZE + lane, lane < SIZE, 0.0)
-    wide = x.to(tl.float32)
-    peak = tl.maximum(tl.max(tl.abs(wide)), _LEAST_PEAK)
-    tl.store(scales_ptr + row, peak / _LARGEST)
-    tl.store(out_ptr + row * SIZE + lane, (wide * (_LARGEST / peak)).to(tl.float8e4nv), lane < SIZE)
+    store_quantized(x, out_ptr + row * SIZE + lane, lane < SIZE, scales_ptr + row)
 
 
-def quantize_rows(x: Tensor, gate: bool = False) -> tuple[Tensor, Tensor]:
-    """The values and their scales [rows]. With `gate`, of silu(gate) * up, given side by side."""
+def quantize_rows(x: Tensor, gate: bool = False) -> Quantized:
+    """With `gate`, of silu(gate) * up, given side by side."""
     rows, size = len(x), x.shape[1] // (1 + gate)
     out, scales = x.new_empty(rows, size, dtype=FP8), x.new_empty(rows, dtype=torch.float32)
     block = triton.next_power_of_2(size)
@@ -73,7 +81,7 @@ def quantize_rows(x: Tensor, gate: bool = False) -> tuple[Tensor, Tensor]:
     return out, scales
 
 
-def quantize_rows_twin(x: Tensor, gate: bool = False) -> tuple[Tensor, Tensor]:
+def quantize_rows_twin(x: Tensor, gate: bool = False) -> Quantized:
     wide = (silu_mul_twin(x) if gate else x).float()
     peaks = wide.abs().amax(1).clamp(min=_LEAST_PEAK.value)
     return (wide * (LARGEST / peaks)[:, None]).to(FP8), peaks / LARGEST

@@ -56,6 +56,7 @@ def main():
     cache, qkv = floats(1, 2, 4, 8, 16, 128), floats(4, 48, 128)
     segments = Segments(ints, ints, ints, ints, ints, ints, table)
     TRITON.add_rms_norm(floats(4, 4096), floats(4, 4096), floats(4096), 1e-5)
+    TRITON.quantize_norm(floats(4, 4096), floats(4, 4096), floats(4096), 1e-5)
     TRITON.silu_mul(floats(4, 2 * 14336))
     TRITON.rope_and_store(qkv, ints, ints, torch.zeros(4, 128), cache[0], *floats(2, 128), 1e-6)
     for part, kv in [(qkv[:, :16], cache[0]), (qkv[:, :32], None)]:

@@ -20,6 +20,19 @@ def test_quantizing_matches_its_twin(dtype, gate):
     assert ours.abs().amax(1).tolist() == [448, 448, 448, 0]
 
 
+@pytest.mark.parametrize("size", [200, 4096])
+@pytest.mark.parametrize("added", [False, True])
+@pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"])
+def test_a_quantized_norm_has_the_bits_of_the_two_steps(dtype, kernels, added, size):
+    residual, delta = torch.randn(2, 5, size).to(dtype)
+    rest, apart = (delta if added else None, torch.randn(size).to(dtype), 1e-5), residual.clone()
+    values, scales = kernels.quantize_norm(residual, *rest)
+    expected, expected_scales = kernels.quantize_rows(kernels.add_rms_norm(apart, *rest))
+    assert torch.equal(values.float(), expected.float())
+    assert torch.equal(scales, expected_scales)
+    assert torch.equal(residual, apart)
+
+
 @pytest.mark.parametrize(
     ("groups", "tile"), [(1, tile) for tile in TILES] + [(3, tile) for tile in TILES[1:]], ids=str
 )
