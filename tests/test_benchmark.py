@@ -36,6 +36,12 @@ def test_a_ratio_is_to_the_best_peer_on_the_same_host():
     assert alone.cells()[-2:] == ["", ""]
 
 
+def test_the_table_names_a_lookup_beside_a_head():
+    head = next(r for r in results() if r["engine"] == "batchspec") | {"drafter": "eagle"}
+    rows = import_module("report").compare([head, head | {"settings": {"suffix": True}}])
+    assert [row.cells()[3] for row in rows] == ["`eagle`", "`eagle` and `suffix`"]
+
+
 def test_the_limit_counts_weights_once_a_step_and_kv_once_a_request():
     sizes = {"layers": 1, "hidden": 2, "intermediate": 1, "vocab": 1}
     sizes |= {"experts": None, "fp8": None, "fp8_cache": False}

@@ -39,6 +39,11 @@ class Comparison:
         return f"`{self.ours['workload']}`" + (f", up to {most:,} at a time" if most else "")
 
     @property
+    def drafter(self) -> str:
+        beside = self.ours["settings"].get("suffix")
+        return f"`{self.ours['drafter']}`" + (" and `suffix`" if beside else "")
+
+    @property
     def limit(self) -> int | None:
         """The estimate takes all requests to run at once."""
         ours = self.ours
@@ -49,7 +54,7 @@ class Comparison:
         ours, peer, rate = self.ours, self.peer, self.ours[_RATE]
         return [
             *(f"{ours['gpu']}, {ours['precision']}", ours["model"], self.workload),
-            *(f"`{ours['drafter']}`", str(ours["runs"] or ""), f"{rate:,}"),
+            *(self.drafter, str(ours["runs"]), f"{rate:,}"),
             f"{ours['tokens_per_step']:.2f}",
             f"{rate / self.limit:.0%}" if self.limit else "",
             f"{peer['engine']}: {peer[_RATE]:,}" if peer else "",
@@ -83,7 +88,7 @@ def draw(comparisons: list[Comparison], path: Path) -> None:
         ours, ratio = each.ours, each.ours[_RATE] / each.peer[_RATE]
         bar = axes.barh(place, ratio, 0.6, color="#2a6fb0" if ratio >= 1 else "#c0504d")
         axes.bar_label(bar, [f"{ratio:.2f}"], padding=3)
-        what = f"{ours['model']}, {each.workload.replace('`', '')}, drafter={ours['drafter']}"
+        what = f"{ours['model']}, {each.workload}, drafter: {each.drafter}".replace("`", "")
         labels.append(f"{what}\nagainst {each.peer['engine']}, {ours['gpu']}")
     axes.axvline(1, color="black", linewidth=1)
     axes.set_yticks(range(len(labels)), labels, parse_math=False)
