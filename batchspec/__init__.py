@@ -5,9 +5,9 @@ The names in `__all__` are the public API. Every submodule is internal.
 
 from typing import TYPE_CHECKING, Any
 
-from batchspec.completion import Completion
-from batchspec.errors import BatchspecError
-from batchspec.sampling import Sampling
+from batchspec.core.completion import Completion
+from batchspec.core.errors import BatchspecError
+from batchspec.core.sampling import Sampling
 
 if TYPE_CHECKING:
     from batchspec.api import Engine

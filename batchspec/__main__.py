@@ -7,9 +7,9 @@ import sys
 import threading
 from collections.abc import Sequence
 
-from batchspec.commands.interrupts import exit_at_once, on_signal
-from batchspec.commands.logs import log_to_terminal
-from batchspec.errors import EXIT_INCOMPLETE, EXIT_REFUSED, BatchspecError, Incomplete
+from batchspec.core.errors import EXIT_INCOMPLETE, EXIT_REFUSED, BatchspecError, Incomplete
+from batchspec.job.interrupts import exit_at_once, on_signal
+from batchspec.job.logs import log_to_terminal
 
 # Running the job again would not mend these.
 _LASTING_ERRNOS = (
@@ -32,7 +32,7 @@ def main(arguments: Sequence[str]) -> int:
 
 def _run(arguments: Sequence[str]) -> int:
     try:
-        from batchspec.commands.dispatch import dispatch  # once the signal handlers are in place
+        from batchspec.cli.dispatch import dispatch  # once the signal handlers are in place
 
         dispatch(arguments)
     except BatchspecError as error:

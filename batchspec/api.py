@@ -8,15 +8,15 @@ from itertools import count, repeat
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
 
-from batchspec.checkpoint import Checkpoint
-from batchspec.completion import Completion
-from batchspec.data.prompts import PromptEncoder
-from batchspec.errors import BatchspecError
-from batchspec.generation import Generation
-from batchspec.options import Auto, DrafterOptions, EngineOptions, ModelOptions, Scoring
-from batchspec.runtime import Runtime
-from batchspec.sampling import Sampling
-from batchspec.work import Work
+from batchspec.core.checkpoint import Checkpoint
+from batchspec.core.completion import Completion
+from batchspec.core.errors import BatchspecError
+from batchspec.core.options import Auto, DrafterOptions, EngineOptions, ModelOptions, Scoring
+from batchspec.core.sampling import Sampling
+from batchspec.core.work import Work
+from batchspec.engine.generation import Generation
+from batchspec.engine.runtime import Runtime
+from batchspec.text.encode import PromptEncoder
 
 if TYPE_CHECKING:  # it takes seconds to import
     from transformers import PreTrainedModel

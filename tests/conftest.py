@@ -1,4 +1,5 @@
 import os
+from copy import deepcopy
 
 import pytest
 import torch
@@ -32,3 +33,34 @@ def other_tiny(tmp_path_factory):
     from tiny_models import save_model
 
     return save_model(tmp_path_factory.mktemp("other"), "qwen3", seed=1, num_hidden_layers=1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def hydra_reads_each_choice_of_groups_once():
+    """Composing the packaged defaults is a third of a tiny job, and the tests run hundreds."""
+    from batchspec.config import compose
+
+    read, configs = compose.compose, {}
+
+    def remembering(name, groups):
+        if (key := (name, *groups)) not in configs:
+            configs[key] = read(name, groups)
+        return deepcopy(configs[key])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compose, "compose", remembering)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def outside_slurm(monkeypatch):
+    for name in ("SLURM_ARRAY_TASK_ID", "SLURM_JOB_ID", "SLURM_STEP_NUM_TASKS"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def jobs(tiny, tmp_path, capsys, monkeypatch):
+    from running import Jobs
+
+    monkeypatch.chdir(tmp_path)
+    return Jobs(tiny, capsys)

@@ -53,5 +53,5 @@ def test_the_wheel_is_complete_and_runs_the_demo_from_any_folder(tmp_path, tiny)
 
 
 def test_the_data_layer_and_the_command_line_import_no_torch():
-    code = "import sys, batchspec.commands.generate; assert 'torch' not in sys.modules"
+    code = "import sys, batchspec.cli.generate; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

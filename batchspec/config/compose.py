@@ -26,7 +26,7 @@ from batchspec.config.keys import (
     split_entry,
 )
 from batchspec.config.overrides import parse_overrides
-from batchspec.errors import BatchspecError
+from batchspec.core.errors import BatchspecError
 
 
 def compose_settings(arguments: Sequence[str]) -> dict[str, Any]:

@@ -11,11 +11,8 @@ from typing import Any
 
 from batchspec.config.keys import flatten
 from batchspec.config.launcher import LocalLauncher, SlurmLauncher, launcher_options
-from batchspec.data.input_options import InputOptions
-from batchspec.data.prompt_options import PromptOptions
-from batchspec.data.row_settings import setting_columns
-from batchspec.errors import BatchspecError
-from batchspec.options import (
+from batchspec.core.errors import BatchspecError
+from batchspec.core.options import (
     DrafterOptions,
     EngineOptions,
     ModelOptions,
@@ -24,7 +21,10 @@ from batchspec.options import (
     check_choice,
     check_flag,
 )
-from batchspec.sampling import Sampling
+from batchspec.core.sampling import Sampling
+from batchspec.inputs.options import InputOptions
+from batchspec.text.options import PromptOptions
+from batchspec.text.row_settings import setting_columns
 
 log = logging.getLogger(__name__)
 

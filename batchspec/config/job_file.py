@@ -19,7 +19,7 @@ from batchspec.config.keys import (
     group_options,
     is_exact,
 )
-from batchspec.errors import BatchspecError
+from batchspec.core.errors import BatchspecError
 
 _TEMPLATE_HINT = (
     "Put a template in quotes, or write `template: |-` and indent it on the next lines."

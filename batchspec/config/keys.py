@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from batchspec.config.advice import advice_for_drafter, advice_for_key
-from batchspec.errors import BatchspecError
+from batchspec.core.errors import BatchspecError
 
 CONF = files("batchspec_conf")
 GROUPS = ("drafter", "launcher")  # blocks whose keys depend on their `kind`

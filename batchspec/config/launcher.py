@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from batchspec.errors import BatchspecError
-from batchspec.options import MAX_SHARDS, Auto, check_whole
+from batchspec.core.errors import BatchspecError
+from batchspec.core.options import MAX_SHARDS, Auto, check_whole
 
 # Requeueing and the one-task-a-shard layout depend on these.
 _RESERVED = {

@@ -22,7 +22,7 @@ from batchspec.config.keys import (
     key_hint,
     known_keys,
 )
-from batchspec.errors import BatchspecError
+from batchspec.core.errors import BatchspecError
 
 log = logging.getLogger(__name__)
 

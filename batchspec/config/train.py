@@ -8,15 +8,15 @@ from typing import Any
 
 from batchspec.config.job import job_prompt_options, job_sampling
 from batchspec.config.keys import default_settings, flatten
-from batchspec.data.input_options import delimiter_character
-from batchspec.errors import BatchspecError
-from batchspec.options import (
+from batchspec.core.errors import BatchspecError
+from batchspec.core.options import (
     MAX_ROWS,
     EngineOptions,
     ModelOptions,
     TrainOptions,
     check_whole,
 )
+from batchspec.inputs.options import delimiter_character
 
 _OWN = ("model.", "engine.", "train.", "input.path", "input.limit", "output.dir")
 _OWN_DRAFTER = ("drafter.kind", "drafter.tokens")

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from batchspec.batch import Accepted, Batch, Drafts
 from batchspec.drafters.protocol import DraftContext, Drafter
+from batchspec.layers.batch import Accepted, Batch, Drafts
 
 
 class CombinedDrafter:

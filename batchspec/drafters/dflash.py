@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor
 
-from batchspec.batch import Accepted, Batch, Drafts, RequestRows
-from batchspec.drafters.chances import GRADES, kinds_of, priors
-from batchspec.drafters.head_source import HeadSource
-from batchspec.drafters.kept import kept_batch
+from batchspec.core.errors import BatchspecError
+from batchspec.core.options import MAX_DRAFTS
+from batchspec.device.padding import PART_ROWS
+from batchspec.drafters.accepted import kept_batch
+from batchspec.drafters.confidence import GRADES, kinds_of, priors
+from batchspec.drafters.heads.dflash import DFlashHead, read_dflash
+from batchspec.drafters.heads.source import HeadSource
 from batchspec.drafters.protocol import Brief, Builder, DraftContext, Needs
-from batchspec.errors import BatchspecError
-from batchspec.models.heads.dflash import DFlashHead, read_dflash
-from batchspec.models.padding import PART_ROWS
-from batchspec.options import MAX_DRAFTS
+from batchspec.layers.batch import Accepted, Batch, Drafts, RequestRows
 from batchspec_kernels import Kernels
-from batchspec_kernels.paging import slots_of
-from batchspec_kernels.segments import Segments
+from batchspec_kernels.attention.metadata import Segments
+from batchspec_kernels.attention.paging import slots_of
 
 
 def prepare(brief: Brief) -> Builder:

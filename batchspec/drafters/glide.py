@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from batchspec.batch import Accepted, Batch
-from batchspec.drafters.head_source import HeadSource
-from batchspec.drafters.kept import kept_batch
+from batchspec.drafters.accepted import kept_batch
+from batchspec.drafters.heads.glide import GlideHead, read_glide
+from batchspec.drafters.heads.source import HeadSource
 from batchspec.drafters.protocol import Brief, Builder, DraftContext, Needs
-from batchspec.drafters.shape import TreeShape
-from batchspec.drafters.tree import TreeDrafter
-from batchspec.models.heads.glide import GlideHead, read_glide
+from batchspec.drafters.tree.drafter import TreeDrafter
+from batchspec.drafters.tree.shape import TreeShape
+from batchspec.layers.batch import Accepted, Batch
 from batchspec_kernels import Kernels
 
 

@@ -5,12 +5,12 @@ from importlib import import_module
 
 from transformers import PreTrainedTokenizerBase
 
+from batchspec.core.options import DrafterOptions
 from batchspec.drafters import suffix
 from batchspec.drafters.combined import CombinedDrafter
 from batchspec.drafters.protocol import Brief, Builder, Drafter
 from batchspec.models.protocol import Model
 from batchspec.models.spec import ModelSpec
-from batchspec.options import DrafterOptions
 
 
 def prepare_drafter(

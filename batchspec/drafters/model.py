@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from batchspec.batch import Accepted, Batch, Drafts
-from batchspec.drafters.kept import kept_batch
+from batchspec.drafters.accepted import kept_batch
 from batchspec.drafters.model_source import find_draft_model
 from batchspec.drafters.protocol import Brief, Builder, DraftContext, Drafter, Needs
-from batchspec.drafters.shape import TreeShape
-from batchspec.drafters.tree import TreeDrafter
+from batchspec.drafters.tree.drafter import TreeDrafter
+from batchspec.drafters.tree.shape import TreeShape
+from batchspec.layers.batch import Accepted, Batch, Drafts
 from batchspec.models.load import load_model
 from batchspec.models.protocol import Model
 

@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from batchspec.checkpoint import Checkpoint
+from batchspec.core.checkpoint import Checkpoint
+from batchspec.core.errors import BatchspecError
 from batchspec.drafters.protocol import Brief
-from batchspec.errors import BatchspecError
 from batchspec.models.families import read_spec, spec_of
 from batchspec.models.spec import ARCHITECTURES, ModelSpec
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor
 
-from batchspec.batch import Accepted, Batch, Drafts, RequestRows
+from batchspec.core.options import DrafterOptions
+from batchspec.layers.batch import Accepted, Batch, Drafts, RequestRows
 from batchspec.models.protocol import Model
 from batchspec.models.spec import ModelSpec
-from batchspec.options import DrafterOptions
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

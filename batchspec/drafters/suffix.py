@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from batchspec.batch import Accepted, Batch, Drafts
 from batchspec.drafters.protocol import Brief, Builder, DraftContext, Needs
+from batchspec.layers.batch import Accepted, Batch, Drafts
 from batchspec_kernels import Kernels
-from batchspec_kernels.ngrams import BAND_ODDS, KIND_SHAPE, LOWEST_ODDS
+from batchspec_kernels.spec.ngrams import BAND_ODDS, KIND_SHAPE, LOWEST_ODDS
 
 _AUTO_WIDTH = 8
 # Half is for the running requests' own n-grams, eight a token; new entries overwrite old ones.

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import psutil
 import torch
 
+from batchspec.core.errors import BatchspecError
+from batchspec.device.padding import PART_ROWS
 from batchspec.drafters.protocol import Drafter, Needs, needs_of
-from batchspec.errors import BatchspecError
-from batchspec.models.padding import PART_ROWS
 from batchspec.models.protocol import Model
 from batchspec.models.spec import ModelSpec
-from batchspec_kernels.paging import PAGE_SIZE, pages_for
-from batchspec_kernels.tiles import PARTIAL_TOKENS
+from batchspec_kernels.attention.paging import PAGE_SIZE, pages_for
+from batchspec_kernels.attention.plan import PARTIAL_TOKENS
 
 _GIB = 2**30
 _AUTO_REQUESTS = {"cuda": 1024, "cpu": 64}

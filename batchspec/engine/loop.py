@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 import torch
 
+from batchspec.core.errors import BatchspecError
 from batchspec.drafters.protocol import Drafter, needs_of
-from batchspec.engine.budget import AutoBudget, Drafting, FixedBudget, StepShape
-from batchspec.engine.extras import PLAIN, Extras
 from batchspec.engine.limits import Settings, choose_limits
 from batchspec.engine.request import Request
-from batchspec.engine.runner import Launched, Runner
-from batchspec.engine.scheduler import Plan, Scheduler
-from batchspec.errors import BatchspecError
+from batchspec.engine.schedule.budget import AutoBudget, Drafting, FixedBudget, StepShape
+from batchspec.engine.schedule.scheduler import Plan, Scheduler
+from batchspec.engine.worker.features import PLAIN, Extras
+from batchspec.engine.worker.runner import Launched, Runner
 from batchspec.models.load import on_device
 from batchspec.models.protocol import Model
 

@@ -4,11 +4,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from batchspec.completion import FinishReason
-from batchspec.engine.scores import Scores
+from batchspec.core.completion import FinishReason
+from batchspec.engine.request_logprobs import Scores
 
 if TYPE_CHECKING:  # only a job with a grammar loads its library
-    from batchspec.engine.guide import Guide
+    from batchspec.engine.request_grammar import Guide
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from batchspec.errors import BatchspecError
+from batchspec.core.errors import BatchspecError
 from batchspec.models.spec import Experts, Fp8, ModelSpec
 from batchspec.models.weights import Layer, Linear
-from batchspec_kernels.fp8 import FP8, GROUP, quantize_rows_twin
+from batchspec_kernels.gemm.fp8 import FP8, GROUP, quantize_rows_twin
 
 _SCALES = (".weight_scale", ".weight_scale_inv")  # despite its name, the second multiplies too
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from batchspec.batch import Batch
+from batchspec.layers.batch import Batch
 from batchspec.models.products import Products
 from batchspec.models.scaled import ScaledProducts
 from batchspec.models.spec import ModelSpec

@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 from transformers import PreTrainedConfig
 
-from batchspec.checkpoint import Checkpoint
-from batchspec.errors import BatchspecError
+from batchspec.core.checkpoint import Checkpoint
+from batchspec.core.errors import BatchspecError
+from batchspec.layers.rotary import completed
 from batchspec.models.quantization import stored_fp8
-from batchspec.models.rotary import completed
 from batchspec.models.spec import ARCHITECTURES, Experts, ModelSpec, check_attention, unfusable
 
 
@@ -25,7 +25,7 @@ def spec_of(config: PreTrainedConfig, name: str) -> ModelSpec:
             fp8 = stored_fp8(getattr(config, "quantization_config", None), spec)
             return check_attention(replace(spec, fp8=fp8))
 
-    from batchspec.models.wrapped.admission import wrapped_spec  # it takes seconds to import
+    from batchspec.models.hf.support import wrapped_spec  # it takes seconds to import
 
     assert reason is not None
     try:

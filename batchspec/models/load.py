@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from batchspec.checkpoint import Checkpoint
-from batchspec.errors import BatchspecError
+from batchspec.core.checkpoint import Checkpoint
+from batchspec.core.errors import BatchspecError
 from batchspec.models.decoder import Decoder
 from batchspec.models.memory import check_fits
 from batchspec.models.protocol import Model
@@ -63,7 +63,7 @@ def load_model(
     """What this device cannot run is refused before any weight is fetched or read."""
     check_card(spec, dtype, device)
     if spec.wrapped:
-        from batchspec.models.wrapped.load import load_wrapped, parameters_of
+        from batchspec.models.hf.load import load_wrapped, parameters_of
 
         check_fits(spec, parameters_of(source) * dtype.itemsize, dtype, device)
         with _loading(spec, dtype, device) as kernels:

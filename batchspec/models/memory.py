@@ -3,9 +3,9 @@
 import psutil
 import torch
 
-from batchspec.errors import BatchspecError
+from batchspec.core.errors import BatchspecError
 from batchspec.models.spec import ModelSpec
-from batchspec_kernels.cards import is_hopper
+from batchspec_kernels.device import is_hopper
 
 
 def free_bytes(device: torch.device) -> int:

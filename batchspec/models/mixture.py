@@ -8,7 +8,7 @@ from torch import Tensor
 from batchspec.models.spec import Experts
 from batchspec.models.weights import Layer, Linear
 from batchspec_kernels import Kernels
-from batchspec_kernels.experts import HEIGHTS, Routes
+from batchspec_kernels.gemm.moe import HEIGHTS, Routes
 
 log = logging.getLogger(__name__)
 

@@ -17,15 +17,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from batchspec.capture import Recorder
-from batchspec.models.padding import PART_ROWS, padded_sizes
+from batchspec.device.graph_pool import Recorder
+from batchspec.device.padding import PART_ROWS, padded_sizes
 from batchspec.models.scaled import ScaledProducts
 from batchspec.models.tuning import Product, Tuner, by_shape, compared_parts
 from batchspec.models.weights import Linear
 from batchspec_kernels import Kernels
-from batchspec_kernels.fp8 import Quantized
-from batchspec_kernels.gated_matmul import can_fuse, gated_matmul
-from batchspec_kernels.matmul import matmul, matmul_twin
+from batchspec_kernels.gemm.dense import matmul, matmul_twin
+from batchspec_kernels.gemm.fp8 import Quantized
+from batchspec_kernels.gemm.gated import can_fuse, gated_matmul
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from batchspec.batch import Batch
+from batchspec.layers.batch import Batch
 from batchspec.models.spec import ModelSpec
 from batchspec_kernels import Kernels
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from batchspec.errors import BatchspecError
+from batchspec.core.errors import BatchspecError
+from batchspec.core.options import ModelOptions
 from batchspec.models.spec import Fp8, ModelSpec, require_fused
-from batchspec.options import ModelOptions
-from batchspec_kernels.cards import is_hopper
-from batchspec_kernels.fp8 import GROUP
+from batchspec_kernels.device import is_hopper
+from batchspec_kernels.gemm.fp8 import GROUP
 
 log = logging.getLogger(__name__)
 

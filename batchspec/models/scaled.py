@@ -10,12 +10,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from batchspec.capture import Recorder
-from batchspec.models.padding import PART_ROWS, padded_rows, padded_sizes
+from batchspec.device.graph_pool import Recorder
+from batchspec.device.padding import PART_ROWS, padded_rows, padded_sizes
 from batchspec.models.tuning import Product, Tuner, by_shape
 from batchspec.models.weights import Linear
 from batchspec_kernels import Kernels
-from batchspec_kernels.fp8 import TILES, Quantized, Tile
+from batchspec_kernels.gemm.fp8 import TILES, Quantized, Tile
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from batchspec.errors import BatchspecError
-from batchspec_kernels.paging import PAGE_SIZE
-from batchspec_kernels.tiles import TALL_ROWS
+from batchspec.core.errors import BatchspecError
+from batchspec_kernels.attention.paging import PAGE_SIZE
+from batchspec_kernels.attention.plan import TALL_ROWS
 
 ARCHITECTURES = {  # of the fused path
     "llama": "LlamaForCausalLM",

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from batchspec.batch import Batch
+from batchspec.layers.batch import Batch
+from batchspec.layers.rotary import cos_sin_table
 from batchspec.models.mixture import Mixture
 from batchspec.models.products import Products
-from batchspec.models.rotary import cos_sin_table
 from batchspec.models.spec import ModelSpec
 from batchspec.models.weights import Layer, Linear
 from batchspec_kernels import Kernels
-from batchspec_kernels.fp8 import Quantized
-from batchspec_kernels.tiles import Tiles
+from batchspec_kernels.attention.plan import Tiles
+from batchspec_kernels.gemm.fp8 import Quantized
 
 
 class Stack:
@@ -27,7 +27,9 @@ class Stack:
     ) -> None:
         self.layers, self.multiply = layers, multiply or Products(kernels)
         self._spec, self._kernels = spec, kernels
-        self._cos_sin = cos_sin_table(spec, layers[0].mlp_norm.device)
+        self._cos_sin = cos_sin_table(
+            spec.rope, spec.head_dim, spec.context, layers[0].mlp_norm.device
+        )
         sparse = next((layer for layer in layers if layer.router), None)
         self._mixture = Mixture(spec.experts, kernels, sparse) if spec.experts and sparse else None
 

@@ -7,7 +7,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from batchspec.errors import BatchspecError
+from batchspec.core.errors import BatchspecError
 from batchspec.models.blanks import Blanks
 from batchspec.models.names import usual_names
 from batchspec.models.spec import ModelSpec

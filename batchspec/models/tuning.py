@@ -9,7 +9,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from batchspec.capture import Recorder
+from batchspec.device.graph_pool import Recorder
 from batchspec.models.weights import Linear
 
 Product = Callable[[Tensor, Tensor], Tensor]  # of inputs and a weight

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from batchspec.drafters.heads.eagle import default_taps
 from batchspec.models.decoder import Decoder
-from batchspec.models.heads.eagle import default_taps
-from batchspec.training.lesson import Lesson
 from batchspec.training.student import Layer, Student, inverse_size
+from batchspec.training.teacher import Lesson
 
 
 class Eagle3Student(Student):

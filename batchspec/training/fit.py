@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from batchspec.errors import BatchspecError
+from batchspec.core.errors import BatchspecError
 from batchspec.models.decoder import Decoder
-from batchspec.training.excerpts import Excerpt
-from batchspec.training.lesson import make_lesson
 from batchspec.training.loss import draft_loss
 from batchspec.training.student import Student
+from batchspec.training.teacher import make_lesson
+from batchspec.training.windows import Excerpt
 
 log = logging.getLogger(__name__)
 

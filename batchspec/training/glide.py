@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from batchspec.models.decoder import Decoder
-from batchspec.training.lesson import Lesson
 from batchspec.training.student import Layer, Student, attention, inverse_size, projections
+from batchspec.training.teacher import Lesson
 
 
 class GlideStudent(Student):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from batchspec.training.lesson import Lesson
+from batchspec.training.teacher import Lesson
 
 _STEP_WEIGHT = 0.8  # a draft matters only if those before it were accepted
 _DISTANCE_SHARE = 0.7

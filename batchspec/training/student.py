@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention, silu
 
+from batchspec.layers.rotary import cos_sin_table
 from batchspec.models.decoder import Decoder
-from batchspec.models.rotary import cos_sin_table
-from batchspec.training.lesson import Lesson
+from batchspec.training.teacher import Lesson
 
 # In a narrow head a wider MLP costs next to nothing: its time goes to launching kernels.
 _FREE_INTERMEDIATE = 4096
@@ -32,7 +32,7 @@ class Layer(nn.Module):
         self.mlp = projections(gate=widening, up=widening, down=widening[::-1])
         self.input_layernorm = nn.RMSNorm(spec.hidden, spec.eps)
         self.post_attention_layernorm = nn.RMSNorm(spec.hidden, spec.eps)
-        self._cos_sin = cos_sin_table(spec, target.device)
+        self._cos_sin = cos_sin_table(spec.rope, spec.head_dim, spec.context, target.device)
 
     def rotated(self, x: Tensor, positions: Tensor) -> Tensor:
         """[rows, tokens, heads * head_dim] -> [rows, tokens, heads, head_dim]"""

@@ -8,24 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchspec.errors import BatchspecError
+from batchspec.core.errors import BatchspecError
+from batchspec.core.options import EngineOptions, TrainOptions
+from batchspec.core.sampling import Sampling
+from batchspec.core.transcript import Transcript
+from batchspec.drafters.heads import provenance
 from batchspec.models.decoder import Decoder
-from batchspec.models.heads import provenance
-from batchspec.options import EngineOptions, TrainOptions
-from batchspec.sampling import Sampling
 from batchspec.training.eagle3 import Eagle3Student
-from batchspec.training.estimate import estimate
-from batchspec.training.excerpts import (
+from batchspec.training.evaluate import estimate
+from batchspec.training.fit import fit
+from batchspec.training.glide import GlideStudent
+from batchspec.training.student import Student
+from batchspec.training.windows import (
     BatchLimits,
     batches_of,
     draft_vocabulary,
     excerpts_of,
     shuffled_batches,
 )
-from batchspec.training.fit import fit
-from batchspec.training.glide import GlideStudent
-from batchspec.training.student import Student
-from batchspec.transcript import Transcript
 
 log = logging.getLogger(__name__)
 

@@ -82,9 +82,9 @@ class TrivialLoop:
 
 def run_job(paced: bool, arguments: list[str]) -> None:
     """In the child process."""
-    from batchspec import runtime
     from batchspec.__main__ import main
-    from batchspec.data.detokenize import Detokenizer
+    from batchspec.engine import runtime
+    from batchspec.text.detokenize import Detokenizer
 
     loops: list[TrivialLoop] = []
 

@@ -16,8 +16,9 @@ import torch
 from measuring import gpu_facts, positive
 from torch import Tensor
 
-from batchspec.batch import Batch
-from batchspec.checkpoint import Checkpoint
+from batchspec.core.checkpoint import Checkpoint
+from batchspec.core.options import ModelOptions
+from batchspec.layers.batch import Batch
 from batchspec.models.decoder import Decoder
 from batchspec.models.families import read_spec
 from batchspec.models.load import choose_device, load_decoder
@@ -25,8 +26,7 @@ from batchspec.models.protocol import new_cache
 from batchspec.models.quantization import with_precision
 from batchspec.models.spec import require_fused
 from batchspec.models.tensors import read_tensors
-from batchspec.options import ModelOptions
-from batchspec_kernels.paging import pages_for
+from batchspec_kernels.attention.paging import pages_for
 
 _VARIANTS = [("fp8", "auto"), (None, "fp8"), ("fp8", "fp8")]
 

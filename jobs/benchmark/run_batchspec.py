@@ -22,19 +22,9 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 from workloads import Workload
 
-from batchspec.checkpoint import Checkpoint
-from batchspec.drafters.load import prepare_drafter
-from batchspec.engine.limits import Settings
-from batchspec.engine.loop import Loop
-from batchspec.engine.request import Request
-from batchspec.grammars import Grammars
-from batchspec.models.families import read_spec
-from batchspec.models.load import choose_device, choose_dtype, load_decoder, load_model
-from batchspec.models.quantization import check_card, with_precision
-from batchspec.models.spec import require_fused
-from batchspec.options import DrafterOptions, ModelOptions
-from batchspec.runtime import eos_ids
-from batchspec.sampling import (
+from batchspec.core.checkpoint import Checkpoint
+from batchspec.core.options import DrafterOptions, ModelOptions
+from batchspec.core.sampling import (
     STRUCTURES,
     Sampling,
     kernel_settings,
@@ -42,6 +32,16 @@ from batchspec.sampling import (
     structure_of,
     with_defaults,
 )
+from batchspec.drafters.load import prepare_drafter
+from batchspec.engine.limits import Settings
+from batchspec.engine.logits.grammars import Grammars
+from batchspec.engine.loop import Loop
+from batchspec.engine.request import Request
+from batchspec.engine.runtime import eos_ids
+from batchspec.models.families import read_spec
+from batchspec.models.load import choose_device, choose_dtype, load_decoder, load_model
+from batchspec.models.quantization import check_card, with_precision
+from batchspec.models.spec import require_fused
 
 PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 _APPLIED = {"temperature", "top_k", "top_p", "min_p", "ignore_eos", *STRUCTURES}

@@ -8,25 +8,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from batchspec_kernels import (
-    activation,
-    attention,
-    compact,
-    experts,
-    fp8,
-    layout,
-    logprobs,
-    masks,
-    ngrams,
-    norm,
-    penalties,
-    ranking,
-    rope,
-    sampling,
-    selection,
-    tiles,
-    verify,
-)
+from batchspec_kernels import batch
+from batchspec_kernels.attention import compact, paged, plan, rope
+from batchspec_kernels.gemm import activation, fp8, moe, norm
+from batchspec_kernels.sampling import logprobs, masks, penalties, sample
+from batchspec_kernels.spec import ngrams, rank, select, verify
 
 
 @dataclass(frozen=True)
@@ -38,14 +24,14 @@ class Kernels:
     quantize_rows: Callable[..., fp8.Quantized]
     quantize_norm: Callable[..., fp8.Quantized]
     scaled_matmul: Callable[..., None]
-    route_tokens: Callable[..., experts.Routes]
+    route_tokens: Callable[..., moe.Routes]
     expert_matmul: Callable[..., None]
     sum_experts: Callable[..., Tensor]
     rope_and_store: Callable[..., None]
     place_segments: Callable[..., None]
     fill_batch: Callable[..., None]
     advance_rows: Callable[..., None]
-    plan_tiles: Callable[..., tiles.Tiles]
+    plan_tiles: Callable[..., plan.Tiles]
     paged_attention: Callable[..., Tensor]
     score_logits: Callable[..., Tensor]
     mask_logits: Callable[..., None]
@@ -66,22 +52,22 @@ TRITON = Kernels(
     quantize_rows=fp8.quantize_rows,
     quantize_norm=norm.quantize_norm,
     scaled_matmul=fp8.scaled_matmul,
-    route_tokens=experts.route_tokens,
-    expert_matmul=experts.expert_matmul,
-    sum_experts=experts.sum_experts,
+    route_tokens=moe.route_tokens,
+    expert_matmul=moe.expert_matmul,
+    sum_experts=moe.sum_experts,
     rope_and_store=rope.rope_and_store,
-    place_segments=layout.place_segments,
-    fill_batch=layout.fill_batch,
-    advance_rows=layout.advance_rows,
-    plan_tiles=tiles.plan_tiles,
-    paged_attention=attention.paged_attention,
+    place_segments=batch.place_segments,
+    fill_batch=batch.fill_batch,
+    advance_rows=batch.advance_rows,
+    plan_tiles=plan.plan_tiles,
+    paged_attention=paged.paged_attention,
     score_logits=logprobs.score_logits,
     mask_logits=masks.mask_logits,
     penalize=penalties.penalize,
-    sample=sampling.sample,
-    rank_drafts=ranking.rank_drafts,
-    select_drafts=selection.select_drafts,
-    tally_drafts=selection.tally_drafts,
+    sample=sample.sample,
+    rank_drafts=rank.rank_drafts,
+    select_drafts=select.select_drafts,
+    tally_drafts=select.tally_drafts,
     verify=verify.verify,
     compact_paths=compact.compact_paths,
     record_ngrams=ngrams.record_ngrams,
@@ -93,22 +79,22 @@ TWINS = Kernels(
     quantize_rows=fp8.quantize_rows_twin,
     quantize_norm=norm.quantize_norm_twin,
     scaled_matmul=fp8.scaled_matmul_twin,
-    route_tokens=experts.route_tokens_twin,
-    expert_matmul=experts.expert_matmul_twin,
-    sum_experts=experts.sum_experts_twin,
+    route_tokens=moe.route_tokens_twin,
+    expert_matmul=moe.expert_matmul_twin,
+    sum_experts=moe.sum_experts_twin,
     rope_and_store=rope.rope_and_store_twin,
-    place_segments=layout.place_segments_twin,
-    fill_batch=layout.fill_batch_twin,
-    advance_rows=layout.advance_rows_twin,
-    plan_tiles=tiles.plan_tiles_twin,
-    paged_attention=attention.paged_attention_twin,
+    place_segments=batch.place_segments_twin,
+    fill_batch=batch.fill_batch_twin,
+    advance_rows=batch.advance_rows_twin,
+    plan_tiles=plan.plan_tiles_twin,
+    paged_attention=paged.paged_attention_twin,
     score_logits=logprobs.score_logits_twin,
     mask_logits=masks.mask_logits_twin,
     penalize=penalties.penalize_twin,
-    sample=sampling.sample_twin,
-    rank_drafts=ranking.rank_drafts_twin,
-    select_drafts=selection.select_drafts_twin,
-    tally_drafts=selection.tally_drafts_twin,
+    sample=sample.sample_twin,
+    rank_drafts=rank.rank_drafts_twin,
+    select_drafts=select.select_drafts_twin,
+    tally_drafts=select.tally_drafts_twin,
     verify=verify.verify_twin,
     compact_paths=compact.compact_paths_twin,
     record_ngrams=ngrams.record_ngrams_twin,

@@ -9,7 +9,7 @@ from scipy import stats
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from batchspec.drafters.model import ModelDrafter
-from batchspec.drafters.shape import TreeShape
+from batchspec.drafters.tree.shape import TreeShape
 from harness import decoder_of, make_loop, request, run
 from tiny_models import make_model
 

@@ -8,8 +8,8 @@ import triton
 
 from batchspec import Engine, Sampling
 from batchspec.drafters.model import ModelDrafter
-from batchspec.drafters.shape import TreeShape
 from batchspec.drafters.suffix import SuffixDrafter
+from batchspec.drafters.tree.shape import TreeShape
 from batchspec.models import products
 from batchspec.models.weights import Linear
 from batchspec_kernels import TRITON

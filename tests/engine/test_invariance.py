@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from batchspec.drafters.model import ModelDrafter
-from batchspec.drafters.shape import TreeShape
 from batchspec.drafters.suffix import SuffixDrafter
+from batchspec.drafters.tree.shape import TreeShape
 from batchspec_kernels import TRITON
 from harness import (
     GREEDY,

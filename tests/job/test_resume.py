@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import faults
-from batchspec.data import durable
-from batchspec.runtime import Runtime
+from batchspec.engine.runtime import Runtime
+from batchspec.output import durable
 from cards import card_counts
 from running import read_rows, texts, write_prompts
 from tiny_models import make_tokenizer, save_model

@@ -7,12 +7,12 @@ import pyarrow.dataset
 import pyarrow.parquet as pq
 import pytest
 
-from batchspec.completion import Completion
-from batchspec.data import writer
-from batchspec.data.feed import InputRow
-from batchspec.data.folder import OutputFolder
-from batchspec.data.results import OutputColumns
-from batchspec.data.truncation import Truncation
+from batchspec.core.completion import Completion
+from batchspec.job.feed import InputRow
+from batchspec.output import writer
+from batchspec.output.folder import OutputFolder
+from batchspec.output.schema import OutputColumns
+from batchspec.text.truncation import Truncation
 from running import read_rows, texts, write_prompts
 
 TOO_LONG = "x" * 300

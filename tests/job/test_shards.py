@@ -11,10 +11,10 @@ import torch
 
 import faults
 from batchspec import BatchspecError
-from batchspec.commands.placement import choose_shard
-from batchspec.commands.triton_cache import use_local_triton_cache
-from batchspec.data.shards import Shard
-from batchspec.options import ShardOptions
+from batchspec.core.options import ShardOptions
+from batchspec.job.launch.placement import choose_shard
+from batchspec.job.launch.triton_cache import use_local_triton_cache
+from batchspec.output.shards import Shard
 from cards import card_counts
 from running import read_rows, texts, write_prompts
 
@@ -155,8 +155,8 @@ def test_one_command_runs_a_shard_process_for_each_device(jobs):
 
 
 def test_each_process_sees_one_of_the_visible_gpus(monkeypatch):
-    from batchspec.commands.launch_local import _environments
     from batchspec.config.launcher import LocalLauncher
+    from batchspec.job.launch.local import _environments
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,GPU-ab,6")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)

@@ -8,15 +8,16 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from batchspec_kernels import TRITON, overlap
-from batchspec_kernels.experts import HEIGHTS
-from batchspec_kernels.fp8 import FP8, TILES
-from batchspec_kernels.gated_matmul import gated_matmul
-from batchspec_kernels.layout import Nodes
-from batchspec_kernels.matmul import matmul
-from batchspec_kernels.penalties import Histories, Penalties
-from batchspec_kernels.segments import Segments
-from batchspec_kernels.selection import Chosen, Offers
+from batchspec_kernels import TRITON
+from batchspec_kernels import pdl as overlap
+from batchspec_kernels.attention.metadata import Segments
+from batchspec_kernels.batch import Nodes
+from batchspec_kernels.gemm.dense import matmul
+from batchspec_kernels.gemm.fp8 import FP8, TILES
+from batchspec_kernels.gemm.gated import gated_matmul
+from batchspec_kernels.gemm.moe import HEIGHTS
+from batchspec_kernels.sampling.penalties import Histories, Penalties
+from batchspec_kernels.spec.select import Chosen, Offers
 
 HOPPER_SHARED_BYTES = 227 * 1024
 

@@ -4,9 +4,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from batchspec_kernels import TRITON, TWINS, attention, tiles
-from batchspec_kernels.paging import PAGE_SIZE, slots_of
-from batchspec_kernels.segments import Segments
+from batchspec_kernels import TRITON, TWINS
+from batchspec_kernels.attention import paged as attention
+from batchspec_kernels.attention import plan as tiles
+from batchspec_kernels.attention.metadata import Segments
+from batchspec_kernels.attention.paging import PAGE_SIZE, slots_of
 from trees import ancestor_masks, random_parents
 
 

@@ -5,7 +5,7 @@ from batchspec.models.mixture import Mixture
 from batchspec.models.spec import Experts
 from batchspec.models.weights import Layer, Linear
 from batchspec_kernels import TRITON, TWINS
-from batchspec_kernels.experts import HEIGHTS
+from batchspec_kernels.gemm.moe import HEIGHTS
 from tiny_models import DEVICE, fp8_weights
 
 

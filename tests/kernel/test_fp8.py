@@ -4,7 +4,7 @@ import torch
 from batchspec.models.scaled import ScaledProducts
 from batchspec.models.weights import Linear
 from batchspec_kernels import TRITON, TWINS
-from batchspec_kernels.fp8 import FP8, TILES
+from batchspec_kernels.gemm.fp8 import FP8, TILES
 from tiny_models import fp8_weights
 
 

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from batchspec_kernels import TRITON, TWINS
-from batchspec_kernels.cards import is_hopper
-from batchspec_kernels.gated_matmul import gated_matmul, gated_matmul_twin
-from batchspec_kernels.matmul import matmul, matmul_twin
-from batchspec_kernels.paging import PAGE_SIZE
+from batchspec_kernels.attention.paging import PAGE_SIZE
+from batchspec_kernels.device import is_hopper
+from batchspec_kernels.gemm.dense import matmul, matmul_twin
+from batchspec_kernels.gemm.gated import gated_matmul, gated_matmul_twin
 
 
 @pytest.mark.parametrize("size", [64, 576, 4096])

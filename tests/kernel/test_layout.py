@@ -3,10 +3,11 @@ from dataclasses import astuple
 import pytest
 import torch
 
-from batchspec_kernels import TRITON, TWINS, layout
-from batchspec_kernels.layout import Nodes
-from batchspec_kernels.sampling import NO_TOKEN
-from batchspec_kernels.segments import Segments
+from batchspec_kernels import TRITON, TWINS
+from batchspec_kernels import batch as layout
+from batchspec_kernels.attention.metadata import Segments
+from batchspec_kernels.batch import Nodes
+from batchspec_kernels.sampling.sample import NO_TOKEN
 
 WIDTH, CONTEXT = 5, 192
 

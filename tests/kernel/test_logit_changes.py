@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from batchspec_kernels import TRITON, TWINS
-from batchspec_kernels.penalties import MOST_ENTRIES, Histories, Penalties
+from batchspec_kernels.sampling.penalties import MOST_ENTRIES, Histories, Penalties
 
 VOCAB = 9001  # more than two blocks, and no whole number of mask words
 

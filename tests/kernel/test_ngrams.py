@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from batchspec_kernels import TRITON, TWINS
-from batchspec_kernels.ngrams import KIND_SHAPE
-from batchspec_kernels.noise import gumbel_twin
+from batchspec_kernels.sampling.noise import gumbel_twin
+from batchspec_kernels.spec.ngrams import KIND_SHAPE
 
 both = pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"])
 

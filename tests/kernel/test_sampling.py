@@ -3,8 +3,8 @@ import torch
 from scipy import stats
 
 from batchspec_kernels import TRITON, TWINS
-from batchspec_kernels.noise import gumbel_twin
-from batchspec_kernels.sampling import NO_TOKEN
+from batchspec_kernels.sampling.noise import gumbel_twin
+from batchspec_kernels.sampling.sample import NO_TOKEN
 from tiny_models import DEVICE
 
 SETTINGS = [  # temperature, top-k, top-p, min-p

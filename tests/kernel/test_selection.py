@@ -3,8 +3,9 @@ import random
 import pytest
 import torch
 
-from batchspec_kernels import TRITON, TWINS, selection
-from batchspec_kernels.selection import Chosen, Offers
+from batchspec_kernels import TRITON, TWINS
+from batchspec_kernels.spec import select as selection
+from batchspec_kernels.spec.select import Chosen, Offers
 from trees import random_parents
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from batchspec_kernels import TRITON, TWINS
-from batchspec_kernels.paging import PAGE_SIZE, slots_of
+from batchspec_kernels.attention.paging import PAGE_SIZE, slots_of
 from trees import ancestor_masks, random_parents
 
 both = pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"])

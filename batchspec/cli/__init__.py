@@ -1,0 +1,1 @@
+"""The commands that `job=` and `command=` can run."""

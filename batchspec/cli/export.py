@@ -1,0 +1,111 @@
+"""`job=export`: a finished job's results, as the output file of an OpenAI batch."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+
+from batchspec.cli.status import status
+from batchspec.core.checkpoint import Checkpoint
+from batchspec.core.errors import BatchspecError, Incomplete
+from batchspec.core.output_names import EXPORT
+from batchspec.job.pinning import job_checkpoint, pinned_files
+from batchspec.output.durable import replace_durably, staging_path
+from batchspec.output.export.external_sort import in_order
+from batchspec.output.export.openai import Json, OpenAIResults
+from batchspec.output.folder import OutputFolder, open_part
+from batchspec.output.manifest import Manifest
+from batchspec.text.token_bytes import token_bytes
+
+log = logging.getLogger(__name__)
+
+_BATCH_ROWS = 32
+_FIRST_BYTES = b'{"id": "batch_req_'
+
+
+def export(folder: OutputFolder, manifest: Manifest, path: str | None, model: str | None) -> None:
+    """`model` says where the job's model lies, if it has moved."""
+    target = folder.path / EXPORT if path is None else Path(path)
+    status(folder, manifest)  # raises unless the job is complete
+    _check_target(target, folder)
+    _warn_of_omissions(manifest)
+    results = OpenAIResults(manifest, lambda: _token_bytes(manifest, model))
+    rows, failed = 0, 0
+    scratch = folder.staging if path is None else target.parent  # on the target's filesystem
+    scratch.mkdir(exist_ok=True)
+    staged = staging_path(scratch, f".{target.name}")
+    try:
+        with staged.open("w", encoding="utf-8") as file:
+            for line in _lines(folder, manifest, results, scratch):
+                file.write(json.dumps(line) + "\n")
+                rows, failed = rows + 1, failed + (line["error"] is not None)
+        replace_durably(staged, target)
+    finally:
+        staged.unlink(missing_ok=True)
+    print(f"{rows:,} lines, of which {failed:,} are errors, are in {target}")
+
+
+def _lines(
+    folder: OutputFolder, manifest: Manifest, results: OpenAIResults, scratch: Path
+) -> Iterator[Json]:
+    rows, n = manifest.job_rows(folder.stream_length()), manifest.samples
+
+    def records() -> Iterator[tuple[int, bytes]]:
+        for path in folder.parts():
+            for sample in _samples(path, results):
+                yield sample["row_index"] * n + sample["sample_index"], json.dumps(sample).encode()
+
+    with closing(in_order(records(), rows * n, scratch)) as ordered:
+        while samples := list(islice(ordered, n)):
+            if not all(samples):
+                raise Incomplete(f"a part left {folder.data} during the export")
+            yield results.line([json.loads(sample) for sample in samples])
+
+
+def _samples(path: Path, results: OpenAIResults) -> Iterator[Json]:
+    with open_part(path) as part:
+        for batch in part.iter_batches(_BATCH_ROWS, use_threads=False):
+            yield from results.samples(batch)
+
+
+def _check_target(target: Path, folder: OutputFolder) -> None:
+    if not target.parent.is_dir():
+        raise BatchspecError(f"export.path: there is no folder {target.parent}")
+    if target.resolve().is_relative_to(folder.data.resolve()):
+        raise BatchspecError(f"{folder.data} is for the job's parts; give another export.path")
+    if target.is_file():
+        with target.open("rb") as file:
+            if file.read(len(_FIRST_BYTES)) in (_FIRST_BYTES, b""):
+                return
+    if target.exists():
+        raise BatchspecError(
+            f"{target} exists, and is not an earlier export; set export.path to a new file"
+        )
+
+
+def _warn_of_omissions(manifest: Manifest) -> None:
+    pinned = manifest.pinned
+    if pinned["input.format"] == "openai":  # every line that asked for them has them
+        return
+    scored = pinned["output.logprobs"] or pinned["output.top_logprobs"]
+    if scored and not (pinned["output.token_ids"] and pinned["output.logprobs"]):
+        log.warning(
+            "log-probabilities are left out: the format needs a job with both "
+            "output.logprobs=true and output.token_ids=true"
+        )
+
+
+def _token_bytes(manifest: Manifest, model: str | None) -> dict[int, bytes]:
+    name = model or manifest.model
+    try:
+        checkpoint = job_checkpoint(manifest) if name == manifest.model else Checkpoint.find(name)
+    except BatchspecError as error:
+        raise BatchspecError(
+            f"log-probabilities need the job's tokenizer, but {error}. If it has moved, set "
+            "model.name."
+        ) from error
+    if pinned_files(checkpoint)["model.tokenizer"] != manifest.pinned["model.tokenizer"]:
+        raise BatchspecError(f"{name} has another tokenizer than the one that the job ran with")
+    return token_bytes(checkpoint.tokenizer())

@@ -1,0 +1,106 @@
+"""`job=generate`: run one shard, or what is left of it."""
+
+import logging
+import os
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from batchspec.config.job import JobConfig
+from batchspec.job.error_guard import ErrorGuard
+from batchspec.job.job import Job
+from batchspec.job.launch.placement import choose_shard
+from batchspec.job.launch.triton_cache import use_local_triton_cache
+from batchspec.job.logs import TO_FILE_ONLY, log_to_file
+from batchspec.job.pipeline import run_pipeline
+from batchspec.job.progress import Meter
+from batchspec.job.reading import Reading
+from batchspec.job.versions import library_versions
+from batchspec.output.card.publish import Card
+from batchspec.output.folder import OutputFolder
+from batchspec.output.schema import InputRow
+from batchspec.output.writer import PartWriter
+
+log = logging.getLogger(__name__)
+
+
+def generate(config: JobConfig) -> None:
+    folder = OutputFolder(config.output.path)
+    manifest = folder.manifest()
+    shard = choose_shard(config.shard, len(manifest.shards) if manifest else None, os.environ)
+    name = f"shard {shard.index} of {shard.count}"
+    finished = manifest is not None and not folder.committed(manifest, shard).missing
+    job = Job(config, folder, manifest, shard, finished)
+    if manifest and finished:
+        Card(folder, manifest).settle()  # the task that finished it may have been killed first
+        print(f"{name} is already complete in {folder.data}")
+        return
+    use_local_triton_cache(os.environ)
+
+    # Importing torch and transformers takes seconds, which the paths above need not wait.
+    from batchspec.engine.generation import Generation
+    from batchspec.engine.runtime import Runtime
+    from batchspec.models.families import read_spec
+
+    reading = Reading(config, job, read_spec(job.checkpoint))
+    if manifest is None:
+        reading.try_first_rows()
+    model = replace(config.model, dtype=job.dtype)
+    runtime = Runtime(job.checkpoint, model, config.engine, config.drafter)
+    generation = Generation[InputRow](runtime, config.sampling, config.output.scoring)
+    manifest = job.pin(runtime.dtype_name)
+    log_to_file(folder.logs / f"shard-{shard.index:05d}.log")
+    card = Card(folder, manifest)
+    mark_card = partial(card.mark_unfinished, shard.index)
+    mark_card()
+
+    def writer(next_part: int, **provenance: object) -> PartWriter:
+        seconds = config.output.flush_seconds
+        return PartWriter(
+            folder, job.columns, shard.index, next_part, seconds, provenance, mark_card
+        )
+
+    committed = folder.committed(manifest, shard)
+    if job.earlier is not None:
+        origin = Path(str(config.output.keep_from)).resolve().name  # its path may be private
+        with writer(committed.next_part, kept_from=origin) as copier:
+            for table in job.earlier.good_rows(committed.ledger, config.output.redo or ()):
+                copier.add_table(table)
+            copier.commit()
+        committed = folder.committed(manifest, shard)
+
+    feed = reading.feed(committed.ledger, manifest.created)
+    done, counted = committed.ledger.done, committed.counted
+    total = done + committed.missing if counted else None
+    guard = ErrorGuard(
+        config.output.max_error_rate,
+        manifest.job_rows(folder.stream_length()),
+        config.sampling.n,
+        done,
+        committed.total("errors"),
+    )
+    facts = {
+        "gpu": runtime.device_name,
+        "drafter": config.drafter.kind,
+        "versions": library_versions(),
+    }
+    log.info("%s: %s rows are done", name, f"{done:,}" + (f" of {total:,}" if counted else ""))
+    meter = Meter(done, total)
+    try:
+        with writer(committed.next_part, **facts) as parts:
+            run_pipeline(feed, generation.run, parts, meter, guard)
+        if feed.stream_length is not None:
+            folder.record_stream_length(feed.stream_length)
+    finally:
+        summary = f"{name}: {meter.close()}"
+        log.info("%s", summary, extra=TO_FILE_ONLY)
+        print(summary)
+        card.settle()
+    capped, failed = (
+        committed.total("capped") + meter.capped,
+        committed.total("errors") + meter.errors,
+    )
+    print(
+        f"{name} is complete in {folder.data}: {done + meter.rows:,} rows, of which {capped:,} "
+        f"were cut off at the token limit and {failed:,} failed"
+    )

@@ -1,0 +1,66 @@
+"""`job=preview`: the first prompts as the model will see them. It needs no weights."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from batchspec.config.job import JobConfig, job_config
+from batchspec.core.errors import RowError
+from batchspec.core.options import MAX_ROWS, check_whole
+from batchspec.core.work import Work
+from batchspec.job.job import Job
+from batchspec.job.reading import Reading
+from batchspec.output.folder import OutputFolder
+from batchspec.output.schema import InputRow
+from batchspec.output.shards import Shard
+
+_ROWS = 5
+# Control characters but the tab and the newline, and those that reorder a line.
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def preview(settings: dict[str, Any]) -> None:
+    check_whole("preview.rows", count := settings["preview"]["rows"], 1, MAX_ROWS, None)
+    # A given output.dir matters only in that its files are not input.
+    output = settings["output"] | {"dir": settings["output"]["dir"] or os.devnull}
+    config = job_config(settings | {"output": output, "preview": {"rows": None}})
+    # As a new job with nothing to generate, it opens neither a manifest nor output.keep_from.
+    job = Job(config, OutputFolder(config.output.path), None, Shard(0, 1), finished=True)
+
+    from batchspec.models.families import read_spec  # imports torch, which takes seconds
+
+    spec = read_spec(job.checkpoint)
+    reading = Reading(config, job, spec)
+    shown = failed = 0
+    for work in reading.first_rows(count or _ROWS):
+        prompt = work.prompt
+        if isinstance(prompt, RowError):
+            failed += 1
+            _print(f"--- row {work.row_index}: error ---\n{prompt}")
+        else:
+            text = reading.tokenizer.decode(prompt, clean_up_tokenization_spaces=False)
+            facts = ", ".join([f"{len(prompt):,} tokens", *_facts(work, config)])
+            _print(f"--- row {work.row_index}: {facts} ---\n{text}")
+        shown += 1
+    total = "" if job.plan.rows is None else f" of the input's {job.plan.rows:,}"
+    _print(
+        f"--- {shown:,} rows{total}; {failed:,} fail; the context is {spec.context:,} tokens ---"
+    )
+
+
+def _facts(work: Work[InputRow], config: JobConfig) -> Iterator[str]:
+    if work.tag.truncated_tokens:
+        yield f"after {work.tag.truncated_tokens:,} were removed"
+    for own, usual in [(work.sampling, config.sampling), (work.scoring, config.output.scoring)]:
+        for name, value in asdict(own).items() if own else ():
+            if value != getattr(usual, name):
+                yield f"{name}={value!r}"
+
+
+def _print(text: str) -> None:
+    text = _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))

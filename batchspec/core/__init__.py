@@ -1,0 +1,1 @@
+"""What every other package shares: errors, options, sampling settings, results and checkpoints."""

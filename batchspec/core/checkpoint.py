@@ -1,0 +1,142 @@
+"""A model's files, in a folder or on the Hugging Face Hub. Weights are fetched only on demand."""
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub.utils.tqdm import tqdm
+
+from batchspec.core.errors import BatchspecError, Incomplete
+from batchspec.core.retry import busy_status, with_backoff
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"]
+_INDEX = "model.safetensors.index.json"
+PICKLED_WEIGHTS = "pytorch_model.bin"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # as the user gave it
+    folder: Path
+    commit: str | None  # None for a local folder
+
+    @classmethod
+    def find(cls, name: str, revision: str | None = None) -> "Checkpoint":
+        folder = Path(os.path.expanduser(name))
+        if folder.is_dir():
+            if revision is not None:
+                raise BatchspecError(f"a revision applies to Hub models, but {name} is a folder")
+            checkpoint = cls(name, folder, None)
+        elif folder.is_file():
+            raise BatchspecError(f"{name} is a file; a model is a folder with config.json")
+        elif name.startswith(("/", "./", "../", "~")):
+            raise BatchspecError(f"there is no model folder {name}")
+        else:
+            folder = _download(name, revision, _SMALL_FILES, tqdm_class=_NoBar)
+            checkpoint = cls(name, folder, folder.name)
+        if not (folder / "config.json").is_file():
+            raise BatchspecError(f"{name} has no config.json, so it is not a transformers model")
+        return checkpoint
+
+    @classmethod
+    def cached(cls, name: str, commit: str, files: Iterable[str]) -> "Checkpoint | None":
+        """The checkpoint, without a call to the Hub, if the cache has these of its files."""
+        paths = [try_to_load_from_cache(name, file, revision=commit) for file in files]
+        if not paths or not all(isinstance(path, str) for path in paths):
+            return None
+        return cls(name, Path(str(paths[0])).parent, commit)
+
+    def small_files(self) -> list[str]:
+        return sorted({path.name for pattern in _SMALL_FILES for path in self.folder.glob(pattern)})
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        """The file's content, empty if the checkpoint has no such file."""
+        path = self.folder / file
+        try:
+            content = json.loads(path.read_bytes()) if path.is_file() else {}
+        except ValueError as error:
+            raise BatchspecError(f"{path} is not valid JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise BatchspecError(f"{path} does not hold a JSON object")
+        return content
+
+    def weight_files(self, pickled: bool = False) -> list[Path]:
+        """Safetensors files; with `pickled`, or else the one file that `torch.save` wrote."""
+        index = self.read_json(_INDEX).get("weight_map", {})
+        if not isinstance(index, dict) or not all(isinstance(n, str) for n in index.values()):
+            raise BatchspecError(f"{self.folder / _INDEX} does not map tensors to files")
+        sharded = sorted(set(index.values()))
+        choices = [sharded or ["model.safetensors"], *[[PICKLED_WEIGHTS]] * pickled]
+        for download in (False, True) if self.commit is not None else (False,):
+            for names in choices:
+                if download:
+                    _download(self.name, self.commit, names)
+                if all((self.folder / name).is_file() for name in names):
+                    return [self.folder / name for name in names]
+        missing = next(name for name in choices[0] if not (self.folder / name).is_file())
+        advice = f" and no {PICKLED_WEIGHTS}" if pickled else "; only safetensors weights load"
+        raise BatchspecError(f"{self.name} has no {missing}{advice}")
+
+    def config(self) -> "PreTrainedConfig":
+        from transformers import CONFIG_MAPPING, AutoConfig  # takes seconds
+
+        if (family := self.read_json("config.json").get("model_type")) not in CONFIG_MAPPING:
+            raise BatchspecError(
+                f"{self.name}: this release of transformers does not know model_type {family}, "
+                "and code from a model's repository is never run"
+            )
+        try:
+            config: PreTrainedConfig = AutoConfig.from_pretrained(
+                self.folder, trust_remote_code=False
+            )
+        except Exception as error:  # config validation has its own hierarchy of errors
+            raise BatchspecError(f"cannot read the config of {self.name}: {error}") from error
+        return config
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any((self.folder / name).is_file() for name in _TOKENIZER_FILES)
+
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
+        from transformers import AutoTokenizer  # takes seconds, which a refused job need not wait
+
+        if not self.has_tokenizer:
+            raise BatchspecError(f"{self.name} has no tokenizer files")
+        try:
+            # Whether mistral-common happens to be installed must not change the prompts.
+            options = {"mistral_format": False} if (self.folder / "tekken.json").is_file() else {}
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False, **options)
+        except Exception as error:  # the tokenizers library raises plain Exceptions
+            raise BatchspecError(f"cannot load the tokenizer of {self.name}: {error}") from error
+
+
+class _NoBar(tqdm):
+    """The Hub's client would draw a bar at every start, for files that it already has."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+
+
+def _download(name: str, revision: str | None, patterns: list[str], **options: Any) -> Path:
+    try:
+        fetch = partial(
+            snapshot_download, name, revision=revision, allow_patterns=patterns, **options
+        )
+        return Path(with_backoff(fetch))
+    except Exception as error:  # the Hub client's errors differ by version and HTTP library
+        cause = " ".join(str(error).split())
+        if busy_status(error):
+            raise Incomplete(f"the Hub is too busy to serve {name}: {cause}") from error
+        at = f" at revision {revision}" if revision else ""
+        raise BatchspecError(
+            f"model {name!r} is not a folder, and the Hub did not provide it{at}: {cause}"
+        ) from error

@@ -1,0 +1,32 @@
+"""What passes between a source of prompts and the engine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from batchspec.core.completion import Completion
+from batchspec.core.errors import RowError
+from batchspec.core.options import Scoring
+from batchspec.core.sampling import Sampling
+
+Tag = TypeVar("Tag")
+
+
+@dataclass(frozen=True, slots=True)
+class Work(Generic[Tag]):
+    row_index: int
+    samples: Sequence[int]  # the sample indices still to generate
+    prompt: list[int] | RowError
+    tag: Tag  # returned with each completion, so that results are never joined by position
+    # The row's own, in place of the whole run's. `samples` stands for the sampling's `n`.
+    sampling: Sampling | None = None
+    scoring: Scoring | None = None
+
+
+@dataclass(frozen=True)
+class Progress(Generic[Tag]):
+    """The outcome of one step."""
+
+    completions: list[tuple[Tag, Completion]]
+    tokens: int  # generated in this step, for finished and running requests alike
+    running: int  # samples taken from the source and not yet finished

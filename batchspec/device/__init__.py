@@ -1,0 +1,1 @@
+"""What running on a GPU takes: CUDA graphs, padded batch sizes and asynchronous copies."""

@@ -1,0 +1,52 @@
+"""Runs the stages of a step, as CUDA graphs or directly, and times them."""
+
+import time
+from collections.abc import Callable, Hashable
+
+import torch
+
+from batchspec.device.graph_pool import Recorder
+
+
+class Stages:
+    """A stage is a method whose arguments are shapes. It leaves its results at fixed addresses,
+    outside the graphs' shared memory pool, so graphs can be replayed in any order.
+    """
+
+    def __init__(self, device: torch.device, graphs: bool) -> None:
+        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] | None = {} if graphs else None
+        if graphs:
+            self._recorder = Recorder(device)
+
+    def run(self, stage: Callable[..., None], *shapes: Hashable) -> None:
+        if self._graphs is None:
+            stage(*shapes)
+            return
+        self.prepare(stage, *shapes)
+        self._graphs[stage.__name__, shapes].replay()
+
+    def prepare(self, stage: Callable[..., None], *shapes: Hashable) -> None:
+        if self._graphs is not None and (key := (stage.__name__, shapes)) not in self._graphs:
+            self._graphs[key] = self._recorder.capture(lambda: stage(*shapes))
+
+
+class Moment:
+    """A point in the device's queue of work."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._time = time.perf_counter()
+        self._event = None
+        if device.type == "cuda":
+            self._event = torch.cuda.Event(enable_timing=True)
+            self._event.record()
+
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()
+
+    def since(self, earlier: "Moment") -> float:
+        """Seconds. Waits until the device has reached this moment."""
+        if self._event is None or earlier._event is None:
+            return self._time - earlier._time
+        self.wait()
+        return float(earlier._event.elapsed_time(self._event)) / 1000

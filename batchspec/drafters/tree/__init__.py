@@ -1,0 +1,1 @@
+"""Drafting one level at a time, for chains and for EAGLE-2's dynamic trees."""

@@ -1,0 +1,47 @@
+"""The size of a chain or a tree, from the settings."""
+
+from dataclasses import dataclass
+
+from batchspec.core.errors import BatchspecError
+from batchspec.core.options import MAX_DRAFTS, DrafterOptions
+
+_AUTO_CHAIN, _AUTO_TREE, _AUTO_TREE_DEPTH = 5, 16, 6
+
+
+@dataclass(frozen=True)
+class TreeShape:
+    width: int  # drafts proposed
+    top_k: int  # nodes expanded in a level, and children of each
+    depth: int
+
+    @classmethod
+    def chain(cls, width: int) -> "TreeShape":
+        return cls(width, 1, width)
+
+    @classmethod
+    def of(cls, options: DrafterOptions) -> "TreeShape":
+        k, width, depth = options.top_k, options.tokens, options.depth
+        deepest = min(MAX_DRAFTS, 1 + MAX_DRAFTS // k)  # expanded nodes share one ancestor mask
+        if depth == "auto":
+            wanted = (_AUTO_CHAIN if k == 1 else _AUTO_TREE) if width == "auto" else width
+            needed = 1 + -(-(wanted - k) // k**2)
+            depth = max(needed, min(wanted, _AUTO_TREE_DEPTH, deepest))
+        candidates = k + (depth - 1) * k**2
+        if width == "auto":
+            width = min(candidates, max(depth, _AUTO_TREE))
+        if depth > min(deepest, width):
+            raise BatchspecError(
+                f"drafter.depth={depth} is too deep: drafter.top_k={k} and {width} drafts allow "
+                f"{min(deepest, width)} levels"
+            )
+        if width > candidates:
+            raise BatchspecError(
+                f"drafter.tokens={width}, but drafter.top_k={k} and drafter.depth={depth} give "
+                f"only {candidates} drafts"
+            )
+        return cls(width, k, depth)
+
+    @property
+    def slots(self) -> int:
+        """That the expanded nodes take in the drafter's cache."""
+        return (self.depth - 1) * self.top_k

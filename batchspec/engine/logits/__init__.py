@@ -1,0 +1,1 @@
+"""Logits processors and logprobs: penalties, biases and grammar masks."""

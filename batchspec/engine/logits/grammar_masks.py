@@ -1,0 +1,56 @@
+"""Carries a step's nodes to the host and their masks back, while the forward pass runs."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchspec.device.graph_runner import Moment
+from batchspec.device.transfer import download, upload
+from batchspec.engine.request_grammar import Masker, Tree
+from batchspec.engine.schedule.scheduler import Plan
+from batchspec.layers.batch import Batch
+from batchspec_kernels import Kernels
+from batchspec_kernels.batch import Nodes
+
+
+class Masks:
+    def __init__(self, nodes: int, words: int, device: torch.device, kernels: Kernels) -> None:
+        on_gpu = device.type == "cuda"
+        self._device, self._kernels, self._masker = device, kernels, Masker()
+        self._staged = torch.zeros(nodes, words, dtype=torch.int32, device="cpu", pin_memory=on_gpu)
+        self._masks = self._staged.to(device)
+        self._masked = torch.zeros(nodes, dtype=torch.int32, device=device)
+        self._stream = torch.cuda.Stream(device) if on_gpu else None
+        self._watched: tuple[Tensor, Tensor, Moment] | None = None
+
+    def watch(self, batch: Batch, nodes: Nodes) -> None:
+        """Call it between laying out the step and its forward pass."""
+        requests = download(torch.stack([nodes.counts, nodes.starts, nodes.roots]))
+        tokens = download(torch.stack([batch.tokens, batch.segments.ancestors]))
+        self._watched = (requests, tokens, Moment(self._device))
+
+    def fill(self, plan: Plan) -> None:
+        """Every earlier step's tokens must have reached the requests."""
+        assert self._watched is not None
+        (requests, tokens, laid_out), self._watched = self._watched, None
+        laid_out.wait()  # so the step before has finished with both copies of the masks
+        (counts, starts, roots), (ids, ancestors) = requests.tolist(), tokens.tolist()
+        trees, masked = [], [0] * len(self._masked)
+        for seat, count, start, root in zip(plan.seats, counts, starts, roots, strict=False):
+            request = seat.request
+            if count and request.guide and request.finish_reason is None:
+                drafts = slice(root + 1, root + count)
+                trees.append(
+                    Tree(request.guide, request.output, start, ids[drafts], ancestors[drafts])
+                )
+                masked[start : start + count] = [1] * count
+        self._masker.fill(trees, self._staged.numpy())
+        if self._stream is not None:
+            used = sum(counts)
+            with torch.cuda.stream(self._stream):
+                self._masks[:used].copy_(self._staged[:used], non_blocking=True)
+            torch.cuda.current_stream().wait_stream(self._stream)
+        self._masked.copy_(upload(masked, np.int32, self._device))
+
+    def apply(self, logits: Tensor, part: slice) -> None:
+        self._kernels.mask_logits(logits, self._masks[part], self._masked[part])

@@ -1,0 +1,33 @@
+"""Joins grammars to a model's vocabulary."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, hf
+
+from batchspec.core.errors import BatchspecError
+from batchspec.core.structures import grammar_of, unsupported
+from batchspec.engine.request_grammar import Guide, failure_of
+
+
+class Grammars:
+    """It takes about a second to build."""
+
+    def __init__(self, tokenizer: Any, vocab: int, eos_ids: Collection[int]) -> None:
+        if not (ends := sorted(token for token in eos_ids if token < vocab)):
+            raise BatchspecError("structured output needs a model with an EOS token")
+        try:
+            self._tokenizer = hf.from_tokenizer(tokenizer, max(vocab, len(tokenizer)), ends)
+        except ValueError as error:
+            raise BatchspecError(f"structured output cannot use this tokenizer: {error}") from None
+        self.guides = lru_cache(256)(self._guides)
+
+    def _guides(self, name: str, structure: str | Sequence[str]) -> Callable[[], Guide]:
+        """What makes a guide for each request."""
+        limits = LLParserLimits(verbose_errors=False)
+        start = LLMatcher(self._tokenizer, grammar_of(name, structure), log_level=0, limits=limits)
+        start.compute_bitmask()
+        if start.is_error():
+            raise unsupported(name, failure_of(start))
+        return partial(Guide, start, self._tokenizer.vocab_size)

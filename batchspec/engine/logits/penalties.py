@@ -1,0 +1,79 @@
+"""The owner of the requests' penalties and biases on the device."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchspec.device.transfer import upload
+from batchspec.engine.schedule.scheduler import Plan, Seat
+from batchspec.layers.batch import Batch, RequestRows
+from batchspec_kernels import Kernels
+from batchspec_kernels.batch import Nodes
+from batchspec_kernels.sampling.penalties import MOST_ENTRIES, Histories, Penalties
+
+_NODES = 512  # adjusted at once, which bounds the memory that float32 logits take
+
+
+class Adjuster:
+    def __init__(self, state: RequestRows, kernels: Kernels) -> None:
+        def zeros(dtype: torch.dtype, *shape: int) -> Tensor:
+            return torch.zeros(len(state.lengths), *shape, dtype=dtype, device=self._device)
+
+        self._state, self._kernels, self._device = state, kernels, state.lengths.device
+        self._penalties = Penalties(
+            active=zeros(torch.int32),
+            rates=zeros(torch.float32, 3),
+            sizes=zeros(torch.int32, 3),
+            ids=zeros(torch.int32, MOST_ENTRIES),
+            biases=zeros(torch.float32, 2, MOST_ENTRIES),
+        )
+
+    def load(self, plan: Plan) -> None:
+        if admitted := [seat for seat, _ in plan.admitted if seat.request.adjustments]:
+            self._admit(admitted)
+        active = np.zeros(len(self._penalties.active), np.int32)
+        active[[seat.row for seat in plan.seats if seat.request.adjustments]] = 1
+        self._penalties.active.copy_(upload(active, np.int32, self._device))
+
+    def sample(self, logits: Tensor, batch: Batch, nodes: Nodes, part: slice) -> Tensor:
+        """Tokens for this part of the nodes.
+
+        A request without adjustments is drawn from the logits as they are, as in any other step.
+        Each draw is greedy for the other's rows, which costs next to nothing.
+        """
+        state, sample, active = self._state, self._kernels.sample, self._penalties.active != 0
+        histories = Histories(state.tokens, state.lengths, batch.tokens, batch.segments.ancestors)
+        rows, places, positions = nodes.rows[part], nodes.places[part], nodes.positions[part]
+        plain = sample(logits, rows, positions, state.keys, state.settings * ~active[:, None])
+        settings, drawn = state.settings * active[:, None], []
+        for start in range(0, len(logits), _NODES):
+            few = slice(start, start + _NODES)
+            adjusted = self._kernels.penalize(
+                logits[few], rows[few], places[few], positions[few], histories, self._penalties
+            )
+            drawn.append(sample(adjusted, rows[few], positions[few], state.keys, settings))
+            del adjusted
+        return torch.cat(drawn).where(active[rows], plain)
+
+    def _admit(self, seats: list[Seat]) -> None:
+        rates, sizes, entries = [], [], []
+        for request in (seat.request for seat in seats):
+            given = request.adjustments
+            assert given is not None
+            held = request.stop_ids if given.min_tokens else frozenset()
+            late = dict.fromkeys(held, 0.0) | dict(given.biases)
+            early = late | dict.fromkeys(held, -np.inf)
+            entries.append((list(late), [list(early.values()), list(late.values())]))
+            rates.append((given.repetition, given.presence, given.frequency))
+            sizes.append((len(request.prompt), len(request.prompt) + given.min_tokens, len(late)))
+        width = max(count for _, _, count in sizes)
+        ids, biases = np.zeros((len(seats), width)), np.zeros((len(seats), 2, width))
+        for index, (tokens, values) in enumerate(entries):
+            ids[index, : len(tokens)], biases[index, :, : len(tokens)] = tokens, values
+        table, device = self._penalties, self._device
+        rows = upload([seat.row for seat in seats], np.int64, device)
+        table.rates[rows] = upload(rates, np.float32, device)
+        table.sizes[rows] = upload(sizes, np.int32, device)
+        if width:
+            table.ids[rows, :width] = upload(ids, np.int32, device)
+            table.biases[rows, :, :width] = upload(biases, np.float32, device)

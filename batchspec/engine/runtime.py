@@ -1,0 +1,151 @@
+"""A loaded model with its drafter and loop: the owner of all device memory."""
+
+import gc
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from batchspec.core.checkpoint import Checkpoint
+from batchspec.core.errors import BatchspecError
+from batchspec.core.options import DrafterOptions, EngineOptions, ModelOptions
+from batchspec.drafters.load import prepare_drafter
+from batchspec.drafters.protocol import Drafter
+from batchspec.engine.limits import Settings
+from batchspec.engine.loop import Loop
+from batchspec.models.families import read_spec
+from batchspec.models.load import choose_device, choose_dtype, load_model
+from batchspec.models.quantization import with_precision
+from batchspec.text.detokenize import Detokenizer
+from batchspec_kernels.attention.paging import PAGE_SIZE
+
+if TYPE_CHECKING:
+    from batchspec.engine.logits.grammars import Grammars
+
+log = logging.getLogger(__name__)
+
+# Settings of a generation config that would change the text, with their neutral values.
+_NOT_APPLIED = {"no_repeat_ngram_size": 0, "typical_p": 1, "num_beams": 1}
+
+
+def eos_ids(checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
+    declared = map(checkpoint.read_json, ("generation_config.json", "config.json"))
+    ids = [tokenizer.eos_token_id, *(config.get("eos_token_id") for config in declared)]
+    lists = [id_ if isinstance(id_, list) else [id_] for id_ in ids if id_ is not None]
+    return frozenset().union(*lists)
+
+
+@dataclass
+class _Speculation:
+    kind: str = "none"
+    drafter: Drafter | None = None
+    fixed: bool = False
+    enabled: bool = False
+
+    @classmethod
+    def of(cls, options: DrafterOptions, drafter: Drafter | None) -> "_Speculation":
+        return cls(options.kind, drafter, options.tokens != "auto", drafter is not None)
+
+
+class Runtime:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        model: ModelOptions,
+        engine: EngineOptions,
+        drafter: DrafterOptions,
+    ) -> None:
+        spec, device = with_precision(read_spec(checkpoint), model), choose_device(engine.device)
+        self.tokenizer = checkpoint.tokenizer()
+        self.detokenizer = Detokenizer(self.tokenizer)
+        self.generation_config = checkpoint.read_json("generation_config.json")
+        for name, neutral in _NOT_APPLIED.items():
+            if (value := self.generation_config.get(name)) not in (None, neutral):
+                log.warning("the model suggests %s=%s, which is not applied", name, value)
+        self.eos_ids = eos_ids(checkpoint, self.tokenizer)
+
+        build_drafter = prepare_drafter(drafter, spec, self.tokenizer)
+        dtype = choose_dtype(model.dtype, spec, device)
+        self.target = load_model(spec, checkpoint, dtype, device, invariant=True)
+        self.dtype_name = str(self.target.dtype).removeprefix("torch.")
+        self.device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+        self._settings = Settings(
+            max_requests=None if engine.max_requests == "auto" else engine.max_requests,
+            kv_cache_tokens=None if engine.kv_cache_tokens == "auto" else engine.kv_cache_tokens,
+        )
+        self._speculation = _Speculation.of(drafter, build_drafter(self.target))
+        self._loop: Loop | None = self._build_loop()
+
+    @property
+    def loop(self) -> Loop:
+        if self._loop is None:  # a swap failed half-way
+            self._loop = self._build_loop()
+        return self._loop
+
+    @cached_property
+    def grammars(self) -> "Grammars":
+        from batchspec.engine.logits.grammars import Grammars  # it loads the grammar library
+
+        return Grammars(self.tokenizer, self.target.spec.vocab, self.eos_ids)
+
+    @property
+    def speculation(self) -> str:
+        return self._speculation.kind if self._speculation.enabled else "none"
+
+    def set_speculating(self, enabled: bool) -> None:
+        if enabled and self._speculation.drafter is None:
+            raise BatchspecError("there is no drafter to enable again; name one")
+        self.loop.set_speculating(enabled)
+        self._speculation.enabled = enabled
+
+    def swap_drafter(self, options: DrafterOptions) -> None:
+        """Rebuilds the KV pool, sized for both models. A refused drafter changes nothing."""
+        build_drafter = prepare_drafter(options, self.target.spec, self.tokenizer)
+        self._loop = None
+        if options.kind == "none":
+            self._speculation = _Speculation()  # its memory should go to the new pool
+        gc.collect()
+        # Else the new drafter is carved out of the old pool's block, and keeps it all reserved.
+        torch.cuda.empty_cache()
+        previous = self._speculation
+        try:
+            self._speculation = _Speculation.of(options, build_drafter(self.target))
+            self._loop = self._build_loop()
+        except BaseException:
+            self._speculation = previous
+            raise
+
+    def _build_loop(self) -> Loop:
+        loop = Loop(self.target, self._speculation.drafter, self._speculation.fixed, self._settings)
+        loop.set_speculating(self._speculation.enabled)
+        spec = self.target.spec
+        fp8 = ", FP8 weights" * bool(spec.fp8) + ", FP8 KV cache" * spec.fp8_cache
+        log.info(
+            "%s on %s in %s: %s; drafter=%s, up to %d requests, KV cache of %d tokens",
+            spec.name,
+            self.device_name,
+            self.dtype_name + fp8,
+            self._mode(loop),
+            self._speculation.kind,
+            loop.limits.requests,
+            loop.limits.pages * PAGE_SIZE,
+        )
+        return loop
+
+    def _mode(self, loop: Loop) -> str:
+        """Which path the model takes, and whether its text is exact."""
+        spec, drafter = self.target.spec, self._speculation.drafter
+        on_gpu = self.target.device.type == "cuda"
+        path = "fused path"
+        if spec.wrapped:
+            path = f"transformers' own modules (for its {spec.wrapped}), context of {spec.context}"
+        kernels = f"Triton kernels, {'' if loop.graphs else 'no '}CUDA graphs"
+        exactness = "batch-invariant"
+        if spec.wrapped or not on_gpu:
+            exactness = "not batch-invariant: batch size and drafts can change the text by rounding"
+        elif drafter and drafter.branches:
+            exactness = "not batch-invariant: draft trees can change the text through rounding"
+        return f"{path}, {kernels if on_gpu else 'PyTorch kernels'}, {exactness}"

@@ -1,0 +1,65 @@
+"""Sampling settings in the engine's terms, for one model."""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+
+from batchspec.core.sampling import (
+    Sampling,
+    check_token_ids,
+    kernel_settings,
+    noise_key,
+    structure_of,
+    with_defaults,
+)
+from batchspec.engine.request import Adjustments, Request
+from batchspec.engine.runtime import Runtime
+from batchspec.text.stops import StopStrings
+
+
+class Rules:
+    """Refuses settings that this model cannot follow."""
+
+    def __init__(
+        self, runtime: Runtime, sampling: Sampling, stops: Callable[[tuple[str, ...]], StopStrings]
+    ) -> None:
+        sampling = self._sampling = with_defaults(sampling, runtime.generation_config)
+        vocab = runtime.target.spec.vocab
+        biases = {int(token): bias for token, bias in (sampling.logit_bias or {}).items()}
+        check_token_ids(sampling, vocab)
+        # Special tokens never reach the text, so a stop string that names one stops on its id.
+        special, strings = runtime.detokenizer.special_ids, sampling.stop or ()
+        self.stops = stops(tuple(stop for stop in strings if stop not in special))
+        self.min_tokens = sampling.min_tokens
+        stop_ids = {special[stop] for stop in strings if stop in special}
+        stop_ids.update(
+            sampling.stop_token_ids or (), () if sampling.ignore_eos else runtime.eos_ids
+        )
+        self._stop_ids = frozenset(token for token in stop_ids if token < vocab)
+        self._settings = kernel_settings(sampling)
+        adjustments = Adjustments(
+            repetition=sampling.repetition_penalty or 1.0,
+            presence=sampling.presence_penalty,
+            frequency=sampling.frequency_penalty,
+            min_tokens=sampling.min_tokens,
+            biases=tuple(biases.items()),
+        )
+        self._adjustments = None if adjustments == Adjustments() else adjustments
+        structure = structure_of(sampling)
+        self._guides = runtime.grammars.guides(*structure) if structure else None
+
+    def request(self, prompt: list[int], row_index: int, sample_index: int) -> Request:
+        return Request(
+            prompt=prompt,
+            max_tokens=self._sampling.max_tokens,
+            key=noise_key(self._sampling.seed, row_index, sample_index),
+            settings=self._settings,
+            stop_ids=self._stop_ids,
+            adjustments=self._adjustments,
+            guide=self._guides() if self._guides else None,
+        )
+
+
+def remembered_rules(runtime: Runtime) -> Callable[[Sampling], Rules]:
+    """Rows that differ in other settings still share what was learned about their stop strings."""
+    stops = lru_cache(256)(partial(StopStrings, text=runtime.detokenizer))
+    return lru_cache(256)(partial(Rules, runtime, stops=stops))

@@ -1,0 +1,1 @@
+"""The host's half of a step: which requests run, and how many drafts they get."""

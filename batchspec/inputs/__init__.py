@@ -1,0 +1,1 @@
+"""Input sources and their file formats. Nothing here imports torch."""

@@ -1,0 +1,167 @@
+"""A `datasets` name: its Parquet files at a pinned revision if it has them, else a stream."""
+
+import logging
+import os
+import posixpath
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import fsspec
+import pyarrow as pa
+
+from batchspec.core.digests import digest, whole_digest
+from batchspec.core.errors import BatchspecError
+from batchspec.core.retry import with_backoff
+from batchspec.inputs.columns import conform, unify
+from batchspec.inputs.failures import reading
+from batchspec.inputs.files import Files
+from batchspec.inputs.formats.batching import rebatch
+from batchspec.inputs.formats.protocol import BATCH_ROWS, Chunk, Wanted
+from batchspec.inputs.hub_file import open_hub_file
+from batchspec.inputs.listing import Listing
+from batchspec.inputs.options import InputOptions
+from batchspec.inputs.plan import InputPlan
+
+log = logging.getLogger(__name__)
+
+
+class DatasetSource:
+    def __init__(self, options: InputOptions, columns: Sequence[str]) -> None:
+        self._options, self._columns, self._name = options, columns, str(options.dataset)
+        self._local = os.path.isdir(self._name)
+        self._setting = f"input.dataset={self._name}"
+        if self._local:
+            options.refuse("revision", reason=f"applies to the Hub, but {self._name} is a folder")
+
+    def plan(self) -> InputPlan:
+        with reading(self._setting):
+            commit = None if self._local else self._commit()
+            builder, split, paths = self._resolve(commit)
+            config = builder.config
+            if builder.name == "parquet" and not (config.columns or config.filters):
+                if commit is None:
+                    return self._local_files(paths).plan()
+                root = _common_root(paths)
+                folder = root.partition(f"@{commit}")[2].lstrip("/")
+                plan = self._hub_files(commit, folder, _sizes(root, paths)).plan()
+                return replace(plan, commit=commit, root=folder)
+            first = with_backoff(lambda: next(_tables(builder, split), None))
+            if first is None:
+                raise BatchspecError("it has no rows")
+            # A column that is null so far is most likely text.
+            fields = [f.with_type(pa.string()) if f.type == pa.null() else f for f in first.schema]
+            schema = unify([(self._name, pa.schema(fields))])
+            dates = [f.name for f in schema if pa.types.is_timestamp(f.type)]
+            if dates and builder.name == "json" and builder.config.features is None:
+                log.warning(
+                    "`datasets` reads %s as timestamps; input.path keeps them as text", dates
+                )
+            return InputPlan(schema, None, commit, fingerprint=self._fingerprint(paths))
+
+    def differences(self, plan: InputPlan, rows: range) -> list[str]:
+        if not self._local:  # the pinned commit cannot change
+            return []
+        with reading(self._setting):
+            *_, paths = self._resolve(None)
+            if plan.files is not None:
+                return self._local_files(paths).differences(plan, rows)
+            same = self._fingerprint(paths) == plan.fingerprint
+            return [] if same else [f"the files of the input dataset {self._name} have changed"]
+
+    def read(self, plan: InputPlan, wanted: Wanted) -> Iterator[Chunk]:
+        with reading(self._setting):
+            if plan.files is None:
+                yield from self._stream(plan)
+            elif plan.commit is None:
+                yield from self._local_files(self._resolve(None)[2]).read(plan, wanted)
+            else:
+                sizes = {file.name: file.size for file in plan.files}
+                yield from self._hub_files(plan.commit, plan.root or "", sizes).read(plan, wanted)
+
+    def _stream(self, plan: InputPlan) -> Iterator[Chunk]:
+        builder, split, _ = self._resolve(plan.commit)
+        start = 0
+        for table in _tables(builder, split):
+            if late := set(table.column_names) - set(plan.schema.names):
+                raise BatchspecError(f"the column {min(late)!r} first appears near row {start}")
+            batches = (conform(batch, plan.schema) for batch in table.to_batches())
+            yield from rebatch(batches, start, lambda start, stop: True)
+            start += len(table)
+
+    def _local_files(self, paths: list[str]) -> Files:
+        root = _common_root(paths)
+
+        def open_file(name: str, seeks: bool) -> Any:
+            return open(posixpath.join(root, name), "rb")
+
+        listing = Listing(root, _sizes(root, paths), "parquet", open_file)
+        return Files(listing, self._options, self._columns)
+
+    def _hub_files(self, commit: str, folder: str, sizes: dict[str, int]) -> Files:
+        def open_file(name: str, seeks: bool) -> Any:
+            return open_hub_file(self._name, commit, posixpath.join(folder, name), sizes[name])
+
+        listing = Listing(posixpath.join(self._name, folder), sizes, "parquet", open_file)
+        return Files(listing, self._options, self._columns, version=commit)
+
+    def _commit(self) -> str:
+        from huggingface_hub import HfApi, constants
+
+        if constants.HF_HUB_OFFLINE:  # the cache cannot tell whether it has all of a split's files
+            raise BatchspecError(
+                "HF_HUB_OFFLINE is set, and a job's first task needs the Hub to list the files. "
+                "Download the dataset, and give its folder as input.dataset"
+            )
+        revision = self._options.revision
+        return str(with_backoff(lambda: HfApi().dataset_info(self._name, revision=revision)).sha)
+
+    def _resolve(self, commit: str | None) -> tuple[Any, str, list[str]]:
+        """The builder, the split, and the split's files."""
+        try:
+            import datasets
+        except ImportError:
+            raise BatchspecError(
+                "install the `datasets` package, or batchspec's extra `all`"
+            ) from None
+        subset = self._options.subset
+        builder = with_backoff(
+            lambda: datasets.load_dataset_builder(self._name, subset, revision=commit)
+        )
+        splits = builder.config.data_files or {}
+        split = self._options.split or (next(iter(splits)) if len(splits) == 1 else "train")
+        if split not in splits:
+            raise BatchspecError(
+                f"it has no split {split!r}; set input.split to one of {[*map(str, splits)]}"
+            )
+        if builder.name == "csv" and builder.info.features is None:
+            # Types guessed from the first rows would turn 007 into 7, and NA into null.
+            first = with_backoff(lambda: next(_tables(builder, split), None))
+            names = first.column_names if first is not None else []
+            strings = datasets.Features(dict.fromkeys(names, datasets.Value("string")))
+            builder.config.features = builder.info.features = strings
+            builder.config.keep_default_na = False
+        return builder, str(split), list(splits[split])
+
+    def _fingerprint(self, paths: list[str]) -> str | None:
+        if not self._local:
+            return None
+        digests = []
+        for path in paths:
+            with open(path, "rb") as file:
+                digests.append(whole_digest(file))
+        return digest(digests)
+
+
+def _tables(builder: Any, split: str) -> Iterator[pa.Table]:
+    yield from builder.as_streaming_dataset(split).with_format("arrow").iter(BATCH_ROWS)
+
+
+def _common_root(paths: list[str]) -> str:
+    return posixpath.commonprefix(paths).rpartition("/")[0]
+
+
+def _sizes(root: str, paths: list[str]) -> dict[str, int]:
+    fs, base = fsspec.url_to_fs(root)
+    names = [path.removeprefix(root).lstrip("/") for path in paths]
+    return with_backoff(lambda: {name: int(fs.size(f"{base}/{name}")) for name in names})

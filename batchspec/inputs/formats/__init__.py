@@ -1,0 +1,49 @@
+"""One module for each kind of input file."""
+
+import posixpath
+from collections.abc import Sequence
+from typing import Any
+
+from batchspec.inputs.formats.arrow import Arrow
+from batchspec.inputs.formats.delimited import Delimited
+from batchspec.inputs.formats.json_rows import JsonRows
+from batchspec.inputs.formats.openai_lines import OpenAILines
+from batchspec.inputs.formats.parquet import Parquet
+from batchspec.inputs.formats.plain_text import PlainText
+from batchspec.inputs.formats.protocol import FileFormat
+from batchspec.inputs.options import InputOptions
+
+SUFFIXES = {
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".arrow": "arrow",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".txt": "text",
+}
+# Only gzip is read. The others count as data so that they are refused, not passed over.
+_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".zip")
+
+
+def format_name(file_name: str) -> str | None:
+    stem, suffix = posixpath.splitext(file_name.lower())
+    return SUFFIXES.get(posixpath.splitext(stem)[1] if suffix in _COMPRESSED else suffix)
+
+
+def open_format(name: str, options: InputOptions, columns: Sequence[str]) -> FileFormat[Any]:
+    """`columns` are those that the prompt needs."""
+    if name in ("csv", "tsv"):
+        return Delimited(options, columns)
+    reason = f"does not apply to {name} input; if that is not the format, set input.format"
+    options.refuse("delimiter", reason=reason)
+    if name in ("json", "jsonl"):
+        return JsonRows(options, lines_only=name == "jsonl")
+    if name == "openai":
+        return OpenAILines(options)
+    if name == "text":
+        return PlainText(options)
+    options.refuse("encoding", "skip_lines", reason=reason)
+    return Parquet() if name == "parquet" else Arrow()

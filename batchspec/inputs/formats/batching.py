@@ -1,0 +1,118 @@
+"""Groups rows into batches that are bounded in rows and in bytes."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import pyarrow as pa
+
+from batchspec.core.errors import RowError
+from batchspec.inputs.columns import decode, decoded
+from batchspec.inputs.formats.protocol import (
+    BATCH_BYTES,
+    BATCH_ROWS,
+    MAX_ROW_SIZE,
+    TOO_LARGE,
+    Chunk,
+    Tally,
+    Wanted,
+)
+
+# A dictionary can make encoded rows any number of times smaller than they are. So they are decoded
+# a few at a time, and measured.
+DECODED_ROWS = 16
+
+Raw = TypeVar("Raw")
+Row = TypeVar("Row")
+# A row of a text file, found but not parsed: its first line's number, its size, and its content.
+Record = tuple[int, int, Raw]
+
+
+def parse_all(
+    records: Iterable[Record[Raw]], parse: Callable[[Raw], Row], tally: Tally
+) -> Iterator[Row]:
+    """The rows that are well formed. `tally` counts them all."""
+    for line, _, raw in records:
+        tally.rows += 1
+        try:
+            yield parse(raw)
+        except RowError as error:
+            tally.malformed += 1
+            tally.first_fault = tally.first_fault or f"line {line}: {error}"
+
+
+def parse_wanted(
+    records: Iterable[Record[Raw]],
+    wanted: Wanted,
+    parse: Callable[[Raw], Row],
+    build: Callable[[Sequence[Row | None]], pa.RecordBatch],
+) -> Iterator[Chunk]:
+    """A record for which `parse` raises RowError is None to `build`, and a fault in its chunk."""
+    start = 0
+    for group in _groups(records):
+        if wanted(start, start + len(group)):
+            rows: list[Row | None] = []
+            faults = {}
+            for offset, (line, _, raw) in enumerate(group):
+                try:
+                    rows.append(parse(raw))
+                except RowError as error:
+                    rows.append(None)
+                    faults[offset] = f"bad_row: line {line}: {error}"
+            yield Chunk(start, build(rows), faults)
+        start += len(group)
+
+
+def rebatch(batches: Iterable[pa.RecordBatch], start: int, wanted: Wanted) -> Iterator[Chunk]:
+    """Joins and splits consecutive batches of any size. No chunk keeps a larger batch alive."""
+    held: list[pa.RecordBatch] = []
+    rows = size = 0
+    for piece, piece_size in (p for batch in _decoded(batches) for p in _pieces(batch)):
+        if held and (rows + len(piece) > BATCH_ROWS or size + piece_size > BATCH_BYTES):
+            if wanted(start, start + rows):
+                yield _joined(start, held, size)
+            start, held, rows, size = start + rows, [], 0, 0
+        held.append(piece)
+        rows, size = rows + len(piece), size + piece_size
+    if held and wanted(start, start + rows):
+        yield _joined(start, held, size)
+
+
+def _groups(records: Iterable[Record[Raw]]) -> Iterator[list[Record[Raw]]]:
+    group: list[Record[Raw]] = []
+    size = 0
+    for record in records:
+        if group and (len(group) == BATCH_ROWS or size + record[1] > BATCH_BYTES):
+            yield group
+            group, size = [], 0
+        group.append(record)
+        size += record[1]
+    if group:
+        yield group
+
+
+def _decoded(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        if all(kind == decoded(kind) for kind in batch.schema.types):
+            yield batch
+            continue
+        for first in range(0, len(batch), DECODED_ROWS):
+            columns = map(decode, batch.slice(first, DECODED_ROWS).columns)
+            yield pa.record_batch(list(columns), names=batch.schema.names)
+
+
+def _pieces(batch: pa.RecordBatch) -> Iterator[tuple[pa.RecordBatch, int]]:
+    size = batch.nbytes
+    if len(batch) > 1 and (len(batch) > BATCH_ROWS or size > BATCH_BYTES):
+        yield from _pieces(batch.slice(0, len(batch) // 2))
+        yield from _pieces(batch.slice(len(batch) // 2))
+    elif len(batch):
+        yield batch, size
+
+
+def _joined(start: int, pieces: list[pa.RecordBatch], size: int) -> Chunk:
+    names = pieces[0].schema.names
+    if size > MAX_ROW_SIZE:  # only a single row can be over BATCH_BYTES
+        nulls = [pa.nulls(1, kind) for kind in pieces[0].schema.types]
+        return Chunk(start, pa.record_batch(nulls, names=names), {0: f"bad_row: {TOO_LARGE}"})
+    columns = [pa.concat_arrays([piece[i] for piece in pieces]) for i in range(len(names))]
+    return Chunk(start, pa.record_batch(columns, names=names))

@@ -1,0 +1,196 @@
+"""CSV and TSV. Every cell is a string, exactly as it was written."""
+
+import csv
+import logging
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import BinaryIO
+
+import pyarrow as pa
+
+from batchspec.core.digests import whole_digest
+from batchspec.core.errors import BatchspecError, RowError
+from batchspec.inputs.columns import unify
+from batchspec.inputs.formats.batching import Record, parse_all, parse_wanted
+from batchspec.inputs.formats.header import Header, find_header
+from batchspec.inputs.formats.protocol import (
+    MAX_COLUMNS,
+    MAX_ROW_SIZE,
+    TOO_LARGE,
+    Chunk,
+    Scan,
+    Tally,
+    Wanted,
+)
+from batchspec.inputs.formats.text_file import BLANK, Line, LongLine, TextFile
+from batchspec.inputs.options import InputOptions
+
+log = logging.getLogger(__name__)
+
+_MAX_LINES = 10**6  # of a row; short lines take far more memory than their size
+_SAMPLE_LINES = 100
+_SAMPLE_SIZE = 2**20
+Cells = list[str] | str  # or, for a row that cannot be split, the reason
+
+
+class Delimited:
+    seeks = False
+
+    def __init__(self, options: InputOptions, needed: Sequence[str]) -> None:
+        self._options, self._needed = options, needed
+        # The csv module has only this process-wide limit, so it is raised and never lowered.
+        csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_SIZE))
+
+    def fingerprint(self, file: BinaryIO, size: int) -> str:
+        return whole_digest(file)
+
+    def scan(self, file: BinaryIO) -> Scan[pa.Schema]:
+        text, tally = TextFile(file, self._options), Tally()
+        if (table := self._table(text)) is None:
+            return Scan(tally, [], pa.schema([]))
+        if table.title:
+            log.info("passing over the text above a header, from %r", table.title[:80])
+        # Spreadsheets save empty columns beside the table.
+        unused = {i for i, name in enumerate(table.header.names) if not name}
+        for cells in parse_all(table.records(), table.parse, tally):
+            if unused:
+                unused = {i for i in unused if not cells[i].strip(BLANK)}
+        text.confirm_encoding(tally.rows)
+        names = [name for i, name in enumerate(table.names) if i not in unused]
+        return Scan(tally, names, pa.schema((name, pa.string()) for name in names))
+
+    def schema(self, files: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
+        return unify(files)
+
+    def read(self, file: BinaryIO, schema: pa.Schema, wanted: Wanted) -> Iterator[Chunk]:
+        if table := self._table(TextFile(file, self._options)):
+            yield from parse_wanted(table.records(), wanted, table.parse, table.batch)
+
+    def _table(self, text: TextFile) -> "_Table | None":
+        lines, sample, size = text.lines(), list[Line](), 0
+        for number, line in lines:
+            if sample or isinstance(line, LongLine) or line.strip(BLANK):
+                sample.append((number, line))
+            size += len(line) if sample and isinstance(line, str) else 0
+            if len(sample) == _SAMPLE_LINES or size > _SAMPLE_SIZE:
+                break
+        if not sample:
+            return None
+        if isinstance(sample[0][1], LongLine):
+            raise BatchspecError(f"line {sample[0][0]}: {TOO_LARGE}")
+        texts = [line[:_SAMPLE_SIZE] if isinstance(line, str) else "\n" for _, line in sample]
+        if (header := find_header(texts, sample[0][0], self._options, self._needed)) is None:
+            return None
+        return _Table(text, header, texts, chain(sample[header.stop :], lines))
+
+
+class _Table:
+    def __init__(
+        self, text: TextFile, header: Header, sample: list[str], body: Iterator[Line]
+    ) -> None:
+        self._text, self.header, self._body = text, header, body
+        self._returned: deque[Line] = deque()  # lines that an unclosed quote took in
+        self._written = header.names
+        if len(self._written) > MAX_COLUMNS:
+            raise BatchspecError(f"it has more than {MAX_COLUMNS:,} columns")
+        try:
+            text.checked("".join(self._written))
+        except RowError as error:
+            raise BatchspecError(f"its header: {error}") from None
+        self.names = [name or f"column_{i + 1}" for i, name in enumerate(self._written)]
+        self._least = max(i + 1 for i, name in enumerate(self._written) if name)
+        above = (line.strip(BLANK + header.delimiter) for line in sample[: header.start])
+        self.title = next((line for line in above if line and "sep=" not in line.lower()), None)
+        # Spaces after a delimiter are padding only if the header and the first row both have them.
+        below = next((line for line in sample[header.stop :] if line.strip(BLANK)), "")
+        self._padded = header.delimiter != " " and all(
+            line.partition(header.delimiter)[2].startswith(" ")
+            for line in (sample[header.start], below)
+        )
+
+    def records(self) -> Iterator[Record[Cells]]:
+        delimiter = self.header.delimiter
+        while first := self._next_line():
+            number, line = first
+            if isinstance(line, LongLine):
+                if line.quotes % 2:
+                    raise BatchspecError(f"line {number}: {TOO_LARGE}, and its end is unclear")
+                yield number, 0, TOO_LARGE
+            elif '"' in line or self._padded:
+                if (record := self._quoted(number, line)) is not None:
+                    yield record
+            elif line.strip(BLANK + delimiter):
+                yield number, len(line), line.removesuffix("\n").split(delimiter)
+
+    def parse(self, cells: Cells) -> list[str]:
+        if isinstance(cells, str):
+            raise RowError(cells)
+        self._text.checked("".join(cells))
+        width = len(self.names)
+        if len(cells) != width:
+            if len(cells) < self._least or "".join(cells[width:]).strip(BLANK):
+                raise RowError(f"it has {len(cells)} cells, but the header has {self._least}")
+            cells = (cells + [""] * width)[:width]
+        if width > 1 and [cells[0].lstrip("\ufeff"), *cells[1:]] == self.header.cells:
+            raise RowError("it repeats the header")  # as in files joined with `cat`
+        return cells
+
+    def batch(self, rows: Sequence[list[str] | None]) -> pa.RecordBatch:
+        missing = [None] * len(self.names)
+        columns = zip(*(row or missing for row in rows), strict=True)
+        return pa.record_batch([pa.array(c, pa.string()) for c in columns], names=self.names)
+
+    def _next_line(self) -> Line | None:
+        return self._returned.popleft() if self._returned else next(self._body, None)
+
+    def _quoted(self, number: int, first: str) -> Record[Cells] | None:
+        """The row that starts with the line `first`. None if it is blank."""
+        taken: list[Line] = []
+        size = len(first)
+
+        def lines() -> Iterator[str]:
+            nonlocal size
+            yield first
+            while size <= MAX_ROW_SIZE and len(taken) < _MAX_LINES and (line := self._next_line()):
+                taken.append(line)
+                if isinstance(line[1], LongLine):
+                    return
+                size += len(line[1])
+                yield line[1]
+
+        try:
+            cells = self._split(lines())
+        except csv.Error as error:
+            if self.header.delimiter == "\t" and "expected after" in str(error) and not taken:
+                return number, size, first.removesuffix("\n").split("\t")  # a TSV without quoting
+            self._resume_after(number, taken)
+            return number, 0, "a quote is not closed, or text follows a closing quote"
+        if size > MAX_ROW_SIZE:
+            return number, 0, TOO_LARGE
+        # In a table of one column, "" is how an empty cell is told from a blank line.
+        is_row = any(cell.strip(BLANK) for cell in cells) or len(self.names) == 1
+        return (number, size, cells) if is_row else None
+
+    def _resume_after(self, number: int, taken: list[Line]) -> None:
+        """Gives back the lines after a broken row's first, if they are plainly rows themselves."""
+        following = [line for _, line in taken[:_SAMPLE_LINES] if line != "\n"]
+        if not all(map(self._is_row, following[:-1] or following)):  # the last may open a quote
+            raise BatchspecError(
+                f"line {number}: a quote is not closed properly within the limit of "
+                f"{MAX_ROW_SIZE // 2**20} MiB a row, so it is unclear where the next row starts. "
+                'A quote inside a quoted cell is written ""'
+            )
+        self._returned.extendleft(reversed(taken))
+
+    def _is_row(self, line: str | LongLine) -> bool:
+        if isinstance(line, LongLine) or len(self.names) == 1:  # any text would pass for a row
+            return False
+        return self._least <= len(self._split([line], strict=False)) <= len(self.names)
+
+    def _split(self, lines: Iterable[str], strict: bool = True) -> list[str]:
+        delimiter = self.header.delimiter
+        reader = csv.reader(
+            lines, delimiter=delimiter, skipinitialspace=self._padded, strict=strict
+        )
+        return next(reader)

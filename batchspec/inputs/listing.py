@@ -1,0 +1,217 @@
+"""Which files `input.path` names, in which order, and what format they have."""
+
+import json
+import logging
+import posixpath
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from glob import has_magic
+from pathlib import Path
+from typing import Any, BinaryIO
+from urllib.parse import urlsplit
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from batchspec.core.errors import BatchspecError
+from batchspec.core.output_names import MANIFEST, OWN_ENTRIES
+from batchspec.core.retry import with_backoff
+from batchspec.inputs.failures import reading
+from batchspec.inputs.formats import SUFFIXES, format_name
+from batchspec.inputs.options import FORMATS, InputOptions
+
+log = logging.getLogger(__name__)
+
+_SAVED_DATASET, _SAVED_SPLITS = "state.json", "dataset_dict.json"
+_SIDE_FILE = re.compile(
+    r"(readme|licen[cs]e|copying|notice|changelog|citation|requirements|metadata)(\.\w+)?"
+    r"|(manifest|stream_end|state|dataset_(dict|infos?)|config|info|meta|schema|stats)\.json",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Listing:
+    root: str  # for messages
+    sizes: dict[str, int]  # by name relative to the root, in reading order
+    format: str
+    open: Callable[[str, bool], BinaryIO]  # given a name, and whether the reader seeks
+
+
+def list_files(options: InputOptions, output: Path) -> Listing:
+    with reading(str(options.path)):
+        return with_backoff(lambda: _list(str(options.path), options, output))
+
+
+def is_saved_dataset(fs: fsspec.AbstractFileSystem, folder: str) -> bool:
+    def has(name: str) -> bool:
+        return bool(fs.isfile(f"{folder}/{name}"))
+
+    return has(_SAVED_SPLITS) or (has(_SAVED_DATASET) and has("dataset_info.json"))
+
+
+def _list(path: str, options: InputOptions, output: Path) -> Listing:
+    try:
+        fs, base = fsspec.url_to_fs(path)
+    except ImportError as error:  # its message names the package
+        extra = ", and the extra batchspec[http] brings it" * path.startswith("http")
+        raise BatchspecError(f"{error}; fsspec needs that for this kind of URL{extra}") from None
+    if path.startswith(("http://", "https://")):
+        return _download(fs, path, options)
+    base = base.rstrip("/") or base
+    if fs.isdir(base) and is_saved_dataset(fs, base):
+        return _saved_dataset(fs, base, options)
+    _refuse_split(options)
+    root, found, kind = _find(fs, base, options, output)
+    sizes = {name: _size(fs, root, name, info) for name, info in found.items()}
+    return Listing(root, sizes, kind, _opener(fs, root))
+
+
+def _download(fs: fsspec.AbstractFileSystem, url: str, options: InputOptions) -> Listing:
+    """A web server has no folders, and a query may change, as a signed URL's does."""
+    _refuse_split(options)
+    root, name = posixpath.split(urlsplit(url)._replace(query="", fragment="").geturl())
+    try:
+        size = fs.info(url)["size"] or 0
+    except FileNotFoundError as error:  # fsspec's name for every failure
+        raise OSError(str(error.__cause__ or error)) from error
+
+    def open_url(name: str, seeks: bool) -> Any:
+        return fs.open(url, "rb", block_size=None if seeks else 0)
+
+    return Listing(root, {name: size}, _format_of_file(name, options), open_url)
+
+
+def _saved_dataset(fs: fsspec.AbstractFileSystem, root: str, options: InputOptions) -> Listing:
+    if options.format not in (None, "arrow"):
+        raise BatchspecError(f"it is a save_to_disk folder, not input.format={options.format}")
+    if fs.isfile(f"{root}/{_SAVED_SPLITS}"):
+        splits = json.loads(fs.cat_file(f"{root}/{_SAVED_SPLITS}"))["splits"]
+        split = options.split or (splits[0] if len(splits) == 1 else None)
+        if split not in splits:
+            raise BatchspecError(f"it is a DatasetDict; set input.split to one of {splits}")
+        root = f"{root}/{split}"
+    else:
+        _refuse_split(options)
+    files = json.loads(fs.cat_file(f"{root}/{_SAVED_DATASET}"))["_data_files"]
+    sizes = {file["filename"]: fs.size(f"{root}/{file['filename']}") for file in files}
+    return Listing(root, sizes, "arrow", _opener(fs, root))
+
+
+def _find(
+    fs: fsspec.AbstractFileSystem, base: str, options: InputOptions, output: Path
+) -> tuple[str, dict[str, Any], str]:
+    """The root, each file's details by name, and the format."""
+    if fs.isfile(base):
+        root, name = posixpath.split(base)
+        return root, {name: fs.info(base)}, _format_of_file(name, options)
+    is_folder, pattern = fs.isdir(base), ""
+    if is_folder:
+        is_output = fs.isfile(f"{base}/{MANIFEST}") and fs.isdir(f"{base}/data")
+        root = f"{base}/data" if is_output and not _is_same(output, fs, base) else base
+        paths = fs.find(root, detail=True)
+    elif has_magic(base):
+        parts = base.split("/")
+        first = next(i for i, part in enumerate(parts) if has_magic(part))
+        root, pattern = "/".join(parts[:first]), "/".join(parts[first:])
+        paths = fs.glob(base, detail=True)
+    else:
+        raise BatchspecError("there is no such file or folder")
+    is_ours = _own_output(output, fs, root)
+    found = {
+        name: info
+        for path, info in sorted(paths.items())
+        if info["type"] != "directory"
+        and not is_ours(name := path.removeprefix(root).lstrip("/"))
+        and (_is_hidden(pattern) or not _is_hidden(name))
+    }
+    names, kind = _data_files(list(found), options, is_folder, posixpath.basename(pattern))
+    if is_folder:
+        _refuse_stray_output(names, list(found))
+    return root, {name: found[name] for name in names}, kind
+
+
+def _data_files(
+    found: list[str], options: InputOptions, is_folder: bool, pattern: str
+) -> tuple[list[str], str]:
+    # A glob that spells out a side file's name asks for it.
+    names = [n for n in found if (own := posixpath.basename(n)) == pattern or not _is_side(own)]
+    if options.format is None:
+        names = [name for name in names if format_name(name)]
+    elif is_folder:
+        kind = "jsonl" if options.format == "openai" else options.format
+        names = [name for name in names if format_name(name) == kind] or names
+    if not names:
+        raise BatchspecError(
+            f"it names no input file. Those end in {', '.join(SUFFIXES)}, or need input.format; "
+            "the job's own output does not count"
+        )
+    kinds = {options.format or str(format_name(name)): name for name in reversed(names)}
+    if len(kinds) > 1:
+        (kind, one), (_, other), *_ = sorted(kinds.items())
+        hint = f", or input.format={kind}" if is_folder else ""
+        raise BatchspecError(
+            f"it mixes formats, as in {one} and {other}. Choose one with a glob that ends like "
+            f"*{''.join(Path(one).suffixes[-2:])}{hint}"
+        )
+    if passed := sorted(set(found) - set(names)):
+        more = f" and {len(passed) - 5:,} more" if len(passed) > 5 else ""
+        log.info("not reading %s%s as input", ", ".join(passed[:5]), more)
+    return names, next(iter(kinds))
+
+
+def _refuse_stray_output(names: list[str], found: list[str]) -> None:
+    folders = [name.removesuffix(MANIFEST) for name in found if name.endswith(f"/{MANIFEST}")]
+    parts = tuple(f"{folder}data/part-" for folder in folders)
+    outputs = [name for name in names if name.startswith(parts)]
+    if 0 < len(outputs) < len(names):
+        raise BatchspecError(
+            f"it holds another job's output, {outputs[0]}, beside other data. Choose with a glob"
+        )
+
+
+def _is_same(output: Path, fs: fsspec.AbstractFileSystem, folder: str) -> bool:
+    return isinstance(fs, LocalFileSystem) and output.resolve() == Path(folder).resolve()
+
+
+def _own_output(output: Path, fs: fsspec.AbstractFileSystem, root: str) -> Callable[[str], bool]:
+    """Whether a name under `root` belongs to this job's output."""
+    if not isinstance(fs, LocalFileSystem):
+        return lambda name: False
+    output, folder = output.resolve(), Path(root).resolve()
+    # Where the input lies in the output folder, only the job's own entries are left out.
+    ours = [output / e for e in OWN_ENTRIES] if folder.is_relative_to(output) else [output]
+    prefixes = tuple(f"{path}/" for path in ours)
+    return lambda name: f"{folder}/{name}/".startswith(prefixes)
+
+
+def _format_of_file(name: str, options: InputOptions) -> str:
+    if kind := options.format or format_name(name):
+        return kind
+    if name.lower().endswith((".xlsx", ".xls", ".ods")):
+        raise BatchspecError("spreadsheets are not read; save the sheet as CSV")
+    raise BatchspecError(
+        f"its name does not end in {', '.join(SUFFIXES)}; "
+        f"set input.format to one of {', '.join(FORMATS)}"
+    )
+
+
+def _refuse_split(options: InputOptions) -> None:
+    options.refuse("split", reason="applies only to input.dataset and to a saved DatasetDict")
+
+
+def _is_side(name: str) -> bool:
+    return bool(_SIDE_FILE.fullmatch(name))
+
+
+def _is_hidden(name: str) -> bool:
+    return any(part.startswith((".", "_", "~$")) for part in name.split("/"))
+
+
+def _size(fs: fsspec.AbstractFileSystem, root: str, name: str, info: dict[str, Any]) -> int:
+    return int(fs.size(posixpath.join(root, name)) if info.get("islink") else info["size"])
+
+
+def _opener(fs: fsspec.AbstractFileSystem, root: str) -> Callable[[str, bool], BinaryIO]:
+    return lambda name, seeks: fs.open(posixpath.join(root, name), "rb")

@@ -1,0 +1,68 @@
+"""The record of a job's input. It defines `row_index`, and so the shards and the limit."""
+
+import base64
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+
+from batchspec.inputs.json_column import stored_type
+
+
+@dataclass(frozen=True)
+class InputFile:
+    name: str  # relative to the input's root, which may move between runs
+    size: int
+    rows: int
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class InputPlan:
+    schema: pa.Schema
+    files: tuple[InputFile, ...] | None  # None for a stream, which cannot be counted
+    # For `input.dataset`: the commit that the name resolved to, and its Parquet files' folder.
+    commit: str | None = None
+    root: str | None = None
+    fingerprint: str | None = None  # of a stream's local files
+
+    @property
+    def rows(self) -> int | None:
+        return None if self.files is None else sum(file.rows for file in self.files)
+
+    def difference(self, other: "InputPlan") -> str | None:
+        """Why `other`, the caller's own, numbers rows otherwise. File names are no matter."""
+        if not self.schema.equals(other.schema):
+            return (
+                f"the columns {self.schema.names} and {other.schema.names} differ in name or type"
+            )
+        if self.rows != other.rows or len(self.files or ()) != len(other.files or ()):
+            return f"that one is {self._size()}, and this one {other._size()}"
+        for ours, theirs in zip(self.files or (), other.files or (), strict=True):
+            if replace(theirs, name=ours.name) != ours:
+                return f"the content of {ours.name} differs"
+        if (self.commit, self.fingerprint) != (other.commit, other.fingerprint):
+            return "the dataset's revision or files differ"
+        return None
+
+    def _size(self) -> str:
+        if self.files is None:
+            return "a stream"
+        return f"{self.rows:,} rows in {len(self.files):,} file{'s' * (len(self.files) != 1)}"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            # For people; only "schema" is read back.
+            "columns": {field.name: str(stored_type(field.type)) for field in self.schema},
+            "schema": base64.b64encode(self.schema.serialize()).decode(),
+            "files": None if self.files is None else [asdict(file) for file in self.files],
+            "commit": self.commit,
+            "root": self.root,
+            "fingerprint": self.fingerprint,
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "InputPlan":
+        schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(data["schema"])))
+        files = None if data["files"] is None else tuple(InputFile(**f) for f in data["files"])
+        return cls(schema, files, data["commit"], data["root"], data["fingerprint"])

@@ -1,0 +1,44 @@
+"""Signals that ask a job to stop: Ctrl-C, Slurm's warning, and its final notice."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from batchspec.core.errors import EXIT_INCOMPLETE
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+
+class _Handler:
+    def __init__(self, handle: Callable[[signal.Signals], None]) -> None:
+        self._handle, self.called = handle, False
+
+    def __call__(self, number: int, _: FrameType | None) -> None:
+        self.called = True
+        self._handle(signal.Signals(number))
+
+
+@contextmanager
+def on_signal(handle: Callable[[signal.Signals], None]) -> Iterator[None]:
+    """Once it has had a signal, `handle` stays until the outermost such block ends.
+
+    A shard gets one signal twice, from Slurm or the terminal and again from its launcher, and the
+    repeat must not cut an orderly ending short.
+    """
+    handler = _Handler(handle)
+    previous = {number: signal.signal(number, handler) for number in SIGNALS}
+    try:
+        yield
+    finally:
+        for number, old in previous.items():
+            if not (handler.called and isinstance(old, _Handler)):
+                signal.signal(number, old)
+
+
+def exit_at_once(received: signal.Signals) -> None:
+    """For when no finished row waits to be committed. The output is safe at any instant."""
+    os.write(sys.stderr.fileno(), f"batchspec: stopped by {received.name}; run it again\n".encode())
+    os._exit(EXIT_INCOMPLETE)

@@ -1,0 +1,127 @@
+"""A job's settings joined to its output folder: a new job is planned, a resumed one checked."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from batchspec.config.job import JobConfig
+from batchspec.core.checkpoint import Checkpoint
+from batchspec.core.errors import BatchspecError
+from batchspec.inputs.source import open_source
+from batchspec.job.pinning import job_checkpoint, pinned_model, pinned_settings, pinned_weights
+from batchspec.output.folder import OutputFolder
+from batchspec.output.manifest import Manifest
+from batchspec.output.reuse import EarlierJob
+from batchspec.output.schema import OutputColumns
+from batchspec.output.shards import Shard
+from batchspec.text.openai_requests import OpenAIAsks
+from batchspec.text.reasoning import Reasoning
+from batchspec.text.row_requests import Asks, ColumnAsks
+
+log = logging.getLogger(__name__)
+
+_MOST_NAMED = 8
+
+
+class Job:
+    """Cheap checks come first, and nothing is written until `pin`."""
+
+    def __init__(
+        self,
+        config: JobConfig,
+        folder: OutputFolder,
+        manifest: Manifest | None,
+        shard: Shard,
+        finished: bool,  # nothing is left to generate, so the model and earlier job may be gone
+    ) -> None:
+        self._config, self._folder, self._manifest = config, folder, manifest
+        self._settings = pinned_settings(config, shard.count)
+        self.dtype = config.model.dtype
+        if manifest:
+            self._refuse_changes(manifest, self._settings, [])
+            self.dtype = manifest.pinned["model.dtype"] if self.dtype == "auto" else self.dtype
+        self.source = open_source(config.input, folder.path, config.prompt.columns)
+        self.plan = manifest.input if manifest else self.source.plan()
+        if 0 in (self.plan.rows, config.input.limit):
+            log.warning("the job has no rows, so its output will have no parts")
+        self.asks, self.columns = self._asks(), self._columns()
+        keep_from = None if finished else config.output.keep_from
+        self.earlier = None if keep_from is None else self._open_earlier(keep_from)
+        if manifest:
+            now = self._settings | {"model.dtype": self.dtype} | self._model_now(manifest, finished)
+            input_changes = self.source.differences(self.plan, manifest.rows_of(shard))
+            self._refuse_changes(manifest, now, input_changes)
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        manifest, model = self._manifest, self._config.model
+        if manifest and (manifest.model, manifest.model_revision) == (model.name, model.revision):
+            return job_checkpoint(manifest)
+        return Checkpoint.find(model.name, model.revision)
+
+    def _model_now(self, manifest: Manifest, finished: bool) -> dict[str, Any]:
+        """Of a finished job's own model, only as much as is still there."""
+        now: dict[str, Any] = {}
+        try:
+            now |= pinned_model(self._config, self.checkpoint)
+            now |= pinned_weights(self.checkpoint)
+        except BatchspecError:
+            if not finished or manifest.model != self._config.model.name:
+                raise
+        return now
+
+    def _asks(self) -> Asks:
+        config = self._config
+        if config.input.format == "openai":
+            return OpenAIAsks(config.model.name, config.sampling, config.output.scoring)
+        return ColumnAsks(config.prompt, config.sampling, config.sampling_columns, self.plan.schema)
+
+    def _columns(self) -> OutputColumns:
+        output, truncating = self._config.output, self._config.prompt.truncate is not None
+        token_ids, scoring, tags = output.token_ids, output.scoring, output.reasoning_tags
+        if self._config.input.format == "openai":  # any line may ask for these
+            token_ids, scoring = True, replace(scoring, logprobs=True, top_logprobs=1)
+        # The writer's own tokenizer, loaded with the first row: a finished job may have no model.
+        reasoning = cache(lambda: Reasoning(tags, self.checkpoint.tokenizer())) if tags else None
+        return OutputColumns(self.plan.schema, token_ids, truncating, scoring, reasoning)
+
+    def _open_earlier(self, path: str) -> EarlierJob:
+        earlier = EarlierJob(OutputFolder(Path(path)), self.plan, self.columns.schema)
+        self._settings["output.keep_from"] = earlier.identity
+        return earlier
+
+    def pin(self, dtype: str) -> Manifest:
+        """Call it once the job is known to be able to run, so that a mistake pins nothing."""
+        self._folder.create()
+        if self._manifest:
+            return self._manifest
+        pinned = self._settings | pinned_model(self._config, self.checkpoint)
+        pinned |= pinned_weights(self.checkpoint) | {"model.dtype": dtype}
+        model = self._config.model
+        files = self.checkpoint.small_files()
+        ours = Manifest(datetime.now(UTC), model.name, model.revision, files, pinned, self.plan)
+        manifest = self._folder.publish_manifest(ours)
+        other = manifest.input.difference(self.plan)
+        input_changes = [f"another task planned another input: {other}"] if other else []
+        self._refuse_changes(manifest, pinned, input_changes)
+        return manifest
+
+    def _refuse_changes(
+        self, manifest: Manifest, now: Mapping[str, Any], input_changes: list[str]
+    ) -> None:
+        changes, name = manifest.differences(now), self._config.model.name
+        if manifest.model != name and any(change.startswith("model.") for change in changes):
+            changes.insert(0, f"model.name was {manifest.model!r} and is now {name!r}")
+        if changes := changes + input_changes:
+            more = [f"and {len(changes) - _MOST_NAMED} more"] if len(changes) > _MOST_NAMED else []
+            keep = f", with output.keep_from={self._folder.path} output.redo=error to keep its rows"
+            raise BatchspecError(
+                f"{self._folder.path} holds a different job: "
+                f"{'; '.join(changes[:_MOST_NAMED] + more)}. "
+                "Restore what changed to resume it, or use a new output.dir"
+                + (". New rows need a job of their own." if input_changes else f"{keep}.")
+            )

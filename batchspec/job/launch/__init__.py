@@ -1,0 +1,1 @@
+"""The launchers, which start one process for each unfinished shard."""

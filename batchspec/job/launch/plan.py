@@ -1,0 +1,82 @@
+"""What the launchers share: plan and check the job once, and list the shards still to run."""
+
+import os
+import sys
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from batchspec.config.job import JobConfig
+from batchspec.config.job_file import job_file_text
+from batchspec.core.errors import BatchspecError
+from batchspec.job.job import Job
+from batchspec.job.launch.placement import ARRAY_TASK
+from batchspec.job.reading import Reading
+from batchspec.output.card.publish import Card
+from batchspec.output.folder import OutputFolder
+from batchspec.output.shards import Shard
+
+
+@dataclass(frozen=True)
+class Launch:
+    folder: OutputFolder
+    commands: dict[int, list[str]]  # by unfinished shard
+
+
+def prepare_launch(
+    config: JobConfig, settings: Mapping[str, Any], default_count: int | None, on_gpu: bool
+) -> Launch:
+    """`settings` is the tree that `config` was made from."""
+    if config.shard.index is not None or config.shard.offset or ARRAY_TASK in os.environ:
+        raise BatchspecError(
+            "a launcher chooses the shards itself: set no shard.index or shard.offset, and do not "
+            "run it inside a Slurm array"
+        )
+    folder = OutputFolder(config.output.path)
+    manifest = folder.manifest()
+    count = config.shard.count or (len(manifest.shards) if manifest else default_count)
+    if count is None:
+        raise BatchspecError("set shard.count to the number of tasks that should share the job")
+    unfinished = list(range(count))
+    if manifest:
+        parts, _ = folder.list_parts()
+        missing = (
+            s for s in manifest.shards if folder.committed(manifest, s, parts[s.index]).missing
+        )
+        unfinished = [shard.index for shard in missing]
+    job = Job(config, folder, manifest, Shard(0, count), finished=not unfinished)
+    if manifest and not unfinished:
+        Card(folder, manifest).settle()
+        print(f"all {count} shards are already complete in {folder.data}")
+        return Launch(folder, {})
+
+    import torch
+
+    from batchspec.drafters.load import prepare_drafter
+    from batchspec.models.families import read_spec
+    from batchspec.models.load import choose_dtype
+    from batchspec.models.quantization import with_precision
+
+    spec = with_precision(read_spec(job.checkpoint), config.model)
+    reading = Reading(config, job, spec)
+    if manifest is None:
+        reading.try_first_rows()
+    prepare_drafter(config.drafter, spec, reading.tokenizer)
+    job.checkpoint.weight_files()  # downloaded once, and by a node that has a network
+    dtype = choose_dtype(job.dtype, spec, torch.device("cuda" if on_gpu else "cpu"))
+    manifest = job.pin(str(dtype).removeprefix("torch."))
+
+    # Tasks read a snapshot, so that a job file or template edited meanwhile does not reach them.
+    snapshot = {block: keys for block, keys in settings.items() if block != "launcher"}
+    snapshot["prompt"] = snapshot["prompt"] | {
+        "template": config.prompt.template,
+        "template_file": None,
+    }
+    snapshot["sampling"] = snapshot["sampling"] | {"json_schema": config.sampling.json_schema}
+    path = folder.logs.absolute() / f"job-{uuid.uuid4().hex[:8]}.yaml"
+    path.write_text(job_file_text(snapshot), "utf-8")
+    command = [sys.executable, "-m", "batchspec", f"job={path}", f"shard.count={count}"]
+    counted = manifest.input.rows is not None
+    with_rows = [i for i in unfinished if not counted or manifest.rows_of(Shard(i, count))]
+    return Launch(folder, {index: [*command, f"shard.index={index}"] for index in with_rows})

@@ -1,0 +1,92 @@
+"""`launcher=slurm`: submit the unfinished shards as an array, through submitit."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from batchspec.config.job import JobConfig
+from batchspec.config.launcher import SlurmLauncher
+from batchspec.core.errors import EXIT_INCOMPLETE, BatchspecError
+from batchspec.job.interrupts import on_signal
+from batchspec.job.launch.placement import spans
+from batchspec.job.launch.plan import prepare_launch
+
+_ARRAY_TASKS = 1000  # Slurm's default MaxArraySize admits no more
+_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
+
+
+def launch_slurm(config: JobConfig, settings: Mapping[str, Any], launcher: SlurmLauncher) -> None:
+    try:
+        import submitit
+    except ImportError:
+        raise BatchspecError(
+            "launcher=slurm needs submitit, which the extra `all` brings"
+        ) from None
+    if submitit.SlurmExecutor.affinity() < 0:
+        raise BatchspecError("launcher=slurm needs Slurm's commands, and srun is not on the PATH")
+    on_gpu = launcher.gpus > 0 and config.engine.device != "cpu"
+    launch = prepare_launch(config, settings, None, on_gpu)
+    shards = list(launch.commands)
+    # Options in `additional_parameters` replace those above them.
+    options = {name.replace("-", "_"): value for name, value in launcher.options.items()}
+    for start in range(0, len(shards), _ARRAY_TASKS):
+        group = shards[start : start + _ARRAY_TASKS]
+        executor = submitit.SlurmExecutor(launch.folder.logs / "slurm")
+        executor.update_parameters(
+            job_name="batchspec",
+            partition=launcher.partition,
+            account=launcher.account,
+            time=launcher.minutes,
+            gres="gpu:1" if launcher.gpus else None,
+            cpus_per_task=launcher.cpus,
+            srun_args=["--ntasks=1", f"--cpus-per-task={launcher.cpus}"],
+            mem=launcher.memory,
+            array_parallelism=launcher.parallel or _ARRAY_TASKS,
+            signal_delay_s=launcher.warning_seconds,
+            stderr_to_stdout=True,
+            wckey=None,
+            additional_parameters={"requeue": True} | options,
+        )
+        task = partial(run_task, max_requeues=launcher.max_requeues)
+        try:
+            jobs = executor.map_array(task, [launch.commands[shard] for shard in group])
+        except submitit.core.utils.FailedJobError as error:
+            raise BatchspecError(f"sbatch refused the job: {error}") from error
+        print(f"submitted shards {spans(group)} as Slurm job {jobs[0].job_id.partition('_')[0]}")
+
+
+def run_task(command: list[str], max_requeues: int) -> None:
+    """Runs on the node. The shard is a child, so that a warning at any stage ends in a requeue.
+
+    submitit's own handler would requeue at once, without waiting for the shard to commit.
+    """
+    received: list[signal.Signals] = []
+    with on_signal(received.append), subprocess.Popen(command) as child:
+        told = False
+        while child.poll() is None:
+            if received and not told:
+                child.send_signal(received[0])
+                told = True
+            try:
+                child.wait(0.1)
+            except subprocess.TimeoutExpired:
+                continue
+    status = EXIT_INCOMPLETE if child.returncode < 0 else child.returncode
+    # SIGTERM alone is scancel, which must end the job, or preemption, which Slurm requeues itself.
+    warned = any(number in _WARNINGS for number in received)
+    restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    if status == EXIT_INCOMPLETE and warned and restarts < max_requeues:
+        subprocess.run(["scontrol", "requeue", _own_job()], check=True)
+    if status:
+        sys.exit(status)
+
+
+def _own_job() -> str:
+    """An array's last task has the array's own id, which would name every task."""
+    if "SLURM_ARRAY_JOB_ID" in os.environ:
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ["SLURM_JOB_ID"]

@@ -1,0 +1,92 @@
+"""The settings and files that a job's text depends on, as the manifest records them."""
+
+from dataclasses import asdict
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from batchspec.config.job import JobConfig
+from batchspec.core.checkpoint import Checkpoint
+from batchspec.core.digests import digest, sampled_digest
+from batchspec.core.errors import BatchspecError
+from batchspec.core.sampling import NEUTRAL, with_defaults
+from batchspec.output.manifest import Manifest
+
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "tekken.json"),
+    *("special_tokens_map.json", "added_tokens.json"),
+)
+_WEIGHT_BLOCKS = 256  # a file; hashing all of a large model would slow every start
+
+
+def job_checkpoint(manifest: Manifest) -> Checkpoint:
+    """At its recorded commit, since a branch may move; without asking the Hub, if it is cached."""
+    name, commit = manifest.model, manifest.pinned["model.revision"]
+    cached = Checkpoint.cached(name, commit, manifest.model_files) if commit else None
+    return cached or Checkpoint.find(name, commit)
+
+
+def pinned_settings(config: JobConfig, shard_count: int) -> dict[str, Any]:
+    """What can be pinned without looking at the model."""
+    source = asdict(config.input)
+    del source["path"]  # files are pinned by content, so they may move
+    return {
+        **{f"input.{key}": value for key, value in source.items()},
+        **{f"prompt.{key}": value for key, value in asdict(config.prompt).items()},
+        **{
+            f"sampling.{key}": value
+            for key, value in asdict(config.sampling).items()
+            if value is not None or key not in NEUTRAL
+        },
+        "sampling.columns": config.sampling_columns or None,
+        "output.token_ids": config.output.token_ids,
+        **{f"output.{key}": value for key, value in asdict(config.output.scoring).items()},
+        "output.reasoning": config.output.reasoning,
+        "output.reasoning_tags": config.output.reasoning_tags,
+        "model.kv_cache_dtype": config.model.kv_cache_dtype,
+        "output.redo": config.output.redo,
+        "shard.count": shard_count,
+    }
+
+
+def pinned_model(config: JobConfig, checkpoint: Checkpoint) -> dict[str, Any]:
+    """All but the weights and the dtype."""
+    generation = checkpoint.read_json("generation_config.json")
+    sampling = asdict(with_defaults(config.sampling, generation))
+    files = pinned_files(checkpoint)
+    files["model.quantization"] = files["model.quantization"] or config.model.quantization
+    return files | {f"sampling.{key}": value for key, value in sampling.items()}
+
+
+def pinned_files(checkpoint: Checkpoint) -> dict[str, Any]:
+    model_config = checkpoint.read_json("config.json")
+    generation = checkpoint.read_json("generation_config.json")
+    tokenizer = checkpoint.read_json("tokenizer_config.json")
+    model_config.pop("transformers_version", None)
+    templates = [tokenizer.pop("chat_template", None), _digests(checkpoint, "chat_template.jinja")]
+    return {
+        "model.revision": checkpoint.commit,
+        "model.quantization": model_config.pop("quantization_config", None),
+        "model.config": digest(model_config),
+        "model.eos_token_id": generation.get("eos_token_id"),
+        "model.tokenizer": digest([tokenizer, _digests(checkpoint, *_TOKENIZER_FILES)]),
+        "model.chat_template": digest(templates),
+    }
+
+
+def pinned_weights(checkpoint: Checkpoint) -> dict[str, Any]:
+    if checkpoint.commit is not None:
+        return {"model.weights": checkpoint.commit}
+    digests = []
+    for path in checkpoint.weight_files():
+        try:
+            with safe_open(path, framework="numpy"), path.open("rb") as file:
+                digests.append(sampled_digest(file, path.stat().st_size, _WEIGHT_BLOCKS))
+        except (SafetensorError, OSError) as error:  # a half-copied file must not be pinned
+            raise BatchspecError(f"cannot read the weights in {path}: {error}") from error
+    return {"model.weights": digest(digests)}
+
+
+def _digests(checkpoint: Checkpoint, *names: str) -> dict[str, str]:
+    paths = (checkpoint.folder / name for name in names)
+    return {path.name: digest(path.read_bytes()) for path in paths if path.is_file()}

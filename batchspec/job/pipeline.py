@@ -1,0 +1,156 @@
+"""Three threads: one reads and tokenizes, one drives the engine, and the caller's writes.
+
+The writer is the main thread, where signals arrive. So finished rows are committed on time and on
+a signal, however long a step or a read takes.
+"""
+
+import gc
+import signal
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
+from queue import Empty, Full, Queue
+from typing import Generic, TypeVar
+
+from batchspec.core.errors import Incomplete
+from batchspec.core.work import Progress, Work
+from batchspec.job.error_guard import ErrorGuard
+from batchspec.job.interrupts import on_signal
+from batchspec.job.progress import Meter
+from batchspec.output.schema import InputRow
+from batchspec.output.writer import PartWriter
+
+Item = TypeVar("Item")
+Steps = Callable[[Iterable[Work[InputRow] | None]], Generator[Progress[InputRow], None, None]]
+
+_POLL_SECONDS = 0.1
+_READ_AHEAD_BATCHES = 32
+_WRITE_BEHIND_STEPS = 4096
+# The engine gives up the GIL in every PyTorch call. At Python's default of 5 ms, a busy reader or
+# writer would make it wait that long to get it back, dozens of times a step.
+_SWITCH_SECONDS = 1e-4
+
+
+class _Ended(Exception):
+    """The producer has no more items."""
+
+
+class _Producer(Generic[Item]):
+    """Runs an iterator in a thread. Its error, if any, is raised in the consumer, in order."""
+
+    def __init__(self, items: Iterable[Item], ahead: int, stop: threading.Event) -> None:
+        self._queue: Queue[tuple[Item] | BaseException] = Queue(ahead)
+        self._stop = stop
+        threading.Thread(target=self._produce, args=(items,), daemon=True).start()
+
+    def get(self, timeout: float) -> Item | None:
+        """None if nothing came in time."""
+        try:
+            entry = self._queue.get(timeout=max(0, timeout))
+        except Empty:
+            return None
+        if isinstance(entry, BaseException):
+            raise entry
+        return entry[0]
+
+    def backlog(self) -> int:
+        return self._queue.qsize()
+
+    def _produce(self, items: Iterable[Item]) -> None:
+        try:
+            for item in items:
+                if not self._put((item,)):
+                    return
+            raise _Ended
+        except BaseException as error:
+            self._put(error)
+
+    def _put(self, entry: tuple[Item] | BaseException) -> bool:
+        while not self._stop.is_set():
+            with suppress(Full):
+                self._queue.put(entry, timeout=_POLL_SECONDS)
+                return True
+        return False
+
+
+def run_pipeline(
+    feed: Iterable[list[Work[InputRow]]],
+    steps: Steps,
+    writer: PartWriter,
+    meter: Meter,
+    guard: ErrorGuard,
+) -> None:
+    """Returns when every row is committed. If it ends early, it commits the finished rows."""
+    stop = threading.Event()
+    received: list[signal.Signals] = []
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.freeze()  # a full collection over torch's and transformers' objects would stall many steps
+    try:
+        with on_signal(received.append):
+            engine = _Producer(_drive(feed, steps, stop), _WRITE_BEHIND_STEPS, stop)
+            failure = _write(engine, writer, meter, guard, received)
+            stop.set()
+            writer.commit()
+    finally:
+        stop.set()
+        sys.setswitchinterval(interval)
+        gc.unfreeze()
+    if failure is not None:
+        raise failure
+
+
+def _write(
+    engine: _Producer[Progress[InputRow]],
+    writer: PartWriter,
+    meter: Meter,
+    guard: ErrorGuard,
+    received: list[signal.Signals],
+) -> BaseException | None:
+    """Returns what stopped the engine early. The writer's and the guard's errors are raised."""
+    steps_left = None  # after a signal: those that had already ended
+    while steps_left != 0:
+        try:
+            progress = engine.get(min(_POLL_SECONDS, writer.seconds_left))
+        except _Ended:
+            return None
+        except BaseException as failure:
+            return failure
+        if progress is not None:
+            completions = [completion for _, completion in progress.completions]
+            meter.update(completions, progress.tokens)
+            writer.count_step(progress.tokens)
+            guard.check(((c.row_index, c.error) for c in completions), progress.running)
+            for row, completion in progress.completions:
+                writer.add(row, completion)
+        if received:
+            steps_left = engine.backlog() if steps_left is None else steps_left - 1
+        elif writer.seconds_left <= 0:
+            writer.commit()
+    return Incomplete(f"stopped by {received[0].name}")
+
+
+def _drive(
+    feed: Iterable[list[Work[InputRow]]], steps: Steps, stop: threading.Event
+) -> Iterator[Progress[InputRow]]:
+    reader = _Producer(feed, _READ_AHEAD_BATCHES, stop)
+    idle = True
+    failures: list[Exception] = []
+
+    def work() -> Iterator[Work[InputRow] | None]:
+        try:
+            while True:  # a busy engine never waits for the reader
+                batch = reader.get(_POLL_SECONDS if idle else 0)
+                yield from [None] if batch is None else batch
+        except _Ended:
+            return
+        except Exception as failure:  # the rows read before it are still worth finishing
+            failures.append(failure)
+
+    with closing(steps(work())) as running:
+        for progress in running:
+            idle = not progress.running
+            yield progress
+    if failures:
+        raise failures[0]

@@ -1,0 +1,80 @@
+"""A job's way from input rows to token ids, and a trial of it on the first rows."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import datetime
+from itertools import chain
+from typing import TYPE_CHECKING
+
+from batchspec.config.job import JobConfig
+from batchspec.core.errors import BatchspecError, RowError, bad_settings, foreign_token
+from batchspec.core.sampling import check_token_ids
+from batchspec.core.work import Work
+from batchspec.job.error_guard import EVIDENCE_ROWS, ErrorGuard
+from batchspec.job.feed import Feed, Starts
+from batchspec.job.job import Job
+from batchspec.output.schema import InputRow
+from batchspec.output.shards import Ledger
+from batchspec.text.reasoning import Reasoning
+from batchspec.text.truncation import Truncation
+
+if TYPE_CHECKING:  # it imports torch
+    from batchspec.models.spec import ModelSpec
+
+
+class Reading:
+    def __init__(self, config: JobConfig, job: Job, spec: "ModelSpec") -> None:
+        check_token_ids(config.sampling, spec.vocab)
+        self._config, self._job, self._vocab = config, job, spec.vocab
+        self.tokenizer = job.checkpoint.tokenizer()  # not the engine's: they are not thread-safe
+        # The encoder must let a long prompt through if it is to be truncated.
+        self._context = None if config.prompt.truncate else spec.context
+        chat = config.prompt.encoder(self.tokenizer, None, self._context).chat
+        self._truncation = _truncation(config, spec.context, chat, self.tokenizer.bos_token_id)
+        tags = config.output.reasoning_tags
+        self._starts = Starts(Reasoning(tags, self.tokenizer), config.sampling) if tags else None
+
+    def feed(self, ledger: Ledger, now: datetime | None) -> Feed:
+        job = self._job
+        encoder = self._config.prompt.encoder(self.tokenizer, now, self._context)
+        return Feed(job.source, job.plan, ledger, job.asks, encoder, self._truncation, self._starts)
+
+    def first_rows(self, count: int) -> Iterator[Work[InputRow]]:
+        bounds = (count, self._config.input.limit, self._job.plan.rows)
+        rows = range(min(bound for bound in bounds if bound is not None))
+        return map(self._in_vocabulary, chain.from_iterable(self.feed(Ledger(rows, 1), None)))
+
+    def _in_vocabulary(self, work: Work[InputRow]) -> Work[InputRow]:
+        """Fails a row that the engine would fail for its token ids."""
+        if isinstance(prompt := work.prompt, RowError):
+            return work
+        try:
+            check_token_ids(work.sampling or self._config.sampling, self._vocab)
+        except BatchspecError as error:
+            return replace(work, prompt=bad_settings(error))
+        return replace(work, prompt=foreign_token(prompt, self._vocab) or prompt)
+
+    def try_first_rows(self) -> None:
+        """Refuse a new job whose rows nearly all fail, before anything is loaded or pinned."""
+        outcomes = [
+            (work.row_index, str(work.prompt) if isinstance(work.prompt, RowError) else None)
+            for work in self.first_rows(EVIDENCE_ROWS)
+        ]
+        ErrorGuard(self._config.output.max_error_rate, len(outcomes)).check(outcomes)
+
+
+def _truncation(config: JobConfig, context: int, chat: bool, bos: int | None) -> Truncation | None:
+    side = config.prompt.truncate
+    if side is None:
+        return None
+    tokens = config.prompt.max_tokens or context - config.sampling.max_tokens
+    if not 2 <= tokens < context:
+        raise BatchspecError(
+            f"prompt.truncate would leave {tokens} tokens, in a context of {context}; set "
+            "prompt.max_tokens below the context, or lower sampling.max_tokens"
+        )
+    if chat and side == "right":
+        raise BatchspecError(
+            "prompt.truncate=right would cut off the chat template's last turn; use middle"
+        )
+    return Truncation(side, tokens, bos)

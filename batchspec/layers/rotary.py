@@ -1,0 +1,69 @@
+"""The table of rotary angles."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def completed(rope: Mapping[str, Any], positions: int) -> dict[str, Any]:
+    """With YaRN's optional settings filled in. `positions` is max_position_embeddings."""
+    given = {key: value for key, value in rope.items() if value is not None}
+    if given.get("rope_type") != "yarn":
+        return dict(rope)
+    original = given.setdefault("original_max_position_embeddings", positions)
+    factor = given.setdefault("factor", positions / original)
+
+    def sharpening(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    some, every = given.get("mscale"), given.get("mscale_all_dim")
+    attention = sharpening(some) / sharpening(every) if some and every else sharpening(1)
+    attention *= given.get("attn_factor", 1)  # vLLM's key, which transformers does not read
+    return {
+        "beta_fast": 32,
+        "beta_slow": 1,
+        "truncate": True,
+        "attention_factor": attention,
+    } | given
+
+
+def cos_sin_table(
+    rope: Mapping[str, Any], head_dim: int, context: int, device: torch.device
+) -> Tensor:
+    """[context, head_dim] in fp32: cosines, then sines.
+
+    The angles are rounded to fp32 as in training; more precise ones would be another model.
+    """
+    exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+    frequencies = 1.0 / rope["rope_theta"] ** exponents
+    if rope["rope_type"] != "default":
+        kept = _kept(rope, frequencies)
+        frequencies = kept * frequencies + (1 - kept) * frequencies / rope["factor"]
+    positions = torch.arange(context, dtype=torch.float32, device=device)
+    angles = torch.outer(positions, frequencies.to(device))
+    table = torch.cat([angles.cos(), angles.sin()], dim=1)
+    return table.mul_(rope["attention_factor"]) if rope["rope_type"] == "yarn" else table
+
+
+def _kept(rope: Mapping[str, Any], frequencies: Tensor) -> Tensor:
+    """1 for a fast frequency, which stays as it is; 0 for a slow one, which is stretched."""
+    if rope["rope_type"] == "linear":
+        return torch.zeros_like(frequencies)
+    original, pairs = rope["original_max_position_embeddings"], len(frequencies)
+    if rope["rope_type"] == "llama3":
+        turns = original * frequencies / (2 * math.pi)
+        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+        ramp: Tensor = (turns - low) / (high - low) if high > low else (turns > low).float()
+        return ramp.clamp(0, 1)
+    # YaRN's ramp is even in the index, between those that turn so often in the original context.
+    first, last = (
+        pairs * math.log(original / (2 * math.pi * rope[turns]), rope["rope_theta"])
+        for turns in ("beta_fast", "beta_slow")
+    )
+    if rope["truncate"]:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    return 1 - ((torch.arange(pairs) - first) / (last - first or 0.001)).clamp(0, 1)

@@ -1,0 +1,65 @@
+"""What a config tells of a model that is not on the fused path, and the refusal of other kinds."""
+
+from typing import Any
+
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
+
+from batchspec.core.errors import BatchspecError
+from batchspec.models.spec import ModelSpec
+
+_ATTENTION = {"full_attention", "sliding_attention"}
+
+
+def wrapped_spec(config: PreTrainedConfig, name: str, reason: str) -> ModelSpec:
+    """`reason` is what the fused path lacks."""
+    text = config.get_text_config()
+    if problem := _problem(config, text):
+        kinds = ", ".join(config.architectures or [config.model_type])
+        raise BatchspecError(f"{name} ({kinds}) is not supported: {problem}")
+    heads, hidden = text.num_attention_heads, text.hidden_size
+    wide = getattr(text, "intermediate_size", None) or 4 * hidden
+    return ModelSpec(
+        name=name,
+        vocab=text.vocab_size,
+        hidden=hidden,
+        intermediate=2 * (max(wide) if isinstance(wide, list) else wide),  # nothing is fused
+        heads=heads,
+        kv_heads=getattr(text, "num_key_value_heads", None) or heads,
+        head_dim=hidden // heads,
+        context=_context(text),
+        windows=(0,) * text.num_hidden_layers,
+        dtype=config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32,
+        wrapped=reason,
+    )
+
+
+def _problem(config: PreTrainedConfig, text: PreTrainedConfig) -> str | None:
+    if config.is_encoder_decoder:
+        return "it is an encoder-decoder model"
+    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if kind is None or kind.__name__ not in (config.architectures or [kind.__name__]):
+        return "it is not a causal language model"
+    others = set(getattr(text, "layer_types", None) or ()) - _ATTENTION
+    if others or getattr(kind, "_is_stateful", False):
+        which = f", whose {', '.join(sorted(others))} layers are not ordinary attention"
+        return "it is a state-space or hybrid model" + which * bool(others)
+    if not kind._can_set_attn_implementation():
+        return "its code does not use transformers' attention interface"
+    if quantization := getattr(config, "quantization_config", None):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else "its"
+        return f"only the fused path reads quantized checkpoints, and this one has {method} weights"
+    for key in ("max_position_embeddings", "num_attention_heads", "num_hidden_layers"):
+        if not isinstance(getattr(text, key, None), int):
+            return f"its config has no single {key}"
+    return None
+
+
+def _context(text: PreTrainedConfig) -> int:
+    """Past its original context, LongRoPE changes the angles of the whole batch."""
+    rope: dict[str, Any] = dict(getattr(text, "rope_parameters", None) or {})
+    limits = [text.max_position_embeddings]
+    for each in [rope, *(by_type for by_type in rope.values() if isinstance(by_type, dict))]:
+        if each.get("rope_type") == "longrope":
+            limits.append(each["original_max_position_embeddings"])
+    return int(min(limits))

@@ -1,0 +1,136 @@
+"""Keeps README.md, the dataset card, current while any number of tasks write it without locks.
+
+A card either names a shard that is unfinished or holds the whole job's counts. A task that has
+named a shard looks at it again before it exits. So the last card written is never a stale one.
+"""
+
+import hashlib
+import logging
+import random
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow.compute as pc
+
+from batchspec.core.digests import digest
+from batchspec.core.errors import BatchspecError
+from batchspec.output.card.text import card_text
+from batchspec.output.durable import staged_bytes, sync_folder
+from batchspec.output.folder import OutputFolder, open_part, read_footer
+from batchspec.output.manifest import Manifest
+from batchspec.output.shards import Shard
+
+log = logging.getLogger(__name__)
+
+_COUNTS = ("rows", "errors", "capped", "completion_tokens")
+# The last line. Its checksum, of all that comes before, tells our cards from people's.
+_SEAL = re.compile(rb"<!-- batchspec: ([\w ]+); an edited card is left alone; (\w+) -->\n\Z")
+
+
+class _NotOurs(Exception):
+    def __str__(self) -> str:
+        return "someone else wrote or edited it. Delete it to get the job's own card"
+
+
+class Card:
+    """Its methods warn and return if they fail: no row depends on the card."""
+
+    def __init__(self, folder: OutputFolder, manifest: Manifest) -> None:
+        self._folder, self._manifest = folder, manifest
+        self._path = folder.path / "README.md"
+        self._warned: set[type[Exception]] = set()
+
+    def mark_unfinished(self, shard: int) -> None:
+        """For a task at work on `shard`, which must `settle` as it ends. It reads no part."""
+        with self._warning():
+            self._write(f"shard {shard}", None)
+
+    def settle(self) -> None:
+        """Write the counts if the job is complete. The search ends at one unfinished shard."""
+        with self._warning():
+            written = None
+            while True:
+                state, parts = self._state(), self._folder.list_parts()[0]
+                complete = f"parts {digest(sorted(parts.items()))}"
+                if state == complete:
+                    return
+                # The shard last named is the likeliest to be unfinished still.
+                found = self._count(parts, first=written or state)
+                if isinstance(found, Counter):
+                    self._write(complete, found)
+                    return
+                if written == f"shard {found.index}":
+                    return
+                self._write(written := f"shard {found.index}", None)
+
+    def _count(self, parts: Mapping[int, list[int]], first: str | None) -> Counter[str] | Shard:
+        """The whole job's counts, or a shard that is unfinished."""
+        manifest, streamed = self._manifest, self._folder.stream_length()
+        shards = manifest.shards
+        random.Random().shuffle(shards)  # shards tend to finish in order
+        shards.sort(key=lambda shard: (f"shard {shard.index}" != first, shard.index in parts))
+        total = Counter[str]()
+        for shard in shards:
+            counts = Counter[str]()
+            for number in parts.get(shard.index, ()):
+                counts.update(_part_counts(self._folder.part_path(shard.index, number)))
+            expected = len(manifest.rows_of(shard, streamed)) * manifest.samples
+            if counts["rows"] != expected:
+                return shard
+            total.update(counts)
+        return total
+
+    def _state(self) -> str | None:
+        """None if there is no card."""
+        try:
+            content = self._path.read_bytes()
+        except FileNotFoundError:
+            if self._path.is_symlink():
+                raise _NotOurs from None
+            return None
+        seal = _SEAL.search(content)
+        if seal is None or seal[2] != _checksum(content[: seal.start(2)]):
+            raise _NotOurs
+        return seal[1].decode()
+
+    def _write(self, state: str, counts: Counter[str] | None) -> None:
+        text = card_text(self._manifest, counts)
+        text += f"<!-- batchspec: {state}; an edited card is left alone; "
+        content = text.encode(errors="backslashreplace")
+        content += _checksum(content) + b" -->\n"
+        with staged_bytes(content, self._folder.staging, self._path.name) as staged:
+            self._state()  # as late as can be, to miss no edit
+            staged.replace(self._path)
+        sync_folder(self._folder.path)
+
+    @contextmanager
+    def _warning(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, BatchspecError, _NotOurs) as error:
+            if type(error) not in self._warned:
+                self._warned.add(type(error))
+                log.warning(
+                    "%s is not updated: %s. Meanwhile, load_dataset finds every row in %s.",
+                    *(self._path, error, self._folder.data),
+                )
+
+
+def _checksum(content: bytes) -> bytes:
+    return hashlib.blake2b(content, digest_size=8).hexdigest().encode()
+
+
+def _part_counts(path: Path) -> dict[str, int]:
+    with open_part(path) as part:
+        footer, rows = read_footer(part), part.metadata.num_rows
+        kept = {"kept": rows if "kept_from" in footer else 0}
+        if footer.get("rows") == rows:
+            return {name: footer[name] for name in _COUNTS} | kept
+        table = part.read(["finish_reason", "completion_tokens"])  # another tool has rewritten it
+        reasons = Counter(table["finish_reason"].to_pylist())
+        tokens = pc.sum(table["completion_tokens"], min_count=0).as_py()
+        counts = (rows, reasons["error"], reasons["length"], tokens)
+        return dict(zip(_COUNTS, counts, strict=True)) | kept

@@ -1,0 +1,37 @@
+"""A job's manifest as the card and the report show it to people."""
+
+from pathlib import PurePath
+from typing import Any
+
+from batchspec.output.manifest import Manifest
+
+# The other model keys are digests.
+_MODEL_KEYS = ("model.revision", "model.dtype", "model.quantization", "model.kv_cache_dtype")
+
+
+def is_hub_model(manifest: Manifest) -> bool:
+    return manifest.pinned["model.revision"] is not None
+
+
+def model_name(manifest: Manifest) -> str:
+    return manifest.model if is_hub_model(manifest) else _folder_name(manifest.model)
+
+
+def shown_settings(manifest: Manifest) -> dict[str, Any]:
+    """By dotted key, a group's keys together. Those that are unset are left out."""
+    settings = {"model.name": model_name(manifest)} | {
+        key: value
+        for key, value in manifest.pinned.items()
+        if value not in (None, [], {}) and (key in _MODEL_KEYS or not key.startswith("model."))
+    }
+    if manifest.input.commit:
+        settings["input.revision"] = manifest.input.commit
+    elif "input.dataset" in settings:
+        settings["input.dataset"] = _folder_name(settings["input.dataset"])
+    groups = ["model", "input", "prompt", "sampling", *(key.partition(".")[0] for key in settings)]
+    return dict(sorted(settings.items(), key=lambda item: groups.index(item[0].partition(".")[0])))
+
+
+def _folder_name(path: str) -> str:
+    """A local path means nothing on another machine, and may be private."""
+    return PurePath(path).name or path

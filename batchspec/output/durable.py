@@ -1,0 +1,81 @@
+"""Publishing a file exactly once, without locks, which may be local to a node."""
+
+import errno
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from batchspec.core.errors import BatchspecError
+
+
+def staging_path(folder: Path, prefix: str) -> Path:
+    """A name that no other task uses."""
+    return folder / f"{prefix}.{uuid.uuid4().hex}.tmp"
+
+
+def publish(staged: Path, target: Path) -> bool:
+    """Give a finished file its name, durably. False if another task took the name first.
+
+    A rename would overwrite the other task's file; a hard link fails instead.
+    """
+    try:
+        _sync(staged)
+        os.link(staged, target)
+    except OSError as error:
+        if error.errno in (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS):
+            raise BatchspecError(
+                f"output.dir needs a filesystem with hard links, and {target.parent} has none"
+            ) from error
+        if not target.exists() and error.errno != errno.EEXIST:
+            raise
+        # The winner may have removed our file; and NFS can report failure for a link that it made.
+        if not (staged.exists() and target.exists() and target.samefile(staged)):
+            return False
+    finally:
+        staged.unlink(missing_ok=True)
+    sync_folder(target.parent)
+    return True
+
+
+def publish_text(text: str, staging: Path, target: Path) -> bool:
+    staged = staging_path(staging, target.name)
+    staged.write_text(text, "utf-8")
+    return publish(staged, target)
+
+
+@contextmanager
+def staged_bytes(content: bytes, staging: Path, prefix: str) -> Iterator[Path]:
+    """A synced file, ready to be renamed over another. It is removed if it was not."""
+    staging.mkdir(exist_ok=True)  # people may delete it between runs
+    staged = staging_path(staging, prefix)
+    try:
+        staged.write_bytes(content)
+        _sync(staged)
+        yield staged
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+def replace_durably(staged: Path, target: Path) -> None:
+    _sync(staged)
+    staged.replace(target)
+    sync_folder(target.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """As far as it can be done: some network mounts cannot, and a parent may be unreadable."""
+    try:
+        _sync(folder)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP, errno.EACCES):
+            raise
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

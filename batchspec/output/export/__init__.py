@@ -1,0 +1,1 @@
+"""What `job=export` writes from a finished job."""

@@ -1,0 +1,94 @@
+"""What a job's output depends on. The first task writes it, and it never changes."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from datetime import datetime
+from typing import Any
+
+from batchspec.core.errors import BatchspecError
+from batchspec.core.sampling import Sampling
+from batchspec.inputs.plan import InputPlan
+from batchspec.output.shards import Shard
+
+FORMAT_VERSION = 1
+_DIGESTS = ("model.config", "model.tokenizer", "model.chat_template", "model.weights")
+_LONGEST_SHOWN = 100  # characters of a setting's value
+
+
+@dataclass(frozen=True)
+class Manifest:
+    created: datetime  # also the date that chat templates see, so that resumes render alike
+    model: str  # this and the revision as they were given; `pinned` has what they resolved to
+    model_revision: str | None
+    model_files: list[str]  # all but the weights; a task that has them need not ask the Hub
+    pinned: dict[str, Any]  # by dotted key; a run that differs in any of these is refused
+    input: InputPlan
+
+    @property
+    def shards(self) -> list[Shard]:
+        count = self.pinned["shard.count"]
+        return [Shard(index, count) for index in range(count)]
+
+    @property
+    def samples(self) -> int:
+        """The output rows for each input row."""
+        return int(self.pinned["sampling.n"])
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(**{f.name: self.pinned[f"sampling.{f.name}"] for f in fields(Sampling)})
+
+    def rows_of(self, shard: Shard, streamed: int | None = None) -> range:
+        """`streamed` is a stream's length, once a task has seen its end."""
+        limits = [n for n in (self.pinned["input.limit"], streamed) if n is not None]
+        return shard.rows(self.input.rows, min(limits, default=None))
+
+    def job_rows(self, streamed: int | None) -> int:
+        """The input rows of all shards; only an upper bound until a stream's end is seen."""
+        return len(self.rows_of(Shard(0, 1), streamed))
+
+    def differences(self, settings: Mapping[str, Any]) -> list[str]:
+        return [
+            _change(key, repr(self.pinned.get(key)), repr(value))
+            for key, value in json.loads(json.dumps(settings)).items()
+            if self.pinned.get(key) != value
+        ]
+
+    def to_json(self) -> str:
+        content = {
+            "format_version": FORMAT_VERSION,
+            "created": self.created.isoformat(),
+            "model": self.model,
+            "model_revision": self.model_revision,
+            "model_files": self.model_files,
+            "pinned": self.pinned,
+            "input": self.input.to_json(),
+        }
+        return json.dumps(content, indent=1)
+
+    @classmethod
+    def from_json(cls, text: bytes, where: str) -> "Manifest":
+        try:
+            content = json.loads(text)
+            if (version := content["format_version"]) == FORMAT_VERSION:
+                return cls(
+                    created=datetime.fromisoformat(content["created"]),
+                    model=content["model"],
+                    model_revision=content["model_revision"],
+                    model_files=content["model_files"],
+                    pinned=content["pinned"],
+                    input=InputPlan.from_json(content["input"]),
+                )
+        except (ValueError, KeyError, TypeError, OSError) as error:
+            raise BatchspecError(f"{where} is not a batchspec manifest: {error!r}") from error
+        raise BatchspecError(
+            f"{where} has format version {version}, and this release reads {FORMAT_VERSION}; "
+            "upgrade batchspec"
+        )
+
+
+def _change(key: str, was: str, now: str) -> str:
+    if key in _DIGESTS or max(len(was), len(now)) > _LONGEST_SHOWN:
+        return f"{key} has changed"
+    return f"{key} was {was} and is now {now}"

@@ -1,0 +1,103 @@
+"""Fills the report's template. Jinja escapes every value."""
+
+import json
+import re
+from collections import Counter
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from itertools import accumulate
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from batchspec.output.card.summary import model_name, shown_settings
+from batchspec.output.manifest import Manifest
+from batchspec.output.report import charts
+from batchspec.output.report.samples import PER_REASON
+from batchspec.output.report.survey import Survey
+
+# A browser would drop or hide control characters, so they are shown as their pictures.
+_VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n\r"}
+
+# Columns that a sample row folds away: this job's, and those of a job whose output it read.
+_STATISTIC = re.compile(
+    r"(input_)*((prompt|completion|truncated|num_draft|num_accepted_draft)_tokens|num_(spec_)?steps"
+    r"|mean_acceptance_length|draft_acceptance_rate|acceptance_histogram"
+    r"|(top_)?token_ids|(top_|prompt_)?logprobs)"
+)
+
+
+@dataclass(frozen=True)
+class _Lengths:
+    chart: charts.Chart
+    total: int
+    mean: float
+    median: int
+    p95: int
+    longest: int
+
+
+def render_page(name: str, manifest: Manifest, expected: int | None, survey: Survey) -> bytes:
+    """`expected` is the count of rows in the complete job, if it is known."""
+    environment = Environment(
+        loader=PackageLoader("batchspec.output.report", ""),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"number": "{:,.0f}".format, "brief": _brief}
+    environment.filters |= {"share": _share, "duration": _duration}
+    environment.tests["statistic"] = lambda column: bool(_STATISTIC.fullmatch(column))
+    rates, histogram = survey.throughput.rates(), survey.steps_by_accepted
+    page = environment.get_template("page.html").render(
+        name=name,
+        model=model_name(manifest),
+        manifest=manifest,
+        now=datetime.now(UTC),
+        survey=survey,
+        rows=survey.reasons.total(),
+        expected=expected,
+        rates=rates,
+        throughput=rates and charts.throughput_chart(rates),
+        spec_steps=histogram.total(),
+        accepted=sum(kept * steps for kept, steps in histogram.items()),
+        acceptance=histogram.total() and charts.acceptance_chart(histogram),
+        prompts=_lengths(survey.prompt_lengths),
+        completions=_lengths(survey.completion_lengths),
+        failures=sorted(survey.failures.items(), key=lambda item: -item[1].rows),
+        samples=survey.samples.rows(),
+        per_reason=PER_REASON,
+        settings={
+            key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            for key, value in shown_settings(manifest).items()
+        },
+    )
+    return page.translate(_VISIBLE).encode(errors="backslashreplace")
+
+
+def _lengths(rows_by_length: Counter[int]) -> _Lengths | None:
+    if not rows_by_length:
+        return None
+    lengths, rows = sorted(rows_by_length), rows_by_length.total()
+    ranks = list(zip(lengths, accumulate(rows_by_length[n] for n in lengths), strict=True))
+    median, p95 = (next(n for n, rank in ranks if rank >= q * rows) for q in (0.5, 0.95))
+    total = sum(length * count for length, count in rows_by_length.items())
+    chart = charts.length_chart(rows_by_length)
+    return _Lengths(chart, total, total / rows, median, p95, lengths[-1])
+
+
+def _brief(number: float) -> str:
+    """Short enough for a tile."""
+    if number < 1e7:
+        return f"{number:,.0f}"
+    return f"{number / 1e6:,.1f}M" if number < 1e9 else f"{number / 1e9:,.2f}B"
+
+
+def _share(part: int, whole: int) -> str:
+    """Never rounded to none or to all."""
+    share = part / whole
+    return "<0.1%" if 0 < share < 0.001 else ">99.9%" if 0.999 < share < 1 else f"{share:.1%}"
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))

@@ -1,0 +1,67 @@
+"""A few rows of each finish reason, chosen by a hash of their indices and not by their parts."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple, get_args
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from batchspec.core.completion import FinishReason
+from batchspec.output.folder import indices, open_part
+from batchspec.output.report.cells import cell_text
+
+PER_REASON = 4
+_BATCH_ROWS = 64
+
+
+class _Place(NamedTuple):
+    rank: int
+    indices: tuple[int, int]
+    path: Path
+    position: int  # in the part
+
+
+class Samples:
+    def __init__(self) -> None:
+        self._places = defaultdict[str, list[_Place]](list)
+
+    def offer(self, path: Path, first: int, batch: pa.RecordBatch) -> None:
+        """`batch` starts at position `first` of the part."""
+        rows, samples = indices(batch)
+        ranks = _mixed(_mixed(rows.astype(np.uint64)) + samples.astype(np.uint64))
+        for reason in batch["finish_reason"].unique().to_pylist():
+            having = np.flatnonzero(pc.equal(batch["finish_reason"], reason))
+            offered = [
+                _Place(int(ranks[i]), (int(rows[i]), int(samples[i])), path, first + int(i))
+                for i in having[np.argsort(ranks[having])[:PER_REASON]]
+            ]
+            self._places[reason] = sorted(self._places[reason] + offered)[:PER_REASON]
+
+    def rows(self) -> list[dict[str, str | None]]:
+        """Good rows first, each column as text to show."""
+        return [
+            _read(place)
+            for reason in get_args(FinishReason)
+            for place in sorted(self._places[reason], key=lambda place: place.indices)
+        ]
+
+
+def _mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    for _ in range(2):
+        values = (values ^ (values >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(1)
+    return values
+
+
+def _read(place: _Place) -> dict[str, str | None]:
+    with open_part(place.path) as part:
+        group, position = 0, place.position
+        while position >= (rows := part.metadata.row_group(group).num_rows):
+            group, position = group + 1, position - rows
+        batches = part.iter_batches(_BATCH_ROWS, [group], use_threads=False)
+        while position >= len(batch := next(batches)):
+            position -= len(batch)
+        columns = zip(batch.schema.names, batch.columns, strict=True)
+        return {name: cell_text(column[position]) for name, column in columns}

@@ -1,0 +1,96 @@
+"""One pass over a job's parts. What it keeps grows with the count of parts, never of rows."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batchspec.core.errors import error_code
+from batchspec.output.folder import open_part, read_footer
+from batchspec.output.report.cells import clipped
+from batchspec.output.report.samples import Samples
+from batchspec.output.report.throughput import Throughput
+
+_COLUMNS = (
+    *("row_index", "sample_index", "finish_reason", "error", "prompt_tokens", "completion_tokens"),
+    *("num_steps", "num_draft_tokens", "acceptance_histogram"),
+)
+_BATCH_ROWS = 8192
+_MOST_CODES, _EXAMPLES, _EXAMPLE_CHARACTERS = 30, 3, 400
+
+
+@dataclass
+class Failures:
+    """The error rows of one code."""
+
+    rows: int = 0
+    examples: dict[str, int] = field(default_factory=dict)  # a message, and a row that has it
+
+
+class Survey:
+    def __init__(self) -> None:
+        self.parts = self.kept_rows = 0
+        self.reasons = Counter[str]()
+        # Rows by length, without error rows.
+        self.prompt_lengths, self.completion_lengths = Counter[int](), Counter[int]()
+        self.failures = defaultdict[str, Failures](Failures)
+        # These leave out rows kept from an earlier job, which may have had another drafter.
+        self.steps = self.drafts = 0
+        self.steps_by_accepted = Counter[int]()
+        self.makers = defaultdict[str, set[str]](set)  # devices, drafters, libraries' versions
+        self.throughput, self.samples = Throughput(), Samples()
+
+    def add(self, path: Path) -> None:
+        with open_part(path) as part:
+            footer, first = read_footer(part), 0
+            kept = "kept_from" in footer
+            for batch in part.iter_batches(_BATCH_ROWS, columns=_COLUMNS, use_threads=False):
+                self._add_rows(batch)
+                if not kept:
+                    self._add_steps(batch)
+                self.samples.offer(path, first, batch)
+                first += len(batch)
+        self.parts += 1
+        if kept:
+            self.kept_rows += first
+        elif footer:
+            self._add_footer(footer)
+
+    def _add_rows(self, batch: pa.RecordBatch) -> None:
+        self.reasons.update(_counts(batch["finish_reason"]))
+        good = batch["error"].is_null()
+        self.prompt_lengths.update(_counts(batch["prompt_tokens"].filter(good)))
+        self.completion_lengths.update(_counts(batch["completion_tokens"].filter(good)))
+        failed = batch.select(["row_index", "error"]).filter(pc.invert(good))
+        for row, message in zip(*failed.to_pydict().values(), strict=True):
+            code = clipped(error_code(message), 40)
+            known = code in self.failures or len(self.failures) < _MOST_CODES
+            failures = self.failures[code if known else "others"]
+            failures.rows += 1
+            if len(failures.examples) < _EXAMPLES:
+                failures.examples.setdefault(clipped(message, _EXAMPLE_CHARACTERS), row)
+
+    def _add_steps(self, batch: pa.RecordBatch) -> None:
+        self.steps += pc.sum(batch["num_steps"], min_count=0).as_py()
+        self.drafts += pc.sum(batch["num_draft_tokens"], min_count=0).as_py()
+        histograms = batch["acceptance_histogram"]
+        steps = np.asarray(histograms.flatten())
+        lengths = np.asarray(pc.list_value_length(histograms).fill_null(0))
+        slots = np.arange(len(steps)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+        self.steps_by_accepted.update(dict(enumerate(map(int, np.bincount(slots, steps)))))
+
+    def _add_footer(self, footer: dict[str, Any]) -> None:
+        self.throughput.add(footer)
+        makers = {"device": footer["gpu"], "drafter": footer["drafter"], **footer["versions"]}
+        for name, value in makers.items():
+            if value is not None:
+                self.makers[name].add(value)
+
+
+def _counts(column: pa.Array) -> dict[Any, int]:
+    values, counts = pc.value_counts(column).flatten()
+    return dict(zip(values.to_pylist(), counts.to_pylist(), strict=True))

@@ -1,0 +1,66 @@
+"""Copies an earlier job's good rows into a new one, which then generates only the others."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batchspec.core.errors import BatchspecError
+from batchspec.inputs.plan import InputPlan
+from batchspec.output.folder import OutputFolder, indices, open_part, read_footer
+from batchspec.output.shards import Ledger
+
+_BATCH_ROWS = 256
+
+
+class EarlierJob:
+    def __init__(self, folder: OutputFolder, plan: InputPlan, schema: pa.Schema) -> None:
+        """`plan` and `schema` are the new job's."""
+        self._folder, self._schema = folder, schema
+        if (manifest := folder.manifest()) is None:
+            raise BatchspecError(f"output.keep_from={folder.path} holds no job")
+        if difference := manifest.input.difference(plan):
+            raise BatchspecError(
+                f"the job in {folder.path} read another input: {difference}. "
+                "New rows need a job of their own."
+            )
+        self.identity = f"the job of {manifest.created.isoformat()}"  # wherever it is moved
+        for path in folder.parts()[:1]:
+            with open_part(path) as part:
+                names, inputs = part.schema_arrow.names, len(plan.schema)
+            renamed = set(names[:inputs]) - set(schema.names[:inputs])  # by a new result column
+            if lost := renamed or set(names) - set(schema.names):
+                raise BatchspecError(
+                    f"the column {min(lost)} of {folder.path} would be lost; keep that job's "
+                    "output.token_ids, other optional columns and prompt.truncate"
+                )
+            if "reasoning" in set(schema.names[inputs:]) - set(names):
+                raise BatchspecError(
+                    f"the completions in {folder.path} still hold their thinking, so "
+                    "output.reasoning must stay false"
+                )
+
+    def good_rows(self, ledger: Ledger, redo: Sequence[str]) -> Iterator[pa.Table]:
+        """Rows that the ledger lacks, in the new schema. Each is entered as it is yielded."""
+        for path in self._folder.parts():
+            with open_part(path) as part:
+                least, most = read_footer(part).get("row_index", (0, ledger.rows.stop))
+                if not ledger.wanted(least, most + 1):
+                    continue
+                for batch in part.iter_batches(_BATCH_ROWS, use_threads=False):
+                    rows, samples = indices(batch)
+                    bad = pc.is_in(batch["finish_reason"], pa.array(redo, pa.string()))
+                    keep = ledger.lacks(rows, samples) & ~np.asarray(bad)
+                    if keep.any():
+                        ledger.add(rows[keep], samples[keep])
+                        yield self._widen(batch.filter(keep))
+
+    def _widen(self, batch: pa.RecordBatch) -> pa.Table:
+        def column(field: pa.Field) -> pa.Array:
+            if field.name in batch.schema.names:
+                return batch[field.name].cast(field.type)
+            value = 0 if field.name == "truncated_tokens" else None
+            return pa.repeat(pa.scalar(value, field.type), len(batch))
+
+        return pa.Table.from_arrays([*map(column, self._schema)], schema=self._schema)

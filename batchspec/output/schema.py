@@ -1,0 +1,92 @@
+"""The output's columns: the input's, then the results."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from batchspec.core.completion import Completion
+from batchspec.core.options import Scoring
+from batchspec.inputs.json_column import stored, stored_type
+from batchspec.text.reasoning import Reasoning, Start
+
+_RESULT_FIELDS = [
+    pa.field("row_index", pa.int64()),
+    pa.field("sample_index", pa.int32()),
+    pa.field("completion", pa.string()),
+    pa.field("finish_reason", pa.string()),
+    pa.field("error", pa.string()),
+    pa.field("prompt_tokens", pa.int32()),
+    pa.field("completion_tokens", pa.int32()),
+    pa.field("num_steps", pa.int32()),
+    pa.field("num_spec_steps", pa.int32()),
+    pa.field("num_draft_tokens", pa.int32()),
+    pa.field("num_accepted_draft_tokens", pa.int32()),
+    pa.field("mean_acceptance_length", pa.float64()),
+    pa.field("draft_acceptance_rate", pa.float64()),
+    pa.field("acceptance_histogram", pa.list_(pa.int32())),
+]
+_IDS, _LOGPROBS = pa.list_(pa.int32()), pa.list_(pa.float32())
+_NO_SCORING = Scoring()
+
+
+@dataclass(frozen=True, slots=True)
+class InputRow:
+    values: pa.RecordBatch  # one row
+    size: int  # its share of its batch's bytes
+    truncated_tokens: int
+    start: Start = Start.ANSWER  # matters only with `output.reasoning`
+
+
+class OutputColumns:
+    """One schema for every part, fixed before anything is generated."""
+
+    def __init__(
+        self,
+        inputs: pa.Schema,
+        token_ids: bool,
+        truncating: bool,
+        scoring: Scoring = _NO_SCORING,
+        reasoning: Callable[[], Reasoning] | None = None,
+    ) -> None:
+        optional = [
+            ("token_ids", _IDS, token_ids),
+            ("truncated_tokens", pa.int32(), truncating),
+            ("reasoning", pa.string(), reasoning is not None),
+            ("logprobs", _LOGPROBS, scoring.logprobs),
+            ("top_token_ids", pa.list_(_IDS), scoring.top_logprobs > 0),
+            ("top_logprobs", pa.list_(_LOGPROBS), scoring.top_logprobs > 0),
+            ("prompt_logprobs", _LOGPROBS, scoring.prompt_logprobs),
+        ]
+        self._results = _RESULT_FIELDS + [pa.field(name, kind) for name, kind, on in optional if on]
+        self._reasoning = reasoning
+        # Some readers, DuckDB among them, do not tell column names apart by case.
+        ours = {field.name for field in self._results}
+        taken = ours | {name.lower() for name in inputs.names}
+        fields = []
+        for field in inputs:
+            name = field.name
+            if name.lower() in ours:
+                while name.lower() in taken:
+                    name = f"input_{name}"
+                taken.add(name.lower())
+            fields.append(field.with_name(name).with_type(stored_type(field.type)))
+        self.schema = pa.schema(fields + self._results)
+
+    def table(self, rows: Sequence[InputRow], completions: Sequence[Completion]) -> pa.Table:
+        """`rows` holds each completion's input row. The result shares no memory with them."""
+        columns = pa.Table.from_batches([row.values for row in rows]).combine_chunks().columns
+        if len(rows) == 1:  # nothing was combined, so this is still a view of a whole batch
+            columns = [pa.concat_arrays(column.chunks) for column in columns]
+        known: dict[str, Sequence[object]] = {
+            "truncated_tokens": [row.truncated_tokens for row in rows],
+            "completion": [completion.text for completion in completions],
+        }
+        if self._reasoning is not None:
+            halves = map(self._reasoning().split, completions, [row.start for row in rows])
+            known["reasoning"], known["completion"] = zip(*halves, strict=True)
+        columns = [stored(column) for column in columns]
+        for field in self._results:
+            values = known.get(field.name) or [getattr(c, field.name) for c in completions]
+            columns.append(pa.array(values, field.type))
+        return pa.Table.from_arrays(columns, schema=self.schema)

@@ -1,0 +1,132 @@
+"""Reads a job's finished rows back as the token ids that its model saw and wrote."""
+
+import logging
+import random
+from collections.abc import Iterator
+from dataclasses import fields
+from itertools import chain, zip_longest
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batchspec.core.options import MAX_ROWS, Scoring
+from batchspec.core.transcript import Transcript
+from batchspec.inputs.json_column import JsonColumn, unstored
+from batchspec.output.folder import OutputFolder, open_part, read_footer
+from batchspec.output.manifest import Manifest
+from batchspec.text.openai_requests import OpenAIAsks
+from batchspec.text.options import PromptOptions
+from batchspec.text.reasoning import Reasoning
+from batchspec.text.row_requests import Asks, ColumnAsks
+from batchspec.text.truncation import Truncation
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+log = logging.getLogger(__name__)
+
+_BATCH_ROWS, _OPEN_PARTS = 256, 32
+_RESULTS = {"row_index", "sample_index", "completion", "finish_reason", "token_ids"}
+_RESULTS |= {"prompt_tokens", "completion_tokens", "truncated_tokens", "reasoning"}
+
+
+class TranscriptReader:
+    """Prompts are not stored, so they are rendered again from the rows' input columns."""
+
+    def __init__(
+        self, folder: OutputFolder, manifest: Manifest, tokenizer: "PreTrainedTokenizerBase"
+    ) -> None:
+        self._folder, self._tokenizer = folder, tokenizer
+        names = (field.name for field in fields(PromptOptions))
+        options = PromptOptions(**{name: manifest.pinned[f"prompt.{name}"] for name in names})
+        self._inputs = manifest.input.schema
+        self._truncate = options.truncate
+        self._asks: Asks = (
+            OpenAIAsks(manifest.model, manifest.sampling, Scoring())
+            if manifest.pinned["input.format"] == "openai"
+            else ColumnAsks(options, manifest.sampling, {}, self._inputs)
+        )
+        tags = manifest.pinned["output.reasoning_tags"]
+        self._reasoning = Reasoning(tags, tokenizer) if tags else None
+        self._encoder = options.encoder(tokenizer, manifest.created, context=None)
+
+    def read(self, most_tokens: int, limit: int | None) -> list[Transcript]:
+        """Rows below `limit` that did not fail, from many parts, until there are enough."""
+        transcripts: list[Transcript] = []
+        tokens = lost = 0
+        for batch in self._batches(MAX_ROWS if limit is None else limit):
+            rows = self._results(batch)
+            prompts = self._prompts_of(batch, rows)
+            self._fill_tokens(rows, prompts)
+            for row, prompt in zip(rows, prompts, strict=True):
+                if prompt is None:
+                    lost += 1
+                    continue
+                ids = np.array(prompt + row["token_ids"], np.int32)
+                capped = row["finish_reason"] == "length"
+                transcripts.append(
+                    Transcript(row["row_index"], row["sample_index"], ids, len(prompt), capped)
+                )
+                tokens += len(ids)
+            if tokens >= most_tokens:
+                break
+        if lost:
+            log.warning("%s rows are left out: their prompts cannot be rebuilt", f"{lost:,}")
+        return transcripts
+
+    def _batches(self, limit: int) -> Iterator[pa.RecordBatch]:
+        """From the parts in turn, since a part holds neighbouring rows, which may be alike."""
+        parts = self._folder.parts()
+        random.Random(0).shuffle(parts)
+        for start in range(0, len(parts), _OPEN_PARTS):
+            readers = [_good_rows(path, limit) for path in parts[start : start + _OPEN_PARTS]]
+            yield from filter(None, chain.from_iterable(zip_longest(*readers)))
+
+    def _prompts_of(
+        self, batch: pa.RecordBatch, rows: list[dict[str, Any]]
+    ) -> list[list[int] | None]:
+        """Each row's prompt, if a reading of its columns gives one of the recorded length."""
+        # By position: a column whose name clashed with a result's was renamed.
+        readings = [batch.columns[: len(self._inputs)]]
+        if any(isinstance(kind, JsonColumn) for kind in self._inputs.types):
+            readings.insert(0, list(map(unstored, readings[0], self._inputs.types)))
+        prompts: list[list[int] | None] = [None] * len(rows)
+        for columns in readings:
+            inputs = pa.record_batch(columns, names=self._inputs.names)
+            asked = [ask.prompt for ask in self._asks.of(inputs)]
+            for i, prompt in enumerate(self._encoder.encode(asked)):
+                kept, cut = rows[i]["prompt_tokens"], rows[i].get("truncated_tokens") or 0
+                if prompts[i] is None and isinstance(prompt, list) and len(prompt) == kept + cut:
+                    bos = self._tokenizer.bos_token_id
+                    prompts[i] = Truncation(self._truncate or "left", kept, bos)(prompt)
+        return prompts
+
+    def _results(self, batch: pa.RecordBatch) -> list[dict[str, Any]]:
+        names = [name for name in batch.schema.names[len(self._inputs) :] if name in _RESULTS]
+        return list(batch.select(names).to_pylist())
+
+    def _fill_tokens(self, rows: list[dict[str, Any]], prompts: list[list[int] | None]) -> None:
+        for row, prompt in zip(rows, prompts, strict=True):
+            if self._reasoning and prompt and row["reasoning"] is not None:
+                start, capped = self._reasoning.start(prompt), row["finish_reason"] == "length"
+                row["completion"] = self._reasoning.join(
+                    row["reasoning"], row["completion"], start, capped
+                )
+        if lacking := [row for row in rows if row.get("token_ids") is None]:
+            texts = [row["completion"] or "" for row in lacking]
+            encoded = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+            for row, ids in zip(lacking, encoded, strict=True):
+                # The text lacks the token that ended it. A last token counts only as a position.
+                ended = row["finish_reason"] == "stop" and len(ids) < row["completion_tokens"]
+                row["token_ids"] = ids + [self._tokenizer.eos_token_id or 0] * ended
+
+
+def _good_rows(path: Path, limit: int) -> Iterator[pa.RecordBatch]:
+    with open_part(path) as part:
+        least, _ = read_footer(part).get("row_index", (0, 0))
+        for batch in part.iter_batches(_BATCH_ROWS) if least < limit else ():
+            wanted = (pc.field("row_index") < limit) & (pc.field("finish_reason") != "error")
+            yield from pa.table(batch).filter(wanted).to_batches()

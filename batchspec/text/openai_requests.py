@@ -1,0 +1,223 @@
+"""From the body of an OpenAI batch line to its prompt and settings."""
+
+import json
+import logging
+from dataclasses import replace
+from pathlib import PurePath
+from typing import Any
+
+import pyarrow as pa
+
+from batchspec.core.errors import BatchspecError, RowError, bad_settings
+from batchspec.core.options import MAX_TOP_LOGPROBS, Scoring, check_flag, check_whole
+from batchspec.core.sampling import STRUCTURES, Sampling
+from batchspec.text.chat_template import template_arguments
+from batchspec.text.encode import Chat, Raw
+from batchspec.text.row_requests import Ask
+from batchspec.text.row_settings import SETTINGS, Variants
+
+log = logging.getLogger(__name__)
+
+CHAT_URL, TEXT_URL = "/v1/chat/completions", "/v1/completions"
+Body = dict[str, Any]  # each reader pops what it honours, so that what is left can be refused
+
+_SAME_NAME = [name for name in SETTINGS if name not in STRUCTURES]
+_GUIDES = {"json": "json_schema", "regex": "regex", "choice": "choices"}
+_ANY_OBJECT = {"type": "object"}
+# For a server's accounts, queues and caches. No value of theirs changes a response.
+_BOOKKEEPING = (
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"),
+    *("prompt_cache_options", "prompt_cache_retention", "request_id", "priority", "cache_salt"),
+    "parallel_tool_calls",  # there are no tools
+)
+# Unsupported, but these values ask for nothing.
+_IDLE: dict[str, list[object]] = {
+    "stream": [False],
+    "echo": [False],
+    "suffix": [""],
+    "best_of": [1],
+    "tools": [[]],
+    "tool_choice": ["none", "auto"],
+    "modalities": [["text"]],
+    "use_beam_search": [False],
+    "length_penalty": [1],
+    "bad_words": [[]],
+    "add_special_tokens": [False],
+    "skip_special_tokens": [True],
+    "include_stop_str_in_output": [False],
+    "structured_outputs.json_object": [False],
+    "structured_outputs.disable_fallback": [False, True],
+    "structured_outputs.disable_any_whitespace": [False],
+    "structured_outputs.disable_additional_properties": [False],
+}
+
+
+class OpenAIAsks:
+    def __init__(self, model: str, sampling: Sampling, scoring: Scoring) -> None:
+        """What a line leaves out, or sets to null, is the job's."""
+        self._model, self._samples, self._scoring = model, sampling.n, scoring
+        self._variants = Variants(sampling)
+        self._plain = replace(sampling, json_schema=None, regex=None, choices=None)
+        self._plain_variants = Variants(self._plain)
+        self._warned = False
+
+    def of(self, batch: pa.RecordBatch) -> list[Ask]:
+        asks = []
+        for line in batch.to_pylist():
+            try:
+                asks.append(self._ask(line["method"], line["url"], line["body"]))
+            except BatchspecError as error:
+                asks.append(Ask(bad_settings(error)))
+            except RowError as error:
+                asks.append(Ask(error.with_traceback(None)))
+        return asks
+
+    def _ask(self, method: str | None, url: str | None, text: str | None) -> Ask:
+        if method != "POST" or url not in (CHAT_URL, TEXT_URL):
+            raise RowError(
+                f"bad_row: {method} {url} is not supported, only POST {CHAT_URL} and {TEXT_URL}"
+            )
+        body = body_of(text)
+        self._note_model(body.pop("model", self._model))
+        check_whole("n", n := body.pop("n", self._samples), 1, 2**31 - 1)
+        if n > self._samples:
+            raise BatchspecError(f"n is {n}, so the job needs sampling.n={n} or more")
+        prompt = _chat(body) if url == CHAT_URL else _raw(body)
+        scoring = self._chat_scoring(body) if url == CHAT_URL else self._text_scoring(body)
+        has_format = "response_format" in body
+        settings = _settings(body) | _structure(body)
+        for name, value in body.items():
+            if name not in _BOOKKEEPING and value not in _IDLE.get(name, ()):
+                raise BatchspecError(f"{name}={json.dumps(value)[:80]} is not supported for {url}")
+        if has_format:  # even `text` replaces the job's structure
+            return Ask(prompt, self._plain_variants.of(settings) or self._plain, scoring)
+        return Ask(prompt, self._variants.of(settings), scoring)
+
+    def _note_model(self, model: object) -> None:
+        if not self._warned and PurePath(str(model)).name != PurePath(self._model).name:
+            self._warned = True
+            log.warning("a line names the model %.80r, but every line runs %s", model, self._model)
+
+    def _chat_scoring(self, body: Body) -> Scoring | None:
+        if not body.keys() & {"logprobs", "top_logprobs"}:
+            return None
+        check_flag("logprobs", wanted := body.pop("logprobs", self._scoring.logprobs))
+        top = body.pop("top_logprobs", self._scoring.top_logprobs if wanted else 0)
+        check_whole("top_logprobs", top, 0, MAX_TOP_LOGPROBS)
+        if top and not wanted:
+            raise BatchspecError("top_logprobs needs logprobs to be true")
+        return replace(self._scoring, logprobs=wanted, top_logprobs=top)
+
+    def _text_scoring(self, body: Body) -> Scoring | None:
+        if (top := body.pop("logprobs", None)) is None:
+            return None
+        check_whole("logprobs", top, 0, MAX_TOP_LOGPROBS)
+        return replace(self._scoring, logprobs=True, top_logprobs=top)
+
+
+def body_of(text: str | None) -> Body:
+    """Without its nulls. Empty for a malformed line, whose fault the reader has noted."""
+    try:
+        return _present("body", json.loads(text or ""))
+    except (ValueError, RecursionError):
+        return {}
+
+
+def _present(name: str, given: object) -> Body:
+    if not isinstance(given, dict):
+        raise BatchspecError(f"{name} must be an object, not {given!r}")
+    return {key: value for key, value in given.items() if value is not None}
+
+
+def _flag(body: Body, name: str) -> bool | None:
+    if name not in body:
+        return None
+    check_flag(name, body[name])
+    return bool(body.pop(name))
+
+
+def _chat(body: Body) -> Chat:
+    messages = body.pop("messages", None)
+    if not isinstance(messages, list) or not messages:
+        raise RowError("bad_messages: the body has no list of messages")
+    arguments = template_arguments(body.pop("chat_template_kwargs", None), "chat_template_kwargs")
+    if "reasoning_effort" in body:
+        arguments["reasoning_effort"] = body.pop("reasoning_effort")
+    continues, opens = _flag(body, "continue_final_message"), _flag(body, "add_generation_prompt")
+    if continues and opens:
+        raise BatchspecError("continue_final_message and add_generation_prompt are both true")
+    return Chat(
+        [_message(message, index) for index, message in enumerate(messages)],
+        arguments,
+        False if opens else continues,
+        opens is not False,
+    )
+
+
+def _message(message: object, index: int) -> object:
+    if not isinstance(message, dict):
+        return message  # the encoder names the fault
+    if message.get("role") == "developer":  # open models' templates know it by its older name
+        message["role"] = "system"
+    if isinstance(parts := message.get("content"), list):
+        for part in parts:
+            kind = part.get("type") if isinstance(part, dict) else None
+            if kind != "text" or not isinstance(part.get("text"), str):
+                raise RowError(
+                    f"bad_messages: message {index} has a part of type {kind!r:.80} without text, "
+                    "and only text is supported"
+                )
+        message["content"] = "\n".join(part["text"] for part in parts)
+    return message
+
+
+def _raw(body: Body) -> Raw:
+    prompt = body.pop("prompt", None)
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+        if len(prompt) > 1:
+            raise RowError(f"bad_prompt: the line has {len(prompt)} prompts; give each its own")
+        (prompt,) = prompt
+    return Raw(prompt, _flag(body, "add_special_tokens") is not False)
+
+
+def _settings(body: Body) -> Body:
+    settings = {name: body.pop(name) for name in _SAME_NAME if name in body}
+    newer = body.pop("max_completion_tokens", None)
+    if newer is not None and settings.setdefault("max_tokens", newer) != newer:
+        raise BatchspecError("max_tokens and max_completion_tokens differ")
+    return settings
+
+
+def _structure(body: Body) -> Body:
+    inner = _present("structured_outputs", body.pop("structured_outputs", {}))
+    body |= {f"structured_outputs.{name}": value for name, value in inner.items()}
+    found = {
+        prefix + name: {setting: body.pop(prefix + name)}
+        for prefix in ("guided_", "structured_outputs.")
+        for name, setting in _GUIDES.items()
+        if prefix + name in body
+    }
+    if body.get(name := "structured_outputs.json_object") is True:
+        found[name] = {"json_schema": _ANY_OBJECT}
+        del body[name]
+    if "response_format" in body and (schema := _schema(body.pop("response_format"))) is not None:
+        found["response_format"] = {"json_schema": schema}
+    if len(found) > 1:
+        raise BatchspecError(f"set only one of {' and '.join(found)}")
+    return next(iter(found.values()), {})
+
+
+def _schema(response_format: object) -> object:
+    """`strict` is not read: a schema is always enforced."""
+    given = _present("response_format", response_format)
+    kind = given.pop("type", None)
+    if kind in ("text", "json_object") and not given:
+        return None if kind == "text" else _ANY_OBJECT
+    if kind == "json_schema" and given.keys() == {"json_schema"}:
+        described = _present("response_format.json_schema", given["json_schema"])
+        if "schema" in described:
+            return described["schema"]
+    raise BatchspecError(
+        "response_format must have the type text, json_object, or json_schema with a "
+        f"json_schema.schema, not {json.dumps(response_format)}"
+    )

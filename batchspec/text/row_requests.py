@@ -1,0 +1,68 @@
+"""What an input row asks for: a prompt, and perhaps settings of its own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import pyarrow as pa
+
+from batchspec.core.errors import BatchspecError, RowError
+from batchspec.core.options import Scoring
+from batchspec.core.sampling import Sampling
+from batchspec.inputs.columns import column_values, find_column
+from batchspec.text.options import PromptOptions
+from batchspec.text.row_settings import ColumnSettings
+from batchspec.text.template import TemplatePrompts
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    prompt: object  # for the encoder, or a RowError
+    sampling: Sampling | None = None  # None for the job's
+    scoring: Scoring | None = None
+
+
+class Asks(Protocol):
+    def of(self, batch: pa.RecordBatch) -> list[Ask]: ...
+
+
+class ColumnAsks:
+    """For any input but an OpenAI batch, whose lines `OpenAIAsks` reads."""
+
+    def __init__(
+        self,
+        prompt: PromptOptions,
+        sampling: Sampling,
+        columns: Mapping[str, str],  # by setting
+        schema: pa.Schema,
+    ) -> None:
+        self._prompts = (
+            _ColumnPrompts(str(prompt.column), schema)
+            if prompt.template is None
+            else TemplatePrompts(prompt.template, schema)
+        )
+        self._settings = ColumnSettings(sampling, columns, schema) if columns else None
+
+    def of(self, batch: pa.RecordBatch) -> list[Ask]:
+        prompts = self._prompts.of(batch)
+        if self._settings is None:
+            return [Ask(prompt) for prompt in prompts]
+        return [
+            Ask(own) if isinstance(own, RowError) else Ask(prompt, own)
+            for prompt, own in zip(prompts, self._settings.of(batch), strict=True)
+        ]
+
+
+class _ColumnPrompts:
+    def __init__(self, name: str, schema: pa.Schema) -> None:
+        hint = ". Set prompt.column to one of them, or write a prompt.template"
+        self._column = find_column(name, schema.names, "prompt.column", hint)
+        kind = schema.field(self._column).type
+        if pa.types.is_primitive(kind) and not pa.types.is_null(kind):
+            raise BatchspecError(
+                f"the column {self._column!r} holds {kind}, not text, messages or token ids; "
+                "prompt.template can turn it into text"
+            )
+
+    def of(self, batch: pa.RecordBatch) -> list[object]:
+        return column_values(batch[self._column])

@@ -1,0 +1,148 @@
+"""A row's own sampling settings."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import fields, replace
+from decimal import Decimal
+from typing import Any
+
+import pyarrow as pa
+
+from batchspec.core.errors import BatchspecError, RowError, bad_settings
+from batchspec.core.sampling import STRUCTURES, Sampling
+from batchspec.inputs.columns import column_values, find_column
+
+SETTINGS = tuple(field.name for field in fields(Sampling) if field.name != "n")
+_WHOLE = ("top_k", "max_tokens", "min_tokens", "seed", "stop_token_ids")
+_TEXT = ("stop", "regex")
+_REMEMBERED = 1024
+
+
+def setting_columns(given: object) -> dict[str, str]:
+    """Checks `sampling.columns`. A null entry is dropped, which undoes a job file's."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise BatchspecError(
+            f"sampling.columns must map settings to columns, like {{temperature: temp}}, "
+            f"not {given!r}"
+        )
+    for setting, column in given.items():
+        if setting == "n":
+            raise BatchspecError("sampling.columns: n cannot vary by row; set sampling.n")
+        if setting not in SETTINGS:
+            raise BatchspecError(
+                f"sampling.columns: {setting!r} is not one of the settings {', '.join(SETTINGS)}"
+            )
+        if not isinstance(column, str | None):
+            raise BatchspecError(
+                f"sampling.columns.{setting} must name a column, but it reads as {column!r}. "
+                "Put it in quotes."
+            )
+    return {setting: column for setting, column in given.items() if column is not None}
+
+
+class Variants:
+    """The job's sampling with a row's values in it. Rows with equal values share one object."""
+
+    def __init__(self, sampling: Sampling) -> None:
+        self._sampling = sampling
+        self._known: dict[str, Sampling] = {}
+
+    def of(self, values: Mapping[str, object]) -> Sampling | None:
+        """None if the row sets nothing. Raises RowError."""
+        if not (own := {name: value for name, value in values.items() if value is not None}):
+            return None
+        key = repr(own)  # unlike ==, it tells true from 1, and one order of properties from another
+        if key not in self._known:
+            if len(self._known) == _REMEMBERED:
+                self._known.clear()
+            try:
+                self._known[key] = self._with(own)
+            except BatchspecError as error:
+                raise bad_settings(error) from None
+        return self._known[key]
+
+    def _with(self, own: dict[str, Any]) -> Sampling:
+        own |= {name: _whole(own[name]) for name in _WHOLE if name in own}
+        if isinstance(schema := own.get("json_schema"), str):  # Sampling would open it as a path
+            own["json_schema"] = schema = _from_json("json_schema", schema)
+        if not isinstance(schema, Mapping | None):
+            raise BatchspecError(f"json_schema must be a JSON object, not {schema!r}")
+        if own.keys() & STRUCTURES:
+            own = dict.fromkeys(STRUCTURES) | own  # it replaces the job's, of whichever kind
+        return replace(self._sampling, **own)
+
+
+class ColumnSettings:
+    def __init__(self, sampling: Sampling, columns: Mapping[str, str], schema: pa.Schema) -> None:
+        self._variants = Variants(sampling)
+        self._columns = {
+            setting: find_column(column, schema.names, f"sampling.columns.{setting}")
+            for setting, column in columns.items()
+        }
+
+    def of(self, batch: pa.RecordBatch) -> list[Sampling | RowError | None]:
+        columns = [column_values(batch[column]) for column in self._columns.values()]
+        kinds = [batch[column].type for column in self._columns.values()]
+        results: list[Sampling | RowError | None] = []
+        for cells in zip(*columns, strict=True):
+            try:
+                values = map(_setting, self._columns, cells, kinds)
+                results.append(self._variants.of(dict(zip(self._columns, values, strict=True))))
+            except BatchspecError as error:
+                results.append(bad_settings(error))
+            except RowError as error:
+                results.append(error.with_traceback(None))
+        return results
+
+
+def _setting(name: str, cell: object, kind: pa.DataType) -> object:
+    """Every cell of a CSV file is text, and an empty one is its null."""
+    if isinstance(cell, RowError):
+        raise cell
+    if not isinstance(cell, str):
+        return _as_written(cell, kind)
+    if name in _TEXT:
+        return cell or None
+    if not cell.strip():
+        return None
+    if name == "json_schema":
+        return cell
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(cell)
+    if name in ("stop_token_ids", "logit_bias", "choices"):
+        return _from_json(name, cell)
+    return {"true": True, "false": False}.get(cell.strip().lower(), cell)
+
+
+def _from_json(name: str, text: str) -> object:
+    try:
+        value = json.loads(text)
+        json.dumps(value, ensure_ascii=False).encode()  # half of a surrogate pair is not text
+    except (ValueError, RecursionError) as error:
+        raise BatchspecError(f"{name} cannot be read as JSON ({error}): {text!r}") from None
+    return value
+
+
+def _as_written(value: Any, kind: pa.DataType) -> object:
+    """Arrow gives a map as pairs, and fills a struct with the keys that only other rows have."""
+    if value is None:
+        return None
+    if pa.types.is_map(kind):
+        return {key: _as_written(item, kind.item_type) for key, item in value}
+    if pa.types.is_struct(kind):
+        present = (field for field in kind if value[field.name] is not None)
+        return {field.name: _as_written(value[field.name], field.type) for field in present}
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return [_as_written(item, kind.value_type) for item in value]
+    return float(value) if isinstance(value, Decimal) else value
+
+
+def _whole(value: object) -> object:
+    """pandas turns a column of integers into floats as soon as one is missing."""
+    if isinstance(value, list):
+        return [_whole(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value

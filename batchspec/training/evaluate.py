@@ -1,0 +1,87 @@
+"""What the engine would accept of a head's chains, replayed on held-out rows.
+
+With a row's own noise, the head's draft and the target's sample at each position are the ones that
+the engine would draw. So this is a count of the same events, not a model of them.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from batchspec.core.sampling import Sampling, kernel_settings, noise_key
+from batchspec.device.transfer import upload
+from batchspec.models.decoder import Decoder
+from batchspec.training.fit import mixed_precision
+from batchspec.training.student import Student
+from batchspec.training.teacher import make_lesson
+from batchspec.training.windows import Excerpt
+
+
+@dataclass(frozen=True)
+class Estimate:
+    rows: int
+    histogram: tuple[int, ...]  # slot j: steps that kept j drafts
+
+    @property
+    def acceptance_length(self) -> float | None:
+        steps = sum(self.histogram)
+        return 1 + sum(j * n for j, n in enumerate(self.histogram)) / steps if steps else None
+
+
+@torch.no_grad()
+def estimate(
+    student: Student,
+    target: Decoder,
+    batches: Iterable[Sequence[Excerpt]],
+    steps: int,
+    sampling: Sampling,
+    seconds: float,
+) -> Estimate:
+    """Reads at least one batch, and starts none after `seconds`."""
+    deadline, rows = time.monotonic() + seconds, set()
+    kept: Counter[int] = Counter()
+    for batch in batches:
+        all_runs = _runs(student, target, batch, steps, sampling)
+        for excerpt, runs in zip(batch, all_runs, strict=True):
+            transcript, anchor = excerpt.transcript, 0
+            rows.add((transcript.row_index, transcript.sample_index))
+            capped = transcript.capped and excerpt.end == len(transcript.tokens)
+            while (left := excerpt.anchors - anchor) > capped:  # the limit leaves no room to draft
+                accepted = min(runs[anchor], left - 1)  # a step's last token is the target's own
+                kept[accepted] += 1
+                anchor += accepted + 1
+        if time.monotonic() >= deadline:
+            break
+    return Estimate(len(rows), tuple(kept[j] for j in range(steps + 1)))
+
+
+def _runs(
+    student: Student, target: Decoder, batch: Sequence[Excerpt], steps: int, sampling: Sampling
+) -> list[list[int]]:
+    """For each anchor of each excerpt, how many drafts in a row are right."""
+    device, kernels = target.device, target.kernels
+    lesson = make_lesson(target, batch, student.taps, steps)
+    transcripts = [excerpt.transcript for excerpt in batch]
+    keys = [noise_key(sampling.seed, t.row_index, t.sample_index) for t in transcripts]
+    noise = (
+        upload(keys, np.int64, device),
+        upload([kernel_settings(sampling)] * len(batch), np.float32, device),
+    )
+    rows = torch.arange(len(batch), device=device)[:, None].expand_as(lesson.positions)
+    drawn = lesson.positions + 1
+    logits = target.logits(lesson.states.flatten(0, 1))
+    samples = kernels.sample(logits, rows.flatten().contiguous(), drawn.flatten(), *noise)
+    samples = samples.view_as(drawn)
+    with mixed_precision(device):
+        drafted = list(student.steps(lesson))
+    right = []
+    for step, logits in enumerate(drafted):
+        places = (lesson.at(t, step).flatten().clone() for t in (rows, drawn))
+        drafts, _ = kernels.rank_drafts(logits.flatten(0, 1), student.ids.int(), *places, *noise, 1)
+        right.append(drafts.view(len(batch), -1) == lesson.at(samples, step))
+    runs: list[list[int]] = torch.stack(right).cumprod(0).sum(0).tolist()
+    return runs

@@ -1,0 +1,1 @@
+"""Paged attention, its work list, and the writes into the KV cache."""

@@ -1,0 +1,141 @@
+"""Rotary embedding, optional per-head RMSNorm, and the write into the paged KV cache."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from batchspec_kernels.attention.paging import PAGE_SIZE
+from batchspec_kernels.gemm.fp8 import FP8, LARGEST
+from batchspec_kernels.pdl import follow, overlapping
+
+_LARGEST = tl.constexpr(LARGEST)
+
+
+@triton.jit
+def _rotate(heads_ptr, inside, lane, cos, sin, norm_ptr, eps, HALF: tl.constexpr):
+    first = tl.load(heads_ptr, mask=inside, other=0.0).to(tl.float32)
+    second = tl.load(heads_ptr + HALF, mask=inside, other=0.0).to(tl.float32)
+    if norm_ptr is not None:
+        squares = tl.sum(first * first + second * second, axis=1)
+        scale = tl.rsqrt(squares / (2 * HALF) + eps)[:, None]
+        first *= scale * tl.load(norm_ptr + lane, lane < HALF, 0.0).to(tl.float32)
+        second *= scale * tl.load(norm_ptr + HALF + lane, lane < HALF, 0.0).to(tl.float32)
+    dtype = heads_ptr.dtype.element_ty
+    return (first * cos - second * sin).to(dtype), (second * cos + first * sin).to(dtype)
+
+
+@triton.jit
+def _store(keys_ptr, values_ptr, offsets, key, value, inside):
+    finite = tl.abs(value.to(tl.float32)) < float("inf")
+    if keys_ptr.dtype.element_ty == tl.float8e4nv:
+        key = tl.clamp(key.to(tl.float32), -_LARGEST, _LARGEST, tl.PropagateNan.ALL)
+        value = tl.clamp(value.to(tl.float32), -_LARGEST, _LARGEST)
+    tl.store(keys_ptr + offsets, tl.where(finite, key.to(tl.float32), float("nan")), mask=inside)
+    tl.store(values_ptr + offsets, tl.where(finite, value.to(tl.float32), 0.0), mask=inside)
+
+
+@triton.jit
+def _rope_and_store(
+    qkv_ptr,
+    positions_ptr,
+    slots_ptr,
+    cos_sin_ptr,
+    keys_ptr,
+    values_ptr,
+    q_norm_ptr,
+    k_norm_ptr,
+    eps,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    HEADS_BLOCK: tl.constexpr,
+    KV_BLOCK: tl.constexpr,
+    HALF_BLOCK: tl.constexpr,
+    PAGE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    follow(OVERLAP)
+    token = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots_ptr + token)
+    if slot >= 0:
+        lane = tl.arange(0, HALF_BLOCK)[None, :]
+        angles_ptr = cos_sin_ptr + tl.load(positions_ptr + token) * 2 * HALF + lane
+        cos = tl.load(angles_ptr, lane < HALF, 0.0)
+        sin = tl.load(angles_ptr + HALF, lane < HALF, 0.0)
+        token_ptr = qkv_ptr + token * (HEADS + 2 * KV_HEADS) * 2 * HALF + lane
+
+        if HEADS > 0:
+            head = tl.arange(0, HEADS_BLOCK)[:, None]
+            q_inside = (head < HEADS) & (lane < HALF)
+            q_ptr = token_ptr + head * 2 * HALF
+            q_first, q_second = _rotate(q_ptr, q_inside, lane, cos, sin, q_norm_ptr, eps, HALF)
+            tl.debug_barrier()  # several threads hold a small head: all read before one writes
+            tl.store(q_ptr, q_first, mask=q_inside)
+            tl.store(q_ptr + HALF, q_second, mask=q_inside)
+
+        if KV_HEADS > 0:
+            kv_head = tl.arange(0, KV_BLOCK)[:, None]
+            inside = (kv_head < KV_HEADS) & (lane < HALF)
+            k_ptr = token_ptr + (HEADS + kv_head) * 2 * HALF
+            v_ptr = k_ptr + KV_HEADS * 2 * HALF
+            first, second = _rotate(k_ptr, inside, lane, cos, sin, k_norm_ptr, eps, HALF)
+            at = ((slot // PAGE * KV_HEADS + kv_head) * PAGE + slot % PAGE) * 2 * HALF + lane
+            _store(keys_ptr, values_ptr, at, first, tl.load(v_ptr, inside), inside)
+            _store(keys_ptr, values_ptr, at + HALF, second, tl.load(v_ptr + HALF, inside), inside)
+
+
+def rope_and_store(
+    qkv: Tensor,  # [tokens, heads + 2 * kv_heads, head_dim]; heads may be 0
+    positions: Tensor,  # [tokens]
+    slots: Tensor,  # [tokens]; -1 marks padding, which is left alone
+    cos_sin: Tensor,  # [context, head_dim] in fp32: cosines, then sines
+    cache: Tensor | None,  # one layer; None if `qkv` holds queries alone. FP8 saturates.
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    eps: float,
+) -> None:
+    """Rotate the queries in place, and write the rotated keys and the values to their slots.
+
+    A value that overflowed is stored as zero, under a NaN key. It then fails the queries that see
+    it and no others: a hidden key is masked, but a hidden value is multiplied by zero.
+    """
+    tokens, all_heads, head_dim = qkv.shape
+    kv_heads, kv = (0, (None, None)) if cache is None else (cache.shape[2], cache.unbind())
+    sizes = (all_heads - 2 * kv_heads, kv_heads, head_dim // 2)
+    blocks = map(triton.next_power_of_2, sizes)
+    _rope_and_store[(tokens,)](
+        *(qkv, positions, slots, cos_sin, *kv, q_norm, k_norm, eps, *sizes, *blocks, PAGE_SIZE),
+        **overlapping(qkv.device),
+    )
+
+
+def rope_and_store_twin(
+    qkv: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    cos_sin: Tensor,
+    cache: Tensor | None,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    eps: float,
+) -> None:
+    live = (slots >= 0).nonzero()[:, 0]
+    kv_heads = 0 if cache is None else cache.shape[2]
+    heads = qkv.shape[1] - 2 * kv_heads
+    q, k, v = qkv[live].split([heads, kv_heads, kv_heads], dim=1)
+    cos, sin = cos_sin[positions[live], None].chunk(2, dim=-1)
+
+    def rotate(x: Tensor, norm: Tensor | None) -> Tensor:
+        x = x.float()
+        if norm is not None:
+            x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * norm.float()
+        first, second = x.chunk(2, dim=-1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(v.dtype)
+
+    qkv[live, :heads] = rotate(q, q_norm)
+    if cache is not None:
+        page, offset = slots[live] // PAGE_SIZE, slots[live] % PAGE_SIZE
+        stored = (rotate(k, k_norm).where(v.isfinite(), torch.nan), v.where(v.isfinite(), 0.0))
+        for half, x in zip(cache, stored, strict=True):
+            half[page, :, offset] = x.clamp(-LARGEST, LARGEST).to(FP8) if half.dtype == FP8 else x

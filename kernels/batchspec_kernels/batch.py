@@ -1,0 +1,281 @@
+"""Lays out a step's flat batch from the requests' rows, and advances the rows after it.
+
+These touch a few values a token. They are kernels because a hundred small operations would take
+a twentieth of a short step.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from batchspec_kernels.attention.metadata import Segments, owners
+from batchspec_kernels.attention.paging import PAGE_SIZE, slots_of
+
+_REQUESTS, _TOKENS = 1024, 128  # handled at once
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """The tokens after which the target samples: each request's root, then its drafts."""
+
+    counts: Tensor  # [requests] 0 until a request's prompt is complete
+    starts: Tensor  # [requests] the root's index among the nodes
+    roots: Tensor  # [requests] the root's index in the flat batch
+    # The rest are [most nodes]. Past the step's nodes, they keep earlier, valid values.
+    places: Tensor  # index in the flat batch
+    rows: Tensor
+    positions: Tensor  # of the token to be drawn
+
+
+@triton.jit(do_not_specialize=["requests"])
+def _place_segments(
+    rows_ptr,
+    chunks_ptr,
+    drafts_ptr,
+    lengths_ptr,
+    limits_ptr,
+    row_cached_ptr,
+    starts_ptr,
+    counts_ptr,
+    cached_ptr,
+    uncached_ptr,
+    node_counts_ptr,
+    node_starts_ptr,
+    roots_ptr,
+    requests,
+    BLOCK: tl.constexpr,
+):
+    tokens_before = tl.zeros((), tl.int64)
+    nodes_before = tl.zeros((), tl.int64)
+    for block in range(0, requests, BLOCK):
+        request = block + tl.arange(0, BLOCK)
+        exists = request < requests
+        row = tl.load(rows_ptr + request, exists, 0)
+        length, cached = tl.load(lengths_ptr + row), tl.load(row_cached_ptr + row)
+        chunk = tl.load(chunks_ptr + request, exists, 0)
+        uncached = tl.where(length < tl.load(limits_ptr + row), chunk, 0)
+        count = uncached
+        if drafts_ptr is not None:
+            count += tl.load(drafts_ptr + request, exists, 0)
+        nodes = tl.where((cached + uncached == length) & (uncached > 0), count - uncached + 1, 0)
+        start = tokens_before + tl.cumsum(count, 0) - count
+        tl.store(starts_ptr + request, start, exists)
+        tl.store(counts_ptr + request, count, exists)
+        tl.store(cached_ptr + request, cached, exists)
+        tl.store(uncached_ptr + request, uncached, exists)
+        tl.store(node_counts_ptr + request, nodes, exists)
+        tl.store(node_starts_ptr + request, nodes_before + tl.cumsum(nodes, 0) - nodes, exists)
+        tl.store(roots_ptr + request, start + uncached - 1, exists)
+        tokens_before += tl.sum(count)
+        nodes_before += tl.sum(nodes)
+
+
+def place_segments(
+    segments: Segments,  # `rows` is read; the other per-request tensors are written
+    nodes: Nodes,  # likewise
+    chunks: Tensor,  # [requests] uncached tokens that the host planned
+    drafts: Tensor | None,  # [requests]
+    lengths: Tensor,  # this and the next two are [rows]
+    limits: Tensor,
+    cached: Tensor,
+) -> None:
+    """A request that has just reached its limit gets no tokens."""
+    _place_segments[(1,)](
+        *(segments.rows, chunks, drafts, lengths, limits, cached),
+        *(segments.starts, segments.counts, segments.cached, segments.uncached),
+        *(nodes.counts, nodes.starts, nodes.roots, len(chunks), _REQUESTS),
+        num_warps=8,
+    )
+
+
+def place_segments_twin(
+    segments: Segments,
+    nodes: Nodes,
+    chunks: Tensor,
+    drafts: Tensor | None,
+    lengths: Tensor,
+    limits: Tensor,
+    cached: Tensor,
+) -> None:
+    rows, drafts = segments.rows, torch.zeros_like(chunks) if drafts is None else drafts
+    uncached = segments.uncached.copy_(chunks * (lengths < limits)[rows])
+    counts = segments.counts.copy_(uncached + drafts)
+    segments.cached.copy_(cached[rows])
+    segments.starts.copy_(counts.cumsum(0) - counts)
+    nodes.counts.copy_((1 + drafts) * ((cached[rows] + uncached == lengths[rows]) & (uncached > 0)))
+    nodes.starts.copy_(nodes.counts.cumsum(0) - nodes.counts)
+    nodes.roots.copy_(segments.starts + uncached - 1)
+
+
+@triton.jit(do_not_specialize=["requests", "size", "history_stride", "table_stride"])
+def _fill_batch(
+    rows_ptr,
+    starts_ptr,
+    counts_ptr,
+    cached_ptr,
+    uncached_ptr,
+    node_counts_ptr,
+    node_starts_ptr,
+    history_ptr,
+    table_ptr,
+    drafts_ptr,
+    tokens_ptr,
+    positions_ptr,
+    slots_ptr,
+    ancestors_ptr,
+    node_places_ptr,
+    node_rows_ptr,
+    node_positions_ptr,
+    requests,
+    size,
+    history_stride,
+    table_stride,
+    COLUMNS: tl.constexpr,
+    HALVINGS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PAGE: tl.constexpr,
+):
+    place = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    request = tl.zeros((BLOCK,), tl.int32)  # becomes the last that starts at or before the place
+    for halving in tl.static_range(HALVINGS):
+        later = request + (1 << (HALVINGS - 1 - halving))
+        request = tl.where(
+            tl.load(starts_ptr + later, later < requests, 2**31 - 1) <= place, later, request
+        )
+    offset = place - tl.load(starts_ptr + request)
+    used = (offset < tl.load(counts_ptr + request)) & (place < size)
+    row, index = (
+        tl.load(rows_ptr + request),
+        tl.where(used, tl.load(cached_ptr + request) + offset, 0),
+    )
+    draft = offset - tl.load(uncached_ptr + request)
+    page = tl.load(table_ptr + row * table_stride + index // PAGE).to(tl.int64)
+    token = tl.load(history_ptr + row * history_stride + index, used, 0).to(tl.int64)
+    position, ancestors = index, tl.zeros((BLOCK,), tl.int64)
+    if drafts_ptr is not None:
+        is_draft, at = used & (draft >= 0), drafts_ptr + request * COLUMNS + draft
+        token = tl.where(is_draft, tl.load(at, is_draft, 0), token)
+        position += tl.where(is_draft, tl.load(at + requests * COLUMNS, is_draft, 0) - 1 - draft, 0)
+        ancestors = tl.load(at + 2 * requests * COLUMNS, is_draft, 0)
+    tl.store(tokens_ptr + place, token, place < size)
+    tl.store(positions_ptr + place, position, place < size)
+    tl.store(slots_ptr + place, tl.where(used, page * PAGE + index % PAGE, -1), place < size)
+    tl.store(ancestors_ptr + place, ancestors, place < size)
+
+    is_node = used & (draft >= -1) & (tl.load(node_counts_ptr + request) > 0)
+    node = tl.load(node_starts_ptr + request) + draft + 1
+    tl.store(node_places_ptr + node, place, is_node)
+    tl.store(node_rows_ptr + node, row, is_node)
+    tl.store(node_positions_ptr + node, position + 1, is_node)
+
+
+def fill_batch(
+    segments: Segments,  # as `place_segments` left them; `ancestors` is written
+    nodes: Nodes,  # the per-node tensors are written
+    history: Tensor,  # [rows, context] int32 tokens
+    drafts: Tensor | None,  # [3, requests, columns]: tokens, depths from 1, ancestor masks
+    tokens: Tensor,  # this and the next two are [tokens], and written
+    positions: Tensor,
+    slots: Tensor,
+) -> None:
+    """Padding gets token 0 at position 0, and slot -1."""
+    requests, table = len(segments.rows), segments.page_table
+    _fill_batch[(triton.cdiv(len(tokens), _TOKENS),)](
+        *(segments.rows, segments.starts, segments.counts, segments.cached, segments.uncached),
+        *(nodes.counts, nodes.starts, history, table, drafts, tokens, positions, slots),
+        *(segments.ancestors, nodes.places, nodes.rows, nodes.positions),
+        *(requests, len(tokens), history.stride(0), table.stride(0)),
+        *(0 if drafts is None else drafts.shape[2], (requests - 1).bit_length()),
+        *(_TOKENS, PAGE_SIZE),
+    )
+
+
+def fill_batch_twin(
+    segments: Segments,
+    nodes: Nodes,
+    history: Tensor,
+    drafts: Tensor | None,
+    tokens: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+) -> None:
+    request, offset, used = owners(segments.counts, len(tokens))
+    row, index = segments.rows[request], (segments.cached[request] + offset) * used
+    draft = offset - segments.uncached[request]
+    slots.copy_(slots_of(segments.page_table, row, index).masked_fill(~used, -1))
+    tokens.copy_(history[row, index] * used)
+    positions.copy_(index)
+    segments.ancestors.zero_()
+    if drafts is not None:
+        is_draft, (drafted, depths, masks) = (
+            used & (draft >= 0),
+            drafts[:, request, draft.clamp(min=0)],
+        )
+        tokens.copy_(drafted.where(is_draft, tokens))
+        positions.add_((depths - 1 - draft) * is_draft)
+        segments.ancestors.copy_(masks * is_draft)
+    places = (used & (draft >= -1) & (nodes.counts[request] > 0)).nonzero()[:, 0]
+    nodes.places[: len(places)] = places
+    nodes.rows[: len(places)] = row[places]
+    nodes.positions[: len(places)] = positions[places] + 1
+
+
+@triton.jit(do_not_specialize=["history_stride"])
+def _advance_rows(
+    rows_ptr,
+    cached_ptr,
+    uncached_ptr,
+    emitted_ptr,
+    counts_ptr,
+    history_ptr,
+    lengths_ptr,
+    row_cached_ptr,
+    history_stride,
+    STRIDE: tl.constexpr,
+):
+    request, column = tl.program_id(0), tl.arange(0, 64)
+    uncached = tl.load(uncached_ptr + request)
+    if uncached > 0:
+        row, count = tl.load(rows_ptr + request), tl.load(counts_ptr + request)
+        length = tl.load(lengths_ptr + row)
+        emitted = tl.maximum(tl.load(emitted_ptr + request * STRIDE + column, column < count, 0), 0)
+        tl.store(history_ptr + row * history_stride + length + column, emitted, column < count)
+        tl.debug_barrier()  # every thread has read the length
+        tl.store(lengths_ptr + row, length + count)
+        kept = uncached + tl.maximum(count - 1, 0)
+        tl.store(row_cached_ptr + row, tl.load(cached_ptr + request) + kept)
+
+
+def advance_rows(
+    segments: Segments,
+    emitted: Tensor,  # [requests, at most 64]; requests may be strided. A -1 is stored as 0.
+    counts: Tensor,  # [requests] of `emitted`
+    history: Tensor,  # this and the next two are the rows', and updated
+    lengths: Tensor,
+    cached: Tensor,
+) -> None:
+    """Rejected drafts' slots are simply written again."""
+    _advance_rows[(len(counts),)](
+        *(segments.rows, segments.cached, segments.uncached, emitted, counts),
+        *(history, lengths, cached, history.stride(0), emitted.stride(0)),
+        num_warps=1,
+    )
+
+
+def advance_rows_twin(
+    segments: Segments,
+    emitted: Tensor,
+    counts: Tensor,
+    history: Tensor,
+    lengths: Tensor,
+    cached: Tensor,
+) -> None:
+    rows, before = segments.rows, lengths[segments.rows]
+    kept = torch.arange(emitted.shape[1], device=rows.device) < counts[:, None]
+    request, column = kept.nonzero().T
+    history[rows[request], before[request] + column] = emitted[kept].clamp(min=0).int()
+    lengths[rows] = before + counts
+    cached[rows] = segments.cached + segments.uncached + (counts - 1).clamp(min=0)

@@ -1,0 +1,1 @@
+"""Matmuls in each weight format, and the norms and activations around them."""

@@ -1,0 +1,1 @@
+"""Speculative decoding: proposing, selecting and verifying drafts."""

@@ -1,0 +1,109 @@
+"""A drafter's best guesses at the target's sample, made with the target's noise and filters.
+
+The first guess is what `sample` would draw from the draft logits. The others are the runners-up of
+that draw, at most one for each lane of the kernel, and may lie outside top-p.
+
+A guess's chance is its softmax share of the noisy scores. The noise is known, so only the
+drafter's error in the logits is left to doubt, and a wide margin makes a guess nearly certain.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from batchspec_kernels.sampling.noise import gumbel_twin
+from batchspec_kernels.sampling.sample import alike, best_column, filtered_draw, lanes_for, truncate
+
+
+@triton.jit
+def _rank_drafts(
+    logits_ptr,
+    ids_ptr,
+    rows_ptr,
+    positions_ptr,
+    keys_ptr,
+    settings_ptr,
+    tokens_ptr,
+    chances_ptr,
+    GUESSES: tl.constexpr,
+    STRIDE: tl.constexpr,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    node = tl.program_id(0).to(tl.int64)
+    row, position = tl.load(rows_ptr + node), tl.load(positions_ptr + node)
+    winner, scores, columns = filtered_draw(
+        logits_ptr + node * STRIDE, ids_ptr, row, position, keys_ptr, settings_ptr, VOCAB, BLOCK
+    )
+    scores = tl.where(winner >= 0, scores - tl.max(scores), float("-inf"))
+    log_total = tl.log(tl.maximum(tl.sum(tl.exp(scores)), 1.0))
+    for guess in range(GUESSES):
+        column = best_column(scores, columns, VOCAB)
+        token = tl.maximum(column, 0)
+        if ids_ptr is not None:
+            token = tl.load(ids_ptr + token)
+        tl.store(tokens_ptr + node * GUESSES + guess, tl.where(column >= 0, token, 0))
+        tl.store(chances_ptr + node * GUESSES + guess, tl.max(scores) - log_total)
+        scores = tl.where(columns == column, float("-inf"), scores)
+
+
+def rank_drafts(
+    logits: Tensor,  # [nodes, draft vocab]; nodes may be strided
+    ids: Tensor | None,  # [draft vocab] int32 token id of each column; None if they are the same
+    rows: Tensor,  # this and the next three as for `sample`
+    positions: Tensor,
+    keys: Tensor,
+    settings: Tensor,
+    guesses: int,
+) -> tuple[Tensor, Tensor]:
+    """Token ids and their log chances, both [nodes, guesses], best first.
+
+    Where the logits overflowed or the filters leave too few tokens, they are 0 and -inf.
+    """
+    nodes, vocab = logits.shape
+    tokens, chances = _outputs(logits, guesses)
+    _rank_drafts[(nodes,)](
+        *(logits, ids, rows, positions, keys, settings, tokens, chances),
+        *(guesses, logits.stride(0), vocab, lanes_for(vocab)),
+        num_warps=16,
+    )
+    return tokens, chances
+
+
+def rank_drafts_twin(
+    logits: Tensor,
+    ids: Tensor | None,
+    rows: Tensor,
+    positions: Tensor,
+    keys: Tensor,
+    settings: Tensor,
+    guesses: int,
+) -> tuple[Tensor, Tensor]:
+    vocab, lanes = logits.shape[1], lanes_for(logits.shape[1])
+    ids = torch.arange(vocab, dtype=torch.int32, device=logits.device) if ids is None else ids
+    tokens, chances = _outputs(logits, guesses)
+    tokens.zero_()
+    chances.fill_(-torch.inf)
+    for nodes, (temperature, top_k, top_p, min_p) in alike(settings[rows], vocab):
+        x = logits[nodes].float()
+        finite = x.amax(1, keepdim=True).isfinite()
+        if temperature > 0:
+            noise = temperature * gumbel_twin(keys[rows[nodes], None], positions[nodes, None], ids)
+            x = truncate(x, temperature, int(top_k), 1, min_p)
+            winner = (truncate(x, temperature, 0, top_p, 0) + noise).amax(1, keepdim=True)
+            last_loser = x.where(x + noise > winner, -torch.inf).amax(1, keepdim=True)
+            x = (x + noise).where(x > last_loser, -torch.inf)
+        padded = torch.nn.functional.pad(x, (0, -vocab % lanes), value=-torch.inf)
+        scores, block = padded.view(len(x), -1, lanes).max(1)
+        columns, by_column = (block * lanes + torch.arange(lanes, device=x.device)).sort(1)
+        shares = scores.gather(1, by_column).log_softmax(1).where(finite, -torch.inf)
+        best, order = (t[:, :guesses] for t in shares.sort(dim=1, descending=True, stable=True))
+        picked = ids[columns.gather(1, order).clamp(max=vocab - 1)].long()
+        tokens[nodes, :lanes], chances[nodes, :lanes] = picked * (best > -torch.inf), best
+    return tokens, chances
+
+
+def _outputs(logits: Tensor, guesses: int) -> tuple[Tensor, Tensor]:
+    shape = (len(logits), guesses)
+    return logits.new_empty(shape, dtype=torch.int64), logits.new_empty(shape, dtype=torch.float32)

@@ -1,0 +1,173 @@
+"""Structured output: what finishes is valid, and a mask depends on its node's prefix alone."""
+
+import json
+import random
+import re
+
+import numpy as np
+import pytest
+from llguidance import LLMatcher, LLParserLimits, hf
+from tokenizers import normalizers
+
+from batchspec import BatchspecError, Engine, Sampling
+from batchspec.engine.logits.grammars import Grammars
+from batchspec.engine.request_grammar import Guide, Masker, Tree
+from tiny_models import END_OF_TURN, EOS, VOCAB, make_tokenizer, save_model
+
+SMALL = {"dtype": "float32", "max_requests": 8, "kv_cache_tokens": 2048, "draft_tokens": 3}
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "why": {"type": "string", "maxLength": 6},
+        "score": {"type": "integer", "minimum": 1, "maximum": 5},
+        "tags": {"type": "array", "items": {"$ref": "#/$defs/tag"}, "maxItems": 2},
+    },
+    "$defs": {"tag": {"enum": ["é", None, 'a"b']}},
+    "required": ["why", "score", "tags"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(scope="module")
+def engine(tiny):
+    return Engine(tiny, **SMALL)
+
+
+def texts(engine, **settings):
+    completions = engine.generate(["Go"], Sampling(n=8, max_tokens=150, **settings))
+    assert {c.finish_reason for c in completions} == {"stop"}
+    return [c.text for c in completions]
+
+
+def test_json_is_valid_and_cannot_loop_on_whitespace(engine, tmp_path):
+    jsonschema = pytest.importorskip("jsonschema")
+    loose = SCHEMA | {"x-guidance": {"whitespace_flexible": True, "whitespace_pattern": r"\s+"}}
+    (path := tmp_path / "schema.json").write_text(json.dumps(loose), "utf-8-sig")
+    blanks = dict.fromkeys(make_tokenizer().encode(" \n\t\r")[1:], 100)
+    for settings in ({"json_schema": SCHEMA}, {"json_schema": path, "logit_bias": blanks}):
+        for text in texts(engine, **settings):
+            jsonschema.validate(value := json.loads(text), SCHEMA)
+            assert list(value) == ["why", "score", "tags"]
+
+
+@pytest.mark.parametrize("regex", [r"\d{2,4}/[à-ü]\w", r"^(yes|no)\.\n$", "</s>|<s>"])
+def test_text_matches_the_regex(engine, regex):
+    found = texts(engine, regex=regex, temperature=3)
+    assert all(re.fullmatch(regex, text, re.ASCII) for text in found)
+    assert len(set(found)) > 1
+
+
+def test_a_choice_is_literal_text(engine):
+    choices = ["a", "a.*", ' "b"\n', "\\🙂"]
+    assert set(texts(engine, choices=choices, temperature=50, seed=2)) <= set(choices)
+    for choice in choices:
+        assert set(texts(engine, choices=[choice])) == {choice}
+
+
+def test_no_token_that_leaves_no_text_is_allowed(tmp_path):
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(["[INST]"], special_tokens=True)
+    engine = Engine(save_model(tmp_path, tokenizer=tokenizer, vocab_size=300), **SMALL)
+    silent = {0: 100, END_OF_TURN: 100, VOCAB: 100, 280: 100}
+    assert {len(t) for t in texts(engine, regex="[ -~]{9}", logit_bias=silent)} == {9}
+
+
+def test_dictated_text_is_spelled_out_whatever_the_tokenizer_would_make_of_it(tmp_path):
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(["<think>"])
+    tokenizer.backend_tokenizer.normalizer = normalizers.NFC()
+    engine = Engine(save_model(tmp_path, tokenizer=tokenizer, vocab_size=260), **SMALL)
+    for text in ("a</s>b", "a<think>b", "e\u0301"):
+        assert set(texts(engine, choices=[text])) == {text}
+        assert set(map(json.loads, texts(engine, json_schema={"const": text}))) == {text}
+
+
+def test_a_row_that_is_cut_off_says_so(engine):
+    (done,) = engine.generate(["Go"], Sampling(json_schema=SCHEMA, max_tokens=4))
+    assert (done.text, done.finish_reason) == ('{"wh', "length")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, r'"uniqueItems"]$'),
+        ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, "not supported"),
+        ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "use anyOf"),
+        ({"json_schema": {"$ref": "other.json"}}, "other.json"),
+        ({"json_schema": {"items": {"enum": [1, 2**53 + 1]}}}, "would be rounded"),
+        ({"json_schema": {"type": "object", "minProperties": 2}}, "repeating a key"),
+        ({"json_schema": "missing.json"}, "cannot read sampling.json_schema=missing.json"),
+        ({"json_schema": "{broken"}, "cannot read sampling.json_schema"),
+        ({"regex": "(?=a)b"}, "look-around"),
+        ({"regex": "a", "choices": ["a"]}, "not both"),
+        ({"regex": "a", "stop": "x"}, "sampling.stop cannot be set with sampling.regex"),
+        ({"choices": []}, "list of non-empty strings"),
+    ],
+)
+def test_what_cannot_be_kept_is_refused_without_a_model(settings, message):
+    with pytest.raises(BatchspecError, match=message):
+        Sampling(**settings)
+
+
+def test_a_grammar_with_no_first_token_is_refused(engine):
+    with pytest.raises(BatchspecError, match="not supported: the structure allows no"):
+        engine.generate(["Go"], Sampling(json_schema={"$ref": "#"}))
+
+
+def test_a_dead_end_fails_its_row_alone(engine):
+    schema = {"type": "array", "minItems": 1, "items": {"$ref": "#/$defs/a"}}
+    schema["$defs"] = {"a": {"$ref": "#/$defs/a"}}
+    each = [Sampling(json_schema=schema), Sampling(choices=["fine"])]
+    failed, fine = engine.generate(["Go", "Go"], each)
+    assert failed.error.startswith("grammar_failed")
+    assert fine.text == "fine"
+
+
+def allowed(mask):
+    return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
+
+
+@pytest.mark.parametrize("structure", [("json_schema", json.dumps(SCHEMA)), ("regex", "(ab|é)*c?")])
+def test_a_nodes_mask_is_that_of_a_new_guide_on_its_prefix(structure):
+    guides = Grammars(make_tokenizer(), VOCAB, (EOS, END_OF_TURN)).guides(*structure)
+    masker, rng = Masker(), random.Random(0)
+
+    def afresh(prefix):
+        masks = np.zeros((1, 9), np.int32)
+        masker.fill([Tree(guides(), prefix, 0, [], [])], masks)
+        return allowed(masks[0])
+
+    for _ in range(30):
+        guide, output = guides(), []
+        while not {EOS, END_OF_TURN} & set(output):
+            paths, ancestors, reachable, chain = [[]], [0], [True], rng.random() < 0.5
+            for draft in range(rng.randrange(6)):
+                parent = draft if chain else rng.randrange(draft + 1)
+                good = afresh(output + paths[parent]) if reachable[parent] else []
+                token = rng.choice(good if good and rng.random() < 0.8 else range(VOCAB))
+                paths.append([*paths[parent], token])
+                ancestors.append(ancestors[parent] | 1 << draft)
+                reachable.append(token in good and token not in (EOS, END_OF_TURN))
+            masks = np.full((len(paths), 9), -1, np.int32)
+            masker.fill([Tree(guide, output, 0, [p[-1] for p in paths[1:]], ancestors[1:])], masks)
+            nodes = [node for node in range(len(paths)) if reachable[node]]
+            assert [allowed(masks[n]) for n in nodes] == [afresh(output + paths[n]) for n in nodes]
+            node = rng.choice(nodes)
+            output = [*output, *paths[node], rng.choice(allowed(masks[node]))]
+
+
+def test_a_draft_on_which_the_library_gives_up_spoils_no_other_node():
+    tokenizer = make_tokenizer()
+    a, b = tokenizer.encode("ab")[1:]
+    wide = " | ".join(f'"x" "{n}" tail' for n in range(40))
+    grammar = f'start: "a" wide | "b" "b"\nwide: {wide}\ntail: "."'
+    limits = LLParserLimits(max_items_in_row=20)
+    guide = Guide(
+        LLMatcher(hf.from_tokenizer(tokenizer), grammar, log_level=0, limits=limits), VOCAB
+    )
+    masks, masker = np.zeros((2, 9), np.int32), Masker()
+    masker.fill([Tree(guide, [], 0, [a], [1])], masks)
+    assert [allowed(mask) for mask in masks] == [[a, b], []]
+    assert guide.failure
+    masker.fill([Tree(guide, [b], 0, [b], [1])], masks)
+    assert [allowed(mask) for mask in masks] == [[b], [EOS]]

@@ -1,0 +1,267 @@
+"""The host's bookkeeping, against a simulated device that checks every slot it is given."""
+
+import random
+from collections import deque
+
+import pytest
+
+from batchspec.cache.pages import PagePool
+from batchspec.engine.limits import Limits
+from batchspec.engine.schedule.scheduler import Scheduler
+from batchspec_kernels.attention.paging import PAGE_SIZE
+from harness import request
+
+FORECAST_FROM = "batchspec.engine.schedule.scheduler._FORECAST_FROM"
+
+
+def make_scheduler(pages=64, requests=8, step_tokens=256, width=0, **needs):
+    return Scheduler(Limits(requests, pages, 256, step_tokens, width, fixed_drafts=width, **needs))
+
+
+def until_idle(scheduler):
+    """Yields for each step. Leaked pages or rows would keep requests waiting for ever."""
+    for _ in range(20_000):
+        if not scheduler.running and not scheduler.waiting:
+            return
+        yield
+    pytest.fail(f"{len(scheduler.waiting)} requests still wait, with {scheduler.pages.free} pages")
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 5
+
+
+class SimulatedDevice:
+    """A slot's "KV" is the prefix that it was computed from."""
+
+    def __init__(self, rng, width):
+        self.rng, self.width = rng, width
+        self.kv, self.tables, self.tokens, self.cached = {}, {}, {}, {}
+
+    def slot(self, row, index):
+        return self.tables[row][index // PAGE_SIZE], index % PAGE_SIZE
+
+    def step(self, plan):
+        for seat, cached in plan.admitted:
+            self.tokens[seat.row] = seat.request.prompt + seat.request.output
+            self.cached[seat.row], self.tables[seat.row] = cached, {}
+        for row, index, page in plan.page_updates:
+            self.tables[row][index] = page
+        results = []
+        for seat, chunk in zip(plan.seats, [1] * len(plan.decoding) + plan.chunks, strict=True):
+            row, tokens = seat.row, self.tokens[seat.row]
+            if len(tokens) >= seat.limit:
+                continue
+            drafts = min(self.width, seat.limit - len(tokens) - 1) * (seat in plan.decoding)
+            start, known = self.cached[row], len(tokens)
+            if start + chunk == known:
+                for _ in range(1 + self.rng.randint(0, drafts)):
+                    tokens.append(next_token(tokens))
+                results.append((seat, tokens[known:], drafts))
+            self.cached[row] = start + chunk + max(0, len(tokens) - known - 1)
+            for index in range(start, start + chunk + drafts):
+                kept = index < self.cached[row]
+                self.kv[self.slot(row, index)] = tokens[: index + 1] if kept else "rejected"
+        for seat in plan.seats:
+            for index in range(self.cached[seat.row]):
+                assert self.kv[self.slot(seat.row, index)] == self.tokens[seat.row][: index + 1]
+        return results
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_request_reads_its_own_prefix_and_returns_its_pages(monkeypatch, seed):
+    rng = random.Random(seed)
+    if seed % 3 == 0:
+        monkeypatch.setattr(FORECAST_FROM, 1)
+    width, lag = rng.choice([0, 3, 20]), rng.choice([0, 1])
+    scheduler = make_scheduler(
+        rng.choice([8, 12, 64]), rng.choice([1, 3, 8]), rng.choice([5, 64]), width
+    )
+    stem = rng.choices(range(5), k=48)
+    requests = [
+        request(stem[: rng.choice([1, 16, 48])] + [7] * rng.choice([0, 20]), rng.randint(1, 60))
+        for _ in range(16)
+    ]
+    for item in requests:
+        scheduler.add(item)
+    device, in_flight = SimulatedDevice(rng, width), deque()
+    for _ in until_idle(scheduler):
+        in_flight.append(device.step(scheduler.plan(width, width)))
+        if len(in_flight) > lag:
+            for result in in_flight.popleft():
+                scheduler.record(*result)
+    assert scheduler.pages.free == scheduler.pages.total
+    for item in requests:
+        tokens = item.prompt + item.output
+        assert len(item.output) == item.max_tokens
+        assert item.output == [next_token(tokens[:i]) for i in range(len(item.prompt), len(tokens))]
+
+
+def crowd(lengths, stop_ids):
+    """The most requests at a time, and the preemptions, if they end at these lengths."""
+    scheduler, ends, most = make_scheduler(pages=128, requests=64), {}, 0
+    for index, length in enumerate(lengths):
+        scheduler.add(item := request([index + 2] * 8, 200, stop_ids=stop_ids))
+        ends[item] = length
+    for _ in until_idle(scheduler):
+        plan, most = scheduler.plan(0), max(most, scheduler.running)
+        for seat in plan.seats[: plan.sampling]:
+            scheduler.record(seat, [int(len(seat.request.output) + 1 == ends[seat.request])], 0)
+    return most, scheduler.preemptions
+
+
+def test_requests_that_will_fill_their_limit_are_not_overbooked(monkeypatch):
+    _, preemptions = crowd([200] * 100, ())
+    monkeypatch.setattr(FORECAST_FROM, 1)
+    assert 4 * crowd([200] * 100, ())[1] < preemptions
+
+
+def test_requests_that_stop_early_are_not_held_to_their_limit(monkeypatch):
+    monkeypatch.setattr(FORECAST_FROM, 1)
+    most, preemptions = crowd([10, 20, 30] * 60, (1,))
+    assert most > 3 * (128 * PAGE_SIZE // 208) and preemptions == 0
+
+
+def test_samples_of_one_prompt_prefill_it_once():
+    scheduler = make_scheduler()
+    for _ in range(4):
+        scheduler.add(request(range(70), 5))
+    assert scheduler.plan(0).chunks == [70, 6, 6, 6]
+    assert scheduler.pages.free == 64 - 4 - 4
+
+
+def test_a_finished_requests_prefix_is_reused_until_it_is_forgotten():
+    scheduler = make_scheduler()
+
+    def prefill():
+        scheduler.add(item := request(range(64), 1))
+        chunks = scheduler.plan(0).chunks
+        scheduler.remove(item)
+        return chunks
+
+    assert [prefill(), prefill()] == [[64], [16]]
+    scheduler.pages.forget_prefixes()
+    assert prefill() == [64]
+
+
+def test_a_long_prompt_is_prefilled_in_chunks_beside_decoding():
+    scheduler = make_scheduler(step_tokens=40)
+    scheduler.add(request([1], 9))
+    scheduler.add(request(range(100), 9))
+    plans = [scheduler.plan(0) for _ in range(3)]
+    shapes = [(len(plan.decoding), plan.chunks, plan.sampling) for plan in plans]
+    assert shapes == [(0, [1, 39], 1), (1, [39], 1), (1, [22], 2)]
+
+
+def test_the_longest_limit_starts_first_among_requests_that_arrive_together():
+    scheduler, started = make_scheduler(step_tokens=40), []
+    for limits in ([5, 30, 9, 30], [99], [], [], []):
+        for limit in limits:
+            scheduler.add(request([len(scheduler.waiting)] * 36, limit))
+        started += [seat.request for seat, _ in scheduler.plan(0).admitted]
+    assert [item.max_tokens for item in started] == [30, 30, 9, 5, 99]
+    assert [item.prompt[0] for item in started[:2]] == [1, 3]
+
+
+def test_prefill_leaves_the_room_that_drafts_ask_for():
+    scheduler = make_scheduler(step_tokens=40, width=8)
+    for prompt in ([1], [2], range(200)):
+        scheduler.add(request(prompt, 90))
+    chunks = [scheduler.plan(8, drafts).chunks for drafts in (0, 0, 2.5, 99)]
+    assert chunks == [[1, 1, 38], [38], [33], [10]]
+
+
+def prefill_alone(scheduler, prompt):
+    """The tokens of the prompt that no cached page held."""
+    scheduler.add(item := request(prompt, 1))
+    (chunk,) = scheduler.plan(0).chunks
+    scheduler.remove(item)
+    return chunk
+
+
+@pytest.mark.parametrize(("lookahead", "shared"), [(0, 32), (1, 16)])
+def test_a_page_is_shared_only_if_the_tokens_that_the_drafter_looks_ahead_to_agree(
+    lookahead, shared
+):
+    scheduler = make_scheduler(lookahead=lookahead)
+    prefill_alone(scheduler, [*range(32), 1, 1])
+    assert prefill_alone(scheduler, [*range(32), 2, 2]) == 34 - shared
+    assert prefill_alone(scheduler, [*range(32), 1, 2]) == 2
+
+
+def test_a_prefix_is_evicted_from_its_end():
+    scheduler = make_scheduler(pages=4)
+    prefill_alone(scheduler, range(49))
+    prefill_alone(scheduler, [99] * 17)  # takes the blank page, and one of the three cached
+    assert prefill_alone(scheduler, range(49)) == 17
+
+
+def test_the_pages_after_an_evicted_one_are_not_matched():
+    """A request that scores its prompt shares nothing, so its pages can outlive earlier ones."""
+    pool, digests = PagePool(3), [b"first", b"second", b"third"]
+    pages = [pool.allocate() for _ in digests]
+    for page, digest in zip(pages, digests, strict=True):
+        pool.publish(page, digest)
+    pool.release(pages[1:2])
+    assert pool.match(digests) == pages
+    pool.allocate()
+    assert pool.match(digests) == pages[:1]
+
+
+def test_the_prefixes_of_an_aborted_step_are_not_shared():
+    scheduler = make_scheduler()
+    scheduler.add(request(range(64), 1))
+    scheduler.plan(0)
+    scheduler.clear()
+    assert prefill_alone(scheduler, range(64)) == 64
+
+
+def test_forgetting_prefixes_leaves_every_page_free_exactly_once():
+    pool = PagePool(3)
+    idle, in_use = pool.allocate(), pool.allocate()
+    pool.publish(idle, b"idle")
+    pool.publish(in_use, b"in use")
+    pool.release([idle])
+    pool.forget_prefixes()
+    pool.release([in_use])
+    assert pool.free == 3
+    assert sorted(pool.allocate() for _ in range(3)) == [0, 1, 2]
+
+
+def test_pages_are_reserved_for_a_drafter_that_writes_more_slots_than_it_proposes():
+    scheduler = make_scheduler(width=2, draft_slots=20)
+    scheduler.add(item := request(range(10), 99))
+    (seat,) = scheduler.plan(2).seats
+    for _ in range(PAGE_SIZE):
+        scheduler.record(seat, [0], 0)
+        assert scheduler.plan(2).decoding == [seat]
+        assert len(seat.pages) * PAGE_SIZE >= len(item) + 20
+
+
+def preempted():
+    """Two requests outgrow the cache while a third waits. The second's last result is still due."""
+    scheduler = make_scheduler(pages=4, requests=2)
+    requests = [request([row] * 8, 50) for row in range(3)]
+    for item in requests:
+        scheduler.add(item)
+    seats = scheduler.plan(0).seats
+    while len(scheduler.plan(0).seats) == 2:
+        for seat in seats:
+            scheduler.record(seat, [0], 0)
+    assert scheduler.preemptions == 1
+    return scheduler, requests, seats[1]
+
+
+def test_a_preempted_request_returns_before_newer_ones_and_ignores_its_old_seats_result():
+    scheduler, (first, second, third), old_seat = preempted()
+    scheduler.remove(first)
+    assert scheduler.plan(0).seats[0].request is second
+    assert not scheduler.record(old_seat, [9], 0)
+    assert set(second.output) == {0} and not third.output
+
+
+def test_a_request_that_is_removed_while_preempted_does_not_return():
+    scheduler, (first, second, third), _ = preempted()
+    scheduler.remove(second)
+    scheduler.remove(first)
+    assert [seat.request for seat in scheduler.plan(0).seats] == [third]

@@ -1,0 +1,55 @@
+"""The benchmark's arithmetic, and the docs' copy of its results. Nothing here is timed."""
+
+import json
+from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def scripts(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "jobs/benchmark")
+
+
+def results():
+    lines = (ROOT / "jobs/benchmark/results.jsonl").read_text().splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def test_the_docs_show_the_recorded_results():
+    report = import_module("report")
+    assert report.table(report.compare(results())) in (ROOT / "docs/benchmarks.md").read_text()
+
+
+def test_a_ratio_is_to_the_best_peer_on_the_same_host():
+    ours = next(r for r in results() if r["engine"] == "batchspec") | {"output_tokens_per_s": 30}
+    peers = [
+        ours | {"engine": "vllm", "output_tokens_per_s": rate} | other
+        for rate, other in [(10, {}), (20, {"drafter": "ngram"}), (99, {"host": "another"})]
+    ]
+    (paired,), (alone,) = map(import_module("report").compare, [[ours, *peers], [ours, peers[2]]])
+    assert paired.cells()[-2:] == ["vllm: 20", "1.50"]
+    assert alone.cells()[-2:] == ["", ""]
+
+
+def test_the_table_names_a_lookup_beside_a_head():
+    head = next(r for r in results() if r["engine"] == "batchspec") | {"drafter": "eagle"}
+    rows = import_module("report").compare([head, head | {"settings": {"suffix": True}}])
+    assert [row.cells()[3] for row in rows] == ["`eagle`", "`eagle` and `suffix`"]
+
+
+def test_the_limit_counts_weights_once_a_step_and_kv_once_a_request():
+    sizes = {"layers": 1, "hidden": 2, "intermediate": 1, "vocab": 1}
+    sizes |= {"experts": None, "fp8": None, "fp8_cache": False}
+    spec = SimpleNamespace(heads=1, kv_heads=1, head_dim=2, **sizes)  # 24 weights; 4 KV values
+    card = import_module("hardware").Card(bytes_per_s=2, flops_per_s=float("inf"))
+    assert card.plain_seconds(spec, 2, [10, 20], [3, 2]) == 2 * 24 + 4 * (11 + 12 + 21)
+
+    # Two tokens choose 1.75 of four experts on average. The router has 8 weights, an expert 6.
+    spec.experts = SimpleNamespace(count=4, active=1, intermediate=1, layers={0})
+    weights = sum(18 + 8 + 6 * experts for experts in (1.75, 1))
+    assert card.plain_seconds(spec, 2, [10, 20], [3, 2]) == weights + 4 * (11 + 12 + 21)

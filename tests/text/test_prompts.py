@@ -1,0 +1,131 @@
+from datetime import datetime
+from inspect import signature
+
+import pyarrow as pa
+import pytest
+
+from batchspec import BatchspecError
+from batchspec.text.encode import PromptEncoder
+from batchspec.text.template import TemplatePrompts
+from tiny_models import BOS, make_tokenizer
+
+CHAT = [{"role": "user", "content": "hi"}]
+
+
+def encode(prompt, tokenizer=None, **options):
+    return PromptEncoder(tokenizer or make_tokenizer(), **options).encode([prompt])[0]
+
+
+def render(template, **columns):
+    batch = pa.record_batch(columns)
+    prompts = TemplatePrompts(template, batch.schema).of(batch)
+    return [str(prompt) for prompt in prompts]
+
+
+def test_chat_ids_are_the_templates_own_with_one_bos():
+    tokenizer = make_tokenizer()
+    expected = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+    assert encode("hi") == encode(CHAT) == expected
+    assert expected.count(BOS) == 1
+
+
+def test_raw_text_has_one_bos_unless_switched_off():
+    plain = encode("hi", chat=False, add_special_tokens=False)
+    assert BOS not in plain
+    assert encode("hi", chat=False) == encode("<s>hi", chat=False) == [BOS, *plain]
+    assert encode("<s>hi", chat=False, add_special_tokens=False) == [BOS, *plain]
+    assert encode("hi", make_tokenizer(chat_template=None)) == [BOS, *plain]
+
+
+def test_a_system_prompt_goes_first_and_never_replaces_the_rows_own():
+    with_system = [{"role": "system", "content": "be brief"}, *CHAT]
+    assert encode("hi", system="be brief") == encode(with_system)
+    assert "has a system message" in str(encode(with_system, system="other"))
+
+
+@pytest.mark.parametrize(
+    ("template", "options"),
+    [(None, {"chat": True}), (None, {"system": "x"}), ("x", {"add_special_tokens": True})],
+)
+def test_an_option_that_cannot_apply_is_refused(template, options):
+    with pytest.raises(BatchspecError, match=f"prompt.{next(iter(options))}"):
+        PromptEncoder(make_tokenizer(template), **options)
+
+
+def test_a_chat_template_sees_the_jobs_date_not_the_clock():
+    tokenizer = make_tokenizer("{{ strftime_now('%-d %b %Y') }}")
+    assert tokenizer.decode(encode("hi", tokenizer, now=datetime(1999, 1, 1))) == "1 Jan 1999"
+
+
+def test_a_rows_text_is_never_evaluated():
+    assert render("Say {{ text }}", text=["{{ 7 * 7 }} ${x}"]) == ["Say {{ 7 * 7 }} ${x}"]
+
+
+def test_columns_with_awkward_names():
+    assert render("{{ row['my text'] }} {{ range }}", **{"My Text": ["a"], "range": [2]}) == ["a 2"]
+
+
+def test_a_null_or_a_forbidden_attribute_fails_the_row():
+    good, null = render("{{ text }}!", text=["a", None])
+    assert (good, null.split(":")[0]) == ("a!", "template_error")
+    assert render("{{ text or 'none' }}", text=[None]) == ["none"]
+    assert "unsafe" in render("{{ text.__class__ }}", text=["a"])[0]
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ txet }}", r"'txet', but the input's columns are \['text'\]"),
+        ("{{ row['txet'] }}", "'txet', but the input's columns"),
+        ("{{ text", "line 1"),
+        ("Say {text}", "write {{ text }}"),
+    ],
+)
+def test_a_broken_template_is_refused_at_the_start(template, message):
+    with pytest.raises(BatchspecError, match=message):
+        render(template, text=["a"])
+
+
+def test_an_undefined_field_fails_the_row_even_in_a_condition():
+    for template in ("{{ doc.titel }}", "{% if doc.titel %}x{% endif %}", "{{ row[doc.title] }}"):
+        assert render(template, doc=[{"title": "a"}])[0].startswith("template_error: ")
+
+
+def test_a_template_can_neither_change_a_row_nor_read_a_file():
+    for template in ("{{ items.append(1) }}", "{% include 'README.md' %}{{ items }}"):
+        assert render(template, items=[[0]])[0].startswith("template_error: ")
+
+
+def test_messages_and_system_prompts_are_never_evaluated():
+    text = "{{ bos_token }}{% if %}"
+    shown = make_tokenizer().decode(encode(text, system=text))
+    assert shown == f"<s>[system]{text}<|end|>[user]{text}<|end|>[assistant]"
+
+
+def test_a_chat_template_gets_the_arguments_that_it_reads_and_no_others():
+    tokenizer = make_tokenizer(
+        "{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}{% break %}"
+        "{% endfor %}{% if enable_thinking is false %}!{% endif %}{{ strftime_now('%Y') }}"
+    )
+    now, off = datetime(1999, 1, 1), {"enable_thinking": False}
+    assert tokenizer.decode(encode("hi", tokenizer, now=now, chat_template_kwargs=off)) == "hi!1999"
+    for name in ("enable_thinkng", "m", "content"):
+        with pytest.raises(BatchspecError, match=r"never reads; it takes enable_thinking$"):
+            PromptEncoder(tokenizer, chat_template_kwargs={name: False})
+    with pytest.raises(BatchspecError, match="needs a chat template"):
+        PromptEncoder(tokenizer, chat=False, chat_template_kwargs=off)
+
+
+def test_no_argument_can_take_a_parameter_of_apply_chat_template():
+    tokenizer = make_tokenizer()
+    for name in signature(tokenizer.apply_chat_template).parameters.keys() - {"kwargs"}:
+        with pytest.raises(BatchspecError, match=f"cannot set {name}"):
+            PromptEncoder(tokenizer, chat_template_kwargs={name: 1})
+
+
+def test_only_an_assistants_message_is_continued():
+    begun = [*CHAT, {"role": "assistant", "content": "Well, "}]
+    shown = make_tokenizer().decode(encode(begun, continue_final_message=True))
+    assert shown == "<s>[user]hi<|end|>[assistant]Well, "
+    for prompt in ("hi", CHAT, [5]):
+        assert "continue_final_message" in str(encode(prompt, continue_final_message=True))

@@ -1,0 +1,88 @@
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from batchspec.core.completion import Completion
+from batchspec.output.folder import OutputFolder
+from batchspec.output.transcripts import TranscriptReader
+from batchspec.text.detokenize import Detokenizer
+from batchspec.text.reasoning import Reasoning
+from running import read_rows
+from tiny_models import EOS, make_tokenizer, save_reciter
+
+TAGS = ("<think>", "</think>")
+
+
+@pytest.mark.parametrize("special", [(), TAGS, TAGS[1:]])
+@pytest.mark.parametrize(
+    ("prompt", "output", "thinking", "answer"),
+    [
+        ("Q", "<think>\né, so\n</think>\n\n  code\n", "é, so", "  code\n"),
+        ("Q", "\n<think>a</think> b", "a", "b"),
+        ("Q[assistant]<think>\n", "a\n</think>\n\nb", "a", "b"),
+        ("Q[assistant]<think>\n", "<think>a</think>b", "a", "b"),
+        ("Q[assistant]<think>\n", "cut o", "cut o", ""),
+        ("Q", "<think>cut o", "cut o", ""),
+        ("Q", "<think>\n\n</think>\n\nb", "", "b"),
+        ("Q: <think>Well,", " a</think>b", "a", "b"),
+        ("Q", " plain\n", None, ...),
+        ("Use <think><|end|>[assistant]", "plain", None, ...),
+        ("Q", "Write <think>a</think>.", None, ...),
+        ("Q[assistant]<think>\n\n</think>\n\n", "It ends at </think>.", None, ...),
+    ],
+)
+def test_thinking_is_told_from_the_answer(special, prompt, output, thinking, answer):
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(list(special), special_tokens=True)
+    ids = tokenizer.encode(output, add_special_tokens=False)
+    (text,) = Detokenizer(tokenizer).decode([ids])
+    row = Completion(row_index=0, sample_index=0, text=text, token_ids=ids, finish_reason="stop")
+    reasoning = Reasoning(TAGS, tokenizer)
+    halves = reasoning.split(row, reasoning.start(tokenizer.encode(prompt)))
+    assert halves == (thinking, text if answer is ... else answer)
+
+
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory):
+    """It writes `(ab)cd`, from wherever in that the prompt ends."""
+    ids = make_tokenizer().encode("(ab)cd", add_special_tokens=False)
+    return save_reciter(tmp_path_factory.mktemp("thinker"), [*ids, EOS])
+
+
+@pytest.fixture
+def run(jobs, thinker):
+    def halves(columns, *overrides):
+        jobs.model = thinker
+        pq.write_table(pa.table(columns), "in.parquet")
+        tags = ["output.reasoning=true", "output.reasoning_tags=[(,)]"]
+        jobs.run(*tags, "sampling.temperature=0", *overrides)
+        return [(row["reasoning"], row["completion"]) for row in read_rows()]
+
+    return halves
+
+
+def test_a_job_splits_at_its_own_tags_but_never_under_a_structure(run):
+    columns = {"prompt": ["q", "q", "q", None], "cap": [None, 2, None, None]}
+    columns |= {"form": [None, None, r"\(x\)y", None], "reasoning": list("wxyz")}
+    halves = run(columns, "sampling.columns={max_tokens: cap, regex: form}")
+    assert halves == [("ab", "cd"), ("a", ""), (None, "(x)y"), (None, None)]
+    assert [row["input_reasoning"] for row in read_rows()] == list("wxyz")
+
+    folder, tokenizer = OutputFolder(Path("out")), make_tokenizer()
+    transcripts = TranscriptReader(folder, folder.manifest(), tokenizer).read(1000, 1)
+    assert tokenizer.decode(transcripts[0].tokens).endswith("[assistant](\nab\n)\n\ncd")
+
+
+def test_a_continued_message_may_be_in_the_middle_of_its_thinking(run):
+    begun = [[{"role": "assistant", "content": text}] for text in ("(xa", "(x)ya")]
+    halves = run({"prompt": begun}, "prompt.continue_final_message=true", "sampling.max_tokens=2")
+    assert halves == [("b", ""), (None, "b)")]
+
+
+def test_rows_that_still_hold_their_thinking_are_not_kept(jobs):
+    pq.write_table(pa.table({"prompt": ["q"]}), "in.parquet")
+    jobs.run()
+    again = ["output.keep_from=out", "output.dir=new", "output.reasoning=true"]
+    assert "still hold their thinking" in jobs.run(*again, status=2)
