@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
 from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.completion import Completion
 from batchspec.core.errors import BatchspecError
-from batchspec.core.options import Auto, DrafterOptions, EngineOptions, ModelOptions, Scoring
+from batchspec.core.options import Auto, DrafterOptions, EngineOptions, LogprobsConfig, ModelOptions
 from batchspec.core.sampling import Sampling
 from batchspec.core.work import Work
 from batchspec.engine.generation import Generation
@@ -99,10 +99,12 @@ class Engine:
         encoder = self._encoder(
             chat, system, add_special_tokens, chat_template_kwargs, continue_final_message
         )
-        scoring = Scoring(
+        logprobs_config = LogprobsConfig(
             logprobs=logprobs, top_logprobs=top_logprobs, prompt_logprobs=prompt_logprobs
         )
-        results = self._run(_check_prompts(prompts), sampling, scoring, row_indices, encoder)
+        results = self._run(
+            _check_prompts(prompts), sampling, logprobs_config, row_indices, encoder
+        )
 
         def completions() -> Generator[Completion, None, None]:
             with closing(results):
@@ -130,10 +132,12 @@ class Engine:
         encoder = self._encoder(
             chat, system, add_special_tokens, chat_template_kwargs, continue_final_message
         )
-        scoring = Scoring(
+        logprobs_config = LogprobsConfig(
             logprobs=logprobs, top_logprobs=top_logprobs, prompt_logprobs=prompt_logprobs
         )
-        results = self._run(_check_prompts(prompts), sampling, scoring, row_indices, encoder)
+        results = self._run(
+            _check_prompts(prompts), sampling, logprobs_config, row_indices, encoder
+        )
         return [c for _, c in sorted(results, key=lambda pair: (pair[0], pair[1].sample_index))]
 
     @property
@@ -204,7 +208,7 @@ class Engine:
         self,
         prompts: Iterable[Prompt],
         sampling: Sampling | Iterable[Sampling] | None,
-        scoring: Scoring,
+        logprobs_config: LogprobsConfig,
         row_indices: Iterable[int] | None,
         encoder: PromptEncoder,
     ) -> Generator[tuple[int, Completion], None, None]:
@@ -214,7 +218,7 @@ class Engine:
         if isinstance(sampling, Mapping | str) or not isinstance(sampling, Sampling | Iterable):
             raise _not_sampling(sampling)
         shared = sampling if isinstance(sampling, Sampling) else Sampling()
-        generation = Generation[int](self._runtime, shared, scoring)
+        generation = Generation[int](self._runtime, shared, logprobs_config)
         self._streaming = True
         try:
             with closing(generation.run(_work(prompts, sampling, row_indices, encoder))) as steps:

@@ -47,7 +47,7 @@ def generate(config: JobConfig) -> None:
         reading.try_first_rows()
     model = replace(config.model, dtype=job.dtype)
     runtime = Runtime(job.checkpoint, model, config.engine, config.drafter)
-    generation = Generation[InputRow](runtime, config.sampling, config.output.scoring)
+    generation = Generation[InputRow](runtime, config.sampling, config.output.logprobs_config)
     manifest = job.pin(runtime.dtype_name)
     log_to_file(folder.logs / f"shard-{shard.index:05d}.log")
     card = Card(folder, manifest)

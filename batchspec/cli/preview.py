@@ -54,7 +54,10 @@ def preview(settings: dict[str, Any]) -> None:
 def _facts(work: Work[InputRow], config: JobConfig) -> Iterator[str]:
     if work.tag.truncated_tokens:
         yield f"after {work.tag.truncated_tokens:,} were removed"
-    for own, usual in [(work.sampling, config.sampling), (work.scoring, config.output.scoring)]:
+    for own, usual in [
+        (work.sampling, config.sampling),
+        (work.logprobs_config, config.output.logprobs_config),
+    ]:
         for name, value in asdict(own).items() if own else ():
             if value != getattr(usual, name):
                 yield f"{name}={value!r}"

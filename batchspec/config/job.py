@@ -15,8 +15,8 @@ from batchspec.core.errors import BatchspecError
 from batchspec.core.options import (
     DrafterOptions,
     EngineOptions,
+    LogprobsConfig,
     ModelOptions,
-    Scoring,
     ShardOptions,
     check_choice,
     check_flag,
@@ -67,7 +67,7 @@ class OutputOptions:
         check_flag("output.token_ids", self.token_ids)
         check_flag("output.reasoning", self.reasoning)
         object.__setattr__(self, "reasoning_tags", self._tags())
-        _ = self.scoring  # checks its three keys
+        _ = self.logprobs_config  # checks its three keys
         if type(self.max_error_rate) not in (int, float) or not 0 <= self.max_error_rate <= 1:
             raise BatchspecError(
                 f"output.max_error_rate must be from 0 to 1, not {self.max_error_rate!r}"
@@ -98,8 +98,8 @@ class OutputOptions:
         return tuple(tags)
 
     @property
-    def scoring(self) -> Scoring:
-        return Scoring(
+    def logprobs_config(self) -> LogprobsConfig:
+        return LogprobsConfig(
             logprobs=self.logprobs,
             top_logprobs=self.top_logprobs,
             prompt_logprobs=self.prompt_logprobs,

@@ -42,7 +42,7 @@ def check_whole(key: str, value: Any, least: int, most: int, *unset: str | None)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scoring:
+class LogprobsConfig:
     """Which of the model's log-probabilities to record. None of them changes the text."""
 
     logprobs: bool = False

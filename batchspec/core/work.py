@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from batchspec.core.completion import Completion
 from batchspec.core.errors import RowError
-from batchspec.core.options import Scoring
+from batchspec.core.options import LogprobsConfig
 from batchspec.core.sampling import Sampling
 
 Tag = TypeVar("Tag")
@@ -20,7 +20,7 @@ class Work(Generic[Tag]):
     tag: Tag  # returned with each completion, so that results are never joined by position
     # The row's own, in place of the whole run's. `samples` stands for the sampling's `n`.
     sampling: Sampling | None = None
-    scoring: Scoring | None = None
+    logprobs_config: LogprobsConfig | None = None
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 
-class Recorder:
+class GraphPool:
     """Its graphs share one memory pool, so what they allocate is valid only during a replay."""
 
     def __init__(self, device: torch.device) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-from batchspec.device.graph_pool import Recorder
+from batchspec.device.graph_pool import GraphPool
 
 
-class Stages:
+class GraphRunner:
     """A stage is a method whose arguments are shapes. It leaves its results at fixed addresses,
     outside the graphs' shared memory pool, so graphs can be replayed in any order.
     """
@@ -16,7 +16,7 @@ class Stages:
     def __init__(self, device: torch.device, graphs: bool) -> None:
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] | None = {} if graphs else None
         if graphs:
-            self._recorder = Recorder(device)
+            self._graph_pool = GraphPool(device)
 
     def run(self, stage: Callable[..., None], *shapes: Hashable) -> None:
         if self._graphs is None:
@@ -27,10 +27,10 @@ class Stages:
 
     def prepare(self, stage: Callable[..., None], *shapes: Hashable) -> None:
         if self._graphs is not None and (key := (stage.__name__, shapes)) not in self._graphs:
-            self._graphs[key] = self._recorder.capture(lambda: stage(*shapes))
+            self._graphs[key] = self._graph_pool.capture(lambda: stage(*shapes))
 
 
-class Moment:
+class Event:
     """A point in the device's queue of work."""
 
     def __init__(self, device: torch.device) -> None:
@@ -44,7 +44,7 @@ class Moment:
         if self._event is not None:
             self._event.synchronize()
 
-    def since(self, earlier: "Moment") -> float:
+    def since(self, earlier: "Event") -> float:
         """Seconds. Waits until the device has reached this moment."""
         if self._event is None or earlier._event is None:
             return self._time - earlier._time

@@ -5,30 +5,35 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from batchspec.layers.batch import Accepted, Batch, RequestRows
+from batchspec.layers.batch import Accepted, Batch, RequestStates
 from batchspec_kernels.attention.metadata import owners
 from batchspec_kernels.attention.paging import slots_of
 
 
-def kept_batch(
-    state: RequestRows, batch: Batch, accepted: Accepted, shift: int = 0
+def accepted_batch(
+    state: RequestStates, batch: Batch, accepted: Accepted, shift: int = 0
 ) -> tuple[Batch, Tensor]:
     """Each request's uncached tokens, then its accepted drafts as a chain, from the same start.
 
     With `shift`, each place holds the token that many positions later. Also returns [tokens],
     where each place's position was in `batch`.
     """
-    segments = batch.segments
-    counts = state.cached[segments.rows] - segments.cached
-    request, offset, used = owners(segments.counts, len(batch.tokens))
+    metadata = batch.metadata
+    counts = state.cached[metadata.req_indices] - metadata.context_lens
+    request, offset, used = owners(metadata.query_lens, len(batch.tokens))
     used &= offset < counts[request]
-    row, index = segments.rows[request], (segments.cached[request] + offset) * used
-    depth = offset - segments.uncached[request]
+    req_index, index = (
+        metadata.req_indices[request],
+        (metadata.context_lens[request] + offset) * used,
+    )
+    depth = offset - metadata.draft_offsets[request]
     detour = (accepted.paths[request, depth.clamp(min=0)] - depth) * (used & (depth >= 0))
     kept = Batch(
-        tokens=state.tokens[row, index + shift].long(),
+        tokens=state.tokens[req_index, index + shift].long(),
         positions=index,
-        slots=slots_of(state.page_table, row, index).masked_fill(~used, -1),
-        segments=replace(segments, counts=counts, uncached=counts, ancestors=torch.zeros_like(row)),
+        slots=slots_of(state.page_table, req_index, index).masked_fill(~used, -1),
+        metadata=replace(
+            metadata, query_lens=counts, draft_offsets=counts, ancestors=torch.zeros_like(req_index)
+        ),
     )
     return kept, torch.arange(len(index), device=index.device) + detour

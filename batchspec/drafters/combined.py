@@ -10,28 +10,32 @@ from batchspec.layers.batch import Accepted, Batch, Drafts
 
 
 class CombinedDrafter:
-    rivals = 2
+    num_proposers = 2
 
     def __init__(self, learned: Drafter, suffix: Drafter) -> None:
-        self.width = max(learned.width, suffix.width)
+        self.max_drafts = max(learned.max_drafts, suffix.max_drafts)
         self.depths = (0, *learned.depths)
         self.branches, self.needs = learned.branches, learned.needs
         self.priors = torch.cat([learned.priors, suffix.priors])
         self._learned, self._suffix = learned, suffix
 
-    def propose(self, context: DraftContext, rows: Tensor, limits: Tensor, depth: int) -> Drafts:
+    def propose(
+        self, context: DraftContext, req_indices: Tensor, limits: Tensor, depth: int
+    ) -> Drafts:
         def proposal(drafter: Drafter) -> Drafts:
-            own = limits.clamp(max=max(drafter.width, drafter.needs.slots))
-            return drafter.propose(context, rows, own, depth).widened(self.width)
+            own = limits.clamp(max=max(drafter.max_drafts, drafter.needs.slots))
+            return drafter.propose(context, req_indices, own, depth).widened(self.max_drafts)
 
         second = proposal(self._suffix)
-        nothing = replace(second, kinds=torch.full_like(second.kinds, -1))
+        nothing = replace(second, buckets=torch.full_like(second.buckets, -1))
         first = proposal(self._learned) if depth else nothing
-        kinds = second.kinds.where(second.kinds < 0, second.kinds + len(self._learned.priors))
+        buckets = second.buckets.where(
+            second.buckets < 0, second.buckets + len(self._learned.priors)
+        )
         pairs = [
             (first.tokens, second.tokens),
             (first.parents, second.parents),
-            (first.kinds, kinds),
+            (first.buckets, buckets),
         ]
         return Drafts(*(torch.stack(pair, 1).flatten(0, 1) for pair in pairs))
 

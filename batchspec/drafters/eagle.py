@@ -2,31 +2,31 @@
 
 from torch import Tensor
 
-from batchspec.drafters.accepted import kept_batch
+from batchspec.drafters.accepted import accepted_batch
 from batchspec.drafters.heads.eagle import EagleHead, read_eagle
 from batchspec.drafters.heads.source import HeadSource
-from batchspec.drafters.protocol import Brief, Builder, DraftContext, Needs
+from batchspec.drafters.protocol import Builder, DraftContext, DrafterConfig, DrafterNeeds
 from batchspec.drafters.tree.drafter import TreeDrafter
 from batchspec.drafters.tree.shape import TreeShape
 from batchspec.layers.batch import Accepted, Batch
 from batchspec_kernels import Kernels
 
 
-def prepare(brief: Brief) -> Builder:
-    shape, source = TreeShape.of(brief.options), HeadSource(brief, read_eagle)
+def prepare(setup: DrafterConfig) -> Builder:
+    shape, source = TreeShape.of(setup.options), HeadSource(setup, read_eagle)
     return lambda on: EagleDrafter(shape, EagleHead(*source.load(on)), on.kernels)
 
 
 class EagleDrafter(TreeDrafter):
     def __init__(self, shape: TreeShape, head: EagleHead, kernels: Kernels) -> None:
         super().__init__(shape, kernels, head.vocabulary.logits, head.vocabulary.ids)
-        self.needs = Needs(
+        self.needs = DrafterNeeds(
             kv_spec=head.spec,
             taps=head.taps,
             features=head.spec.hidden,
             lookahead=1,
             slots=shape.slots,
-            rows=shape.top_k,
+            tokens_per_pass=shape.top_k,
         )
         self._head = head
 
@@ -41,9 +41,9 @@ class EagleDrafter(TreeDrafter):
         The last of them is the next root. Only its features are kept, so that a step without
         drafts pays for no more than the KV.
         """
-        kept, sources = kept_batch(context.rows, batch, accepted, shift=1)
+        kept, sources = accepted_batch(context.requests, batch, accepted, shift=1)
         features = self._head.features(context.taps[sources])
         self._head.remember(kept, features, context.cache)
-        segments = kept.segments
-        last = (segments.starts + segments.counts - 1).clamp(min=0)
-        context.features[segments.rows] = features[last]
+        metadata = kept.metadata
+        last = (metadata.query_starts + metadata.query_lens - 1).clamp(min=0)
+        context.features[metadata.req_indices] = features[last]

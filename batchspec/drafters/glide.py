@@ -2,36 +2,38 @@
 
 from torch import Tensor
 
-from batchspec.drafters.accepted import kept_batch
+from batchspec.drafters.accepted import accepted_batch
 from batchspec.drafters.heads.glide import GlideHead, read_glide
 from batchspec.drafters.heads.source import HeadSource
-from batchspec.drafters.protocol import Brief, Builder, DraftContext, Needs
+from batchspec.drafters.protocol import Builder, DraftContext, DrafterConfig, DrafterNeeds
 from batchspec.drafters.tree.drafter import TreeDrafter
 from batchspec.drafters.tree.shape import TreeShape
 from batchspec.layers.batch import Accepted, Batch
 from batchspec_kernels import Kernels
 
 
-def prepare(brief: Brief) -> Builder:
-    shape, source = TreeShape.of(brief.options), HeadSource(brief, read_glide)
+def prepare(setup: DrafterConfig) -> Builder:
+    shape, source = TreeShape.of(setup.options), HeadSource(setup, read_glide)
     return lambda on: GlideDrafter(shape, GlideHead(*source.load(on)), on.kernels)
 
 
 class GlideDrafter(TreeDrafter):
     def __init__(self, shape: TreeShape, head: GlideHead, kernels: Kernels) -> None:
         super().__init__(shape, kernels, head.vocabulary.logits, head.vocabulary.ids)
-        self.needs = Needs(kv_spec=head.spec, slots=shape.slots, rows=shape.top_k)
+        self.needs = DrafterNeeds(kv_spec=head.spec, slots=shape.slots, tokens_per_pass=shape.top_k)
         self._head = head
 
     def expand(
         self, context: DraftContext, batch: Batch, features: Tensor
     ) -> tuple[Tensor, Tensor]:
-        verified = context.rows.cached[batch.segments.rows]  # the target has not seen the root
-        horizons = verified.repeat_interleave(len(batch.tokens) // len(verified))
-        return self._head.forward(batch, horizons, context.cache, context.target_cache), features
+        verified = context.requests.cached[
+            batch.metadata.req_indices
+        ]  # the target has not seen the root
+        kv_lens = verified.repeat_interleave(len(batch.tokens) // len(verified))
+        return self._head.forward(batch, kv_lens, context.cache, context.target_cache), features
 
     def observe(self, context: DraftContext, batch: Batch, accepted: Accepted) -> None:
-        kept, _ = kept_batch(context.rows, batch, accepted)
+        kept, _ = accepted_batch(context.requests, batch, accepted)
         # Each token sees what it would as a root, so its KV does not depend on how it got here.
-        horizons = kept.positions.clamp(min=1)
-        self._head.remember(kept, horizons, context.cache, context.target_cache)
+        kv_lens = kept.positions.clamp(min=1)
+        self._head.remember(kept, kv_lens, context.cache, context.target_cache)

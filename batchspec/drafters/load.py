@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 from batchspec.core.options import DrafterOptions
 from batchspec.drafters import suffix
 from batchspec.drafters.combined import CombinedDrafter
-from batchspec.drafters.protocol import Brief, Builder, Drafter
+from batchspec.drafters.protocol import Builder, Drafter, DrafterConfig
 from batchspec.models.protocol import Model
 from batchspec.models.spec import ModelSpec
 
@@ -19,10 +19,10 @@ def prepare_drafter(
     """Refuse a wrong drafter now, before anything is loaded or freed. The result builds it."""
     if options.kind == "none":
         return lambda _: None
-    brief = Brief(options, target, tokenizer)
+    setup = DrafterConfig(options, target, tokenizer)
     # The kind is the name of a file in conf/drafter: the options have checked that.
-    build: Builder = import_module(f"batchspec.drafters.{options.kind}").prepare(brief)
+    build: Builder = import_module(f"batchspec.drafters.{options.kind}").prepare(setup)
     if not options.suffix:
         return build
-    lookup = suffix.prepare(brief)
+    lookup = suffix.prepare(setup)
     return lambda on: CombinedDrafter(build(on), lookup(on))

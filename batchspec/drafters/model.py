@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from batchspec.drafters.accepted import kept_batch
+from batchspec.drafters.accepted import accepted_batch
 from batchspec.drafters.model_source import find_draft_model
-from batchspec.drafters.protocol import Brief, Builder, DraftContext, Drafter, Needs
+from batchspec.drafters.protocol import Builder, DraftContext, Drafter, DrafterConfig, DrafterNeeds
 from batchspec.drafters.tree.drafter import TreeDrafter
 from batchspec.drafters.tree.shape import TreeShape
 from batchspec.layers.batch import Accepted, Batch, Drafts
@@ -14,8 +14,8 @@ from batchspec.models.load import load_model
 from batchspec.models.protocol import Model
 
 
-def prepare(brief: Brief) -> Builder:
-    shape, (spec, source) = TreeShape.of(brief.options), find_draft_model(brief)
+def prepare(setup: DrafterConfig) -> Builder:
+    shape, (spec, source) = TreeShape.of(setup.options), find_draft_model(setup)
 
     def build(on: Model) -> Drafter:
         model = load_model(spec, source, on.dtype, on.device, invariant=False)
@@ -28,12 +28,16 @@ class ModelDrafter(TreeDrafter):
     def __init__(self, shape: TreeShape, model: Model, target_vocab: int) -> None:
         vocab = min(model.spec.vocab, target_vocab)  # models pad one vocabulary differently
         super().__init__(shape, model.kernels, lambda x: model.logits(x)[:, :vocab], None)
-        self.needs = Needs(kv_spec=model.spec, slots=shape.slots, rows=shape.top_k)
+        self.needs = DrafterNeeds(
+            kv_spec=model.spec, slots=shape.slots, tokens_per_pass=shape.top_k
+        )
         self._model = model
 
-    def propose(self, context: DraftContext, rows: Tensor, limits: Tensor, depth: int) -> Drafts:
-        room = self._model.spec.context + 1 - context.rows.lengths[rows]
-        return super().propose(context, rows, limits.minimum(room), depth)
+    def propose(
+        self, context: DraftContext, req_indices: Tensor, limits: Tensor, depth: int
+    ) -> Drafts:
+        room = self._model.spec.context + 1 - context.requests.lengths[req_indices]
+        return super().propose(context, req_indices, limits.minimum(room), depth)
 
     def expand(
         self, context: DraftContext, batch: Batch, features: Tensor
@@ -43,7 +47,7 @@ class ModelDrafter(TreeDrafter):
     def observe(self, context: DraftContext, batch: Batch, accepted: Accepted) -> None:
         # This gives the draft model KV in exactly the slots that the target has, through prefill,
         # shared prefixes, undrafted steps and fully accepted chains.
-        self._forward(kept_batch(context.rows, batch, accepted)[0], context.cache)
+        self._forward(accepted_batch(context.requests, batch, accepted)[0], context.cache)
 
     def _forward(self, batch: Batch, cache: Tensor) -> Tensor:
         spec = self._model.spec

@@ -5,7 +5,7 @@ from typing import Any
 
 from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.errors import BatchspecError
-from batchspec.drafters.protocol import Brief
+from batchspec.drafters.protocol import DrafterConfig
 from batchspec.models.families import read_spec, spec_of
 from batchspec.models.spec import ARCHITECTURES, ModelSpec
 
@@ -17,14 +17,14 @@ _HEAD_KEYS = {
 }
 
 
-def find_draft_model(brief: Brief) -> tuple[ModelSpec, Any]:
+def find_draft_model(setup: DrafterConfig) -> tuple[ModelSpec, Any]:
     """Its spec, and the checkpoint or transformers model to load it from."""
-    name = brief.options.name
+    name = setup.options.name
     if isinstance(name, str | os.PathLike):
         checkpoint = Checkpoint.find(os.fspath(name))
         _refuse_a_head(checkpoint)
         spec = read_spec(checkpoint)
-        _check_tokens(spec, checkpoint, brief)
+        _check_tokens(spec, checkpoint, setup)
         checkpoint.weight_files()
         return spec, checkpoint
     if not _is_transformers_model(name):
@@ -33,7 +33,7 @@ def find_draft_model(brief: Brief) -> tuple[ModelSpec, Any]:
             f"not {type(name).__name__}"
         )
     spec = spec_of(name.config, name.name_or_path or type(name).__name__)
-    _check_tokens(spec, _origin(name.name_or_path), brief)
+    _check_tokens(spec, _origin(name.name_or_path), setup)
     return spec, name
 
 
@@ -58,8 +58,8 @@ def _origin(name: str | None) -> Checkpoint | None:
         return None
 
 
-def _check_tokens(draft: ModelSpec, checkpoint: Checkpoint | None, brief: Brief) -> None:
-    target = brief.target
+def _check_tokens(draft: ModelSpec, checkpoint: Checkpoint | None, setup: DrafterConfig) -> None:
+    target = setup.target
     if checkpoint is None or not checkpoint.has_tokenizer:
         if draft.vocab != target.vocab:
             raise BatchspecError(
@@ -67,7 +67,7 @@ def _check_tokens(draft: ModelSpec, checkpoint: Checkpoint | None, brief: Brief)
                 f"{draft.vocab} tokens is not that of {target.name}, which has {target.vocab}"
             )
         return
-    ours, theirs = brief.tokenizer.get_vocab(), checkpoint.tokenizer().get_vocab()
+    ours, theirs = setup.tokenizer.get_vocab(), checkpoint.tokenizer().get_vocab()
     if ours != theirs:
         token, _ = min(ours.items() ^ theirs.items(), key=lambda entry: (entry[1], entry[0]))
         raise BatchspecError(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 from torch import Tensor
 
 from batchspec.core.options import DrafterOptions
-from batchspec.layers.batch import Accepted, Batch, Drafts, RequestRows
+from batchspec.layers.batch import Accepted, Batch, Drafts, RequestStates
 from batchspec.models.protocol import Model
 from batchspec.models.spec import ModelSpec
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Brief:
+class DrafterConfig:
     """What is known before the target is loaded."""
 
     options: DrafterOptions
@@ -29,7 +29,7 @@ class Brief:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Needs:
+class DrafterNeeds:
     """What the engine holds and reserves for a drafter."""
 
     kv_spec: ModelSpec | None = None  # the model whose KV it keeps
@@ -37,16 +37,16 @@ class Needs:
     features: int = 0  # values that it keeps for each request between steps
     lookahead: int = 0  # later tokens that a slot of its KV depends on
     slots: int = 0  # after a request's root, written while drafting; counts if above the width
-    rows: int = 1  # of one request in its largest pass
+    tokens_per_pass: int = 1  # of one request in its largest pass
 
 
 @dataclass(frozen=True)
 class DraftContext:
     """The engine's state that a drafter may use. Only `cache` and `features` are its to write."""
 
-    rows: RequestRows
+    requests: RequestStates
     cache: Tensor  # the drafter's own KV, under the target's page ids; empty if it keeps none
-    features: Tensor  # [rows, needs.features]
+    features: Tensor  # [max_requests, needs.features]
     target_cache: Tensor
     taps: Tensor  # [tokens, needs.taps, target's hidden] of the step being observed
 
@@ -57,19 +57,21 @@ class Drafter(Protocol):
     A bad draft costs time and nothing else. No drafter can change the text.
     """
 
-    width: int  # most drafts for one request
+    max_drafts: int  # most drafts for one request
     depths: tuple[int, ...]  # ascending depths to choose from; their cost is taken as proportional
     branches: bool  # whether its drafts can form a tree rather than a chain
     # Proposals for each request, of which the engine takes the likeliest. All but the first cost
     # next to nothing and come whole at any depth; at depth 0 they come alone.
-    rivals: int
+    num_proposers: int
     # [kinds] the chance that a draft of each kind is accepted, given that its parent was. The
     # engine replaces these guesses with what it observes.
     priors: Tensor
-    needs: Needs
+    needs: DrafterNeeds
 
-    def propose(self, context: DraftContext, rows: Tensor, limits: Tensor, depth: int) -> Drafts:
-        """Draft up to `depth` levels under the newest token of each of `rows`.
+    def propose(
+        self, context: DraftContext, req_indices: Tensor, limits: Tensor, depth: int
+    ) -> Drafts:
+        """Draft up to `depth` levels under the newest token of each of `req_indices`.
 
         A request has `limits` slots after its root; with 0, its row must not be touched. The
         result has a line for each rival of each request, a request's lines together.
@@ -84,5 +86,5 @@ class Drafter(Protocol):
 Builder = Callable[[Model], Drafter]  # given the loaded target
 
 
-def needs_of(drafter: Drafter | None) -> Needs:
-    return drafter.needs if drafter else Needs()
+def needs_of(drafter: Drafter | None) -> DrafterNeeds:
+    return drafter.needs if drafter else DrafterNeeds()

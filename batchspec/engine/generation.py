@@ -6,33 +6,38 @@ from typing import Any, Generic, TypeVar
 
 from batchspec.core.completion import Completion
 from batchspec.core.errors import BatchspecError, RowError, bad_settings, foreign_token
-from batchspec.core.options import Scoring
+from batchspec.core.options import LogprobsConfig
 from batchspec.core.sampling import Sampling
 from batchspec.core.work import Progress, Work
 from batchspec.engine.request import Request
-from batchspec.engine.request_logprobs import Scores
+from batchspec.engine.request_logprobs import RequestLogprobs
 from batchspec.engine.runtime import Runtime
-from batchspec.engine.sampling_params import Rules, remembered_rules
+from batchspec.engine.sampling_params import ResolvedSampling, cached_resolver
 
 Tag = TypeVar("Tag")
-_UNSCORED = Scoring()
+_UNSCORED = LogprobsConfig()
 
 
 @dataclass(slots=True)
 class _Sample(Generic[Tag]):
     work: Work[Tag]
     index: int
-    rules: Rules
+    resolved: ResolvedSampling
     checked: int = 0  # output tokens already searched for stop strings
 
 
 class Generation(Generic[Tag]):
     """One pass of work through a runtime. Its settings apply where the work has none."""
 
-    def __init__(self, runtime: Runtime, sampling: Sampling, scoring: Scoring) -> None:
+    def __init__(
+        self, runtime: Runtime, sampling: Sampling, logprobs_config: LogprobsConfig
+    ) -> None:
         self._loop, self._text = runtime.loop, runtime.detokenizer
-        self._vocab, self._rules_of = runtime.target.spec.vocab, remembered_rules(runtime)
-        self._rules, self._scoring = self._rules_of(sampling), self._checked(scoring)
+        self._vocab, self._resolve = runtime.target.spec.vocab, cached_resolver(runtime)
+        self._resolved, self._logprobs_config = (
+            self._resolve(sampling),
+            self._checked(logprobs_config),
+        )
         self._has_stops = False  # whether any request so far has stop strings
         self._open: dict[Request, _Sample[Tag]] = {}
 
@@ -62,24 +67,26 @@ class Generation(Generic[Tag]):
             self._loop.abort()
             raise
 
-    def _checked(self, scoring: Scoring) -> Scoring:
-        if scoring.top_logprobs > self._vocab:
+    def _checked(self, logprobs_config: LogprobsConfig) -> LogprobsConfig:
+        if logprobs_config.top_logprobs > self._vocab:
             raise BatchspecError(f"output.top_logprobs is above the vocabulary of {self._vocab}")
-        return scoring
+        return logprobs_config
 
     def _add(self, work: Work[Tag], index: int) -> Request:
-        prompt, rules, scoring = work.prompt, self._rules, self._scoring
+        prompt, resolved, logprobs_config = work.prompt, self._resolved, self._logprobs_config
         try:
-            rules = self._rules_of(work.sampling) if work.sampling else rules
-            scoring = self._checked(work.scoring) if work.scoring else scoring
+            resolved = self._resolve(work.sampling) if work.sampling else resolved
+            logprobs_config = (
+                self._checked(work.logprobs_config) if work.logprobs_config else logprobs_config
+            )
         except BatchspecError as error:
             prompt = bad_settings(error)
-        request = rules.request(
+        request = resolved.request(
             [] if isinstance(prompt, RowError) else prompt, work.row_index, index
         )
-        request.scores = Scores(scoring) if scoring != _UNSCORED else None
-        self._open[request] = _Sample(work, index, rules)
-        self._has_stops |= bool(rules.stops)
+        request.scores = RequestLogprobs(logprobs_config) if logprobs_config != _UNSCORED else None
+        self._open[request] = _Sample(work, index, resolved)
+        self._has_stops |= bool(resolved.stops)
         if isinstance(prompt, RowError):
             request.fail(str(prompt))
         elif foreign := foreign_token(prompt, self._vocab):
@@ -91,8 +98,8 @@ class Generation(Generic[Tag]):
     def _apply_stops(self, requests: list[Request]) -> None:
         for request in requests:
             sample = self._open[request]
-            if stops := sample.rules.stops:
-                end = stops.find(request.output, sample.checked, sample.rules.min_tokens)
+            if stops := sample.resolved.stops:
+                end = stops.find(request.output, sample.checked, sample.resolved.min_tokens)
                 sample.checked = len(request.output)
                 if end is not None and end <= len(_text_tokens(request)):
                     self._loop.finish(request, end)
@@ -102,7 +109,7 @@ class Generation(Generic[Tag]):
         completions = []
         for request, text in zip(requests, texts, strict=True):
             sample = self._open.pop(request)
-            kept = sample.rules.stops.cut(text, request.output[: sample.rules.min_tokens])
+            kept = sample.resolved.stops.cut(text, request.output[: sample.resolved.min_tokens])
             completions.append((sample.work.tag, _completion(sample, request, kept)))
         return completions
 

@@ -8,7 +8,7 @@ import torch
 
 from batchspec.core.errors import BatchspecError
 from batchspec.device.padding import PART_ROWS
-from batchspec.drafters.protocol import Drafter, Needs, needs_of
+from batchspec.drafters.protocol import Drafter, DrafterNeeds, needs_of
 from batchspec.models.protocol import Model
 from batchspec.models.spec import ModelSpec
 from batchspec_kernels.attention.paging import PAGE_SIZE, pages_for
@@ -38,15 +38,15 @@ class Limits:
     pages: int
     context: int  # the model's: prompt and output together
     step_tokens: int  # prefill fills a step up to here
-    width: int  # most drafts for one request
+    max_drafts: int  # most drafts for one request
     fixed_drafts: int  # drafts that every request is guaranteed room for in a step
     draft_slots: int = 0  # that the drafter writes after a request's root
     lookahead: int = 0  # tokens after a page that the drafter's KV in it depends on
 
     @property
-    def reach(self) -> int:
+    def lookahead_slots(self) -> int:
         """Slots after its root that a request may need in a step."""
-        return max(self.width, self.draft_slots)
+        return max(self.max_drafts, self.draft_slots)
 
     @property
     def length(self) -> int:
@@ -67,9 +67,9 @@ def choose_limits(
     settings: Settings, target: Model, drafter: Drafter | None, fixed_drafts: bool
 ) -> Limits:
     """Call it once all weights are loaded: the KV cache takes what they leave."""
-    kind, width = target.device.type, drafter.width if drafter else 0
+    kind, max_drafts = target.device.type, drafter.max_drafts if drafter else 0
     needs = needs_of(drafter)
-    fixed = width if fixed_drafts else 0
+    fixed = max_drafts if fixed_drafts else 0
     auto_requests = min(_AUTO_REQUESTS[kind], _AUTO_FIXED_TOKENS // (1 + fixed))
 
     def with_pages(pages: int) -> Limits:
@@ -78,7 +78,7 @@ def choose_limits(
             pages=pages,
             context=target.spec.context,
             step_tokens=settings.step_tokens or _AUTO_STEP_TOKENS[kind],
-            width=width,
+            max_drafts=max_drafts,
             fixed_drafts=fixed,
             draft_slots=needs.slots,
             lookahead=needs.lookahead,
@@ -117,18 +117,18 @@ def choose_limits(
     return with_pages(pages)
 
 
-def _working_bytes(limits: Limits, target: Model, needs: Needs) -> int:
+def _working_bytes(limits: Limits, target: Model, needs: DrafterNeeds) -> int:
     """An upper estimate of GPU memory that is neither weights nor KV."""
     spec, size = target.spec, target.dtype.itemsize
     activations = limits.batch_tokens * _token_values(spec)
     if needs.kv_spec:
-        drafted = max(limits.batch_tokens, limits.requests * needs.rows)
+        drafted = max(limits.batch_tokens, limits.requests * needs.tokens_per_pass)
         activations = max(activations, drafted * _token_values(needs.kv_spec))
     activations = (activations + 3 * limits.batch_tokens * len(needs.taps) * spec.hidden) * size
-    nodes = max(limits.batch_tokens, 2 * limits.requests * needs.rows)
+    nodes = max(limits.batch_tokens, 2 * limits.requests * needs.tokens_per_pass)
     logits = min(nodes, PART_ROWS * (2 if needs.kv_spec else 1)) * spec.vocab * size
     logits *= 2 if spec.wrapped else 1  # some models scale or cap them, out of place
-    rows = limits.requests * (limits.length * 5 + limits.width * 128)
+    rows = limits.requests * (limits.length * 5 + limits.max_drafts * 128)
     pieces = PARTIAL_TOKENS * spec.heads * spec.head_dim * 4
     # Twice, for the allocator's fragments; and room for graphs, kernels and cuBLAS.
     return 2 * (activations + logits + pieces) + rows + _GIB

@@ -13,7 +13,7 @@ from batchspec.engine.limits import Settings, choose_limits
 from batchspec.engine.request import Request
 from batchspec.engine.schedule.budget import AutoBudget, Drafting, FixedBudget, StepShape
 from batchspec.engine.schedule.scheduler import Plan, Scheduler
-from batchspec.engine.worker.features import PLAIN, Extras
+from batchspec.engine.worker.features import PLAIN, SamplingFeatures
 from batchspec.engine.worker.runner import Launched, Runner
 from batchspec.models.load import on_device
 from batchspec.models.protocol import Model
@@ -42,7 +42,7 @@ class Loop:
         if (
             drafter
             and drafter.branches
-            and any(0 < w <= drafter.width for w in target.spec.windows)
+            and any(0 < w <= drafter.max_drafts for w in target.spec.windows)
         ):
             raise BatchspecError("a draft tree must be smaller than the model's sliding window")
         self._device = target.device
@@ -59,37 +59,39 @@ class Loop:
         with self._on_device():
             self._runner = Runner(target, drafter, self.limits, self.graphs)
             if drafter and fixed_drafts:
-                self._budget = FixedBudget(drafter.width, drafter.depths[-1])
+                self._budget = FixedBudget(drafter.max_drafts, drafter.depths[-1])
             elif drafter:
                 costs, capacity = self._runner.measure_costs(), self._runner.capacity
-                self._budget = AutoBudget(drafter.width, drafter.depths, costs, capacity)
+                self._budget = AutoBudget(drafter.max_drafts, drafter.depths, costs, capacity)
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
+        return bool(self.scheduler.num_running or self.scheduler.waiting or self._in_flight)
 
     @property
     def wanted(self) -> int:
         """How many more requests the next step could admit."""
-        return self.limits.requests - self.scheduler.running - len(self.scheduler.waiting)
+        return self.limits.requests - self.scheduler.num_running - len(self.scheduler.waiting)
 
     def add(self, request: Request) -> None:
         """A request that can never run is failed at once, and appears in no record."""
-        plain = not (request.adjustments or request.guide or request.scores)
+        plain = not (request.penalties or request.grammar or request.scores)
         self._plain = plain and (self._plain or not self.busy)
         self.scheduler.add(request)
 
     def step(self) -> StepRecord:
-        width, drafts = (self.limits.width, self._budget.room) if self._speculating else (0, 0)
-        plan = self.scheduler.plan(width, drafts)
+        max_drafts, drafts = (
+            (self.limits.max_drafts, self._budget.room) if self._speculating else (0, 0)
+        )
+        plan = self.scheduler.plan(max_drafts, drafts)
         record = None
         if plan.tokens:
             shape = StepShape(len(plan.decoding), plan.sampling, plan.tokens)
             drafting = self._budget.choose(shape) if self._speculating else Drafting()
-            extras = PLAIN if self._plain else Extras.of(plan)
+            features = PLAIN if self._plain else SamplingFeatures.of(plan)
             with self._on_device():
-                started = self._runner.start(plan, drafting, extras)
-                if extras.mask_words and self._in_flight:  # masks follow from its tokens
+                started = self._runner.start(plan, drafting, features)
+                if features.mask_words and self._in_flight:  # masks follow from its tokens
                     record = self._collect(self._in_flight.popleft())
                 launched = self._runner.finish(started, self._speculating)
             self._in_flight.append(_InFlight(plan, shape, drafting, launched))
@@ -111,7 +113,7 @@ class Loop:
 
     def set_speculating(self, speculating: bool) -> None:
         """Pause or resume the drafter that the loop was built with, while no request runs."""
-        assert not self.busy and (self.limits.width or not speculating)
+        assert not self.busy and (self.limits.max_drafts or not speculating)
         if speculating and not self._speculating:
             self.scheduler.pages.forget_prefixes()  # pages written meanwhile lack the drafter's KV
         self._speculating = speculating
@@ -121,10 +123,10 @@ class Loop:
         if self._speculating:
             self._budget.learn(step.shape, step.drafting, measured)
         advanced, emitted = [], 0
-        for seat, line in zip(step.plan.seats, report, strict=False):
+        for running, line in zip(step.plan.scheduled, report, strict=False):
             count, drafted = line[0], line[1]
-            if count and self.scheduler.record(seat, line[2 : 2 + count], drafted):
-                advanced.append(seat.request)
+            if count and self.scheduler.record(running, line[2 : 2 + count], drafted):
+                advanced.append(running.request)
                 emitted += count
         for scores in step.launched.scores:
             scores.deliver(set(advanced))

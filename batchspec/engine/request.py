@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from batchspec.core.completion import FinishReason
-from batchspec.engine.request_logprobs import Scores
+from batchspec.engine.request_logprobs import RequestLogprobs
 
 if TYPE_CHECKING:  # only a job with a grammar loads its library
-    from batchspec.engine.request_grammar import Guide
+    from batchspec.engine.request_grammar import GrammarState
+
 
 
 @dataclass(frozen=True)
-class Adjustments:
+class Penalties:
     """Changes to the logits before each draw."""
 
     repetition: float = 1.0
@@ -40,9 +41,9 @@ class Request:
     key: int
     settings: tuple[float, float, float, float]  # temperature, top-k, top-p, min-p
     stop_ids: frozenset[int] = frozenset()
-    adjustments: Adjustments | None = None
-    guide: "Guide | None" = None
-    scores: Scores | None = None
+    penalties: Penalties | None = None
+    grammar: "GrammarState | None" = None
+    scores: RequestLogprobs | None = None
     output: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: str | None = None
@@ -82,8 +83,8 @@ class Request:
         self.finish_reason, self.error = "error", error
 
     def fail_to_draw(self) -> None:
-        if self.guide and self.guide.failure:
-            self.fail(f"grammar_failed: {self.guide.failure}")
+        if self.grammar and self.grammar.failure:
+            self.fail(f"grammar_failed: {self.grammar.failure}")
         else:
             self.fail("non_finite_logits: the model overflowed; try a wider model.dtype")
 

@@ -18,7 +18,7 @@ def failure_of(matcher: LLMatcher) -> str:
     return "the structure allows no further token" if cause == "NoExtensionBias" else cause
 
 
-class Guide:
+class GrammarState:
     """One request's place in a grammar. Between steps it has read only tokens that were kept."""
 
     def __init__(self, start: LLMatcher, vocab: int) -> None:
@@ -52,7 +52,7 @@ class Guide:
 class Tree:
     """A request's nodes in one step."""
 
-    guide: Guide
+    grammar: GrammarState
     output: list[int]
     first: int  # the root's index among the step's nodes; the drafts follow
     drafts: list[int]
@@ -68,18 +68,18 @@ class Masker:
     def fill(self, trees: Sequence[Tree], masks: NDArray[np.int32]) -> None:
         """Write a mask for every node that can be reached."""
         behind = trees
-        while behind := [tree for tree in behind if tree.guide.read < len(tree.output)]:
-            tokens = [(tree.guide.matcher, tree.output[tree.guide.read]) for tree in behind]
+        while behind := [tree for tree in behind if tree.grammar.read < len(tree.output)]:
+            tokens = [(tree.grammar.matcher, tree.output[tree.grammar.read]) for tree in behind]
             self._threads.consume_token_par(tokens)
             for tree in behind:
-                tree.guide.read += 1
+                tree.grammar.read += 1
 
         roots, chains, branching = [], [], []
         for tree in trees:
             if not tree.drafts:
-                roots.append((tree.guide.matcher, tree.first))
+                roots.append((tree.grammar.matcher, tree.first))
             elif tree.ancestors[-1] == (1 << len(tree.drafts)) - 1:
-                chains.append((tree.guide.matcher, tree.first, tree.drafts))
+                chains.append((tree.grammar.matcher, tree.first, tree.drafts))
             else:
                 branching.append(tree)
         if roots:
@@ -88,5 +88,5 @@ class Masker:
             # The library skips the nodes below a draft that it rejects.
             masks[[first + 1 + j for _, first, drafts in chains for j in range(len(drafts))]] = 0
             fill_next_token_bitmask_par_with_draft_tokens(self._threads, chains, masks)
-        for tree in [tree for tree in trees if tree.guide.matcher.is_error()] + branching:
-            tree.guide.walk(tree, masks)
+        for tree in [tree for tree in trees if tree.grammar.matcher.is_error()] + branching:
+            tree.grammar.walk(tree, masks)

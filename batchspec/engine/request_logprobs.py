@@ -5,13 +5,13 @@ from array import array
 import numpy as np
 from numpy.typing import NDArray
 
-from batchspec.core.options import Scoring
+from batchspec.core.options import LogprobsConfig
 
 
-class Scores:
+class RequestLogprobs:
     """Packed, since a Python object for each would take ten times the memory."""
 
-    def __init__(self, wanted: Scoring) -> None:
+    def __init__(self, wanted: LogprobsConfig) -> None:
         self.wanted = wanted
         self.of_output = wanted.logprobs or wanted.top_logprobs > 0
         self.prompt = array("f")  # from the prompt's second token on

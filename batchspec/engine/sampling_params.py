@@ -11,12 +11,12 @@ from batchspec.core.sampling import (
     structure_of,
     with_defaults,
 )
-from batchspec.engine.request import Adjustments, Request
+from batchspec.engine.request import Penalties, Request
 from batchspec.engine.runtime import Runtime
 from batchspec.text.stops import StopStrings
 
 
-class Rules:
+class ResolvedSampling:
     """Refuses settings that this model cannot follow."""
 
     def __init__(
@@ -36,16 +36,16 @@ class Rules:
         )
         self._stop_ids = frozenset(token for token in stop_ids if token < vocab)
         self._settings = kernel_settings(sampling)
-        adjustments = Adjustments(
+        penalties = Penalties(
             repetition=sampling.repetition_penalty or 1.0,
             presence=sampling.presence_penalty,
             frequency=sampling.frequency_penalty,
             min_tokens=sampling.min_tokens,
             biases=tuple(biases.items()),
         )
-        self._adjustments = None if adjustments == Adjustments() else adjustments
+        self._penalties = None if penalties == Penalties() else penalties
         structure = structure_of(sampling)
-        self._guides = runtime.grammars.guides(*structure) if structure else None
+        self._grammar_states = runtime.grammars.grammar_states(*structure) if structure else None
 
     def request(self, prompt: list[int], row_index: int, sample_index: int) -> Request:
         return Request(
@@ -54,12 +54,12 @@ class Rules:
             key=noise_key(self._sampling.seed, row_index, sample_index),
             settings=self._settings,
             stop_ids=self._stop_ids,
-            adjustments=self._adjustments,
-            guide=self._guides() if self._guides else None,
+            penalties=self._penalties,
+            grammar=self._grammar_states() if self._grammar_states else None,
         )
 
 
-def remembered_rules(runtime: Runtime) -> Callable[[Sampling], Rules]:
+def cached_resolver(runtime: Runtime) -> Callable[[Sampling], ResolvedSampling]:
     """Rows that differ in other settings still share what was learned about their stop strings."""
     stops = lru_cache(256)(partial(StopStrings, text=runtime.detokenizer))
-    return lru_cache(256)(partial(Rules, runtime, stops=stops))
+    return lru_cache(256)(partial(ResolvedSampling, runtime, stops=stops))

@@ -15,7 +15,7 @@ from batchspec.output.schema import InputRow
 from batchspec.output.shards import Ledger
 from batchspec.text.encode import PromptEncoder
 from batchspec.text.reasoning import Reasoning, Start
-from batchspec.text.row_requests import Ask, Asks
+from batchspec.text.row_requests import RequestParser, RowRequest
 from batchspec.text.truncation import Truncation
 
 # The reader shares the GIL with the engine, which is one step ahead of the GPU. A burst of work
@@ -30,7 +30,7 @@ class Starts:
     reasoning: Reasoning
     sampling: Sampling  # the job's
 
-    def of(self, ask: Ask, prompt: list[int], continued: str) -> Start:
+    def of(self, ask: RowRequest, prompt: list[int], continued: str) -> Start:
         if structure_of(ask.sampling or self.sampling):
             return Start.ANSWER  # or it would not stay valid
         return self.reasoning.start(prompt, continued)
@@ -44,7 +44,7 @@ class Feed:
         source: Source,
         plan: InputPlan,
         ledger: Ledger,
-        asks: Asks,
+        asks: RequestParser,
         encoder: PromptEncoder,
         truncation: Truncation | None,
         starts: Starts | None,
@@ -75,7 +75,7 @@ class Feed:
         asks = self._asks.of(pa.concat_batches(rows))
         for i, offset in enumerate(offsets):
             if offset in chunk.faults:
-                asks[i] = Ask(RowError(chunk.faults[offset]))
+                asks[i] = RowRequest(RowError(chunk.faults[offset]))
         size = chunk.batch.nbytes // len(chunk.batch)
         work = []
         prompts = self._encoder.encode([ask.prompt for ask in asks])
@@ -87,5 +87,5 @@ class Feed:
             if self._starts is not None and not isinstance(prompt, RowError):
                 start = self._starts.of(ask, prompt, self._encoder.continued(ask.prompt))
             tag = InputRow(values, size, removed, start)
-            work.append(Work(row, samples, prompt, tag, ask.sampling, ask.scoring))
+            work.append(Work(row, samples, prompt, tag, ask.sampling, ask.logprobs_config))
         return work

@@ -20,7 +20,7 @@ from batchspec.output.schema import OutputColumns
 from batchspec.output.shards import Shard
 from batchspec.text.openai_requests import OpenAIAsks
 from batchspec.text.reasoning import Reasoning
-from batchspec.text.row_requests import Asks, ColumnAsks
+from batchspec.text.row_requests import ColumnAsks, RequestParser
 
 log = logging.getLogger(__name__)
 
@@ -74,20 +74,27 @@ class Job:
                 raise
         return now
 
-    def _asks(self) -> Asks:
+    def _asks(self) -> RequestParser:
         config = self._config
         if config.input.format == "openai":
-            return OpenAIAsks(config.model.name, config.sampling, config.output.scoring)
+            return OpenAIAsks(config.model.name, config.sampling, config.output.logprobs_config)
         return ColumnAsks(config.prompt, config.sampling, config.sampling_columns, self.plan.schema)
 
     def _columns(self) -> OutputColumns:
         output, truncating = self._config.output, self._config.prompt.truncate is not None
-        token_ids, scoring, tags = output.token_ids, output.scoring, output.reasoning_tags
+        token_ids, logprobs_config, tags = (
+            output.token_ids,
+            output.logprobs_config,
+            output.reasoning_tags,
+        )
         if self._config.input.format == "openai":  # any line may ask for these
-            token_ids, scoring = True, replace(scoring, logprobs=True, top_logprobs=1)
+            token_ids, logprobs_config = (
+                True,
+                replace(logprobs_config, logprobs=True, top_logprobs=1),
+            )
         # The writer's own tokenizer, loaded with the first row: a finished job may have no model.
         reasoning = cache(lambda: Reasoning(tags, self.checkpoint.tokenizer())) if tags else None
-        return OutputColumns(self.plan.schema, token_ids, truncating, scoring, reasoning)
+        return OutputColumns(self.plan.schema, token_ids, truncating, logprobs_config, reasoning)
 
     def _open_earlier(self, path: str) -> EarlierJob:
         earlier = EarlierJob(OutputFolder(Path(path)), self.plan, self.columns.schema)

@@ -40,7 +40,7 @@ def pinned_settings(config: JobConfig, shard_count: int) -> dict[str, Any]:
         },
         "sampling.columns": config.sampling_columns or None,
         "output.token_ids": config.output.token_ids,
-        **{f"output.{key}": value for key, value in asdict(config.output.scoring).items()},
+        **{f"output.{key}": value for key, value in asdict(config.output.logprobs_config).items()},
         "output.reasoning": config.output.reasoning,
         "output.reasoning_tags": config.output.reasoning_tags,
         "model.kv_cache_dtype": config.model.kv_cache_dtype,

@@ -9,22 +9,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from batchspec_kernels.attention.metadata import Segments, owners
+from batchspec_kernels.attention.metadata import AttentionMetadata, owners
 from batchspec_kernels.attention.paging import slots_of
 
 
 @dataclass(frozen=True)
-class RequestRows:
+class RequestStates:
     """The state of the running requests. Each keeps one row for as long as it runs."""
 
-    tokens: Tensor  # [rows, context] int32: the prompt, then the output
-    page_table: Tensor  # [rows, pages a row] int32
-    lengths: Tensor  # [rows] tokens known. The newest has no KV yet.
-    cached: Tensor  # [rows] tokens with KV
-    limits: Tensor  # [rows] the length at which the request ends
-    keys: Tensor  # [rows] noise key
-    serials: Tensor  # [rows] differs for every admission
-    settings: Tensor  # [rows, 4] fp32: temperature, top-k, top-p, min-p
+    tokens: Tensor  # [max_requests, context] int32: the prompt, then the output
+    page_table: Tensor  # [max_requests, pages a row] int32
+    lengths: Tensor  # [max_requests] tokens known. The newest has no KV yet.
+    cached: Tensor  # [max_requests] tokens with KV
+    limits: Tensor  # [max_requests] the length at which the request ends
+    keys: Tensor  # [max_requests] noise key
+    serials: Tensor  # [max_requests] differs for every admission
+    settings: Tensor  # [max_requests, 4] fp32: temperature, top-k, top-p, min-p
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,12 @@ class Drafts:
 
     tokens: Tensor  # [requests, width]
     parents: Tensor  # [requests, width] an earlier draft, or -1 for the root
-    kinds: Tensor  # [requests, width] index into the drafter's priors, or -1 for no draft
+    buckets: Tensor  # [requests, width] index into the drafter's priors, or -1 for no draft
 
     def widened(self, width: int) -> "Drafts":
         if not (spare := width - self.tokens.shape[1]):
             return self
-        fills = [(self.tokens, 0), (self.parents, -1), (self.kinds, -1)]
+        fills = [(self.tokens, 0), (self.parents, -1), (self.buckets, -1)]
         return Drafts(*(torch.nn.functional.pad(t, (0, spare), value=fill) for t, fill in fills))
 
 
@@ -49,17 +49,19 @@ class Batch:
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens] a draft's is the root's plus its depth
     slots: Tensor  # [tokens] where the token's KV goes; -1 for padding
-    segments: Segments
+    metadata: AttentionMetadata
 
     @classmethod
     def of_texts(cls, tokens: Tensor, lengths: Tensor, pages: int) -> "Batch":
         """Whole texts, one after another, for an empty cache in which each has `pages` pages."""
-        rows = torch.arange(len(lengths), device=tokens.device)
-        table = torch.arange(len(rows) * pages, device=tokens.device).int().view(-1, pages)
-        starts, cached = lengths.cumsum(0) - lengths, torch.zeros_like(rows)
-        segments = Segments(rows, starts, lengths, cached, lengths, torch.zeros_like(tokens), table)
-        row, index, _ = owners(lengths, len(tokens))
-        return cls(tokens, index, slots_of(table, row, index), segments)
+        req_indices = torch.arange(len(lengths), device=tokens.device)
+        table = torch.arange(len(req_indices) * pages, device=tokens.device).int().view(-1, pages)
+        starts, cached = lengths.cumsum(0) - lengths, torch.zeros_like(req_indices)
+        metadata = AttentionMetadata(
+            req_indices, starts, lengths, cached, lengths, torch.zeros_like(tokens), table
+        )
+        req_index, index, _ = owners(lengths, len(tokens))
+        return cls(tokens, index, slots_of(table, req_index, index), metadata)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from batchspec.core.errors import BatchspecError
 from batchspec.models.spec import Experts, Fp8, ModelSpec
 from batchspec.models.weights import Layer, Linear
-from batchspec_kernels.gemm.fp8 import FP8, GROUP, quantize_rows_twin
+from batchspec_kernels.gemm.fp8 import FP8, GROUP, quantize_rows_ref
 
 _SCALES = (".weight_scale", ".weight_scale_inv")  # despite its name, the second multiplies too
 
@@ -99,7 +99,7 @@ class Blanks:
                         f"{model}: {name} is quantized ({tensor.dtype}): not supported"
                     )
                 if name in self._scales:
-                    tensor, scales = quantize_rows_twin(tensor.to(self._device))
+                    tensor, scales = quantize_rows_ref(tensor.to(self._device))
                     self._fill_scales(name, scales[:, None])
             part.copy_(tensor)
             self.unfilled.discard(name)

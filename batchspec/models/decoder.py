@@ -15,7 +15,7 @@ from batchspec_kernels import Kernels
 
 
 @dataclass(frozen=True)
-class Taps:
+class AuxHiddenStates:
     """Hidden states to copy out, numbered as in transformers.
 
     Tap k is the residual stream that enters layer k; the one after the last layer is normalised.
@@ -51,14 +51,16 @@ class Decoder:
         products = Products(kernels, inner + outer if invariant else (), gates, scaled)
         self._stack = Stack(spec, weights.layers, kernels, products)
 
-    def forward(self, batch: Batch, cache: Tensor, taps: Taps | None = None) -> Tensor:
+    def forward(self, batch: Batch, cache: Tensor, taps: AuxHiddenStates | None = None) -> Tensor:
         """Write the batch's KV to `cache` and return its final states, [tokens, hidden]."""
         states = self.finish(*self.begin(batch, cache, taps))
         if taps:
             taps.offer(self.spec.layers, states)
         return states
 
-    def begin(self, batch: Batch, cache: Tensor, taps: Taps | None = None) -> tuple[Tensor, Tensor]:
+    def begin(
+        self, batch: Batch, cache: Tensor, taps: AuxHiddenStates | None = None
+    ) -> tuple[Tensor, Tensor]:
         """All that later tokens depend on. Returns the residual stream and the last attention."""
         stack, tiles = self._stack, self._stack.plan(batch)
         residual, delta = self.weights.embedding[batch.tokens], None

@@ -25,11 +25,11 @@ def spec_of(config: PreTrainedConfig, name: str) -> ModelSpec:
             fp8 = stored_fp8(getattr(config, "quantization_config", None), spec)
             return check_attention(replace(spec, fp8=fp8))
 
-    from batchspec.models.hf.support import wrapped_spec  # it takes seconds to import
+    from batchspec.models.hf.support import hf_spec  # it takes seconds to import
 
     assert reason is not None
     try:
-        return wrapped_spec(config, name, reason)
+        return hf_spec(config, name, reason)
     except BatchspecError:
         raise
     except Exception as error:  # as when a size that is read here differs from layer to layer

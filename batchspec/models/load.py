@@ -12,10 +12,10 @@ from batchspec.core.errors import BatchspecError
 from batchspec.models.decoder import Decoder
 from batchspec.models.memory import check_fits
 from batchspec.models.protocol import Model
-from batchspec.models.quantization import check_card
+from batchspec.models.quantization import check_fp8_support
 from batchspec.models.spec import ModelSpec
 from batchspec.models.tensors import load_weights, read_tensors, weight_bytes
-from batchspec_kernels import TRITON, TWINS, Kernels
+from batchspec_kernels import REFERENCE, TRITON, Kernels
 
 if TYPE_CHECKING:  # it takes seconds to import
     from transformers import PreTrainedModel
@@ -61,13 +61,13 @@ def load_model(
     invariant: bool,
 ) -> Model:
     """What this device cannot run is refused before any weight is fetched or read."""
-    check_card(spec, dtype, device)
+    check_fp8_support(spec, dtype, device)
     if spec.wrapped:
-        from batchspec.models.hf.load import load_wrapped, parameters_of
+        from batchspec.models.hf.load import load_hf, parameters_of
 
         check_fits(spec, parameters_of(source) * dtype.itemsize, dtype, device)
         with _loading(spec, dtype, device) as kernels:
-            return load_wrapped(spec, source, dtype, device, kernels)
+            return load_hf(spec, source, dtype, device, kernels)
     check_fits(spec, weight_bytes(spec, dtype), dtype, device)
     if isinstance(source, Checkpoint):
         return load_decoder(spec, read_tensors(source.weight_files()), dtype, device, invariant)
@@ -89,6 +89,6 @@ def load_decoder(
 def _loading(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Iterator[Kernels]:
     try:
         with on_device(device):
-            yield TRITON if device.type == "cuda" else TWINS
+            yield TRITON if device.type == "cuda" else REFERENCE
     except torch.OutOfMemoryError as error:
         raise BatchspecError(f"{spec.name} does not fit on {device} in {dtype}: {error}") from None

@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from batchspec.device.graph_pool import Recorder
+from batchspec.device.graph_pool import GraphPool
 from batchspec.device.padding import PART_ROWS, padded_sizes
 from batchspec.models.scaled import ScaledProducts
 from batchspec.models.tuning import Product, Tuner, by_shape, compared_parts
 from batchspec.models.weights import Linear
 from batchspec_kernels import Kernels
-from batchspec_kernels.gemm.dense import matmul, matmul_twin
+from batchspec_kernels.gemm.dense import matmul, matmul_ref
 from batchspec_kernels.gemm.fp8 import Quantized
 from batchspec_kernels.gemm.gated import can_fuse, gated_matmul
 
@@ -71,7 +71,7 @@ class Products:
         self._fused: set[tuple[torch.Size, int]] = set()
         if invariant and (device := invariant[0].weight.device).type == "cuda":
             with torch.cuda.device(device):
-                self._probe(invariant, gates, Recorder(device))
+                self._probe(invariant, gates, GraphPool(device))
         if slow := sorted(shape for shape, usual in self._usual.items() if usual is _triton):
             log.warning(
                 "cuBLAS is not batch-invariant here for weights of shape %s; "
@@ -100,7 +100,9 @@ class Products:
             return gated_matmul(x, layer.weight)
         return self._kernels.silu_mul(self(x, layer))
 
-    def _probe(self, layers: Sequence[Linear], gates: Sequence[Linear], recorder: Recorder) -> None:
+    def _probe(
+        self, layers: Sequence[Linear], gates: Sequence[Linear], graph_pool: GraphPool
+    ) -> None:
         fusable = {
             gate.weight.shape for gate in gates if gate.bias is None and can_fuse(gate.weight)
         }
@@ -108,7 +110,7 @@ class Products:
             generator = torch.Generator(weights[0].device).manual_seed(0)
             x = weights[0].new_empty(PART_ROWS, shape[1]).normal_(generator=generator)
             self._usual[shape] = _cublas if _cublas_is_invariant(x, weights[0]) else _triton
-            tuner = Tuner(x, weights, recorder)
+            tuner = Tuner(x, weights, graph_pool)
             if self._usual[shape] is _cublas:
                 self._tune(shape, tuner)
             if shape in fusable:
@@ -133,7 +135,7 @@ def _cublas(x: Tensor, weight: Tensor) -> Tensor:
     out = x.new_empty(len(x), len(weight))
     with without_split_k():
         for start in range(0, len(x), PART_ROWS):
-            matmul_twin(x[start : start + PART_ROWS], weight, out[start : start + PART_ROWS])
+            matmul_ref(x[start : start + PART_ROWS], weight, out[start : start + PART_ROWS])
     return out
 
 

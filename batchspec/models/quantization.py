@@ -63,7 +63,7 @@ def with_precision(spec: ModelSpec, options: ModelOptions) -> ModelSpec:
     return replace(spec, fp8=fp8, fp8_cache=fp8_cache)
 
 
-def check_card(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> None:
+def check_fp8_support(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> None:
     if not (spec.fp8 or spec.fp8_cache):
         return
     what = "model.quantization=fp8" if spec.fp8 else "model.kv_cache_dtype=fp8"

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from batchspec.device.graph_pool import Recorder
+from batchspec.device.graph_pool import GraphPool
 from batchspec.device.padding import PART_ROWS, padded_rows, padded_sizes
 from batchspec.models.tuning import Product, Tuner, by_shape
 from batchspec.models.weights import Linear
@@ -27,10 +27,10 @@ class ScaledProducts:
         self._kernels, self._dtype = kernels, dtype
         self._tiles: dict[tuple[torch.Size, int], Tile] = {}  # by weight shape and row count
         if layers[0].weight.is_cuda:
-            recorder = Recorder(layers[0].weight.device)
+            graph_pool = GraphPool(layers[0].weight.device)
             examples = {layer.weight.shape: layer for layer in layers}
             for shape, weights in by_shape(layers).items():
-                self._tune(examples[shape], weights, recorder)
+                self._tune(examples[shape], weights, graph_pool)
 
     def __call__(self, x: Tensor | Quantized, layer: Linear) -> Tensor:
         values, x_scales = self._kernels.quantize_rows(x) if isinstance(x, Tensor) else x
@@ -46,14 +46,14 @@ class ScaledProducts:
         self._kernels.scaled_matmul(x, x_scales[: len(x)], weight, scales, out, tile)
         return out
 
-    def _tune(self, layer: Linear, weights: Sequence[Tensor], recorder: Recorder) -> None:
+    def _tune(self, layer: Linear, weights: Sequence[Tensor], graph_pool: GraphPool) -> None:
         """It also compiles the tiles, which a graph's capture could not."""
         assert layer.scales is not None
         shape, device = layer.weight.shape, layer.weight.device
         x = torch.empty(PART_ROWS, shape[1], dtype=self._dtype, device=device)
         x.normal_(generator=torch.Generator(device).manual_seed(0))
         values, x_scales = self._kernels.quantize_rows(x)
-        tuner = Tuner(values, weights, recorder)
+        tuner = Tuner(values, weights, graph_pool)
         products: dict[Tile, Product] = {
             tile: partial(self._multiply, tile, x_scales, layer.scales)
             for tile in TILES[len(layer.scales) > 1 :]  # groups need twice the registers

@@ -11,7 +11,7 @@ from batchspec.models.products import Products
 from batchspec.models.spec import ModelSpec
 from batchspec.models.weights import Layer, Linear
 from batchspec_kernels import Kernels
-from batchspec_kernels.attention.plan import Tiles
+from batchspec_kernels.attention.plan import AttentionPlan
 from batchspec_kernels.gemm.fp8 import Quantized
 
 
@@ -33,10 +33,12 @@ class Stack:
         sparse = next((layer for layer in layers if layer.router), None)
         self._mixture = Mixture(spec.experts, kernels, sparse) if spec.experts and sparse else None
 
-    def plan(self, batch: Batch) -> Tiles:
+    def plan(self, batch: Batch) -> AttentionPlan:
         """Attention's tiles, which serve all layers."""
         spec = self._spec
-        return self._kernels.plan_tiles(batch.segments, spec.heads, spec.kv_heads, spec.head_dim)
+        return self._kernels.plan_attention(
+            batch.metadata, spec.heads, spec.kv_heads, spec.head_dim
+        )
 
     def norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor | None) -> Tensor:
         """Add the delta, and return the stream normalised; without a weight, as it is."""
@@ -58,12 +60,12 @@ class Stack:
         x: Tensor | Quantized,
         batch: Batch,
         cache: Tensor,
-        tiles: Tiles,
-        horizons: Tensor | None = None,
+        tiles: AttentionPlan,
+        kv_lens: Tensor | None = None,
     ) -> Tensor:
         """Write the KV of `x`, the input of layer `index` after its norm, and attend."""
         return self.multiply(
-            self.mix(index, x, batch, cache, tiles, horizons), self.layers[index].output
+            self.mix(index, x, batch, cache, tiles, kv_lens), self.layers[index].output
         )
 
     def mix(
@@ -72,14 +74,14 @@ class Stack:
         x: Tensor | Quantized,
         batch: Batch,
         cache: Tensor,
-        tiles: Tiles,
-        horizons: Tensor | None = None,
+        tiles: AttentionPlan,
+        kv_lens: Tensor | None = None,
     ) -> Tensor:
         """Like `attend`, without the output projection."""
         layer, spec = self.layers[index], self._spec
         q = self._store(self.multiply(x, layer.qkv), layer, batch, cache[index])[:, : spec.heads]
         mixed = self._kernels.paged_attention(
-            q, cache[index], batch.segments, tiles, spec.windows[index], horizons
+            q, cache[index], batch.metadata, tiles, spec.windows[index], kv_lens
         )
         return mixed.flatten(1)
 

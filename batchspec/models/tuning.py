@@ -9,7 +9,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from batchspec.device.graph_pool import Recorder
+from batchspec.device.graph_pool import GraphPool
 from batchspec.models.weights import Linear
 
 Product = Callable[[Tensor, Tensor], Tensor]  # of inputs and a weight
@@ -39,9 +39,9 @@ def by_shape(layers: Sequence[Linear]) -> dict[torch.Size, list[Tensor]]:
 
 
 class Tuner:
-    def __init__(self, x: Tensor, weights: Sequence[Tensor], recorder: Recorder) -> None:
+    def __init__(self, x: Tensor, weights: Sequence[Tensor], graph_pool: GraphPool) -> None:
         """`weights` have one shape. Several keep the card's cache from flattering a kernel."""
-        self._x, self._weights, self._recorder = x, weights, recorder
+        self._x, self._weights, self._graph_pool = x, weights, graph_pool
 
     def seconds(self, product: Product, rows: int) -> float:
         x = self._x[:rows]
@@ -51,7 +51,7 @@ class Tuner:
             for weight in self._weights:
                 product(x, weight)
 
-        graph = self._recorder.capture(work)
+        graph = self._graph_pool.capture(work)
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
         for mark in marks:  # the first replay keeps the card busy while the others are queued
             graph.replay()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from batchspec.core.completion import Completion
-from batchspec.core.options import Scoring
+from batchspec.core.options import LogprobsConfig
 from batchspec.inputs.json_column import stored, stored_type
 from batchspec.text.reasoning import Reasoning, Start
 
@@ -27,7 +27,7 @@ _RESULT_FIELDS = [
     pa.field("acceptance_histogram", pa.list_(pa.int32())),
 ]
 _IDS, _LOGPROBS = pa.list_(pa.int32()), pa.list_(pa.float32())
-_NO_SCORING = Scoring()
+_NO_SCORING = LogprobsConfig()
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,17 +46,17 @@ class OutputColumns:
         inputs: pa.Schema,
         token_ids: bool,
         truncating: bool,
-        scoring: Scoring = _NO_SCORING,
+        logprobs_config: LogprobsConfig = _NO_SCORING,
         reasoning: Callable[[], Reasoning] | None = None,
     ) -> None:
         optional = [
             ("token_ids", _IDS, token_ids),
             ("truncated_tokens", pa.int32(), truncating),
             ("reasoning", pa.string(), reasoning is not None),
-            ("logprobs", _LOGPROBS, scoring.logprobs),
-            ("top_token_ids", pa.list_(_IDS), scoring.top_logprobs > 0),
-            ("top_logprobs", pa.list_(_LOGPROBS), scoring.top_logprobs > 0),
-            ("prompt_logprobs", _LOGPROBS, scoring.prompt_logprobs),
+            ("logprobs", _LOGPROBS, logprobs_config.logprobs),
+            ("top_token_ids", pa.list_(_IDS), logprobs_config.top_logprobs > 0),
+            ("top_logprobs", pa.list_(_LOGPROBS), logprobs_config.top_logprobs > 0),
+            ("prompt_logprobs", _LOGPROBS, logprobs_config.prompt_logprobs),
         ]
         self._results = _RESULT_FIELDS + [pa.field(name, kind) for name, kind, on in optional if on]
         self._reasoning = reasoning

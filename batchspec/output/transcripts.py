@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from batchspec.core.options import MAX_ROWS, Scoring
+from batchspec.core.options import MAX_ROWS, LogprobsConfig
 from batchspec.core.transcript import Transcript
 from batchspec.inputs.json_column import JsonColumn, unstored
 from batchspec.output.folder import OutputFolder, open_part, read_footer
@@ -20,7 +20,7 @@ from batchspec.output.manifest import Manifest
 from batchspec.text.openai_requests import OpenAIAsks
 from batchspec.text.options import PromptOptions
 from batchspec.text.reasoning import Reasoning
-from batchspec.text.row_requests import Asks, ColumnAsks
+from batchspec.text.row_requests import ColumnAsks, RequestParser
 from batchspec.text.truncation import Truncation
 
 if TYPE_CHECKING:
@@ -44,8 +44,8 @@ class TranscriptReader:
         options = PromptOptions(**{name: manifest.pinned[f"prompt.{name}"] for name in names})
         self._inputs = manifest.input.schema
         self._truncate = options.truncate
-        self._asks: Asks = (
-            OpenAIAsks(manifest.model, manifest.sampling, Scoring())
+        self._asks: RequestParser = (
+            OpenAIAsks(manifest.model, manifest.sampling, LogprobsConfig())
             if manifest.pinned["input.format"] == "openai"
             else ColumnAsks(options, manifest.sampling, {}, self._inputs)
         )

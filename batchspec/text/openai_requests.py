@@ -9,11 +9,11 @@ from typing import Any
 import pyarrow as pa
 
 from batchspec.core.errors import BatchspecError, RowError, bad_settings
-from batchspec.core.options import MAX_TOP_LOGPROBS, Scoring, check_flag, check_whole
+from batchspec.core.options import MAX_TOP_LOGPROBS, LogprobsConfig, check_flag, check_whole
 from batchspec.core.sampling import STRUCTURES, Sampling
 from batchspec.text.chat_template import template_arguments
 from batchspec.text.encode import Chat, Raw
-from batchspec.text.row_requests import Ask
+from batchspec.text.row_requests import RowRequest
 from batchspec.text.row_settings import SETTINGS, Variants
 
 log = logging.getLogger(__name__)
@@ -53,26 +53,26 @@ _IDLE: dict[str, list[object]] = {
 
 
 class OpenAIAsks:
-    def __init__(self, model: str, sampling: Sampling, scoring: Scoring) -> None:
+    def __init__(self, model: str, sampling: Sampling, logprobs_config: LogprobsConfig) -> None:
         """What a line leaves out, or sets to null, is the job's."""
-        self._model, self._samples, self._scoring = model, sampling.n, scoring
+        self._model, self._samples, self._logprobs_config = model, sampling.n, logprobs_config
         self._variants = Variants(sampling)
         self._plain = replace(sampling, json_schema=None, regex=None, choices=None)
         self._plain_variants = Variants(self._plain)
         self._warned = False
 
-    def of(self, batch: pa.RecordBatch) -> list[Ask]:
+    def of(self, batch: pa.RecordBatch) -> list[RowRequest]:
         asks = []
         for line in batch.to_pylist():
             try:
                 asks.append(self._ask(line["method"], line["url"], line["body"]))
             except BatchspecError as error:
-                asks.append(Ask(bad_settings(error)))
+                asks.append(RowRequest(bad_settings(error)))
             except RowError as error:
-                asks.append(Ask(error.with_traceback(None)))
+                asks.append(RowRequest(error.with_traceback(None)))
         return asks
 
-    def _ask(self, method: str | None, url: str | None, text: str | None) -> Ask:
+    def _ask(self, method: str | None, url: str | None, text: str | None) -> RowRequest:
         if method != "POST" or url not in (CHAT_URL, TEXT_URL):
             raise RowError(
                 f"bad_row: {method} {url} is not supported, only POST {CHAT_URL} and {TEXT_URL}"
@@ -83,36 +83,38 @@ class OpenAIAsks:
         if n > self._samples:
             raise BatchspecError(f"n is {n}, so the job needs sampling.n={n} or more")
         prompt = _chat(body) if url == CHAT_URL else _raw(body)
-        scoring = self._chat_scoring(body) if url == CHAT_URL else self._text_scoring(body)
+        logprobs_config = self._chat_scoring(body) if url == CHAT_URL else self._text_scoring(body)
         has_format = "response_format" in body
         settings = _settings(body) | _structure(body)
         for name, value in body.items():
             if name not in _BOOKKEEPING and value not in _IDLE.get(name, ()):
                 raise BatchspecError(f"{name}={json.dumps(value)[:80]} is not supported for {url}")
         if has_format:  # even `text` replaces the job's structure
-            return Ask(prompt, self._plain_variants.of(settings) or self._plain, scoring)
-        return Ask(prompt, self._variants.of(settings), scoring)
+            return RowRequest(
+                prompt, self._plain_variants.of(settings) or self._plain, logprobs_config
+            )
+        return RowRequest(prompt, self._variants.of(settings), logprobs_config)
 
     def _note_model(self, model: object) -> None:
         if not self._warned and PurePath(str(model)).name != PurePath(self._model).name:
             self._warned = True
             log.warning("a line names the model %.80r, but every line runs %s", model, self._model)
 
-    def _chat_scoring(self, body: Body) -> Scoring | None:
+    def _chat_scoring(self, body: Body) -> LogprobsConfig | None:
         if not body.keys() & {"logprobs", "top_logprobs"}:
             return None
-        check_flag("logprobs", wanted := body.pop("logprobs", self._scoring.logprobs))
-        top = body.pop("top_logprobs", self._scoring.top_logprobs if wanted else 0)
+        check_flag("logprobs", wanted := body.pop("logprobs", self._logprobs_config.logprobs))
+        top = body.pop("top_logprobs", self._logprobs_config.top_logprobs if wanted else 0)
         check_whole("top_logprobs", top, 0, MAX_TOP_LOGPROBS)
         if top and not wanted:
             raise BatchspecError("top_logprobs needs logprobs to be true")
-        return replace(self._scoring, logprobs=wanted, top_logprobs=top)
+        return replace(self._logprobs_config, logprobs=wanted, top_logprobs=top)
 
-    def _text_scoring(self, body: Body) -> Scoring | None:
+    def _text_scoring(self, body: Body) -> LogprobsConfig | None:
         if (top := body.pop("logprobs", None)) is None:
             return None
         check_whole("logprobs", top, 0, MAX_TOP_LOGPROBS)
-        return replace(self._scoring, logprobs=True, top_logprobs=top)
+        return replace(self._logprobs_config, logprobs=True, top_logprobs=top)
 
 
 def body_of(text: str | None) -> Body:

@@ -7,7 +7,7 @@ from typing import Protocol
 import pyarrow as pa
 
 from batchspec.core.errors import BatchspecError, RowError
-from batchspec.core.options import Scoring
+from batchspec.core.options import LogprobsConfig
 from batchspec.core.sampling import Sampling
 from batchspec.inputs.columns import column_values, find_column
 from batchspec.text.options import PromptOptions
@@ -16,14 +16,14 @@ from batchspec.text.template import TemplatePrompts
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
+class RowRequest:
     prompt: object  # for the encoder, or a RowError
     sampling: Sampling | None = None  # None for the job's
-    scoring: Scoring | None = None
+    logprobs_config: LogprobsConfig | None = None
 
 
-class Asks(Protocol):
-    def of(self, batch: pa.RecordBatch) -> list[Ask]: ...
+class RequestParser(Protocol):
+    def of(self, batch: pa.RecordBatch) -> list[RowRequest]: ...
 
 
 class ColumnAsks:
@@ -43,12 +43,12 @@ class ColumnAsks:
         )
         self._settings = ColumnSettings(sampling, columns, schema) if columns else None
 
-    def of(self, batch: pa.RecordBatch) -> list[Ask]:
+    def of(self, batch: pa.RecordBatch) -> list[RowRequest]:
         prompts = self._prompts.of(batch)
         if self._settings is None:
-            return [Ask(prompt) for prompt in prompts]
+            return [RowRequest(prompt) for prompt in prompts]
         return [
-            Ask(own) if isinstance(own, RowError) else Ask(prompt, own)
+            RowRequest(own) if isinstance(own, RowError) else RowRequest(prompt, own)
             for prompt, own in zip(prompts, self._settings.of(batch), strict=True)
         ]
 

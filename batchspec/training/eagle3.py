@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from batchspec.drafters.heads.eagle import default_taps
 from batchspec.models.decoder import Decoder
 from batchspec.training.student import Layer, Student, inverse_size
-from batchspec.training.teacher import Lesson
+from batchspec.training.teacher import TeacherBatch
 
 
 class Eagle3Student(Student):
@@ -23,23 +23,23 @@ class Eagle3Student(Student):
         self._embedding = target.weights.embedding
         self._tap_scale = torch.ones(())  # folded into `fc` when saved
 
-    def calibrate(self, lesson: Lesson) -> None:
-        self._tap_scale = torch.cat([*map(inverse_size, lesson.taps.chunk(len(self.taps), 2))])
+    def calibrate(self, teacher: TeacherBatch) -> None:
+        self._tap_scale = torch.cat([*map(inverse_size, teacher.taps.chunk(len(self.taps), 2))])
 
-    def steps(self, lesson: Lesson) -> Iterator[Tensor]:
-        layer, tokens = self.layer, lesson.tokens
-        features = self.fc(lesson.taps * self._tap_scale).float()
+    def steps(self, teacher: TeacherBatch) -> Iterator[Tensor]:
+        layer, tokens = self.layer, teacher.tokens
+        features = self.fc(teacher.taps * self._tap_scale).float()
         places = torch.arange(tokens.shape[1], device=tokens.device)
         kv = layer.keys_and_values(
             self._joined(tokens.roll(-1, 1), features), places.clamp(max=self.spec.context - 1)
         )
 
-        roots = lesson.at(lesson.positions, 0) - 1  # the row that reads the anchor's token
+        roots = teacher.at(teacher.positions, 0) - 1  # the row that reads the anchor's token
         visible = places <= roots[:, :, None]
         own = torch.eye(roots.shape[1], dtype=torch.bool, device=roots.device)
         features = features.take_along_dim(roots[:, :, None], 1)
-        for step in range(lesson.steps):
-            read = lesson.at(lesson.positions, step)
+        for step in range(teacher.steps):
+            read = teacher.at(teacher.positions, step)
             x = self._joined(tokens.gather(1, read), features)
             if step:  # after the real rows, an anchor sees its own drafts
                 kv = torch.cat([kv, layer.keys_and_values(x, read - 1)], 1)

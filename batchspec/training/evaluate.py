@@ -17,8 +17,8 @@ from batchspec.device.transfer import upload
 from batchspec.models.decoder import Decoder
 from batchspec.training.fit import mixed_precision
 from batchspec.training.student import Student
-from batchspec.training.teacher import make_lesson
-from batchspec.training.windows import Excerpt
+from batchspec.training.teacher import run_teacher
+from batchspec.training.windows import TrainingWindow
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Estimate:
 def estimate(
     student: Student,
     target: Decoder,
-    batches: Iterable[Sequence[Excerpt]],
+    batches: Iterable[Sequence[TrainingWindow]],
     steps: int,
     sampling: Sampling,
     seconds: float,
@@ -46,11 +46,11 @@ def estimate(
     kept: Counter[int] = Counter()
     for batch in batches:
         all_runs = _runs(student, target, batch, steps, sampling)
-        for excerpt, runs in zip(batch, all_runs, strict=True):
-            transcript, anchor = excerpt.transcript, 0
+        for window, runs in zip(batch, all_runs, strict=True):
+            transcript, anchor = window.transcript, 0
             rows.add((transcript.row_index, transcript.sample_index))
-            capped = transcript.capped and excerpt.end == len(transcript.tokens)
-            while (left := excerpt.anchors - anchor) > capped:  # the limit leaves no room to draft
+            capped = transcript.capped and window.end == len(transcript.tokens)
+            while (left := window.anchors - anchor) > capped:  # the limit leaves no room to draft
                 accepted = min(runs[anchor], left - 1)  # a step's last token is the target's own
                 kept[accepted] += 1
                 anchor += accepted + 1
@@ -60,28 +60,32 @@ def estimate(
 
 
 def _runs(
-    student: Student, target: Decoder, batch: Sequence[Excerpt], steps: int, sampling: Sampling
+    student: Student,
+    target: Decoder,
+    batch: Sequence[TrainingWindow],
+    steps: int,
+    sampling: Sampling,
 ) -> list[list[int]]:
     """For each anchor of each excerpt, how many drafts in a row are right."""
     device, kernels = target.device, target.kernels
-    lesson = make_lesson(target, batch, student.taps, steps)
-    transcripts = [excerpt.transcript for excerpt in batch]
+    teacher = run_teacher(target, batch, student.taps, steps)
+    transcripts = [window.transcript for window in batch]
     keys = [noise_key(sampling.seed, t.row_index, t.sample_index) for t in transcripts]
     noise = (
         upload(keys, np.int64, device),
         upload([kernel_settings(sampling)] * len(batch), np.float32, device),
     )
-    rows = torch.arange(len(batch), device=device)[:, None].expand_as(lesson.positions)
-    drawn = lesson.positions + 1
-    logits = target.logits(lesson.states.flatten(0, 1))
+    rows = torch.arange(len(batch), device=device)[:, None].expand_as(teacher.positions)
+    drawn = teacher.positions + 1
+    logits = target.logits(teacher.states.flatten(0, 1))
     samples = kernels.sample(logits, rows.flatten().contiguous(), drawn.flatten(), *noise)
     samples = samples.view_as(drawn)
     with mixed_precision(device):
-        drafted = list(student.steps(lesson))
+        drafted = list(student.steps(teacher))
     right = []
     for step, logits in enumerate(drafted):
-        places = (lesson.at(t, step).flatten().clone() for t in (rows, drawn))
+        places = (teacher.at(t, step).flatten().clone() for t in (rows, drawn))
         drafts, _ = kernels.rank_drafts(logits.flatten(0, 1), student.ids.int(), *places, *noise, 1)
-        right.append(drafts.view(len(batch), -1) == lesson.at(samples, step))
+        right.append(drafts.view(len(batch), -1) == teacher.at(samples, step))
     runs: list[list[int]] = torch.stack(right).cumprod(0).sum(0).tolist()
     return runs

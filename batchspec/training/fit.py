@@ -14,8 +14,8 @@ from batchspec.core.errors import BatchspecError
 from batchspec.models.decoder import Decoder
 from batchspec.training.loss import draft_loss
 from batchspec.training.student import Student
-from batchspec.training.teacher import make_lesson
-from batchspec.training.windows import Excerpt
+from batchspec.training.teacher import run_teacher
+from batchspec.training.windows import TrainingWindow
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def mixed_precision(device: torch.device) -> torch.autocast:
 def fit(
     student: Student,
     target: Decoder,
-    batches: Iterator[Sequence[Excerpt]],
+    batches: Iterator[Sequence[TrainingWindow]],
     steps: int,
     temperature: float,
     seconds: float,
@@ -49,12 +49,12 @@ def fit(
     head = target.weights.head.weight[student.ids]
     updates, tokens, losses = 0, 0, []
     for batch in batches:
-        lesson = make_lesson(target, batch, student.taps, steps)
+        teacher = run_teacher(target, batch, student.taps, steps)
         if not updates:
-            student.calibrate(lesson)
+            student.calibrate(teacher)
         with mixed_precision(target.device):
-            logits = list(student.steps(lesson))
-        loss = draft_loss(logits, lesson, head, temperature)
+            logits = list(student.steps(teacher))
+        loss = draft_loss(logits, teacher, head, temperature)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(student.parameters(), 1.0)
         done = (time.monotonic() - start) / seconds
@@ -63,7 +63,7 @@ def fit(
                 group["lr"] = group["peak"] * min(1, (updates + 1) / _WARM_UP) * max(0.01, 1 - done)
             optimizer.step()
         student.zero_grad()
-        updates, tokens = updates + 1, tokens + sum(excerpt.anchors for excerpt in batch)
+        updates, tokens = updates + 1, tokens + sum(window.anchors for window in batch)
         losses.append(loss.detach())
 
         now = time.monotonic()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from batchspec.models.decoder import Decoder
 from batchspec.training.student import Layer, Student, attention, inverse_size, projections
-from batchspec.training.teacher import Lesson
+from batchspec.training.teacher import TeacherBatch
 
 
 class GlideStudent(Student):
@@ -22,31 +22,31 @@ class GlideStudent(Student):
         # These are folded into the weights when saved.
         self._embedding_scale = self._query_scale = self._value_scale = torch.ones(())
 
-    def calibrate(self, lesson: Lesson) -> None:
-        keys, values = map(inverse_size, lesson.keys_and_values.unbind(2))
+    def calibrate(self, teacher: TeacherBatch) -> None:
+        keys, values = map(inverse_size, teacher.keys_and_values.unbind(2))
         group = self.spec.heads // self.spec.kv_heads
-        self._embedding_scale = inverse_size(self._embedding[lesson.tokens]).median()
+        self._embedding_scale = inverse_size(self._embedding[teacher.tokens]).median()
         self._query_scale = keys.median()
         self._value_scale = values.repeat_interleave(group, 0).flatten()
 
-    def steps(self, lesson: Lesson) -> Iterator[Tensor]:
-        layer, tokens = self.layer, lesson.tokens
+    def steps(self, teacher: TeacherBatch) -> Iterator[Tensor]:
+        layer, tokens = self.layer, teacher.tokens
         embedded = self._embedding[tokens].float() * self._embedding_scale
         x = layer.input_layernorm(embedded)
         places = torch.arange(tokens.shape[1], device=tokens.device)
         kv = layer.keys_and_values(x, places.clamp(max=self.spec.context - 1))
 
         # Self-attention does not depend on the anchor, so all steps share it.
-        read = lesson.positions[:, :, None]
-        own = layer.attend(x.take_along_dim(read, 1), lesson.positions, kv, places <= read)
+        read = teacher.positions[:, :, None]
+        own = layer.attend(x.take_along_dim(read, 1), teacher.positions, kv, places <= read)
         residual = embedded.take_along_dim(read, 1) + own
-        queries = layer.rotated(self.cross_attn["q_proj"](residual), lesson.positions)
+        queries = layer.rotated(self.cross_attn["q_proj"](residual), teacher.positions)
         queries = queries * self._query_scale
-        verified = places < lesson.at(read, 0)
-        for step in range(lesson.steps):
-            glance = attention(lesson.at(queries, step), lesson.keys_and_values, verified)
+        verified = places < teacher.at(read, 0)
+        for step in range(teacher.steps):
+            glance = attention(teacher.at(queries, step), teacher.keys_and_values, verified)
             delta = self.cross_attn["o_proj"](glance * self._value_scale)
-            yield self.lm_head(self.norm(layer.with_mlp(lesson.at(residual, step) + delta)))
+            yield self.lm_head(self.norm(layer.with_mlp(teacher.at(residual, step) + delta)))
 
     def checkpoint(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         config, tensors = self._common(self.layer)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from batchspec.training.teacher import Lesson
+from batchspec.training.teacher import TeacherBatch
 
 _STEP_WEIGHT = 0.8  # a draft matters only if those before it were accepted
 _DISTANCE_SHARE = 0.7
@@ -13,7 +13,7 @@ _COLDEST = 0.5  # colder distributions leave too little gradient
 
 def draft_loss(
     logits: Sequence[Tensor],  # for each step, [rows, anchors, draft vocab]
-    lesson: Lesson,
+    teacher: TeacherBatch,
     head: Tensor,  # the target's output layer, for the draft vocabulary
     temperature: float,  # the job's
 ) -> Tensor:
@@ -21,13 +21,13 @@ def draft_loss(
     loses; and cross-entropy, which still has a gradient where they do not overlap.
     """
     temperature = max(temperature, _COLDEST)
-    labels = (lesson.states @ head.T).float()
+    labels = (teacher.states @ head.T).float()
     plain, tempered = labels.softmax(2), (labels / temperature).softmax(2)
     total, weight = labels.new_zeros(()), labels.new_zeros(())
     for step, ours in enumerate(map(Tensor.float, logits)):
-        entropy = -(ours.log_softmax(2) * lesson.at(plain, step)).sum(2)
-        distance = ((ours / temperature).softmax(2) - lesson.at(tempered, step)).abs().sum(2)
-        weights = _STEP_WEIGHT**step * lesson.at(lesson.labelled, step)
+        entropy = -(ours.log_softmax(2) * teacher.at(plain, step)).sum(2)
+        distance = ((ours / temperature).softmax(2) - teacher.at(tempered, step)).abs().sum(2)
+        weights = _STEP_WEIGHT**step * teacher.at(teacher.labelled, step)
         total += (entropy.lerp(distance, _DISTANCE_SHARE) * weights).sum()
         weight += weights.sum()
     return total / weight

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 
 from batchspec.layers.rotary import cos_sin_table
 from batchspec.models.decoder import Decoder
-from batchspec.training.teacher import Lesson
+from batchspec.training.teacher import TeacherBatch
 
 # In a narrow head a wider MLP costs next to nothing: its time goes to launching kernels.
 _FREE_INTERMEDIATE = 4096
@@ -72,11 +72,11 @@ class Student(nn.Module, ABC):
         self.norm.weight.data.copy_(target.weights.norm)
 
     @abstractmethod
-    def calibrate(self, lesson: Lesson) -> None:
+    def calibrate(self, teacher: TeacherBatch) -> None:
         """Learn the scale of the target's values, which differs by orders of magnitude."""
 
     @abstractmethod
-    def steps(self, lesson: Lesson) -> Iterator[Tensor]:
+    def steps(self, teacher: TeacherBatch) -> Iterator[Tensor]:
         """For each step, the logits [rows, anchors, draft vocab] that the engine would compute."""
 
     @abstractmethod

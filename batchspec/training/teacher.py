@@ -13,13 +13,13 @@ from torch import Tensor
 
 from batchspec.device.transfer import upload
 from batchspec.layers.batch import Batch
-from batchspec.models.decoder import Decoder, Taps
-from batchspec.training.windows import Excerpt
+from batchspec.models.decoder import AuxHiddenStates, Decoder
+from batchspec.training.windows import TrainingWindow
 from batchspec_kernels.attention.paging import PAGE_SIZE, pages_for, slots_of
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TeacherBatch:
     """Padding repeats an excerpt's last token, so every value is finite and every index valid."""
 
     steps: int
@@ -36,31 +36,35 @@ class Lesson:
 
 
 @torch.no_grad()
-def make_lesson(
-    target: Decoder, excerpts: Sequence[Excerpt], taps: tuple[int, ...], steps: int
-) -> Lesson:
-    device, spec, count = target.device, target.spec, len(excerpts)
-    flat = np.concatenate([excerpt.transcript.tokens[: excerpt.end] for excerpt in excerpts])
+def run_teacher(
+    target: Decoder, windows: Sequence[TrainingWindow], taps: tuple[int, ...], steps: int
+) -> TeacherBatch:
+    device, spec, count = target.device, target.spec, len(windows)
+    flat = np.concatenate([window.transcript.tokens[: window.end] for window in windows])
     tokens = upload(flat, np.int64, device)
-    firsts, ends = upload(
-        [[e.first for e in excerpts], [e.end for e in excerpts]], np.int64, device
-    )
-    pages = pages_for(max(excerpt.end for excerpt in excerpts))
+    firsts, ends = upload([[e.first for e in windows], [e.end for e in windows]], np.int64, device)
+    pages = pages_for(max(window.end for window in windows))
     batch = Batch.of_texts(tokens, ends, pages)
-    rows, starts, table = batch.segments.rows, batch.segments.starts, batch.segments.page_table
+    rows, starts, table = (
+        batch.metadata.req_indices,
+        batch.metadata.query_starts,
+        batch.metadata.page_table,
+    )
 
     # No later pass reads the KV, so all layers share one layer's memory. The last one's remains.
     shape = spec.cache_shape(count * pages)
     kv = torch.empty(shape[1:], dtype=spec.cache_dtype(target.dtype), device=device)
-    tapped = Taps(taps, kv.new_empty(len(tokens), len(taps), spec.hidden, dtype=target.dtype))
+    tapped = AuxHiddenStates(
+        taps, kv.new_empty(len(tokens), len(taps), spec.hidden, dtype=target.dtype)
+    )
     states = target.forward(batch, kv.expand(shape), tapped)
 
     last = ends[:, None] - 1
     padded = torch.arange(pages * PAGE_SIZE, device=device).minimum(last)
-    anchors = pages_for(max(excerpt.anchors for excerpt in excerpts)) * PAGE_SIZE
+    anchors = pages_for(max(window.anchors for window in windows)) * PAGE_SIZE
     positions = (firsts[:, None] + torch.arange(anchors + steps - 1, device=device)).minimum(last)
     places, slots = starts[:, None] + padded, slots_of(table, rows[:, None], padded)
-    return Lesson(
+    return TeacherBatch(
         steps=steps,
         tokens=tokens[places],
         taps=tapped.states[places].flatten(2),

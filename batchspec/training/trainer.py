@@ -23,8 +23,8 @@ from batchspec.training.windows import (
     BatchLimits,
     batches_of,
     draft_vocabulary,
-    excerpts_of,
     shuffled_batches,
+    windows_of,
 )
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ def train_head(
     rows = tokens if engine.max_requests == "auto" else engine.max_requests
     limits = BatchLimits(rows, max(1, tokens // _ANCHOR_SHARE), tokens)
     ids = torch.from_numpy(draft_vocabulary(training, target.spec.vocab)).to(device)
-    batches = shuffled_batches(excerpts_of(training, limits), limits)
+    batches = shuffled_batches(windows_of(training, limits), limits)
     try:
         torch.manual_seed(0)
         with device:
@@ -63,7 +63,7 @@ def train_head(
         sizes = (sum(map(Tensor.numel, student.parameters())), len(ids), len(training))
         log.info("training {:,} parameters and a vocabulary of {:,}, on {:,} rows".format(*sizes))
         effort = fit(student, target, batches, options.drafts, sampling.temperature or 0, seconds)
-        batches = batches_of(excerpts_of(held_out, limits), limits)
+        batches = batches_of(windows_of(held_out, limits), limits)
         allowed = max(_ESTIMATE_SECONDS, _ESTIMATE_SHARE * seconds)
         result = estimate(student, target, batches, options.drafts, sampling, allowed)
     except torch.OutOfMemoryError as error:

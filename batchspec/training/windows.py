@@ -19,7 +19,7 @@ _VOCAB_RANGE = (8192, 32000)
 
 
 @dataclass(frozen=True)
-class Excerpt:
+class TrainingWindow:
     """A transcript up to `end`. Each token from `first` to the last but one is drafted from."""
 
     transcript: Transcript
@@ -74,42 +74,46 @@ def draft_vocabulary(transcripts: Sequence[Transcript], vocab: int) -> NDArray[n
     return np.sort(order[: np.clip(-(-needed // 256) * 256, *_VOCAB_RANGE)])
 
 
-def excerpts_of(transcripts: Iterable[Transcript], limits: BatchLimits) -> list[Excerpt]:
+def windows_of(transcripts: Iterable[Transcript], limits: BatchLimits) -> list[TrainingWindow]:
     span = min(_MOST_ANCHORS, limits.anchors)
     return [
-        Excerpt(transcript, first, min(first + span + 1, len(transcript.tokens)))
+        TrainingWindow(transcript, first, min(first + span + 1, len(transcript.tokens)))
         for transcript in transcripts
         for first in range(transcript.prompt_tokens, len(transcript.tokens) - 1, span)
     ]
 
 
-def batches_of(excerpts: Iterable[Excerpt], limits: BatchLimits) -> Iterator[list[Excerpt]]:
-    batch: list[Excerpt] = []
+def batches_of(
+    windows: Iterable[TrainingWindow], limits: BatchLimits
+) -> Iterator[list[TrainingWindow]]:
+    batch: list[TrainingWindow] = []
     anchors = tokens = 0
-    for excerpt in excerpts:
+    for window in windows:
         rows, anchors, tokens = (
             len(batch) + 1,
-            max(anchors, excerpt.anchors),
-            max(tokens, excerpt.end),
+            max(anchors, window.anchors),
+            max(tokens, window.end),
         )
         full = (
             rows > limits.rows or rows * anchors > limits.anchors or rows * tokens > limits.tokens
         )
         if batch and full:
             yield batch
-            batch, anchors, tokens = [], excerpt.anchors, excerpt.end
-        batch.append(excerpt)
+            batch, anchors, tokens = [], window.anchors, window.end
+        batch.append(window)
     if batch:
         yield batch
 
 
-def shuffled_batches(excerpts: Sequence[Excerpt], limits: BatchLimits) -> Iterator[list[Excerpt]]:
+def shuffled_batches(
+    windows: Sequence[TrainingWindow], limits: BatchLimits
+) -> Iterator[list[TrainingWindow]]:
     """Epoch after epoch, each batch of similar lengths."""
-    rng, order = random.Random(0), list(excerpts)
+    rng, order = random.Random(0), list(windows)
     while True:
         rng.shuffle(order)
         for start in range(0, len(order), _POOL):
-            pool = sorted(order[start : start + _POOL], key=lambda excerpt: excerpt.anchors)
+            pool = sorted(order[start : start + _POOL], key=lambda window: window.anchors)
             batches = list(batches_of(pool, limits))
             rng.shuffle(batches)
             yield from batches

@@ -40,7 +40,7 @@ from batchspec.engine.request import Request
 from batchspec.engine.runtime import eos_ids
 from batchspec.models.families import read_spec
 from batchspec.models.load import choose_device, choose_dtype, load_decoder, load_model
-from batchspec.models.quantization import check_card, with_precision
+from batchspec.models.quantization import check_fp8_support, with_precision
 from batchspec.models.spec import require_fused
 
 PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
@@ -64,7 +64,7 @@ class Bench:
             self.target = load_model(spec, checkpoint, dtype, device, invariant=True)
         else:
             require_fused(spec, "a model with random weights")
-            check_card(spec, dtype, device)
+            check_fp8_support(spec, dtype, device)
             tensors = random_tensors(checkpoint.folder, device)
             self.target = load_decoder(spec, tensors, dtype, device, invariant=True)
         self._tokenizer = checkpoint.tokenizer() if checkpoint.has_tokenizer else None
@@ -94,7 +94,7 @@ class Bench:
         ]
         if structure := structure_of(sampling):
             for request in requests:
-                request.guide = self._grammars.guides(*structure)()
+                request.grammar = self._grammars.grammar_states(*structure)()
         return requests
 
     def run(self, loop: Loop, workload: Workload, seed: int) -> Run:

@@ -1,6 +1,6 @@
 """Triton kernels, each beside a plain PyTorch twin of the same signature.
 
-The twins are the CPU path and the kernels' test oracle. This package is internal to batchspec.
+The references are the CPU path and the kernels' test oracle. This package is internal to batchspec.
 """
 
 from collections.abc import Callable
@@ -30,10 +30,10 @@ class Kernels:
     rope_and_store: Callable[..., None]
     place_segments: Callable[..., None]
     fill_batch: Callable[..., None]
-    advance_rows: Callable[..., None]
-    plan_tiles: Callable[..., plan.Tiles]
+    advance_requests: Callable[..., None]
+    plan_attention: Callable[..., plan.AttentionPlan]
     paged_attention: Callable[..., Tensor]
-    score_logits: Callable[..., Tensor]
+    top_logprobs: Callable[..., Tensor]
     mask_logits: Callable[..., None]
     penalize: Callable[..., Tensor]
     sample: Callable[..., Tensor]
@@ -58,10 +58,10 @@ TRITON = Kernels(
     rope_and_store=rope.rope_and_store,
     place_segments=batch.place_segments,
     fill_batch=batch.fill_batch,
-    advance_rows=batch.advance_rows,
-    plan_tiles=plan.plan_tiles,
+    advance_requests=batch.advance_requests,
+    plan_attention=plan.plan_attention,
     paged_attention=paged.paged_attention,
-    score_logits=logprobs.score_logits,
+    top_logprobs=logprobs.top_logprobs,
     mask_logits=masks.mask_logits,
     penalize=penalties.penalize,
     sample=sample.sample,
@@ -73,30 +73,30 @@ TRITON = Kernels(
     record_ngrams=ngrams.record_ngrams,
     continue_ngrams=ngrams.continue_ngrams,
 )
-TWINS = Kernels(
-    add_rms_norm=norm.add_rms_norm_twin,
-    silu_mul=activation.silu_mul_twin,
-    quantize_rows=fp8.quantize_rows_twin,
-    quantize_norm=norm.quantize_norm_twin,
-    scaled_matmul=fp8.scaled_matmul_twin,
-    route_tokens=moe.route_tokens_twin,
-    expert_matmul=moe.expert_matmul_twin,
-    sum_experts=moe.sum_experts_twin,
-    rope_and_store=rope.rope_and_store_twin,
-    place_segments=batch.place_segments_twin,
-    fill_batch=batch.fill_batch_twin,
-    advance_rows=batch.advance_rows_twin,
-    plan_tiles=plan.plan_tiles_twin,
-    paged_attention=paged.paged_attention_twin,
-    score_logits=logprobs.score_logits_twin,
-    mask_logits=masks.mask_logits_twin,
-    penalize=penalties.penalize_twin,
-    sample=sample.sample_twin,
-    rank_drafts=rank.rank_drafts_twin,
-    select_drafts=select.select_drafts_twin,
-    tally_drafts=select.tally_drafts_twin,
-    verify=verify.verify_twin,
-    compact_paths=compact.compact_paths_twin,
-    record_ngrams=ngrams.record_ngrams_twin,
-    continue_ngrams=ngrams.continue_ngrams_twin,
+REFERENCE = Kernels(
+    add_rms_norm=norm.add_rms_norm_ref,
+    silu_mul=activation.silu_mul_ref,
+    quantize_rows=fp8.quantize_rows_ref,
+    quantize_norm=norm.quantize_norm_ref,
+    scaled_matmul=fp8.scaled_matmul_ref,
+    route_tokens=moe.route_tokens_ref,
+    expert_matmul=moe.expert_matmul_ref,
+    sum_experts=moe.sum_experts_ref,
+    rope_and_store=rope.rope_and_store_ref,
+    place_segments=batch.place_segments_ref,
+    fill_batch=batch.fill_batch_ref,
+    advance_requests=batch.advance_requests_ref,
+    plan_attention=plan.plan_attention_ref,
+    paged_attention=paged.paged_attention_ref,
+    top_logprobs=logprobs.top_logprobs_ref,
+    mask_logits=masks.mask_logits_ref,
+    penalize=penalties.penalize_ref,
+    sample=sample.sample_ref,
+    rank_drafts=rank.rank_drafts_ref,
+    select_drafts=select.select_drafts_ref,
+    tally_drafts=select.tally_drafts_ref,
+    verify=verify.verify_ref,
+    compact_paths=compact.compact_paths_ref,
+    record_ngrams=ngrams.record_ngrams_ref,
+    continue_ngrams=ngrams.continue_ngrams_ref,
 )

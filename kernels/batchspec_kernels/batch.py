@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchspec_kernels.attention.metadata import Segments, owners
+from batchspec_kernels.attention.metadata import AttentionMetadata, owners
 from batchspec_kernels.attention.paging import PAGE_SIZE, slots_of
 
 _REQUESTS, _TOKENS = 1024, 128  # handled at once
@@ -26,18 +26,18 @@ class Nodes:
     roots: Tensor  # [requests] the root's index in the flat batch
     # The rest are [most nodes]. Past the step's nodes, they keep earlier, valid values.
     places: Tensor  # index in the flat batch
-    rows: Tensor
+    req_indices: Tensor
     positions: Tensor  # of the token to be drawn
 
 
 @triton.jit(do_not_specialize=["requests"])
 def _place_segments(
-    rows_ptr,
+    req_indices_ptr,
     chunks_ptr,
     drafts_ptr,
     lengths_ptr,
     limits_ptr,
-    row_cached_ptr,
+    num_cached_ptr,
     starts_ptr,
     counts_ptr,
     cached_ptr,
@@ -53,10 +53,10 @@ def _place_segments(
     for block in range(0, requests, BLOCK):
         request = block + tl.arange(0, BLOCK)
         exists = request < requests
-        row = tl.load(rows_ptr + request, exists, 0)
-        length, cached = tl.load(lengths_ptr + row), tl.load(row_cached_ptr + row)
+        req_index = tl.load(req_indices_ptr + request, exists, 0)
+        length, cached = tl.load(lengths_ptr + req_index), tl.load(num_cached_ptr + req_index)
         chunk = tl.load(chunks_ptr + request, exists, 0)
-        uncached = tl.where(length < tl.load(limits_ptr + row), chunk, 0)
+        uncached = tl.where(length < tl.load(limits_ptr + req_index), chunk, 0)
         count = uncached
         if drafts_ptr is not None:
             count += tl.load(drafts_ptr + request, exists, 0)
@@ -74,25 +74,30 @@ def _place_segments(
 
 
 def place_segments(
-    segments: Segments,  # `rows` is read; the other per-request tensors are written
+    metadata: AttentionMetadata,  # `req_indices` is read; the other per-request tensors are written
     nodes: Nodes,  # likewise
     chunks: Tensor,  # [requests] uncached tokens that the host planned
     drafts: Tensor | None,  # [requests]
-    lengths: Tensor,  # this and the next two are [rows]
+    lengths: Tensor,  # this and the next two are [max_requests]
     limits: Tensor,
     cached: Tensor,
 ) -> None:
     """A request that has just reached its limit gets no tokens."""
     _place_segments[(1,)](
-        *(segments.rows, chunks, drafts, lengths, limits, cached),
-        *(segments.starts, segments.counts, segments.cached, segments.uncached),
+        *(metadata.req_indices, chunks, drafts, lengths, limits, cached),
+        *(
+            metadata.query_starts,
+            metadata.query_lens,
+            metadata.context_lens,
+            metadata.draft_offsets,
+        ),
         *(nodes.counts, nodes.starts, nodes.roots, len(chunks), _REQUESTS),
         num_warps=8,
     )
 
 
-def place_segments_twin(
-    segments: Segments,
+def place_segments_ref(
+    metadata: AttentionMetadata,
     nodes: Nodes,
     chunks: Tensor,
     drafts: Tensor | None,
@@ -100,19 +105,24 @@ def place_segments_twin(
     limits: Tensor,
     cached: Tensor,
 ) -> None:
-    rows, drafts = segments.rows, torch.zeros_like(chunks) if drafts is None else drafts
-    uncached = segments.uncached.copy_(chunks * (lengths < limits)[rows])
-    counts = segments.counts.copy_(uncached + drafts)
-    segments.cached.copy_(cached[rows])
-    segments.starts.copy_(counts.cumsum(0) - counts)
-    nodes.counts.copy_((1 + drafts) * ((cached[rows] + uncached == lengths[rows]) & (uncached > 0)))
+    req_indices, drafts = (
+        metadata.req_indices,
+        torch.zeros_like(chunks) if drafts is None else drafts,
+    )
+    uncached = metadata.draft_offsets.copy_(chunks * (lengths < limits)[req_indices])
+    counts = metadata.query_lens.copy_(uncached + drafts)
+    metadata.context_lens.copy_(cached[req_indices])
+    metadata.query_starts.copy_(counts.cumsum(0) - counts)
+    nodes.counts.copy_(
+        (1 + drafts) * ((cached[req_indices] + uncached == lengths[req_indices]) & (uncached > 0))
+    )
     nodes.starts.copy_(nodes.counts.cumsum(0) - nodes.counts)
-    nodes.roots.copy_(segments.starts + uncached - 1)
+    nodes.roots.copy_(metadata.query_starts + uncached - 1)
 
 
 @triton.jit(do_not_specialize=["requests", "size", "history_stride", "table_stride"])
 def _fill_batch(
-    rows_ptr,
+    req_indices_ptr,
     starts_ptr,
     counts_ptr,
     cached_ptr,
@@ -127,7 +137,7 @@ def _fill_batch(
     slots_ptr,
     ancestors_ptr,
     node_places_ptr,
-    node_rows_ptr,
+    node_req_indices_ptr,
     node_positions_ptr,
     requests,
     size,
@@ -147,13 +157,13 @@ def _fill_batch(
         )
     offset = place - tl.load(starts_ptr + request)
     used = (offset < tl.load(counts_ptr + request)) & (place < size)
-    row, index = (
-        tl.load(rows_ptr + request),
+    req_index, index = (
+        tl.load(req_indices_ptr + request),
         tl.where(used, tl.load(cached_ptr + request) + offset, 0),
     )
     draft = offset - tl.load(uncached_ptr + request)
-    page = tl.load(table_ptr + row * table_stride + index // PAGE).to(tl.int64)
-    token = tl.load(history_ptr + row * history_stride + index, used, 0).to(tl.int64)
+    page = tl.load(table_ptr + req_index * table_stride + index // PAGE).to(tl.int64)
+    token = tl.load(history_ptr + req_index * history_stride + index, used, 0).to(tl.int64)
     position, ancestors = index, tl.zeros((BLOCK,), tl.int64)
     if drafts_ptr is not None:
         is_draft, at = used & (draft >= 0), drafts_ptr + request * COLUMNS + draft
@@ -168,33 +178,39 @@ def _fill_batch(
     is_node = used & (draft >= -1) & (tl.load(node_counts_ptr + request) > 0)
     node = tl.load(node_starts_ptr + request) + draft + 1
     tl.store(node_places_ptr + node, place, is_node)
-    tl.store(node_rows_ptr + node, row, is_node)
+    tl.store(node_req_indices_ptr + node, req_index, is_node)
     tl.store(node_positions_ptr + node, position + 1, is_node)
 
 
 def fill_batch(
-    segments: Segments,  # as `place_segments` left them; `ancestors` is written
+    metadata: AttentionMetadata,  # as `place_segments` left them; `ancestors` is written
     nodes: Nodes,  # the per-node tensors are written
-    history: Tensor,  # [rows, context] int32 tokens
+    history: Tensor,  # [max_requests, context] int32 tokens
     drafts: Tensor | None,  # [3, requests, columns]: tokens, depths from 1, ancestor masks
     tokens: Tensor,  # this and the next two are [tokens], and written
     positions: Tensor,
     slots: Tensor,
 ) -> None:
     """Padding gets token 0 at position 0, and slot -1."""
-    requests, table = len(segments.rows), segments.page_table
+    requests, table = len(metadata.req_indices), metadata.page_table
     _fill_batch[(triton.cdiv(len(tokens), _TOKENS),)](
-        *(segments.rows, segments.starts, segments.counts, segments.cached, segments.uncached),
+        *(
+            metadata.req_indices,
+            metadata.query_starts,
+            metadata.query_lens,
+            metadata.context_lens,
+            metadata.draft_offsets,
+        ),
         *(nodes.counts, nodes.starts, history, table, drafts, tokens, positions, slots),
-        *(segments.ancestors, nodes.places, nodes.rows, nodes.positions),
+        *(metadata.ancestors, nodes.places, nodes.req_indices, nodes.positions),
         *(requests, len(tokens), history.stride(0), table.stride(0)),
         *(0 if drafts is None else drafts.shape[2], (requests - 1).bit_length()),
         *(_TOKENS, PAGE_SIZE),
     )
 
 
-def fill_batch_twin(
-    segments: Segments,
+def fill_batch_ref(
+    metadata: AttentionMetadata,
     nodes: Nodes,
     history: Tensor,
     drafts: Tensor | None,
@@ -202,13 +218,16 @@ def fill_batch_twin(
     positions: Tensor,
     slots: Tensor,
 ) -> None:
-    request, offset, used = owners(segments.counts, len(tokens))
-    row, index = segments.rows[request], (segments.cached[request] + offset) * used
-    draft = offset - segments.uncached[request]
-    slots.copy_(slots_of(segments.page_table, row, index).masked_fill(~used, -1))
-    tokens.copy_(history[row, index] * used)
+    request, offset, used = owners(metadata.query_lens, len(tokens))
+    req_index, index = (
+        metadata.req_indices[request],
+        (metadata.context_lens[request] + offset) * used,
+    )
+    draft = offset - metadata.draft_offsets[request]
+    slots.copy_(slots_of(metadata.page_table, req_index, index).masked_fill(~used, -1))
+    tokens.copy_(history[req_index, index] * used)
     positions.copy_(index)
-    segments.ancestors.zero_()
+    metadata.ancestors.zero_()
     if drafts is not None:
         is_draft, (drafted, depths, masks) = (
             used & (draft >= 0),
@@ -216,41 +235,43 @@ def fill_batch_twin(
         )
         tokens.copy_(drafted.where(is_draft, tokens))
         positions.add_((depths - 1 - draft) * is_draft)
-        segments.ancestors.copy_(masks * is_draft)
+        metadata.ancestors.copy_(masks * is_draft)
     places = (used & (draft >= -1) & (nodes.counts[request] > 0)).nonzero()[:, 0]
     nodes.places[: len(places)] = places
-    nodes.rows[: len(places)] = row[places]
+    nodes.req_indices[: len(places)] = req_index[places]
     nodes.positions[: len(places)] = positions[places] + 1
 
 
 @triton.jit(do_not_specialize=["history_stride"])
-def _advance_rows(
-    rows_ptr,
+def _advance_requests(
+    req_indices_ptr,
     cached_ptr,
     uncached_ptr,
     emitted_ptr,
     counts_ptr,
     history_ptr,
     lengths_ptr,
-    row_cached_ptr,
+    num_cached_ptr,
     history_stride,
     STRIDE: tl.constexpr,
 ):
     request, column = tl.program_id(0), tl.arange(0, 64)
     uncached = tl.load(uncached_ptr + request)
     if uncached > 0:
-        row, count = tl.load(rows_ptr + request), tl.load(counts_ptr + request)
-        length = tl.load(lengths_ptr + row)
+        req_index, count = tl.load(req_indices_ptr + request), tl.load(counts_ptr + request)
+        length = tl.load(lengths_ptr + req_index)
         emitted = tl.maximum(tl.load(emitted_ptr + request * STRIDE + column, column < count, 0), 0)
-        tl.store(history_ptr + row * history_stride + length + column, emitted, column < count)
+        tl.store(
+            history_ptr + req_index * history_stride + length + column, emitted, column < count
+        )
         tl.debug_barrier()  # every thread has read the length
-        tl.store(lengths_ptr + row, length + count)
+        tl.store(lengths_ptr + req_index, length + count)
         kept = uncached + tl.maximum(count - 1, 0)
-        tl.store(row_cached_ptr + row, tl.load(cached_ptr + request) + kept)
+        tl.store(num_cached_ptr + req_index, tl.load(cached_ptr + request) + kept)
 
 
-def advance_rows(
-    segments: Segments,
+def advance_requests(
+    metadata: AttentionMetadata,
     emitted: Tensor,  # [requests, at most 64]; requests may be strided. A -1 is stored as 0.
     counts: Tensor,  # [requests] of `emitted`
     history: Tensor,  # this and the next two are the rows', and updated
@@ -258,24 +279,24 @@ def advance_rows(
     cached: Tensor,
 ) -> None:
     """Rejected drafts' slots are simply written again."""
-    _advance_rows[(len(counts),)](
-        *(segments.rows, segments.cached, segments.uncached, emitted, counts),
+    _advance_requests[(len(counts),)](
+        *(metadata.req_indices, metadata.context_lens, metadata.draft_offsets, emitted, counts),
         *(history, lengths, cached, history.stride(0), emitted.stride(0)),
         num_warps=1,
     )
 
 
-def advance_rows_twin(
-    segments: Segments,
+def advance_requests_ref(
+    metadata: AttentionMetadata,
     emitted: Tensor,
     counts: Tensor,
     history: Tensor,
     lengths: Tensor,
     cached: Tensor,
 ) -> None:
-    rows, before = segments.rows, lengths[segments.rows]
-    kept = torch.arange(emitted.shape[1], device=rows.device) < counts[:, None]
+    req_indices, before = metadata.req_indices, lengths[metadata.req_indices]
+    kept = torch.arange(emitted.shape[1], device=req_indices.device) < counts[:, None]
     request, column = kept.nonzero().T
-    history[rows[request], before[request] + column] = emitted[kept].clamp(min=0).int()
-    lengths[rows] = before + counts
-    cached[rows] = segments.cached + segments.uncached + (counts - 1).clamp(min=0)
+    history[req_indices[request], before[request] + column] = emitted[kept].clamp(min=0).int()
+    lengths[req_indices] = before + counts
+    cached[req_indices] = metadata.context_lens + metadata.draft_offsets + (counts - 1).clamp(min=0)

@@ -11,7 +11,7 @@ def is_hopper(device: torch.device) -> bool:
 
 
 @cache
-def multiprocessors(device: torch.device) -> int:
+def num_sms(device: torch.device) -> int:
     """1 for Triton's interpreter."""
     if device.type != "cuda":
         return 1

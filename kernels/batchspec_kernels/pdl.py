@@ -1,7 +1,7 @@
 """Programmatic dependent launch: on Hopper, a kernel's launch overlaps the end of the one before.
 
-A kernel that is launched with `overlapping` must call `follow` or `begin_pair` before it touches
-memory.
+A kernel that is launched with `pdl_kwargs` must call `pdl_wait` or `pdl_begin_pair` before it
+touches memory.
 """
 
 from functools import cache
@@ -18,32 +18,32 @@ def supported(device: torch.device) -> bool:
     return compiled and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
-def overlapping(device: torch.device) -> dict[str, bool]:
+def pdl_kwargs(device: torch.device) -> dict[str, bool]:
     """Keyword arguments for a launch."""
-    return dict.fromkeys(("OVERLAP", "launch_pdl"), supported(device))
+    return dict.fromkeys(("PDL", "launch_pdl"), supported(device))
 
 
 @triton.jit
-def follow(OVERLAP: tl.constexpr):
-    if OVERLAP:
+def pdl_wait(PDL: tl.constexpr):
+    if PDL:
         gdc_launch_dependents()
         gdc_wait()
 
 
 @triton.jit
-def begin_pair(second, OVERLAP: tl.constexpr):
-    """In place of `follow`, for two consecutive kernels that can run at the same time.
+def pdl_begin_pair(second, PDL: tl.constexpr):
+    """In place of `pdl_wait`, for two consecutive kernels that can run at the same time.
 
     The second starts only once the first has waited, and ends only after the first.
     """
-    if OVERLAP:
+    if PDL:
         if second == 0:
             gdc_wait()
         gdc_launch_dependents()
 
 
 @triton.jit
-def end_pair(second, OVERLAP: tl.constexpr):
-    if OVERLAP:  # noqa: SIM102
+def pdl_end_pair(second, PDL: tl.constexpr):
+    if PDL:  # noqa: SIM102
         if (second == 1) & (tl.program_id(0) == 0):
             gdc_wait()

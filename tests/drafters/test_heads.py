@@ -11,12 +11,12 @@ import torch
 from batchspec.core.options import DrafterOptions
 from batchspec.drafters.confidence import GRADES, priors
 from batchspec.drafters.load import prepare_drafter
-from batchspec_kernels import TRITON, TWINS
+from batchspec_kernels import REFERENCE, TRITON
 from harness import GREEDY, decoder_of, make_loop, request, run
 from reference_heads import LAYOUTS
 from tiny_models import DEVICE, VOCAB, make_model
 
-KERNELS = TRITON if DEVICE == "cuda" else TWINS
+KERNELS = TRITON if DEVICE == "cuda" else REFERENCE
 
 
 @cache
@@ -51,21 +51,23 @@ class Spy:
             self._expand, self.drafter.expand = self.drafter.expand, self._on_expand
 
     def _on_propose(self, context, rows, limits, depth):
-        state = context.rows
+        state = context.requests
         self._limits = dict(zip(rows.tolist(), limits.tolist(), strict=True))
         self._contexts = {r: state.tokens[r, : state.lengths[r]].tolist() for r in self._limits}
         self._drafted, self._paths = {row: [] for row in self._limits}, None
         drafts = self._propose(context, rows, limits, depth)
         for line, row in enumerate(rows.tolist()):
             if limit := self._limits[row]:
-                tokens, kinds = (t[line, :limit].tolist() for t in (drafts.tokens, drafts.kinds))
-                self.proposals.append((self._contexts[row], tokens, kinds))
+                tokens, buckets = (
+                    t[line, :limit].tolist() for t in (drafts.tokens, drafts.buckets)
+                )
+                self.proposals.append((self._contexts[row], tokens, buckets))
         return drafts
 
     def _on_expand(self, context, batch, features):
-        rows, counts = batch.segments.rows.tolist(), batch.segments.counts.tolist()
+        rows, counts = batch.metadata.req_indices.tolist(), batch.metadata.query_lens.tolist()
         is_root, self._paths = self._paths is None, []
-        levels = (t.view(len(rows), -1).tolist() for t in (batch.tokens, batch.segments.ancestors))
+        levels = (t.view(len(rows), -1).tolist() for t in (batch.tokens, batch.metadata.ancestors))
         for row, count, tokens, masks in zip(rows, counts, *levels, strict=True):
             self._drafted[row] += [] if is_root else tokens
             for place, mask in enumerate(masks):
@@ -144,11 +146,11 @@ def test_in_a_causal_block_a_slot_sees_no_later_one(tmp_path):
 def test_a_whole_block_is_graded_by_the_confidence_head(tmp_path, layout):
     head = LAYOUTS[layout](tmp_path, target())
     spy = Spy(tmp_path, "dflash")
-    assert spy.drafter.width == head.most_drafts
+    assert spy.drafter.max_drafts == head.most_drafts
     check_logits(head, spy, workload()[:2])
     grades = set()
-    for context, tokens, kinds in spy.proposals:
-        for slot, kind in enumerate(kinds):
+    for context, tokens, buckets in spy.proposals:
+        for slot, kind in enumerate(buckets):
             grades.add(grade := kind * GRADES // len(priors()))
             confidence = head.confidence(context, tokens[:slot], len(tokens))
             assert grade - 0.01 <= confidence * GRADES <= grade + 1.01

@@ -25,7 +25,7 @@ def eagle2_paths(model, context, shape):
             children += [(score + own, (*path, token)) for own, token in best]
         recorded += children
         frontier = sorted(children, reverse=True)[: shape.top_k]
-    return [path for _, path in sorted(recorded, reverse=True)[: shape.width]]
+    return [path for _, path in sorted(recorded, reverse=True)[: shape.max_drafts]]
 
 
 def paths_of(drafts):
@@ -43,14 +43,14 @@ def test_the_proposal_is_the_best_of_what_the_levels_found(shape):
 
     def recording(context, rows, limits, depth):
         drafts, row = propose(context, rows, limits, depth), rows[0]
-        if limits[0] >= max(shape.slots, shape.width):
-            context = context.rows.tokens[row, : context.rows.lengths[row]].tolist()
+        if limits[0] >= max(shape.slots, shape.max_drafts):
+            context = context.requests.tokens[row, : context.requests.lengths[row]].tolist()
             proposals.append((context, paths_of(drafts)))
         return drafts
 
     drafter.propose = recording
     loop = make_loop(decoder_of(make_model()), drafter, graphs=False)
-    run(loop, [request(range(5, 25), max(shape.slots, shape.width) + 4)])
+    run(loop, [request(range(5, 25), max(shape.slots, shape.max_drafts) + 4)])
     assert len(proposals) >= 2
     for context, paths in proposals:
         assert paths == eagle2_paths(draft, context, shape)

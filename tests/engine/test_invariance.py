@@ -69,14 +69,16 @@ def reference(seed, dtype):
     return requests
 
 
-def make_drafter(name, width, target, finished):
+def make_drafter(name, max_drafts, target, finished):
     return {
         "none": lambda: None,
-        "suffix": lambda: SuffixDrafter(width, target.kernels, target.device),
-        "model": lambda: ModelDrafter(TreeShape.chain(width), model(target.dtype, seed=1), VOCAB),
-        "perfect": lambda: ModelDrafter(TreeShape.chain(width), target, VOCAB),
+        "suffix": lambda: SuffixDrafter(max_drafts, target.kernels, target.device),
+        "model": lambda: ModelDrafter(
+            TreeShape.chain(max_drafts), model(target.dtype, seed=1), VOCAB
+        ),
+        "perfect": lambda: ModelDrafter(TreeShape.chain(max_drafts), target, VOCAB),
         "model tree": lambda: ModelDrafter(TreeShape(9, 3, 4), model(target.dtype, seed=1), VOCAB),
-        "random": lambda: RandomDrafter(width, VOCAB),
+        "random": lambda: RandomDrafter(max_drafts, VOCAB),
         "tree": lambda: TreeOracle(finished, VOCAB),
     }[name]()
 

@@ -10,13 +10,13 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from batchspec_kernels import TRITON
 from batchspec_kernels import pdl as overlap
-from batchspec_kernels.attention.metadata import Segments
+from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.batch import Nodes
 from batchspec_kernels.gemm.dense import matmul
 from batchspec_kernels.gemm.fp8 import FP8, TILES
 from batchspec_kernels.gemm.gated import gated_matmul
 from batchspec_kernels.gemm.moe import HEIGHTS
-from batchspec_kernels.sampling.penalties import Histories, Penalties
+from batchspec_kernels.sampling.penalties import Histories, PenaltyTables
 from batchspec_kernels.spec.select import Chosen, Offers
 
 HOPPER_SHARED_BYTES = 227 * 1024
@@ -55,18 +55,18 @@ def main():
         return torch.zeros(shape, dtype=torch.bfloat16)
 
     cache, qkv = floats(1, 2, 4, 8, 16, 128), floats(4, 48, 128)
-    segments = Segments(ints, ints, ints, ints, ints, ints, table)
+    metadata = AttentionMetadata(ints, ints, ints, ints, ints, ints, table)
     TRITON.add_rms_norm(floats(4, 4096), floats(4, 4096), floats(4096), 1e-5)
     TRITON.quantize_norm(floats(4, 4096), floats(4, 4096), floats(4096), 1e-5)
     TRITON.silu_mul(floats(4, 2 * 14336))
     TRITON.rope_and_store(qkv, ints, ints, torch.zeros(4, 128), cache[0], *floats(2, 128), 1e-6)
     for part, kv in [(qkv[:, :16], cache[0]), (qkv[:, :32], None)]:
         TRITON.rope_and_store(part, ints, ints, torch.zeros(4, 128), kv, None, None, 1e-6)
-    tiles = TRITON.plan_tiles(segments, 32, 8, 128)
+    tiles = TRITON.plan_attention(metadata, 32, 8, 128)
     for mask in [(0,), (4096,), (0, ints)]:
-        TRITON.paged_attention(qkv[:, :32], cache[0], segments, tiles, *mask)
-    TRITON.paged_attention(qkv[:, :32], cache[0], segments, tiles, 4096, softcap=50.0)
-    TRITON.paged_attention(qkv[:, :32], small := cache[0].to(FP8), segments, tiles, 0)
+        TRITON.paged_attention(qkv[:, :32], cache[0], metadata, tiles, *mask)
+    TRITON.paged_attention(qkv[:, :32], cache[0], metadata, tiles, 4096, softcap=50.0)
+    TRITON.paged_attention(qkv[:, :32], small := cache[0].to(FP8), metadata, tiles, 0)
     TRITON.rope_and_store(qkv, ints, ints, torch.zeros(4, 128), small, None, None, 1e-6)
     TRITON.compact_paths(small[None], table, ints, ints, table.long(), ints)
     x, weight = floats(4, 512), floats(2048, 512)
@@ -80,18 +80,18 @@ def main():
         TRITON.scaled_matmul(*scaled, floats(4, 2048), tile)
         TRITON.expert_matmul(*scaled, floats(8, 512), routes, height)
     nodes = Nodes(*[ints] * 6)
-    TRITON.place_segments(segments, nodes, *[ints] * 5)
-    TRITON.fill_batch(segments, nodes, table, table.long()[None], ints, ints, ints)
-    TRITON.advance_rows(segments, table.long(), ints, table, ints, ints)
+    TRITON.place_segments(metadata, nodes, *[ints] * 5)
+    TRITON.fill_batch(metadata, nodes, table, table.long()[None], ints, ints, ints)
+    TRITON.advance_requests(metadata, table.long(), ints, table, ints, ints)
     for ids, guesses in [(None, 1), (table, 4)]:
         TRITON.rank_drafts(floats(4, 32000), ids, ints, ints, ints, settings, guesses)
     TRITON.sample(floats(4, 128256), ints, ints, ints, settings)
     logits, words = floats(4, 128256), torch.zeros(4, 4008, dtype=torch.int32)
-    penalties = Penalties(table[0], settings, table, table, settings)
+    penalties = PenaltyTables(table[0], settings, table, table, settings)
     TRITON.penalize(logits, ints, ints, ints, Histories(table, ints, ints, ints), penalties)
     TRITON.sample(logits.float(), ints, ints, ints, settings)
     TRITON.mask_logits(logits, words, table[0])
-    TRITON.score_logits(logits, table, settings)
+    TRITON.top_logprobs(logits, table, settings)
     TRITON.verify(ints, ints, ints, ints, ints, ints, 8)
     TRITON.compact_paths(cache, table, ints, ints, table.long(), ints)
     TRITON.record_ngrams(ints, table, ints, ints, ints, ints, ints)

@@ -4,7 +4,7 @@ import torch
 from batchspec.models.mixture import Mixture
 from batchspec.models.spec import Experts
 from batchspec.models.weights import Layer, Linear
-from batchspec_kernels import TRITON, TWINS
+from batchspec_kernels import REFERENCE, TRITON
 from batchspec_kernels.gemm.moe import HEIGHTS
 from tiny_models import DEVICE, fp8_weights
 
@@ -19,7 +19,7 @@ def listed(routes):
 @pytest.mark.parametrize(("experts", "active", "renormalise"), [(6, 2, True), (128, 8, False)])
 def test_routing_matches_its_twin_ties_included(dtype, experts, active, renormalise):
     logits, wanted = (2 * torch.randn(20, experts)).round().to(dtype), torch.arange(20) % 7 > 0
-    ours, twin = (k.route_tokens(logits, wanted, active, renormalise) for k in (TRITON, TWINS))
+    ours, twin = (k.route_tokens(logits, wanted, active, renormalise) for k in (TRITON, REFERENCE))
     torch.testing.assert_close(ours.shares, twin.shares)
     assert listed(ours) == listed(twin)
     assert sum(ours.counts) == 17 * active
@@ -39,23 +39,23 @@ def test_a_token_that_overflowed_is_routed_safely_and_stays_spoiled(bad):
 @pytest.mark.parametrize("height", HEIGHTS)
 @pytest.mark.parametrize("halves", [1, 2])
 @pytest.mark.parametrize("groups", [0, 1, 2], ids=["plain", "fp8", "fp8 in blocks"])
-def test_the_grouped_product_matches_its_twin(dtype, close, height, halves, groups):
+def test_the_grouped_product_matches_its_ref(dtype, close, height, halves, groups):
     tokens, experts, outputs, inputs = 70, 3, 136, 144
     logits = torch.randn(tokens, experts) + torch.tensor([9, 0, 0])  # the first is over a tile
-    routes = TWINS.route_tokens(logits, torch.arange(tokens) != 5, 2, True)
+    routes = REFERENCE.route_tokens(logits, torch.arange(tokens) != 5, 2, True)
     x = (torch.randn(tokens * (3 - halves), inputs).to(dtype), None)
     weights = (torch.randn(experts * halves * outputs, inputs).div(24).to(dtype), None)
     if groups:
-        x, weights = TWINS.quantize_rows(x[0]), fp8_weights(weights[0], groups)
+        x, weights = REFERENCE.quantize_rows(x[0]), fp8_weights(weights[0], groups)
     ours, twin = torch.zeros(2, tokens * 2, outputs, dtype=dtype)
     TRITON.expert_matmul(*x, *weights, ours, routes, height)
-    TWINS.expert_matmul(*x, *weights, twin, routes, height)
+    REFERENCE.expert_matmul(*x, *weights, twin, routes, height)
     if groups:  # FP8 tensor cores keep fewer bits of their sums
         torch.testing.assert_close(ours, twin, atol=2e-2, rtol=2e-2)
     else:
         close(ours, twin)
     twin[10:12] = torch.nan  # the token left out
-    close(TRITON.sum_experts(twin, routes.shares), TWINS.sum_experts(twin, routes.shares))
+    close(TRITON.sum_experts(twin, routes.shares), REFERENCE.sum_experts(twin, routes.shares))
 
 
 @pytest.mark.gpu

@@ -3,15 +3,15 @@ import torch
 
 from batchspec.models.scaled import ScaledProducts
 from batchspec.models.weights import Linear
-from batchspec_kernels import TRITON, TWINS
+from batchspec_kernels import REFERENCE, TRITON
 from batchspec_kernels.gemm.fp8 import FP8, TILES
 from tiny_models import fp8_weights
 
 
 @pytest.mark.parametrize("gate", [False, True])
-def test_quantizing_matches_its_twin(dtype, gate):
+def test_quantizing_matches_its_ref(dtype, gate):
     x = (torch.randn(4, 2 * 200) * torch.tensor([[0.01], [1], [30], [0]])).to(dtype)
-    (ours, our_scales), (twin, scales) = (k.quantize_rows(x, gate) for k in (TRITON, TWINS))
+    (ours, our_scales), (twin, scales) = (k.quantize_rows(x, gate) for k in (TRITON, REFERENCE))
     torch.testing.assert_close(our_scales, scales, atol=0, rtol=1e-2)
     ours, twin = ours.float(), twin.float()
     if not x.is_cuda:  # the interpreter drops the carry when it rounds up to a power of two
@@ -22,7 +22,7 @@ def test_quantizing_matches_its_twin(dtype, gate):
 
 @pytest.mark.parametrize("size", [200, 4096])
 @pytest.mark.parametrize("added", [False, True])
-@pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"])
+@pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "twin"])
 def test_a_quantized_norm_matches_the_two_steps(dtype, kernels, added, size):
     residual, delta = torch.randn(2, 5, size).to(dtype)
     rest, apart = (delta if added else None, torch.randn(size).to(dtype), 1e-5), residual.clone()
@@ -38,12 +38,12 @@ def test_a_quantized_norm_matches_the_two_steps(dtype, kernels, added, size):
 @pytest.mark.parametrize(
     ("groups", "tile"), [(1, tile) for tile in TILES] + [(3, tile) for tile in TILES[1:]], ids=str
 )
-def test_the_scaled_product_matches_its_twin(groups, tile):
-    x = TWINS.quantize_rows(torch.randn(70, 272))
+def test_the_scaled_product_matches_its_ref(groups, tile):
+    x = REFERENCE.quantize_rows(torch.randn(70, 272))
     weights = fp8_weights(torch.randn(264, 272) / 16, groups)
     ours, twin = torch.zeros(2, 70, 264, dtype=torch.float16)
     TRITON.scaled_matmul(*x, *weights, ours, tile)
-    TWINS.scaled_matmul(*x, *weights, twin, tile)
+    REFERENCE.scaled_matmul(*x, *weights, twin, tile)
     torch.testing.assert_close(ours, twin, atol=1e-2, rtol=1e-2)
 
 
@@ -51,7 +51,7 @@ def test_an_fp8_cache_saturates_and_keeps_the_mark_of_an_overflow():
     qkv = torch.tensor([1.0, -3.0, 1000.0, -1000.0]).repeat(2, 3, 4).half()
     qkv[1, 2, 0] = torch.inf
     no_turn = torch.tensor([[1.0] * 8 + [0.0] * 8])
-    for kernels in (TRITON, TWINS):
+    for kernels in (TRITON, REFERENCE):
         cache = torch.zeros(2, 1, 1, 16, 16).to(FP8)
         places = (torch.tensor([0, 0]), torch.tensor([0, 1]))
         kernels.rope_and_store(qkv.clone(), *places, no_turn, cache, None, None, 0.0)

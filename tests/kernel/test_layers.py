@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from batchspec_kernels import TRITON, TWINS
+from batchspec_kernels import REFERENCE, TRITON
 from batchspec_kernels.attention.paging import PAGE_SIZE
 from batchspec_kernels.device import is_hopper
-from batchspec_kernels.gemm.dense import matmul, matmul_twin
-from batchspec_kernels.gemm.gated import gated_matmul, gated_matmul_twin
+from batchspec_kernels.gemm.dense import matmul, matmul_ref
+from batchspec_kernels.gemm.gated import gated_matmul, gated_matmul_ref
 
 
 @pytest.mark.parametrize("size", [64, 576, 4096])
@@ -16,21 +16,21 @@ def test_add_rms_norm(dtype, close, size, with_delta):
     delta = delta if with_delta else None
     twin_residual = residual.clone()
     ours = TRITON.add_rms_norm(residual, delta, weight, 1e-5)
-    close(ours, TWINS.add_rms_norm(twin_residual, delta, weight, 1e-5))
+    close(ours, REFERENCE.add_rms_norm(twin_residual, delta, weight, 1e-5))
     assert torch.equal(residual, twin_residual)
 
 
 @pytest.mark.parametrize("size", [96, 1536])
 def test_silu_mul(dtype, close, size):
     gate_up = (3 * torch.randn(5, 2 * size)).to(dtype)
-    close(TRITON.silu_mul(gate_up), TWINS.silu_mul(gate_up))
+    close(TRITON.silu_mul(gate_up), REFERENCE.silu_mul(gate_up))
 
 
 def test_matmul_matches_its_twin_and_ignores_other_rows(dtype, close):
     x, weight = torch.randn(150, 80).to(dtype), (torch.randn(200, 80) / 9).to(dtype)
     ours, twin, part = torch.full((3, 150, 200), torch.nan).to(dtype)
     matmul(x, weight, ours)
-    matmul_twin(x, weight, twin)
+    matmul_ref(x, weight, twin)
     matmul(x[64:71], weight, part[:7])
     close(ours, twin)
     matmul(x[:40], weight, narrow := torch.empty_like(twin[:40]), narrow=True)
@@ -43,7 +43,7 @@ def test_gated_matmul():
     x, weight = torch.randn(150, 80).half(), (torch.randn(2 * 136, 80) / 9).half()
     if x.is_cuda and not is_hopper(x.device):
         pytest.skip("needs Hopper")
-    ours, twin = (product(x, weight) for product in (gated_matmul, gated_matmul_twin))
+    ours, twin = (product(x, weight) for product in (gated_matmul, gated_matmul_ref))
     torch.testing.assert_close(ours, twin, atol=3e-3, rtol=3e-3)
 
 
@@ -59,13 +59,13 @@ def test_rope_and_store(dtype, close, heads, kv_heads, dim, normed):
     cache = torch.randn(2, 3, kv_heads, PAGE_SIZE, dim).to(dtype)
     norms = torch.randn(2, dim).to(dtype) if normed else (None, None)
     twin_qkv, twin_cache = qkv.clone(), cache.clone()
-    for kernels, x, kv in [(TRITON, qkv, cache), (TWINS, twin_qkv, twin_cache)]:
+    for kernels, x, kv in [(TRITON, qkv, cache), (REFERENCE, twin_qkv, twin_cache)]:
         kernels.rope_and_store(x, positions, slots, cos_sin, kv if kv_heads else None, *norms, 1e-6)
     close(qkv, twin_qkv)
     close(cache, twin_cache)
 
 
-@pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"])
+@pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "twin"])
 def test_an_overflowed_value_is_stored_as_zero_under_a_nan_key(kernels, dtype):
     qkv, cache = torch.ones(1, 3, 16).to(dtype), torch.ones(2, 1, 1, PAGE_SIZE, 16).to(dtype)
     qkv[0, 2, 9] = torch.inf

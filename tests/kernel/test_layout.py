@@ -3,9 +3,9 @@ from dataclasses import astuple
 import pytest
 import torch
 
-from batchspec_kernels import TRITON, TWINS
+from batchspec_kernels import REFERENCE, TRITON
 from batchspec_kernels import batch as layout
-from batchspec_kernels.attention.metadata import Segments
+from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.batch import Nodes
 from batchspec_kernels.sampling.sample import NO_TOKEN
 
@@ -28,40 +28,42 @@ def step(kernels, requests, drafted):
     size = int((chunks + counts).sum()) + 9
 
     *flat, ancestors = torch.full((4, size), 77)
-    placed = Segments(rows, *torch.full((4, requests), 77), ancestors, table)
+    placed = AttentionMetadata(rows, *torch.full((4, requests), 77), ancestors, table)
     nodes = Nodes(*torch.full((3, requests), 77), *torch.full((3, size), 77))
     counts, drafts = (counts, drafts) if drafted else (None, None)
     kernels.place_segments(placed, nodes, chunks, counts, lengths, limits, cached)
     kernels.fill_batch(placed, nodes, history, drafts, *flat)
     emitted = torch.randint(-1, 1000, (requests, WIDTH + 3))[:, 2:]
     kept = (torch.rand(requests) * nodes.counts).ceil().long()
-    kernels.advance_rows(placed, emitted, kept, history, lengths, cached)
+    kernels.advance_requests(placed, emitted, kept, history, lengths, cached)
     return [*astuple(placed), *astuple(nodes), *flat, history, lengths, cached]
 
 
 @pytest.mark.parametrize("drafted", [False, True])
 @pytest.mark.parametrize("requests", [1, 2, 16, 37])
-def test_a_steps_bookkeeping_matches_its_twin(monkeypatch, requests, drafted):
+def test_a_steps_bookkeeping_matches_its_ref(monkeypatch, requests, drafted):
     monkeypatch.setattr(layout, "_REQUESTS", 16)
-    torch.testing.assert_close(step(TRITON, requests, drafted), step(TWINS, requests, drafted))
+    torch.testing.assert_close(step(TRITON, requests, drafted), step(REFERENCE, requests, drafted))
 
 
 def advance(kernels, tokens):
     """The history, length and cached count of a row of three tokens, once it has emitted these."""
     row, start, count, cached, uncached, ancestors = torch.tensor([[0], [0], [1], [2], [1], [0]])
-    segments = Segments(row, start, count, cached, uncached, ancestors, torch.zeros(1, 12).int())
+    metadata = AttentionMetadata(
+        row, start, count, cached, uncached, ancestors, torch.zeros(1, 12).int()
+    )
     state = (torch.full((1, CONTEXT), 7).int(), torch.tensor([3]), cached.clone())
-    kernels.advance_rows(segments, torch.tensor([tokens]), torch.tensor([len(tokens)]), *state)
+    kernels.advance_requests(metadata, torch.tensor([tokens]), torch.tensor([len(tokens)]), *state)
     return [values[0].tolist() for values in state]
 
 
-@pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"])
+@pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "twin"])
 def test_the_longest_accepted_run_is_committed_whole(kernels):
     tokens = list(range(100, 164))
     assert advance(kernels, tokens) == [[7] * 3 + tokens + [7] * (CONTEXT - 67), 67, 66]
 
 
-@pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"])
+@pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "twin"])
 def test_a_failed_draw_leaves_a_real_token_for_the_step_in_flight(kernels):
     history, _, _ = advance(kernels, [5, NO_TOKEN])
     assert history[:6] == [7, 7, 7, 5, 0, 7]

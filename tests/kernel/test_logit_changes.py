@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-from batchspec_kernels import TRITON, TWINS
-from batchspec_kernels.sampling.penalties import MOST_ENTRIES, Histories, Penalties
+from batchspec_kernels import REFERENCE, TRITON
+from batchspec_kernels.sampling.penalties import MOST_ENTRIES, Histories, PenaltyTables
 
 VOCAB = 9001  # more than two blocks, and no whole number of mask words
 
 
-def test_penalties_match_their_twin(dtype):
+def test_penalties_match_their_ref(dtype):
     entries = torch.tensor([0, 3, 1536, 7])
-    penalties = Penalties(
+    penalties = PenaltyTables(
         active=torch.tensor([1, 1, 1, 0]).int(),
         rates=torch.tensor([[1.3, 0, 0], [1, 0.5, 0.01], [0.7, -1, 2], [2, 2, 2]]),
         sizes=torch.tensor([[700, 0, 0], [5, 1202, 0], [600, 0, 0], [1, 0, 0]]).int(),
@@ -30,7 +30,7 @@ def test_penalties_match_their_twin(dtype):
     rows, places = torch.arange(4).repeat_interleave(4), torch.arange(16)
     positions = histories.lengths[rows] + places % 4
     arguments = (torch.randn(16, VOCAB + 7).to(dtype)[:, :VOCAB], rows, places, positions)
-    ours, twin = (k.penalize(*arguments, histories, penalties) for k in (TRITON, TWINS))
+    ours, twin = (k.penalize(*arguments, histories, penalties) for k in (TRITON, REFERENCE))
     torch.testing.assert_close(ours, twin, atol=1e-4, rtol=1e-5)
     assert ours[4:8].isinf().any(1).tolist() == [True, True, False, False]
     assert not ours[12:].any()
@@ -39,20 +39,22 @@ def test_penalties_match_their_twin(dtype):
 def test_the_last_draft_of_the_widest_chain_counts_them_all():
     one = torch.ones(1).int()
     table = torch.zeros(1, MOST_ENTRIES).int(), torch.zeros(1, 2, MOST_ENTRIES)
-    penalties = Penalties(one, torch.tensor([[1.0, 0, 1]]), torch.tensor([[1, 0, 0]]).int(), *table)
+    penalties = PenaltyTables(
+        one, torch.tensor([[1.0, 0, 1]]), torch.tensor([[1, 0, 0]]).int(), *table
+    )
     ancestors = torch.tensor([(1 << drafts) - 1 for drafts in range(64)])
     histories = Histories(one[None], one.long(), torch.full((64,), 5), ancestors)
     node = (torch.tensor([0]), torch.tensor([63]), torch.tensor([64]))
-    for kernels in (TRITON, TWINS):
+    for kernels in (TRITON, REFERENCE):
         out = kernels.penalize(torch.zeros(1, 8), *node, histories, penalties)
         assert out.tolist() == [[0, 0, 0, 0, 0, -63, 0, 0]]
 
 
-def test_masks_match_their_twin(dtype):
+def test_masks_match_their_ref(dtype):
     logits = torch.randn(3, VOCAB + 7).to(dtype)
     masks = torch.randint(-(2**31), 2**31, (3, VOCAB // 32 + 3)).int()
     ours, twin = logits.clone(), logits.clone()
-    for kernels, out in ((TRITON, ours), (TWINS, twin)):
+    for kernels, out in ((TRITON, ours), (REFERENCE, twin)):
         kernels.mask_logits(out[:, :VOCAB], masks, torch.tensor([1, 0, 1]).int())
     assert torch.equal(ours, twin)
     assert torch.equal(ours[1], logits[1])
@@ -64,10 +66,10 @@ def test_scores_match_their_twin_ties_included(dtype, vocab, top):
     logits = (3 * torch.randn(3, vocab)).round().to(dtype)
     logits[0, 5::4096] = 20  # in one lane
     results = []
-    for kernels in (TRITON, TWINS):
+    for kernels in (TRITON, REFERENCE):
         ids, logprobs = torch.zeros(3, 32).int(), torch.zeros(3, 32)
         results.append(
-            (kernels.score_logits(logits, ids[:, :top], logprobs[:, :top]), ids, logprobs)
+            (kernels.top_logprobs(logits, ids[:, :top], logprobs[:, :top]), ids, logprobs)
         )
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)
     expected = logits.float().log_softmax(1).topk(top).values
@@ -80,6 +82,6 @@ def test_filters_cope_with_fewer_allowed_tokens_than_they_would_keep(dtype):
     settings = torch.tensor([[1.0, 50, 0.9, 0], [1.0, 2, 1, 0.01], [0, 0, 1, 0]])
     arguments = (logits, torch.arange(6) % 3, torch.arange(6), torch.arange(3), settings)
     ours = TRITON.sample(*arguments).tolist()
-    assert ours == TWINS.sample(*arguments).tolist()
+    assert ours == REFERENCE.sample(*arguments).tolist()
     assert set(ours[:3]) <= {7, 4103, 9000}
     assert ours[3:] == [-1] * 3

@@ -3,11 +3,11 @@ import math
 import pytest
 import torch
 
-from batchspec_kernels import TRITON, TWINS
-from batchspec_kernels.sampling.noise import gumbel_twin
-from batchspec_kernels.spec.ngrams import KIND_SHAPE
+from batchspec_kernels import REFERENCE, TRITON
+from batchspec_kernels.sampling.noise import gumbel_ref
+from batchspec_kernels.spec.ngrams import BUCKET_SHAPE
 
-both = pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"])
+both = pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "twin"])
 
 
 def empty_table():
@@ -40,10 +40,10 @@ def test_prompts_serve_their_own_request_and_outputs_serve_all(kernels):
     history[2, :2] = torch.tensor([203, 204])
     table = empty_table()
     record(kernels, table, history, 0, 0, 20, 40)
-    tokens, kinds = propose(kernels, table, history, [42, 2, 2], [4, 4, 3])
+    tokens, buckets = propose(kernels, table, history, [42, 2, 2], [4, 4, 3])
     assert tokens[0] == [105, 106, 107, 108]
-    assert kinds[1] == [-1] * 4
-    assert (tokens[2][:3], kinds[2][3]) == ([205, 206, 207], -1)
+    assert buckets[1] == [-1] * 4
+    assert (tokens[2][:3], buckets[2][3]) == ([205, 206, 207], -1)
 
 
 @both
@@ -61,13 +61,13 @@ def test_both_kernels_match_their_twins():
     for row in range(2):
         for end in range(1, 31):  # a token a call, since votes within one call may race
             record(TRITON, table, history, row, end - 1, 8, end)
-            record(TWINS, twin_table, history, row, end - 1, 8, end)
+            record(REFERENCE, twin_table, history, row, end - 1, 8, end)
     assert torch.equal(table, twin_table)
     for temperature in (0.0, 0.8):
         for lengths in ([30, 30], [2, 17], [35, 40]):
             ours = propose(TRITON, table, history, lengths, [4, 3], temperature)
-            assert ours == propose(TWINS, table, history, lengths, [4, 3], temperature)
-            assert all(0 <= kind < math.prod(KIND_SHAPE) for kind in ours[1][0])
+            assert ours == propose(REFERENCE, table, history, lengths, [4, 3], temperature)
+            assert all(0 <= kind < math.prod(BUCKET_SHAPE) for kind in ours[1][0])
 
 
 @both
@@ -88,5 +88,5 @@ def test_the_noise_chooses_among_continuations_that_are_as_usual(kernels):
     for row in range(2):
         record(kernels, table, history, row, 1, 1, 2)
     drafts = propose(kernels, table, history, [1] * 12, [1] * 12, temperature=1.0)[0]
-    noise = gumbel_twin(torch.arange(12)[:, None] + 7, torch.tensor(1), torch.tensor([1, 2]))
+    noise = gumbel_ref(torch.arange(12)[:, None] + 7, torch.tensor(1), torch.tensor([1, 2]))
     assert [draft[0] for draft in drafts[2:]] == (1 + noise.argmax(1))[2:].tolist()

@@ -2,8 +2,8 @@ import pytest
 import torch
 from scipy import stats
 
-from batchspec_kernels import TRITON, TWINS
-from batchspec_kernels.sampling.noise import gumbel_twin
+from batchspec_kernels import REFERENCE, TRITON
+from batchspec_kernels.sampling.noise import gumbel_ref
 from batchspec_kernels.sampling.sample import NO_TOKEN
 from tiny_models import DEVICE
 
@@ -35,11 +35,11 @@ def sample(kernels, logits, settings):
 
 
 @pytest.mark.parametrize("vocab", [50, 9001] + [151936] * (DEVICE == "cuda"))
-def test_sample_matches_its_twin(dtype, vocab):
+def test_sample_matches_its_ref(dtype, vocab):
     nodes = len(SETTINGS) * (40 if DEVICE == "cuda" else 2)
     logits = (3 * torch.randn(nodes, vocab + 7)).to(dtype)[:, :vocab]
     logits[:, 3] = -torch.inf
-    assert sample(TRITON, logits, SETTINGS).tolist() == sample(TWINS, logits, SETTINGS).tolist()
+    assert sample(TRITON, logits, SETTINGS).tolist() == sample(REFERENCE, logits, SETTINGS).tolist()
 
 
 @pytest.mark.parametrize(("vocab", "mapped"), [(3, False), (50, True), (9001, True), (9001, False)])
@@ -49,14 +49,14 @@ def test_ranked_drafts_match_their_twin_and_start_with_the_targets_sample(dtype,
     ids = torch.randperm(2 * vocab)[:vocab].sort().values if mapped else torch.arange(vocab)
     arguments = (logits, ids.int() if mapped else None, *noise(logits, SETTINGS), 5)
     tokens, chances = TRITON.rank_drafts(*arguments)
-    twin_tokens, twin_chances = TWINS.rank_drafts(*arguments)
+    twin_tokens, twin_chances = REFERENCE.rank_drafts(*arguments)
     assert tokens.tolist() == twin_tokens.tolist()
     torch.testing.assert_close(chances, twin_chances, atol=1e-3, rtol=1e-4)
     whole = logits.new_full((nodes, 2 * vocab), -torch.inf).index_copy_(1, ids, logits)
-    assert tokens[:, 0].tolist() == sample(TWINS, whole, SETTINGS).tolist()
+    assert tokens[:, 0].tolist() == sample(REFERENCE, whole, SETTINGS).tolist()
 
 
-@pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"])
+@pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "twin"])
 def test_greedy_drafts_are_the_top_tokens_with_their_probabilities(kernels):
     logits = torch.randn(2, 70)
     tokens, chances = kernels.rank_drafts(logits, None, *noise(logits, SETTINGS[:1]), 4)
@@ -70,11 +70,11 @@ def test_top_k_is_exact_when_the_best_tokens_share_a_lane():
     logits[:, [5, 4101, 8197, 9, 4105]] = torch.tensor([9.0, 8.0, 7.0, 6.0, 6.0])
     settings = [(100, k, 1, 0) for k in (2, 3, 4)]
     tokens = sample(TRITON, logits, settings)
-    assert tokens.tolist() == sample(TWINS, logits, settings).tolist()
+    assert tokens.tolist() == sample(REFERENCE, logits, settings).tolist()
     assert set(tokens[0::3].tolist()) == {5, 4101}
 
 
-@pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"])
+@pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "twin"])
 def test_greedy_ties_go_to_the_lowest_id(kernels):
     logits = torch.zeros(1, 9000)
     logits[0, [8000, 4100, 70]] = 1
@@ -82,7 +82,7 @@ def test_greedy_ties_go_to_the_lowest_id(kernels):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"])
+@pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "twin"])
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_overflowed_logits_give_no_token(kernels, poison):
     logits = torch.randn(len(SETTINGS), 50)
@@ -95,22 +95,22 @@ def test_overflowed_logits_give_no_token(kernels, poison):
 @pytest.mark.parametrize("axis", ["key", "position", "token"])
 def test_noise_is_gumbel_and_uncorrelated_along_each_axis(axis):
     fixed = {"key": torch.tensor(5), "position": torch.tensor(9), "token": torch.tensor(2)}
-    noise = gumbel_twin(**fixed | {axis: torch.arange(200_000)}).cpu().numpy()
+    noise = gumbel_ref(**fixed | {axis: torch.arange(200_000)}).cpu().numpy()
     assert stats.kstest(noise, "gumbel_r").pvalue > 0.001
     assert stats.pearsonr(noise[1:], noise[:-1]).pvalue > 0.001
 
 
 def test_keys_that_differ_only_in_their_high_half_get_unrelated_noise():
     keys = torch.arange(50_000) << 32 | 5
-    noise = gumbel_twin(keys, torch.tensor(9), torch.tensor(2)).cpu().numpy()
+    noise = gumbel_ref(keys, torch.tensor(9), torch.tensor(2)).cpu().numpy()
     assert stats.kstest(noise, "gumbel_r").pvalue > 0.001
 
 
-@pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"])
+@pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "twin"])
 def test_the_unluckiest_noise_does_not_rule_a_token_out(kernels):
     # Found by search: one hash in 30 million is so large that its uniform value rounds to 1.
     key, zero, token = torch.tensor([48992483]), torch.tensor([0]), 7
-    assert -2.82 < gumbel_twin(key, zero, torch.tensor(token)).item() < -2.81
+    assert -2.82 < gumbel_ref(key, zero, torch.tensor(token)).item() < -2.81
     logits = torch.zeros(1, 50)
     logits[0, token] = 30
     settings = torch.tensor([[1.0, 0, 1, 0]])

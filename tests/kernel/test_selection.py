@@ -3,19 +3,19 @@ import random
 import pytest
 import torch
 
-from batchspec_kernels import TRITON, TWINS
+from batchspec_kernels import REFERENCE, TRITON
 from batchspec_kernels.spec import select as selection
 from batchspec_kernels.spec.select import Chosen, Offers
 from trees import random_parents
 
 
-def step(kernels, requests, rivals, width, budget):
+def step(kernels, requests, num_proposers, width, budget):
     """All that selecting and tallying write, for random trees with gaps and equal costs."""
     torch.manual_seed(width)
-    rng, lines = random.Random(width), requests * rivals
+    rng, lines = random.Random(width), requests * num_proposers
     parents = torch.tensor([random_parents(rng, width) for _ in range(lines)])
-    tokens, kinds = torch.randint(2, (lines, width)), torch.randint(-1, 8, (lines, width))
-    offers = Offers(tokens, parents, kinds, torch.full_like(kinds, 77))
+    tokens, buckets = torch.randint(2, (lines, width)), torch.randint(-1, 8, (lines, width))
+    offers = Offers(tokens, parents, buckets, torch.full_like(buckets, 77))
     limits = torch.randint(width + 1, (requests,)).index_fill(0, torch.tensor([0]), width + 3)
     costs = torch.tensor([1, 1, 30, 30, 90, 200, 700, 1792]).int()
     chosen = Chosen(torch.full_like(limits, 77), torch.zeros(3, requests, width).long())
@@ -31,4 +31,4 @@ def step(kernels, requests, rivals, width, budget):
 @pytest.mark.parametrize("shape", [(1, 1, 1), (9, 1, 8), (6, 2, 5), (2, 2, 63)])
 def test_selecting_and_tallying_match_their_twins(monkeypatch, shape, budget):
     monkeypatch.setattr(selection, "_BLOCK", 32)
-    torch.testing.assert_close(step(TRITON, *shape, budget), step(TWINS, *shape, budget))
+    torch.testing.assert_close(step(TRITON, *shape, budget), step(REFERENCE, *shape, budget))

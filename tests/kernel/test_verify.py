@@ -3,11 +3,11 @@ import random
 import pytest
 import torch
 
-from batchspec_kernels import TRITON, TWINS
+from batchspec_kernels import REFERENCE, TRITON
 from batchspec_kernels.attention.paging import PAGE_SIZE, slots_of
 from trees import ancestor_masks, random_parents
 
-both = pytest.mark.parametrize("kernels", [TRITON, TWINS], ids=["triton", "twin"])
+both = pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "twin"])
 
 
 def walk(kernels, requests, width):
@@ -61,7 +61,7 @@ def test_verify_matches_its_twin_on_random_trees():
     ]
     requests.append((list(range(-1, 62)), [4] * 63, [4] * 64))
     ours = walk(TRITON, requests, 63)
-    assert ours == walk(TWINS, requests, 63)
+    assert ours == walk(REFERENCE, requests, 63)
     assert ours[1][-1] == 64
 
 

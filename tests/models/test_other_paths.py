@@ -9,10 +9,10 @@ import triton
 from batchspec.drafters.suffix import SuffixDrafter
 from batchspec.models.decoder import Decoder
 from batchspec.models.families import spec_of
-from batchspec.models.hf.load import load_wrapped
+from batchspec.models.hf.load import load_hf
 from batchspec.models.spec import Fp8
 from batchspec.models.tensors import load_weights
-from batchspec_kernels import TRITON, TWINS
+from batchspec_kernels import REFERENCE, TRITON
 from harness import GREEDY, make_loop, request, run
 from tiny_models import DEVICE, make_model
 
@@ -25,7 +25,7 @@ def target(family, dtype, kernels, fp8=False, **settings):
     model, device = make_model(family, vocab_size=VOCAB, **settings), torch.device(DEVICE)
     spec = spec_of(model.config, family)
     if spec.wrapped:
-        return load_wrapped(spec, model, dtype, device, kernels)
+        return load_hf(spec, model, dtype, device, kernels)
     spec = replace(spec, fp8=Fp8(), fp8_cache=True) if fp8 else spec
     return Decoder(
         spec, load_weights(spec, model.state_dict().items(), dtype, device), kernels, True
@@ -44,7 +44,7 @@ def test_the_triton_kernels_give_the_twins_tokens(family, settings):
         requests = [request([3, 4, 5] * (1 + row), 4, row=row) for row in range(2)]
         return run(make_loop(model, suffix(model), max_requests=2), requests)
 
-    assert tokens(TRITON) == tokens(TWINS)
+    assert tokens(TRITON) == tokens(REFERENCE)
 
 
 @pytest.mark.gpu

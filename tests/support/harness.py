@@ -5,7 +5,7 @@ import torch
 from batchspec.core.options import DrafterOptions
 from batchspec.core.sampling import noise_key
 from batchspec.drafters.load import prepare_drafter
-from batchspec.drafters.protocol import Needs
+from batchspec.drafters.protocol import DrafterNeeds
 from batchspec.engine.limits import Settings
 from batchspec.engine.loop import Loop
 from batchspec.engine.request import Request
@@ -13,7 +13,7 @@ from batchspec.layers.batch import Drafts
 from batchspec.models.decoder import Decoder
 from batchspec.models.families import spec_of
 from batchspec.models.tensors import load_weights
-from batchspec_kernels import TRITON, TWINS
+from batchspec_kernels import REFERENCE, TRITON
 from reference_heads import LAYOUTS
 from tiny_models import DEVICE
 
@@ -23,7 +23,7 @@ GREEDY = (0.0, 0, 1.0, 0.0)
 def decoder_of(model, dtype=torch.float32, kernels=None):
     spec = spec_of(model.config, "tiny")
     weights = load_weights(spec, model.state_dict().items(), dtype, torch.device(DEVICE))
-    return Decoder(spec, weights, kernels or (TRITON if DEVICE == "cuda" else TWINS), True)
+    return Decoder(spec, weights, kernels or (TRITON if DEVICE == "cuda" else REFERENCE), True)
 
 
 def head_drafter(folder, layout, model, target, **options):
@@ -53,8 +53,8 @@ def run(loop, requests):
 
 
 class _Stateless:
-    needs = Needs()
-    rivals = 1
+    needs = DrafterNeeds()
+    num_proposers = 1
     branches = False
     priors = torch.tensor([0.5, 0.7, 0.9])
 
@@ -65,21 +65,21 @@ class _Stateless:
 class RandomDrafter(_Stateless):
     """Chains of arbitrary tokens, and of arbitrary length."""
 
-    def __init__(self, width, vocab):
-        self.width, self.depths, self._vocab = width, (width,), vocab
+    def __init__(self, max_drafts, vocab):
+        self.max_drafts, self.depths, self._vocab = max_drafts, (max_drafts,), vocab
 
     def propose(self, context, rows, limits, depth):
-        level = torch.arange(self.width, device=rows.device)
-        noise = (context.rows.lengths[rows] * 7919 + rows * 104729)[:, None] + level * 1299709
-        kinds = (noise % 3).masked_fill(level > noise[:, :1] % (self.width + 1), -1)
-        return Drafts(noise % self._vocab, (level - 1).expand_as(noise), kinds)
+        level = torch.arange(self.max_drafts, device=rows.device)
+        noise = (context.requests.lengths[rows] * 7919 + rows * 104729)[:, None] + level * 1299709
+        buckets = (noise % 3).masked_fill(level > noise[:, :1] % (self.max_drafts + 1), -1)
+        return Drafts(noise % self._vocab, (level - 1).expand_as(noise), buckets)
 
 
 class TreeOracle(_Stateless):
     """Trees in which the known right token hides under a varying sibling, or is missing."""
 
     branches = True
-    width, depths = 9, (4,)
+    max_drafts, depths = 9, (4,)
 
     def __init__(self, finished, vocab):
         finished = sorted(finished, key=lambda item: item.key)
@@ -97,10 +97,10 @@ class TreeOracle(_Stateless):
         )
 
     def propose(self, context, rows, limits, depth):
-        text = torch.searchsorted(self._keys, context.rows.keys[rows]).clamp(
+        text = torch.searchsorted(self._keys, context.requests.keys[rows]).clamp(
             max=len(self._keys) - 1
         )
-        positions = context.rows.lengths[rows][:, None] + self._depth
+        positions = context.requests.lengths[rows][:, None] + self._depth
         truth = self._texts[text[:, None], positions]
         lucky = (positions * 5 + text[:, None]) % 7 % 3  # 2: neither sibling is right
         tokens = truth.where(self._sibling == lucky, (truth + 1 + self._sibling) % self._vocab)

@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-from batchspec.core.options import Scoring
+from batchspec.core.options import LogprobsConfig
 from batchspec.core.sampling import Sampling
 from batchspec.output.folder import OutputFolder
 from batchspec.output.transcripts import TranscriptReader
@@ -41,7 +41,7 @@ def line(name="x", url=CHAT_URL, **body):
 
 def ask(request, sampling=None, **scoring):
     batch = pa.RecordBatch.from_pylist([request | {"body": json.dumps(request["body"])}])
-    return OpenAIAsks("m", sampling or Sampling(), Scoring(**scoring)).of(batch)[0]
+    return OpenAIAsks("m", sampling or Sampling(), LogprobsConfig(**scoring)).of(batch)[0]
 
 
 def rendered(request, **options):
@@ -66,7 +66,7 @@ def test_openais_own_settings_are_honoured():
     for request, params in [(chat, ChatParams), (text, TextParams)]:
         assert TypeAdapter(params).validate_python(request["body"]).keys() == request["body"].keys()
         assert ask(request).sampling == Sampling(**shared, max_tokens=9)
-        assert ask(request).scoring == Scoring(logprobs=True, top_logprobs=2)
+        assert ask(request).scoring == LogprobsConfig(logprobs=True, top_logprobs=2)
 
 
 @pytest.mark.parametrize(
@@ -88,9 +88,9 @@ def test_structures_and_vllms_extras_are_honoured(body, expected):
 
 def test_a_logprobs_field_that_a_line_leaves_out_is_the_jobs():
     job = {"logprobs": True, "top_logprobs": 5}
-    assert ask(line(logprobs=True), **job).scoring == Scoring(**job)
-    assert ask(line(top_logprobs=2), **job).scoring == Scoring(logprobs=True, top_logprobs=2)
-    assert ask(line(logprobs=False), **job).scoring == Scoring()
+    assert ask(line(logprobs=True), **job).scoring == LogprobsConfig(**job)
+    assert ask(line(top_logprobs=2), **job).scoring == LogprobsConfig(logprobs=True, top_logprobs=2)
+    assert ask(line(logprobs=False), **job).scoring == LogprobsConfig()
 
 
 def test_the_text_format_lifts_the_jobs_structure():

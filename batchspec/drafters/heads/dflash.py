@@ -160,12 +160,12 @@ class DFlashHead:
 
     def forward(self, batch: Batch, ends: Tensor, cache: Tensor) -> Tensor:
         """The states of blocks. `ends` [tokens] is the position after each token's block."""
-        horizons = None if self.block.causal else ends
+        kv_lens = None if self.block.causal else ends
         stack, tiles = self._stack, self._stack.plan(batch)
         residual, delta = self.vocabulary.embedding[batch.tokens], None
         for index, layer in enumerate(stack.layers):
             x = stack.norm(residual, delta, layer.attention_norm)
-            delta = stack.attend(index, x, batch, cache, tiles, horizons)
+            delta = stack.attend(index, x, batch, cache, tiles, kv_lens)
             delta = stack.mlp(index, residual, delta)
         return stack.norm(residual, delta, self._norm)
 

@@ -41,7 +41,7 @@ class EagleWeights:
     vocabulary: StoredVocabulary
     fc: Linear
     layers: tuple[Layer, ...]
-    third: Eagle3Parts | None  # None in EAGLE-1/2
+    eagle3: Eagle3Parts | None  # None in EAGLE-1/2
 
 
 def default_taps(target: ModelSpec) -> tuple[int, ...]:
@@ -57,10 +57,10 @@ def read_eagle(files: HeadFiles, target: ModelSpec, blanks: Blanks) -> EagleWeig
     # Flat configs of Llama-style heads for Qwen3 targets may still say qwen3.
     llama_style = not algorithm and "Llama" in config.architectures
     spec = layer_spec(config, target, layer.values.get("model_type") == "qwen3" and not llama_style)
-    only_in_third = (".hidden_norm.weight", "d2t", "t2d")
-    third = "eagle3" in (algorithm + config.architectures).lower() or "draft_vocab_size" in config
-    if third or any(name.endswith(only_in_third) for name in files.tensors):
-        weights = _third(files, spec, target, blanks)
+    only_in_eagle3 = (".hidden_norm.weight", "d2t", "t2d")
+    eagle3 = "eagle3" in (algorithm + config.architectures).lower() or "draft_vocab_size" in config
+    if eagle3 or any(name.endswith(only_in_eagle3) for name in files.tensors):
+        weights = _eagle3(files, spec, target, blanks)
     else:
         weights = _first(files, spec, target, blanks, speculators=bool(algorithm))
     blanks.fill(weights_of(files))
@@ -87,11 +87,11 @@ def _first(
         vocabulary=read_vocabulary(files, blanks, spec, target, needs_head=False),
         fc=blanks.linear({fc: spec.hidden}, 2 * spec.hidden, bias),
         layers=tuple(blanks.layer(name, spec, normed=i > 0) for i, name in enumerate(prefixes)),
-        third=None,
+        eagle3=None,
     )
 
 
-def _third(files: HeadFiles, spec: ModelSpec, target: ModelSpec, blanks: Blanks) -> EagleWeights:
+def _eagle3(files: HeadFiles, spec: ModelSpec, target: ModelSpec, blanks: Blanks) -> EagleWeights:
     config = files.config
     key = "target_hidden_size" if "target_hidden_size" in config else "hidden_size"
     require_same(config, key, config.size(key, spec.hidden), target.hidden, target)
@@ -112,7 +112,7 @@ def _third(files: HeadFiles, spec: ModelSpec, target: ModelSpec, blanks: Blanks)
         vocabulary=read_vocabulary(files, blanks, spec, target, needs_head=True),
         fc=blanks.linear({"fc": spec.hidden}, joined),
         layers=tuple(layers),
-        third=Eagle3Parts(
+        eagle3=Eagle3Parts(
             tap_norms=tuple(
                 blanks.weight(f"fc_norm.{i}", target.hidden) for i in range(normed_taps)
             ),
@@ -129,16 +129,16 @@ class EagleHead:
     def __init__(self, weights: EagleWeights, target: Decoder) -> None:
         self.spec, self.taps = weights.spec, weights.taps
         self.vocabulary = weights.vocabulary.joined_to(target)
-        self._fc, self._third = weights.fc, weights.third
+        self._fc, self._eagle3 = weights.fc, weights.eagle3
         self._stack = Stack(weights.spec, weights.layers, target.kernels)
 
     def features(self, taps: Tensor) -> Tensor:
         """[tokens, taps, target's hidden] -> [tokens, hidden]"""
-        if self._third is None:
+        if self._eagle3 is None:
             return taps[:, 0]
         stack = self._stack
-        joined = stack.norm(taps.flatten(1), None, self._third.joint_norm)
-        if norms := self._third.tap_norms:
+        joined = stack.norm(taps.flatten(1), None, self._eagle3.joint_norm)
+        if norms := self._eagle3.tap_norms:
             parts = zip(joined.chunk(len(norms), 1), norms, strict=True)
             joined = torch.cat([stack.norm(x.contiguous(), None, norm) for x, norm in parts], 1)
         return stack.multiply(joined, self._fc)
@@ -148,8 +148,8 @@ class EagleHead:
         stack, last = self._stack, self.spec.layers - 1
         residual, x = self._up_to_last_attention(batch, features, cache)
         delta = stack.mlp(last, residual, stack.attend(last, x, batch, cache, stack.plan(batch)))
-        states = stack.norm(residual, delta, self._third.norm if self._third else None)
-        return states, states if self._third and self._third.norm_output else residual
+        states = stack.norm(residual, delta, self._eagle3.norm if self._eagle3 else None)
+        return states, states if self._eagle3 and self._eagle3.norm_output else residual
 
     def remember(self, batch: Batch, features: Tensor, cache: Tensor) -> None:
         """Write the rows' KV, which in a one-layer head takes no attention and no MLP."""
@@ -160,12 +160,12 @@ class EagleHead:
         self, batch: Batch, features: Tensor, cache: Tensor
     ) -> tuple[Tensor, Tensor]:
         stack, embedded = self._stack, self.vocabulary.embedding[batch.tokens]
-        if self._third is None:
+        if self._eagle3 is None:
             residual = x = stack.multiply(torch.cat([embedded, features], 1), self._fc)
         else:
-            normed = stack.norm(features, None, self._third.hidden_norm)
+            normed = stack.norm(features, None, self._eagle3.hidden_norm)
             x = torch.cat([stack.norm(embedded, None, stack.layers[0].attention_norm), normed], 1)
-            residual = normed if self._third.norm_before_residual else features.clone()
+            residual = normed if self._eagle3.norm_before_residual else features.clone()
         for index, following in enumerate(stack.layers[1:]):
             delta = stack.attend(index, x, batch, cache, stack.plan(batch))
             x = stack.norm(residual, stack.mlp(index, residual, delta), following.attention_norm)

@@ -64,7 +64,7 @@ def read_glide(files: HeadFiles, target: ModelSpec, blanks: Blanks) -> GlideWeig
 
 
 class GlideHead:
-    """In both passes, `horizons` [tokens] is how many of the target's keys each token sees."""
+    """In both passes, `kv_lens` [tokens] is how many of the target's keys each token sees."""
 
     def __init__(self, weights: GlideWeights, target: Decoder) -> None:
         self.spec = weights.spec
@@ -79,38 +79,38 @@ class GlideHead:
         )
         self._stack = Stack(weights.spec, weights.layers, target.kernels)
 
-    def forward(self, batch: Batch, horizons: Tensor, cache: Tensor, theirs: Tensor) -> Tensor:
-        residual, delta = self._run(self.spec.layers, batch, horizons, cache, theirs)
+    def forward(self, batch: Batch, kv_lens: Tensor, cache: Tensor, theirs: Tensor) -> Tensor:
+        residual, delta = self._run(self.spec.layers, batch, kv_lens, cache, theirs)
         return self._stack.norm(residual, delta, self._norm)
 
-    def remember(self, batch: Batch, horizons: Tensor, cache: Tensor, theirs: Tensor) -> None:
+    def remember(self, batch: Batch, kv_lens: Tensor, cache: Tensor, theirs: Tensor) -> None:
         """Write the tokens' KV, which in a one-layer head depends on the tokens alone."""
         stack, last = self._stack, self.spec.layers - 1
-        residual, delta = self._run(last, batch, horizons, cache, theirs)
+        residual, delta = self._run(last, batch, kv_lens, cache, theirs)
         x = stack.norm(residual, delta, stack.layers[last].attention_norm)
         stack.remember(last, x, batch, cache)
 
     def _run(
-        self, layers: int, batch: Batch, horizons: Tensor, cache: Tensor, theirs: Tensor
+        self, layers: int, batch: Batch, kv_lens: Tensor, cache: Tensor, theirs: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         stack = self._stack
         residual, delta = self.vocabulary.embedding[batch.tokens], None
         for index in range(layers):
             x = stack.norm(residual, delta, stack.layers[index].attention_norm)
             residual += stack.attend(index, x, batch, cache, stack.plan(batch))
-            glance = self._glance(index, residual, batch, horizons, theirs)
+            glance = self._glance(index, residual, batch, kv_lens, theirs)
             delta = stack.mlp(index, residual, glance)
         return residual, delta
 
     def _glance(
-        self, index: int, x: Tensor, batch: Batch, horizons: Tensor, theirs: Tensor
+        self, index: int, x: Tensor, batch: Batch, kv_lens: Tensor, theirs: Tensor
     ) -> Tensor:
         (query, output), spec, kernels = self._cross[index], self._cross_spec, self._kernels
         q = self._stack.multiply(x, query).view(len(x), spec.heads, spec.head_dim)
         kernels.rope_and_store(
             q, batch.positions, batch.slots, self._cos_sin, None, None, None, 0.0
         )
-        tiles = kernels.plan_tiles(batch.segments, spec.heads, spec.kv_heads, spec.head_dim)
+        tiles = kernels.plan_attention(batch.metadata, spec.heads, spec.kv_heads, spec.head_dim)
         kv = theirs[index - self.spec.layers]
-        mixed = kernels.paged_attention(q, kv, batch.segments, tiles, 0, horizons)
+        mixed = kernels.paged_attention(q, kv, batch.metadata, tiles, 0, kv_lens)
         return self._stack.multiply(mixed.flatten(1), output)

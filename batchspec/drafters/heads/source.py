@@ -9,7 +9,7 @@ import torch
 from batchspec.core.errors import BatchspecError
 from batchspec.drafters.heads.files import HeadFiles
 from batchspec.drafters.heads.provenance import check_named_target, check_target_weights
-from batchspec.drafters.protocol import Brief
+from batchspec.drafters.protocol import DrafterConfig
 from batchspec.models.blanks import Blanks
 from batchspec.models.decoder import Decoder
 from batchspec.models.protocol import Model
@@ -27,10 +27,10 @@ _DESCRIPTIONS = {
 
 class HeadSource(Generic[Weights]):
     def __init__(
-        self, brief: Brief, read: Callable[[HeadFiles, ModelSpec, Blanks], Weights]
+        self, setup: DrafterConfig, read: Callable[[HeadFiles, ModelSpec, Blanks], Weights]
     ) -> None:
-        kind, name = brief.options.kind, brief.options.name
-        require_fused(brief.target, f"drafter={kind}")
+        kind, name = setup.options.kind, setup.options.name
+        require_fused(setup.target, f"drafter={kind}")
         if not isinstance(name, str | os.PathLike):
             raise BatchspecError(
                 f"a draft head is a Hub name or a folder, not {type(name).__name__}"
@@ -41,11 +41,11 @@ class HeadSource(Generic[Weights]):
                 f"drafter={kind} cannot run {files.name}, which is "
                 f"{_DESCRIPTIONS[files.drafter]}; use drafter={files.drafter}"
             )
-        check_named_target(files.config, brief.target)
+        check_named_target(files.config, setup.target)
         self._read = read
         # The weights without their values, which takes no memory.
         nowhere = Blanks(files.name, torch.float32, torch.device("meta"))
-        self.outline = read(files, brief.target, nowhere)
+        self.outline = read(files, setup.target, nowhere)
 
     def load(self, target: Model) -> tuple[Weights, Decoder]:
         """The weights on the target's device, and the target as the fused decoder that it is."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from batchspec.layers.batch import Batch
-from batchspec_kernels.attention.metadata import Segments
+from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.attention.paging import slots_of
 
 
@@ -15,43 +15,45 @@ class Levels:
     def __init__(
         self,
         page_table: Tensor,
-        rows: Tensor,  # this and the next two are [requests]
+        req_indices: Tensor,  # this and the next two are [requests]
         root: Tensor,  # its slot, and its position
         limits: Tensor,  # slots after the root
         depth: int,
         top_k: int,
     ) -> None:
-        self._page_table, self._rows = page_table, rows
-        level = torch.arange(depth, device=rows.device)[:, None]
-        column = torch.arange(top_k, device=rows.device)
+        self._page_table, self._req_indices = page_table, req_indices
+        level = torch.arange(depth, device=req_indices.device)[:, None]
+        column = torch.arange(top_k, device=req_indices.device)
         sizes = (level * top_k).clamp(1, top_k)
         before = (level * top_k + (1 - top_k)).clamp(min=0)
         # [depth, requests]
-        self._starts = sizes * torch.arange(len(rows), device=rows.device)
+        self._starts = sizes * torch.arange(len(req_indices), device=req_indices.device)
         self._counts = (limits + 1 - before).clamp(min=0).minimum(sizes) * (limits > level)
         self._cached = root + before
         self._uncached = root + 1 - self._cached
         # [depth, requests, top_k]
         self.unused = column >= self._counts[:, :, None]
         index = (self._cached[:, :, None] + column).masked_fill_(self.unused, 0)
-        self._slots = slots_of(page_table, rows[:, None], index).masked_fill_(self.unused, -1)
+        self._slots = slots_of(page_table, req_indices[:, None], index).masked_fill_(
+            self.unused, -1
+        )
         self._positions = torch.where(self.unused, 0, (root + level)[:, :, None])
         self.bits = 1 << (level * top_k + column)  # [depth, top_k] of the level after each
 
     def batch(self, level: int, tokens: Tensor, ancestors: Tensor) -> Batch:
         """The tokens and their masks are [requests, 1] for the roots, else [requests, top_k]."""
-        segments = Segments(
-            rows=self._rows,
-            starts=self._starts[level],
-            counts=self._counts[level],
-            cached=self._cached[level],
-            uncached=self._uncached[level],
+        metadata = AttentionMetadata(
+            req_indices=self._req_indices,
+            query_starts=self._starts[level],
+            query_lens=self._counts[level],
+            context_lens=self._cached[level],
+            draft_offsets=self._uncached[level],
             ancestors=ancestors.flatten(),
             page_table=self._page_table,
-            single=tokens.shape[1] == 1,
+            decode_only=tokens.shape[1] == 1,
         )
         positions, slots = (
             t[level, :, : tokens.shape[1]].flatten().contiguous()
             for t in (self._positions, self._slots)
         )
-        return Batch(tokens.flatten(), positions, slots, segments)
+        return Batch(tokens.flatten(), positions, slots, metadata)

@@ -10,36 +10,36 @@ _AUTO_CHAIN, _AUTO_TREE, _AUTO_TREE_DEPTH = 5, 16, 6
 
 @dataclass(frozen=True)
 class TreeShape:
-    width: int  # drafts proposed
+    max_drafts: int  # drafts proposed
     top_k: int  # nodes expanded in a level, and children of each
     depth: int
 
     @classmethod
-    def chain(cls, width: int) -> "TreeShape":
-        return cls(width, 1, width)
+    def chain(cls, max_drafts: int) -> "TreeShape":
+        return cls(max_drafts, 1, max_drafts)
 
     @classmethod
     def of(cls, options: DrafterOptions) -> "TreeShape":
-        k, width, depth = options.top_k, options.tokens, options.depth
+        k, max_drafts, depth = options.top_k, options.tokens, options.depth
         deepest = min(MAX_DRAFTS, 1 + MAX_DRAFTS // k)  # expanded nodes share one ancestor mask
         if depth == "auto":
-            wanted = (_AUTO_CHAIN if k == 1 else _AUTO_TREE) if width == "auto" else width
+            wanted = (_AUTO_CHAIN if k == 1 else _AUTO_TREE) if max_drafts == "auto" else max_drafts
             needed = 1 + -(-(wanted - k) // k**2)
             depth = max(needed, min(wanted, _AUTO_TREE_DEPTH, deepest))
         candidates = k + (depth - 1) * k**2
-        if width == "auto":
-            width = min(candidates, max(depth, _AUTO_TREE))
-        if depth > min(deepest, width):
+        if max_drafts == "auto":
+            max_drafts = min(candidates, max(depth, _AUTO_TREE))
+        if depth > min(deepest, max_drafts):
             raise BatchspecError(
-                f"drafter.depth={depth} is too deep: drafter.top_k={k} and {width} drafts allow "
-                f"{min(deepest, width)} levels"
+                f"drafter.depth={depth} is too deep: drafter.top_k={k} and {max_drafts} drafts "
+                f"allow {min(deepest, max_drafts)} levels"
             )
-        if width > candidates:
+        if max_drafts > candidates:
             raise BatchspecError(
-                f"drafter.tokens={width}, but drafter.top_k={k} and drafter.depth={depth} give "
-                f"only {candidates} drafts"
+                f"drafter.tokens={max_drafts}, but drafter.top_k={k} and drafter.depth={depth} "
+                f"give only {candidates} drafts"
             )
-        return cls(width, k, depth)
+        return cls(max_drafts, k, depth)
 
     @property
     def slots(self) -> int:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchspec.device.graph_runner import Moment
+from batchspec.device.graph_runner import Event
 from batchspec.device.transfer import download, upload
 from batchspec.engine.request_grammar import Masker, Tree
 from batchspec.engine.schedule.scheduler import Plan
@@ -13,7 +13,7 @@ from batchspec_kernels import Kernels
 from batchspec_kernels.batch import Nodes
 
 
-class Masks:
+class GrammarMasks:
     def __init__(self, nodes: int, words: int, device: torch.device, kernels: Kernels) -> None:
         on_gpu = device.type == "cuda"
         self._device, self._kernels, self._masker = device, kernels, Masker()
@@ -21,13 +21,13 @@ class Masks:
         self._masks = self._staged.to(device)
         self._masked = torch.zeros(nodes, dtype=torch.int32, device=device)
         self._stream = torch.cuda.Stream(device) if on_gpu else None
-        self._watched: tuple[Tensor, Tensor, Moment] | None = None
+        self._watched: tuple[Tensor, Tensor, Event] | None = None
 
     def watch(self, batch: Batch, nodes: Nodes) -> None:
         """Call it between laying out the step and its forward pass."""
         requests = download(torch.stack([nodes.counts, nodes.starts, nodes.roots]))
-        tokens = download(torch.stack([batch.tokens, batch.segments.ancestors]))
-        self._watched = (requests, tokens, Moment(self._device))
+        tokens = download(torch.stack([batch.tokens, batch.metadata.ancestors]))
+        self._watched = (requests, tokens, Event(self._device))
 
     def fill(self, plan: Plan) -> None:
         """Every earlier step's tokens must have reached the requests."""
@@ -36,12 +36,12 @@ class Masks:
         laid_out.wait()  # so the step before has finished with both copies of the masks
         (counts, starts, roots), (ids, ancestors) = requests.tolist(), tokens.tolist()
         trees, masked = [], [0] * len(self._masked)
-        for seat, count, start, root in zip(plan.seats, counts, starts, roots, strict=False):
-            request = seat.request
-            if count and request.guide and request.finish_reason is None:
+        for running, count, start, root in zip(plan.scheduled, counts, starts, roots, strict=False):
+            request = running.request
+            if count and request.grammar and request.finish_reason is None:
                 drafts = slice(root + 1, root + count)
                 trees.append(
-                    Tree(request.guide, request.output, start, ids[drafts], ancestors[drafts])
+                    Tree(request.grammar, request.output, start, ids[drafts], ancestors[drafts])
                 )
                 masked[start : start + count] = [1] * count
         self._masker.fill(trees, self._staged.numpy())

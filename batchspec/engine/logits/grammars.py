@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLParserLimits, hf
 
 from batchspec.core.errors import BatchspecError
 from batchspec.core.structures import grammar_of, unsupported
-from batchspec.engine.request_grammar import Guide, failure_of
+from batchspec.engine.request_grammar import GrammarState, failure_of
 
 
 class Grammars:
@@ -21,13 +21,15 @@ class Grammars:
             self._tokenizer = hf.from_tokenizer(tokenizer, max(vocab, len(tokenizer)), ends)
         except ValueError as error:
             raise BatchspecError(f"structured output cannot use this tokenizer: {error}") from None
-        self.guides = lru_cache(256)(self._guides)
+        self.grammar_states = lru_cache(256)(self._grammar_states)
 
-    def _guides(self, name: str, structure: str | Sequence[str]) -> Callable[[], Guide]:
+    def _grammar_states(
+        self, name: str, structure: str | Sequence[str]
+    ) -> Callable[[], GrammarState]:
         """What makes a guide for each request."""
         limits = LLParserLimits(verbose_errors=False)
         start = LLMatcher(self._tokenizer, grammar_of(name, structure), log_level=0, limits=limits)
         start.compute_bitmask()
         if start.is_error():
             raise unsupported(name, failure_of(start))
-        return partial(Guide, start, self._tokenizer.vocab_size)
+        return partial(GrammarState, start, self._tokenizer.vocab_size)

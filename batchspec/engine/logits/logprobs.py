@@ -11,7 +11,7 @@ from torch import Tensor
 from batchspec.core.options import MAX_TOP_LOGPROBS
 from batchspec.device.transfer import download, upload
 from batchspec.engine.request import Request
-from batchspec.engine.request_logprobs import Scores
+from batchspec.engine.request_logprobs import RequestLogprobs
 from batchspec.engine.schedule.scheduler import Plan
 from batchspec_kernels import Kernels
 from batchspec_kernels.batch import Nodes
@@ -20,7 +20,7 @@ _PROMPT_ROWS = 512  # of logits at once: these are outside the graphs' memory
 
 
 @dataclass(frozen=True)
-class NodeScores:
+class NodeLogprobs:
     """On the host, valid once the step has ended."""
 
     plan: Plan
@@ -36,16 +36,20 @@ class NodeScores:
         kept = nodes[np.arange(nodes.shape[1]) < counts[:, None]]
         chosen, top_ids, top = (t.numpy()[kept] for t in (self.chosen, self.top_ids, self.top))
         ends = counts.cumsum().tolist()
-        for seat, start, end in zip(self.plan.seats, [0, *ends], ends, strict=False):
-            if (scores := seat.request.scores) and scores.of_output and seat.request in advanced:
+        for running, start, end in zip(self.plan.scheduled, [0, *ends], ends, strict=False):
+            if (
+                (scores := running.request.scores)
+                and scores.of_output
+                and running.request in advanced
+            ):
                 scores.extend(chosen[start:end], top_ids[start:end], top[start:end])
 
 
 @dataclass(frozen=True)
-class PromptScores:
+class PromptLogprobs:
     """Likewise. They hold for a preempted request too."""
 
-    spans: list[tuple[Scores, range]]  # the positions whose next tokens were scored
+    spans: list[tuple[RequestLogprobs, range]]  # the positions whose next tokens were scored
     logprobs: Tensor
 
     def deliver(self, advanced: Container[Request]) -> None:
@@ -55,7 +59,7 @@ class PromptScores:
             start += len(span)
 
 
-class Scorer:
+class LogprobsComputer:
     def __init__(self, nodes: int, device: torch.device, kernels: Kernels) -> None:
         self._device, self._kernels = device, kernels
         self._normalisers, self._chosen = torch.zeros(2, nodes, dtype=torch.float32, device=device)
@@ -65,17 +69,17 @@ class Scorer:
     def measure(self, logits: Tensor, part: slice, top: int) -> None:
         """Call it before anything is masked."""
         tops = (self._top_ids[part, :top], self._top[part, :top])
-        self._normalisers[part] = self._kernels.score_logits(logits, *tops)
+        self._normalisers[part] = self._kernels.top_logprobs(logits, *tops)
 
     def choose(self, logits: Tensor, part: slice, tokens: Tensor) -> None:
         self._chosen[part] = _of_tokens(logits, tokens.clamp(min=0), self._normalisers[part])
 
     def of_nodes(
         self, plan: Plan, nodes: Nodes, counts: Tensor, paths: Tensor, size: int, top: int
-    ) -> NodeScores:
+    ) -> NodeLogprobs:
         walks = torch.cat([counts[:, None], nodes.starts[:, None], paths[:, :-1]], dim=1)
         values = (self._chosen[:size], self._top_ids[:size, :top], self._top[:size, :top])
-        return NodeScores(plan, download(walks[: plan.sampling]), *map(download, values))
+        return NodeLogprobs(plan, download(walks[: plan.sampling]), *map(download, values))
 
     def of_prompts(
         self,
@@ -83,13 +87,13 @@ class Scorer:
         starts: Tensor,
         logits_at: Callable[[Tensor], Tensor],
         pad: Callable[[int], int],
-    ) -> PromptScores:
+    ) -> PromptLogprobs:
         """Call it after the forward pass. `starts` is where each request's segment begins."""
         spans, wanted = [], []
-        for index, (seat, chunk) in enumerate(zip(plan.prefilling, plan.chunks, strict=True)):
-            prompt, scores = seat.request.prompt, seat.request.scores
-            span = range(seat.prefilled - chunk, min(seat.prefilled, len(prompt) - 1))
-            if scores and seat.request.prompt_unscored and span:
+        for index, (running, chunk) in enumerate(zip(plan.prefilling, plan.chunks, strict=True)):
+            prompt, scores = running.request.prompt, running.request.scores
+            span = range(running.prefilled - chunk, min(running.prefilled, len(prompt) - 1))
+            if scores and running.request.prompt_unscored and span:
                 spans.append((scores, span))
                 request = len(plan.decoding) + index
                 wanted += [(request, at - span.start, prompt[at + 1]) for at in span]
@@ -100,9 +104,9 @@ class Scorer:
             requests, offsets, tokens = upload(padded, np.int64, self._device).T
             logits = logits_at(starts[requests] + offsets)
             no_tops = (self._top_ids[: len(padded), :0], self._top[: len(padded), :0])
-            normalisers = self._kernels.score_logits(logits, *no_tops)
+            normalisers = self._kernels.top_logprobs(logits, *no_tops)
             logprobs.append(_of_tokens(logits, tokens, normalisers)[: len(few)])
-        return PromptScores(spans, download(torch.cat(logprobs)))
+        return PromptLogprobs(spans, download(torch.cat(logprobs)))
 
 
 def _of_tokens(logits: Tensor, tokens: Tensor, normalisers: Tensor) -> Tensor:

@@ -5,22 +5,22 @@ import torch
 from torch import Tensor
 
 from batchspec.device.transfer import upload
-from batchspec.engine.schedule.scheduler import Plan, Seat
-from batchspec.layers.batch import Batch, RequestRows
+from batchspec.engine.schedule.scheduler import Plan, RunningRequest
+from batchspec.layers.batch import Batch, RequestStates
 from batchspec_kernels import Kernels
 from batchspec_kernels.batch import Nodes
-from batchspec_kernels.sampling.penalties import MOST_ENTRIES, Histories, Penalties
+from batchspec_kernels.sampling.penalties import MOST_ENTRIES, Histories, PenaltyTables
 
 _NODES = 512  # adjusted at once, which bounds the memory that float32 logits take
 
 
-class Adjuster:
-    def __init__(self, state: RequestRows, kernels: Kernels) -> None:
+class PenaltyProcessor:
+    def __init__(self, state: RequestStates, kernels: Kernels) -> None:
         def zeros(dtype: torch.dtype, *shape: int) -> Tensor:
             return torch.zeros(len(state.lengths), *shape, dtype=dtype, device=self._device)
 
         self._state, self._kernels, self._device = state, kernels, state.lengths.device
-        self._penalties = Penalties(
+        self._penalties = PenaltyTables(
             active=zeros(torch.int32),
             rates=zeros(torch.float32, 3),
             sizes=zeros(torch.int32, 3),
@@ -29,10 +29,10 @@ class Adjuster:
         )
 
     def load(self, plan: Plan) -> None:
-        if admitted := [seat for seat, _ in plan.admitted if seat.request.adjustments]:
+        if admitted := [running for running, _ in plan.admitted if running.request.penalties]:
             self._admit(admitted)
         active = np.zeros(len(self._penalties.active), np.int32)
-        active[[seat.row for seat in plan.seats if seat.request.adjustments]] = 1
+        active[[running.req_index for running in plan.scheduled if running.request.penalties]] = 1
         self._penalties.active.copy_(upload(active, np.int32, self._device))
 
     def sample(self, logits: Tensor, batch: Batch, nodes: Nodes, part: slice) -> Tensor:
@@ -42,23 +42,34 @@ class Adjuster:
         Each draw is greedy for the other's rows, which costs next to nothing.
         """
         state, sample, active = self._state, self._kernels.sample, self._penalties.active != 0
-        histories = Histories(state.tokens, state.lengths, batch.tokens, batch.segments.ancestors)
-        rows, places, positions = nodes.rows[part], nodes.places[part], nodes.positions[part]
-        plain = sample(logits, rows, positions, state.keys, state.settings * ~active[:, None])
+        histories = Histories(state.tokens, state.lengths, batch.tokens, batch.metadata.ancestors)
+        req_indices, places, positions = (
+            nodes.req_indices[part],
+            nodes.places[part],
+            nodes.positions[part],
+        )
+        plain = sample(
+            logits, req_indices, positions, state.keys, state.settings * ~active[:, None]
+        )
         settings, drawn = state.settings * active[:, None], []
         for start in range(0, len(logits), _NODES):
             few = slice(start, start + _NODES)
             adjusted = self._kernels.penalize(
-                logits[few], rows[few], places[few], positions[few], histories, self._penalties
+                logits[few],
+                req_indices[few],
+                places[few],
+                positions[few],
+                histories,
+                self._penalties,
             )
-            drawn.append(sample(adjusted, rows[few], positions[few], state.keys, settings))
+            drawn.append(sample(adjusted, req_indices[few], positions[few], state.keys, settings))
             del adjusted
-        return torch.cat(drawn).where(active[rows], plain)
+        return torch.cat(drawn).where(active[req_indices], plain)
 
-    def _admit(self, seats: list[Seat]) -> None:
+    def _admit(self, scheduled: list[RunningRequest]) -> None:
         rates, sizes, entries = [], [], []
-        for request in (seat.request for seat in seats):
-            given = request.adjustments
+        for request in (running.request for running in scheduled):
+            given = request.penalties
             assert given is not None
             held = request.stop_ids if given.min_tokens else frozenset()
             late = dict.fromkeys(held, 0.0) | dict(given.biases)
@@ -67,13 +78,13 @@ class Adjuster:
             rates.append((given.repetition, given.presence, given.frequency))
             sizes.append((len(request.prompt), len(request.prompt) + given.min_tokens, len(late)))
         width = max(count for _, _, count in sizes)
-        ids, biases = np.zeros((len(seats), width)), np.zeros((len(seats), 2, width))
+        ids, biases = np.zeros((len(scheduled), width)), np.zeros((len(scheduled), 2, width))
         for index, (tokens, values) in enumerate(entries):
             ids[index, : len(tokens)], biases[index, :, : len(tokens)] = tokens, values
         table, device = self._penalties, self._device
-        rows = upload([seat.row for seat in seats], np.int64, device)
-        table.rates[rows] = upload(rates, np.float32, device)
-        table.sizes[rows] = upload(sizes, np.int32, device)
+        req_indices = upload([running.req_index for running in scheduled], np.int64, device)
+        table.rates[req_indices] = upload(rates, np.float32, device)
+        table.sizes[req_indices] = upload(sizes, np.int32, device)
         if width:
-            table.ids[rows, :width] = upload(ids, np.int32, device)
-            table.biases[rows, :, :width] = upload(biases, np.float32, device)
+            table.ids[req_indices, :width] = upload(ids, np.int32, device)
+            table.biases[req_indices, :, :width] = upload(biases, np.float32, device)

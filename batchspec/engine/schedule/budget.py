@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-CHANCE_BANDS = 20  # the device reports drafts by depth and by band of acceptance probability
-_CHANCES = (np.arange(CHANCE_BANDS, 0, -1) - 0.5) / CHANCE_BANDS  # likeliest band first
+ACCEPT_PROB_BINS = 20  # the device reports drafts by depth and by band of acceptance probability
+_ACCEPT_PROBS = (
+    np.arange(ACCEPT_PROB_BINS, 0, -1) - 0.5
+) / ACCEPT_PROB_BINS  # likeliest band first
 _MEMORY = 0.8  # weight of the past in every running estimate
 # Trials at full depth keep the estimates current. They get this share of the time, within bounds
 # on the steps between them.
@@ -61,12 +63,16 @@ class Measured:
 class FixedBudget:
     """Verify all that the drafter proposes."""
 
-    def __init__(self, width: int, depth: int) -> None:
-        self._width, self._depth = width, depth
-        self.room = float(width)
+    def __init__(self, max_drafts: int, depth: int) -> None:
+        self._max_drafts, self._depth = max_drafts, depth
+        self.room = float(max_drafts)
 
     def choose(self, shape: StepShape) -> Drafting:
-        return Drafting(self._depth, shape.decoding * self._width) if shape.decoding else Drafting()
+        return (
+            Drafting(self._depth, shape.decoding * self._max_drafts)
+            if shape.decoding
+            else Drafting()
+        )
 
     def learn(self, shape: StepShape, drafting: Drafting, measured: Measured) -> None:
         """Nothing measured changes a fixed budget."""
@@ -78,7 +84,7 @@ class _Source:
     def __init__(self, depths: Sequence[int]) -> None:
         self.depths = depths
         levels = max(1, depths[-1])
-        self._proposed = np.zeros((levels, CHANCE_BANDS))  # per decoding request and step
+        self._proposed = np.zeros((levels, ACCEPT_PROB_BINS))  # per decoding request and step
         self._evidence = np.zeros((levels, 1))  # faded count of the requests behind each level
         self._level_seconds: dict[int, float] = {}  # drafting one level, by log2 of the requests
         self.idle_steps = 0  # since it last ran at full depth
@@ -112,8 +118,10 @@ class _Source:
 
 
 class AutoBudget:
-    def __init__(self, width: int, depths: Sequence[int], costs: StepCosts, capacity: int) -> None:
-        self._width, self._costs, self._capacity = width, costs, capacity
+    def __init__(
+        self, max_drafts: int, depths: Sequence[int], costs: StepCosts, capacity: int
+    ) -> None:
+        self._max_drafts, self._costs, self._capacity = max_drafts, costs, capacity
         # At depth 0 the cheap rivals draft alone, so no deeper step shows what they would give.
         groups = ([depth for depth in depths if not depth], [depth for depth in depths if depth])
         self._sources = [_Source(group) for group in groups if group]
@@ -164,7 +172,7 @@ class AutoBudget:
             for depth in source.depths if source.is_timed(requests) else ():
                 supply = source.supply(requests, depth)
                 seconds = plain + source.seconds(requests, depth) + price * supply.cumsum()
-                rates = (requests + (supply * _CHANCES).cumsum()) / seconds
+                rates = (requests + (supply * _ACCEPT_PROBS).cumsum()) / seconds
                 if rates.max() > best:
                     best, room = rates.max(), supply.cumsum()[rates.argmax()] / requests
         return room
@@ -173,11 +181,13 @@ class AutoBudget:
         self, shape: StepShape, supply: NDArray[np.float64] | None, draft_seconds: float
     ) -> tuple[float, int]:
         """Tokens per second at the best budget for these drafts, and that budget."""
-        most = min(self._capacity - shape.tokens, shape.decoding * self._width)
+        most = min(self._capacity - shape.tokens, shape.decoding * self._max_drafts)
         if supply is None:
-            most, supply = 0, np.zeros(CHANCE_BANDS)
+            most, supply = 0, np.zeros(ACCEPT_PROB_BINS)
         budgets = np.arange(most + 1)
-        accepted = np.interp(budgets, [0, *supply.cumsum()], [0, *(supply * _CHANCES).cumsum()])
+        accepted = np.interp(
+            budgets, [0, *supply.cumsum()], [0, *(supply * _ACCEPT_PROBS).cumsum()]
+        )
         # An accepted draft saves part of a future decoding step, so this step's prefill, which has
         # to be done either way, only decides what further tokens cost.
         with_drafts = self._costs.seconds(shape.tokens + budgets, shape.sampling + budgets)

@@ -25,12 +25,12 @@ _FORECAST_STEPS = 8  # that one forecast serves
 
 
 @dataclass(eq=False, slots=True)
-class Seat:
+class RunningRequest:
     """One admission of a request. Late results name a seat, never a row that may be reused."""
 
     request: Request
     serial: int
-    row: int
+    req_index: int
     limit: int  # the length at which it ends
     known: int  # its length when admitted; these tokens are prefilled
     prefilled: int  # of those, how many are shared or planned
@@ -43,15 +43,17 @@ class Seat:
 class Plan:
     """One step. Decoding requests come first, and each has one uncached token."""
 
-    decoding: list[Seat] = field(default_factory=list)
-    prefilling: list[Seat] = field(default_factory=list)
+    decoding: list[RunningRequest] = field(default_factory=list)
+    prefilling: list[RunningRequest] = field(default_factory=list)
     chunks: list[int] = field(default_factory=list)  # tokens of each prefilling request
     sampling: int = 0  # how many of the first requests get a token; only the last chunk may not
-    admitted: list[tuple[Seat, int]] = field(default_factory=list)  # with tokens already cached
+    admitted: list[tuple[RunningRequest, int]] = field(
+        default_factory=list
+    )  # with tokens already cached
     page_updates: list[tuple[int, int, int]] = field(default_factory=list)  # row, index, page
 
     @property
-    def seats(self) -> list[Seat]:
+    def scheduled(self) -> list[RunningRequest]:
         return self.decoding + self.prefilling
 
     @property
@@ -67,8 +69,8 @@ class Scheduler:
         self.preemptions = 0
         self._limits = limits
         self._arrivals = 0  # at the end of `waiting`, added since the last plan
-        self._running: dict[Request, Seat] = {}  # oldest first
-        self._free_rows = list(reversed(range(limits.requests)))
+        self._running: dict[Request, RunningRequest] = {}  # oldest first
+        self._free_indices = list(reversed(range(limits.requests)))
         self._serials = count(1)
         self._lengths = Lengths()
         self._forecast: Forecast | None = None  # made when a step needs it
@@ -76,7 +78,7 @@ class Scheduler:
         self._most_pages = 0  # that the running requests could ever hold, sharing none
 
     @property
-    def running(self) -> int:
+    def num_running(self) -> int:
         return len(self._running)
 
     def add(self, request: Request) -> None:
@@ -90,11 +92,11 @@ class Scheduler:
             self._arrivals += 1
 
     def remove(self, request: Request) -> None:
-        if seat := self._running.pop(request, None):
-            self.pages.release(seat.pages)
-            self._most_pages -= pages_for(seat.limit)
+        if running := self._running.pop(request, None):
+            self.pages.release(running.pages)
+            self._most_pages -= pages_for(running.limit)
             self._lengths.record(request)
-            self._free_rows.append(seat.row)
+            self._free_indices.append(running.req_index)
         elif request in self.waiting:
             self.waiting.remove(request)
 
@@ -105,8 +107,8 @@ class Scheduler:
             self.remove(request)
         self.pages.forget_prefixes()
 
-    def plan(self, width: int, drafts: float = 0) -> Plan:
-        """Plan a step in which a decoding request may get `width` drafts. The plan must be run.
+    def plan(self, max_drafts: int, drafts: float = 0) -> Plan:
+        """Plan a step in which a decoding request may get `max_drafts`. The plan must be run.
 
         Prefill leaves room for `drafts` of them on average.
         """
@@ -114,23 +116,27 @@ class Scheduler:
         self._sort_arrivals()
         if next(self._steps) % _FORECAST_STEPS == 0:
             self._forecast = None
-        unfilled, reach = None, self._limits.reach if width else 0
-        for seat in list(self._running.values()):
-            if seat.request not in self._running:
+        unfilled, lookahead_slots = None, self._limits.lookahead_slots if max_drafts else 0
+        for running in list(self._running.values()):
+            if running.request not in self._running:
                 break  # preempted just now, like all after it
-            if seat.prefilled < seat.known:
-                unfilled = seat
+            if running.prefilled < running.known:
+                unfilled = running
                 continue
-            length = len(seat.request)
-            if length + seat.in_flight >= seat.limit:
+            length = len(running.request)
+            if length + running.in_flight >= running.limit:
                 continue  # the steps in flight are sure to finish it
-            slots = min(length + seat.in_flight * (1 + width) + reach, seat.limit - 1)
-            if slots <= len(seat.pages) * PAGE_SIZE or self._grow(seat, pages_for(slots), plan):
-                seat.in_flight += 1
-                plan.decoding.append(seat)
+            slots = min(
+                length + running.in_flight * (1 + max_drafts) + lookahead_slots, running.limit - 1
+            )
+            if slots <= len(running.pages) * PAGE_SIZE or self._grow(
+                running, pages_for(slots), plan
+            ):
+                running.in_flight += 1
+                plan.decoding.append(running)
         plan.sampling = len(plan.decoding)
         # Attention ends sooner when its longest programs start first.
-        plan.decoding.sort(key=lambda seat: len(seat.pages), reverse=True)
+        plan.decoding.sort(key=lambda running: len(running.pages), reverse=True)
 
         reserved = int(len(plan.decoding) * (1 + drafts))
         room = max(self._limits.step_tokens - reserved, self._limits.min_prefill)
@@ -140,19 +146,19 @@ class Scheduler:
             room -= self._prefill(admitted, room, plan)
         return plan
 
-    def record(self, seat: Seat, tokens: list[int], drafted: int) -> bool:
+    def record(self, running: RunningRequest, tokens: list[int], drafted: int) -> bool:
         """Apply a step's result. False if the request has since finished or been preempted."""
-        request = seat.request
-        if self._running.get(request) is not seat:
+        request = running.request
+        if self._running.get(request) is not running:
             return False
-        seat.in_flight -= 1
+        running.in_flight -= 1
         overflowed = tokens[-1] == NO_TOKEN
         if len(tokens) > overflowed:
             request.extend(tokens[:-1] if overflowed else tokens, drafted)
         if request.finish_reason is None:
             if overflowed:
                 request.fail_to_draw()
-            elif len(request) < seat.limit:
+            elif len(request) < running.limit:
                 return True
             elif len(request.output) == request.max_tokens or len(request) == self._limits.context:
                 request.finish_reason = "length"
@@ -174,23 +180,23 @@ class Scheduler:
             "tokens that the KV cache holds; raise engine.kv_cache_tokens"
         )
 
-    def _grow(self, seat: Seat, pages: int, plan: Plan) -> bool:
-        """Preempt the newest requests until the pages fit. False if that reached `seat` itself."""
-        while self.pages.free < pages - len(seat.pages):
+    def _grow(self, running: RunningRequest, pages: int, plan: Plan) -> bool:
+        """Preempt the newest requests until the pages fit. False if `running` went too."""
+        while self.pages.free < pages - len(running.pages):
             newest = next(reversed(self._running))
             self.remove(newest)  # it keeps its output, and is prefilled again later
             self.waiting.appendleft(newest)
             self.preemptions += 1
-            if newest is seat.request:
+            if newest is running.request:
                 return False
-        while len(seat.pages) < pages:
-            seat.pages.append(self.pages.allocate())
-            plan.page_updates.append((seat.row, len(seat.pages) - 1, seat.pages[-1]))
+        while len(running.pages) < pages:
+            running.pages.append(self.pages.allocate())
+            plan.page_updates.append((running.req_index, len(running.pages) - 1, running.pages[-1]))
         return True
 
-    def _admit(self, plan: Plan) -> Seat | None:
+    def _admit(self, plan: Plan) -> RunningRequest | None:
         spare = self.pages.free - _SPARE_PAGES * len(self._running)
-        if not self.waiting or not self._free_rows or spare <= 0:
+        if not self.waiting or not self._free_indices or spare <= 0:
             return None
         request = self.waiting[0]
         known = len(request)
@@ -204,19 +210,21 @@ class Scheduler:
         self.waiting.popleft()
         self._most_pages += pages_for(limit)
         self.pages.share(shared)
-        seat = self._running[request] = Seat(
+        running = self._running[request] = RunningRequest(
             request=request,
             serial=next(self._serials),
-            row=self._free_rows.pop(),
+            req_index=self._free_indices.pop(),
             limit=limit,
             known=known,
             prefilled=len(shared) * PAGE_SIZE,
             digests=digests,
             pages=shared + [self.pages.allocate() for _ in range(fresh)],
         )
-        plan.admitted.append((seat, seat.prefilled))
-        plan.page_updates += [(seat.row, index, page) for index, page in enumerate(seat.pages)]
-        return seat
+        plan.admitted.append((running, running.prefilled))
+        plan.page_updates += [
+            (running.req_index, index, page) for index, page in enumerate(running.pages)
+        ]
+        return running
 
     def _will_fit(self, request: Request, pages: int, limit: int) -> bool:
         total = self.pages.total
@@ -227,17 +235,17 @@ class Scheduler:
             self._forecast = Forecast(self._lengths, list(self._running), used, self._limits.length)
         return self._forecast.admit(request, pages * PAGE_SIZE, total * PAGE_SIZE)
 
-    def _prefill(self, seat: Seat, room: int, plan: Plan) -> int:
-        chunk = min(room, seat.known - seat.prefilled)
+    def _prefill(self, running: RunningRequest, room: int, plan: Plan) -> int:
+        chunk = min(room, running.known - running.prefilled)
         # Each layer writes the whole batch's KV before it attends, so a request later in this very
         # step can share these pages. That is how the samples of one prompt prefill it once.
-        full = min((seat.prefilled + chunk) // PAGE_SIZE, len(seat.digests))
-        for index in range(seat.prefilled // PAGE_SIZE, full):
-            self.pages.publish(seat.pages[index], seat.digests[index])
-        seat.prefilled += chunk
-        plan.prefilling.append(seat)
+        full = min((running.prefilled + chunk) // PAGE_SIZE, len(running.digests))
+        for index in range(running.prefilled // PAGE_SIZE, full):
+            self.pages.publish(running.pages[index], running.digests[index])
+        running.prefilled += chunk
+        plan.prefilling.append(running)
         plan.chunks.append(chunk)
-        if seat.prefilled == seat.known:
-            seat.in_flight += 1
+        if running.prefilled == running.known:
+            running.in_flight += 1
             plan.sampling += 1
         return chunk

@@ -6,7 +6,7 @@ from batchspec.engine.schedule.scheduler import Plan
 
 
 @dataclass(frozen=True)
-class Extras:
+class SamplingFeatures:
     """It selects the verifier's graph, so a step pays only for what its requests use."""
 
     adjusted: bool = False
@@ -14,14 +14,14 @@ class Extras:
     top: int | None = None  # likeliest tokens to list; None: no output token is scored
 
     @classmethod
-    def of(cls, plan: Plan) -> "Extras":
-        requests = [seat.request for seat in plan.seats]
+    def of(cls, plan: Plan) -> "SamplingFeatures":
+        requests = [running.request for running in plan.scheduled]
         scored = (r.scores for r in requests if r.scores and r.scores.of_output)
         return cls(
-            adjusted=any(r.adjustments for r in requests),
-            mask_words=next((r.guide.words for r in requests if r.guide), 0),
+            adjusted=any(r.penalties for r in requests),
+            mask_words=next((r.grammar.words for r in requests if r.grammar), 0),
             top=max((scores.wanted.top_logprobs for scores in scored), default=None),
         )
 
 
-PLAIN = Extras()
+PLAIN = SamplingFeatures()

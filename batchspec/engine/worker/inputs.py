@@ -8,75 +8,77 @@ from torch import Tensor
 
 from batchspec.device.transfer import upload
 from batchspec.engine.schedule.scheduler import Plan
-from batchspec.layers.batch import Batch, RequestRows
+from batchspec.layers.batch import Batch, RequestStates
 from batchspec_kernels import Kernels
-from batchspec_kernels.attention.metadata import Segments
+from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.attention.paging import PAGE_SIZE
 from batchspec_kernels.batch import Nodes
 from batchspec_kernels.spec.select import Chosen
 
 
-class Layout:
+class InputBuffers:
     """The step's inputs, at fixed addresses so that graphs can read them."""
 
     def __init__(
-        self, state: RequestRows, spare_row: int, requests: int, tokens: int, kernels: Kernels
+        self, state: RequestStates, padding_index: int, requests: int, tokens: int, kernels: Kernels
     ) -> None:
         def zeros(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int64, device=state.tokens.device)
 
-        self._state, self._spare_row, self._kernels = state, spare_row, kernels
+        self._state, self._padding_index, self._kernels = state, padding_index, kernels
         self._planned = zeros(4, requests)
-        self.rows, self._chunks, self.decoding, budget = self._planned
+        self.req_indices, self._chunks, self.decoding, budget = self._planned
         self.budget = budget[0]
-        self.rows.fill_(spare_row)
+        self.req_indices.fill_(padding_index)
         starts, counts, cached, uncached = zeros(4, requests)
         ids, positions, slots, ancestors = zeros(4, tokens)
-        segments = Segments(
-            self.rows, starts, counts, cached, uncached, ancestors, state.page_table
+        metadata = AttentionMetadata(
+            self.req_indices, starts, counts, cached, uncached, ancestors, state.page_table
         )
-        self._batch = Batch(ids, positions, slots, segments)
+        self._batch = Batch(ids, positions, slots, metadata)
         self.nodes = Nodes(*zeros(3, requests), *zeros(3, tokens))
 
     def load(self, plan: Plan, budget: int) -> None:
         planned = np.zeros(self._planned.shape, np.int64)
-        rows, chunks, decoding, budgets = planned
-        seats = plan.seats
-        rows[:] = self._spare_row
-        rows[: len(seats)] = [seat.row for seat in seats]
-        chunks[: len(seats)] = [1] * len(plan.decoding) + plan.chunks
+        req_indices, chunks, decoding, budgets = planned
+        scheduled = plan.scheduled
+        req_indices[:] = self._padding_index
+        req_indices[: len(scheduled)] = [running.req_index for running in scheduled]
+        chunks[: len(scheduled)] = [1] * len(plan.decoding) + plan.chunks
         decoding[: len(plan.decoding)] = 1
         budgets[0] = budget
         self._planned.copy_(upload(planned, np.int64, self._planned.device))
 
-    def draft_limits(self, width: int) -> Tensor:
+    def draft_limits(self, max_drafts: int) -> Tensor:
         """[requests] most drafts that could all be accepted within the length limit."""
-        room: Tensor = (self._state.limits - self._state.lengths)[self.rows] - 1
-        return room.clamp(0, width).mul(self.decoding)
+        room: Tensor = (self._state.limits - self._state.lengths)[self.req_indices] - 1
+        return room.clamp(0, max_drafts).mul(self.decoding)
 
-    def batch(self, size: int, single: bool = False) -> Batch:
+    def batch(self, size: int, decode_only: bool = False) -> Batch:
         whole = self._batch
-        segments = replace(whole.segments, ancestors=whole.segments.ancestors[:size], single=single)
-        return Batch(whole.tokens[:size], whole.positions[:size], whole.slots[:size], segments)
+        metadata = replace(
+            whole.metadata, ancestors=whole.metadata.ancestors[:size], decode_only=decode_only
+        )
+        return Batch(whole.tokens[:size], whole.positions[:size], whole.slots[:size], metadata)
 
     def build(self, size: int, chosen: Chosen | None) -> None:
         """Fill `batch(size)` and `nodes`."""
         state, batch = self._state, self.batch(size)
         counts, drafts = (chosen.counts, chosen.drafts) if chosen else (None, None)
         sizes = (state.lengths, state.limits, state.cached)
-        self._kernels.place_segments(batch.segments, self.nodes, self._chunks, counts, *sizes)
+        self._kernels.place_segments(batch.metadata, self.nodes, self._chunks, counts, *sizes)
         flat = (batch.tokens, batch.positions, batch.slots)
-        self._kernels.fill_batch(batch.segments, self.nodes, state.tokens, drafts, *flat)
+        self._kernels.fill_batch(batch.metadata, self.nodes, state.tokens, drafts, *flat)
 
     def rehearse(self, size: int, vocab: int) -> None:
         """Fill `batch(size)` with varied tokens that read page 0, write no KV and emit nothing."""
         self.load(Plan(), 0)
         self.build(size, None)
-        segments, place = self._batch.segments, torch.arange(size, device=self.rows.device)
-        each = min(-(-size // len(self.rows)), PAGE_SIZE)
-        segments.starts.copy_(each * torch.arange(len(self.rows), device=place.device))
-        segments.starts.clamp_(max=size)
-        segments.counts.copy_((size - segments.starts).clamp(max=each))
-        segments.uncached.copy_(segments.counts)
+        metadata, place = self._batch.metadata, torch.arange(size, device=self.req_indices.device)
+        each = min(-(-size // len(self.req_indices)), PAGE_SIZE)
+        metadata.query_starts.copy_(each * torch.arange(len(self.req_indices), device=place.device))
+        metadata.query_starts.clamp_(max=size)
+        metadata.query_lens.copy_((size - metadata.query_starts).clamp(max=each))
+        metadata.draft_offsets.copy_(metadata.query_lens)
         self._batch.tokens[:size] = place * 7919 % vocab
         self.nodes.places[:size] = place

@@ -10,17 +10,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from batchspec.device.graph_runner import Moment, Stages
+from batchspec.device.graph_runner import Event, GraphRunner
 from batchspec.device.padding import padded_rows, padded_sizes
 from batchspec.device.transfer import download
 from batchspec.drafters.protocol import DraftContext, Drafter, needs_of
 from batchspec.engine.limits import Limits
-from batchspec.engine.logits.logprobs import NodeScores, PromptScores
+from batchspec.engine.logits.logprobs import NodeLogprobs, PromptLogprobs
 from batchspec.engine.schedule.budget import Drafting, Measured, StepCosts
 from batchspec.engine.schedule.scheduler import Plan
-from batchspec.engine.worker.features import PLAIN, Extras
-from batchspec.engine.worker.inputs import Layout
-from batchspec.engine.worker.rows import RowStore
+from batchspec.engine.worker.features import PLAIN, SamplingFeatures
+from batchspec.engine.worker.inputs import InputBuffers
+from batchspec.engine.worker.request_store import RequestStore
 from batchspec.engine.worker.selection import DraftSelector
 from batchspec.engine.worker.target import TargetPass
 from batchspec.engine.worker.verifier import Verifier
@@ -36,22 +36,22 @@ class Started:
 
     plan: Plan
     drafting: Drafting
-    extras: Extras
-    moments: tuple[Moment, Moment]  # its start, the end of drafting
+    features: SamplingFeatures
+    events: tuple[Event, Event]  # its start, the end of drafting
 
 
 @dataclass(frozen=True)
 class Launched:
     """A step in flight."""
 
-    moments: tuple[Moment, Moment, Moment]  # its start, the end of drafting, its end
+    events: tuple[Event, Event, Event]  # its start, the end of drafting, its end
     report: Tensor  # on the host, valid after the end
     proposed: Tensor
-    scores: list[NodeScores | PromptScores]
+    scores: list[NodeLogprobs | PromptLogprobs]
 
     def wait(self) -> tuple[list[list[int]], Measured]:
         """Per sampling request [tokens emitted, drafts verified, *tokens], and the timings."""
-        start, drafted, end = self.moments
+        start, drafted, end = self.events
         target_seconds = end.since(drafted)
         return self.report.tolist(), Measured(
             drafted.since(start), target_seconds, self.proposed.numpy()
@@ -68,63 +68,71 @@ class Runner:
         self._pad: Callable[[int], int] = padded_rows if device.type == "cuda" else int
         requests, self.capacity = self._pad(limits.requests), self._pad(limits.batch_tokens)
         needs = needs_of(drafter)
-        self._store = RowStore(limits, device, kernels)
-        rows = self._store.rows
+        self._store = RequestStore(limits, device, kernels)
+        req_indices = self._store.states
         self._target = TargetPass(target, limits.pages, self.capacity, needs.taps)
         self._context = DraftContext(
-            rows=rows,
+            requests=req_indices,
             cache=new_cache(target, needs.kv_spec, limits.pages),
-            features=self._target.taps.states.new_zeros(len(rows.lengths), needs.features),
+            features=self._target.taps.states.new_zeros(len(req_indices.lengths), needs.features),
             target_cache=self._target.cache,
             taps=self._target.taps.states,
         )
-        priors, rivals = (drafter.priors, drafter.rivals) if drafter else (torch.zeros(0), 1)
-        self._selector = DraftSelector(requests, limits.width, priors.to(device), kernels, rivals)
-        self._layout = Layout(rows, self._store.spare_row, requests, self.capacity, kernels)
-        self._verifier = Verifier(self._target, rows, requests, limits.width, kernels)
-        self._stages = Stages(device, graphs)
+        priors, num_proposers = (
+            (drafter.priors, drafter.num_proposers) if drafter else (torch.zeros(0), 1)
+        )
+        self._selector = DraftSelector(
+            requests, limits.max_drafts, priors.to(device), kernels, num_proposers
+        )
+        self._inputs = InputBuffers(
+            req_indices, self._store.padding_index, requests, self.capacity, kernels
+        )
+        self._verifier = Verifier(self._target, req_indices, requests, limits.max_drafts, kernels)
+        self._graph_runner = GraphRunner(device, graphs)
         self._compiled = {PLAIN}
         if device.type == "cuda":
             self._warm_up()
 
-    def start(self, plan: Plan, drafting: Drafting, extras: Extras) -> Started:
-        run, drafted = self._stages.run, drafting.depth is not None
+    def start(self, plan: Plan, drafting: Drafting, features: SamplingFeatures) -> Started:
+        run, drafted = self._graph_runner.run, drafting.depth is not None
         tokens = self._pad(plan.tokens + drafting.tokens)
         self._store.apply(plan)
-        self._layout.load(plan, drafting.tokens)
+        self._inputs.load(plan, drafting.tokens)
         proposal = (self._pad(len(plan.decoding)), drafting.depth or 0)
         if drafted:
-            self._stages.prepare(self._propose, *proposal)  # a capture is not part of its cost
-        start = Moment(self._device)
+            self._graph_runner.prepare(
+                self._propose, *proposal
+            )  # a capture is not part of its cost
+        start = Event(self._device)
         if drafted:
             run(self._propose, *proposal)
-        after_drafting = Moment(self._device)
+        after_drafting = Event(self._device)
         run(self._lay_out, tokens, drafted)
-        if extras != PLAIN:
-            self._verifier.prepare(plan, extras, self._layout.batch(tokens), self._layout.nodes)
+        if features != PLAIN:
+            self._verifier.prepare(plan, features, self._inputs.batch(tokens), self._inputs.nodes)
         run(self._forward, tokens, plan.tokens + drafting.tokens == len(plan.decoding))
-        return Started(plan, drafting, extras, (start, after_drafting))
+        return Started(plan, drafting, features, (start, after_drafting))
 
     def finish(self, step: Started, speculating: bool) -> Launched:
         """Queue the rest. With a grammar, every earlier step's tokens must have been recorded."""
-        plan, drafting, extras, verifier = step.plan, step.drafting, step.extras, self._verifier
-        run, nodes = self._stages.run, self._pad(max(1, plan.sampling + drafting.tokens))
-        if extras.mask_words:
+        plan, drafting, features, verifier = step.plan, step.drafting, step.features, self._verifier
+        run, nodes = self._graph_runner.run, self._pad(max(1, plan.sampling + drafting.tokens))
+        if features.mask_words:
             verifier.fill_masks(plan)
         # A capture can neither compile a kernel nor make a lasting buffer.
-        (run if extras in self._compiled else operator.call)(self._verify, nodes, extras)
-        self._compiled.add(extras)
-        scores: list[NodeScores | PromptScores] = []
-        if extras.top is not None:
-            scores.append(verifier.node_scores(plan, self._layout.nodes, nodes, extras.top))
-        if any(seat.request.prompt_unscored for seat in plan.prefilling):
-            scores.append(verifier.prompt_scores(plan, self._layout.batch(0), self._pad))
+        (run if features in self._compiled else operator.call)(self._verify, nodes, features)
+        self._compiled.add(features)
+        scores: list[NodeLogprobs | PromptLogprobs] = []
+        if features.top is not None:
+            scores.append(verifier.node_logprobs(plan, self._inputs.nodes, nodes, features.top))
+        if any(running.request.prompt_unscored for running in plan.prefilling):
+            scores.append(verifier.prompt_logprobs(plan, self._inputs.batch(0), self._pad))
         run(self._commit, drafting.depth is not None)
         if speculating:
             run(self._observe, self._pad(plan.tokens + drafting.tokens))
         report = download(verifier.report[: plan.sampling])
         proposed = download(self._selector.proposed)
-        return Launched((*step.moments, Moment(self._device)), report, proposed, scores)
+        return Launched((*step.events, Event(self._device)), report, proposed, scores)
 
     def measure_costs(self) -> StepCosts:
         """Time steps of each size. No request may have run yet.
@@ -136,53 +144,59 @@ class Runner:
         on_cpu = [size for size in _CPU_TIMED_SIZES if size <= self.capacity]
         sizes = padded_sizes(self.capacity) if padded else on_cpu
         for size in sizes:
-            self._stages.prepare(self._observe, size)
-            self._stages.prepare(self._verify, size, PLAIN)
+            self._graph_runner.prepare(self._observe, size)
+            self._graph_runner.prepare(self._verify, size, PLAIN)
         page = self._target.cache[:, :, 0]
         generator = torch.Generator(self._device).manual_seed(0)
         page.copy_(torch.randn(page.shape, generator=generator, device=self._device))
-        moments = {}
+        events = {}
         for size in [*[sizes[-1] if padded else sizes[0]] * _WARM_STEPS, *reversed(sizes)]:
-            self._layout.rehearse(size, self._vocab)
-            start = Moment(self._device)
-            self._stages.run(self._forward, size, False)
-            self._stages.run(self._observe, size)
-            passed = Moment(self._device)
-            self._stages.run(self._verify, size, PLAIN)
-            moments[size] = (start, passed, Moment(self._device))
-        forward, sample = ([moments[s][i + 1].since(moments[s][i]) for s in sizes] for i in (0, 1))
+            self._inputs.rehearse(size, self._vocab)
+            start = Event(self._device)
+            self._graph_runner.run(self._forward, size, False)
+            self._graph_runner.run(self._observe, size)
+            passed = Event(self._device)
+            self._graph_runner.run(self._verify, size, PLAIN)
+            events[size] = (start, passed, Event(self._device))
+        forward, sample = ([events[s][i + 1].since(events[s][i]) for s in sizes] for i in (0, 1))
         return StepCosts(sizes, forward, sample, padded)
 
     # The stages. Forward and verify are apart so that the host can act between them.
 
     def _propose(self, requests: int, depth: int) -> None:
         assert self._drafter is not None
-        rows = self._layout.rows[:requests]
-        limits = self._layout.draft_limits(self._limits.reach)
-        self._selector.offer(self._drafter.propose(self._context, rows, limits[:requests], depth))
-        self._selector.select(limits, self._layout.budget)
+        req_indices = self._inputs.req_indices[:requests]
+        limits = self._inputs.draft_limits(self._limits.lookahead_slots)
+        self._selector.offer(
+            self._drafter.propose(self._context, req_indices, limits[:requests], depth)
+        )
+        self._selector.select(limits, self._inputs.budget)
 
     def _lay_out(self, tokens: int, drafted: bool) -> None:
-        self._layout.build(tokens, self._selector.chosen if drafted else None)
+        self._inputs.build(tokens, self._selector.chosen if drafted else None)
 
-    def _forward(self, tokens: int, single: bool) -> None:
-        self._target.run(self._layout.batch(tokens, single))
+    def _forward(self, tokens: int, decode_only: bool) -> None:
+        self._target.run(self._inputs.batch(tokens, decode_only))
 
-    def _verify(self, nodes: int, extras: Extras) -> None:
-        batch = self._layout.batch(self.capacity)
-        self._verifier.run(batch, self._layout.nodes, self._layout.decoding, nodes, extras)
+    def _verify(self, nodes: int, features: SamplingFeatures) -> None:
+        batch = self._inputs.batch(self.capacity)
+        self._verifier.run(batch, self._inputs.nodes, self._inputs.decoding, nodes, features)
 
     def _commit(self, drafted: bool) -> None:
-        self._store.commit(self._layout.batch(0).segments, self._verifier.accepted)
+        self._store.commit(self._inputs.batch(0).metadata, self._verifier.accepted)
         if drafted:
             self._selector.learn(self._verifier.accepted)
 
     def _observe(self, tokens: int) -> None:
         assert self._drafter is not None
-        batch, accepted = self._layout.batch(tokens), self._verifier.accepted
+        batch, accepted = self._inputs.batch(tokens), self._verifier.accepted
         if self._drafter.branches:  # a chain's accepted drafts are already in place
-            segments = batch.segments
-            places = (segments.page_table, segments.rows, segments.cached + segments.uncached)
+            metadata = batch.metadata
+            places = (
+                metadata.page_table,
+                metadata.req_indices,
+                metadata.context_lens + metadata.draft_offsets,
+            )
             self._kernels.compact_paths(
                 self._target.cache, *places, accepted.paths, accepted.counts
             )
@@ -191,18 +205,18 @@ class Runner:
     def _warm_up(self) -> None:
         """Compile every kernel and capture the costly graphs, on padding alone."""
         # The largest shapes go first: memory failures come now, and the rest reuse that memory.
-        for run in (operator.call, self._stages.run):
+        for run in (operator.call, self._graph_runner.run):
             run(self._lay_out, self.capacity, False)
             run(self._forward, self.capacity, False)
             run(self._verify, self.capacity, PLAIN)
             run(self._commit, False)
             if self._drafter:
                 run(self._observe, self.capacity)
-                run(self._propose, len(self._layout.rows), self._drafter.depths[-1])
+                run(self._propose, len(self._inputs.req_indices), self._drafter.depths[-1])
                 run(self._lay_out, self.capacity, True)
                 run(self._commit, True)
             torch.cuda.empty_cache()
         for size in reversed(padded_sizes(self.capacity)):
-            self._stages.prepare(self._forward, size, False)
-            if size <= len(self._layout.rows):
-                self._stages.prepare(self._forward, size, True)
+            self._graph_runner.prepare(self._forward, size, False)
+            if size <= len(self._inputs.req_indices):
+                self._graph_runner.prepare(self._forward, size, True)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from batchspec.engine.schedule.budget import CHANCE_BANDS
+from batchspec.engine.schedule.budget import ACCEPT_PROB_BINS
 from batchspec.layers.batch import Accepted, Drafts
 from batchspec_kernels import Kernels
 from batchspec_kernels.spec.select import COST_UNIT, Chosen, Offers
@@ -16,19 +16,26 @@ class DraftSelector:
     """Holds the step's proposals, and what the job has shown about each kind of draft."""
 
     def __init__(
-        self, requests: int, width: int, priors: Tensor, kernels: Kernels, rivals: int = 1
+        self,
+        requests: int,
+        max_drafts: int,
+        priors: Tensor,
+        kernels: Kernels,
+        num_proposers: int = 1,
     ) -> None:
         def zeros(*shape: int) -> Tensor:
             return priors.new_zeros(shape, dtype=torch.int64)
 
-        self.chosen = Chosen(zeros(requests), zeros(3, requests, width))
-        self.proposed = zeros(width, CHANCE_BANDS)  # drafts by depth and chance, for the host
+        self.chosen = Chosen(zeros(requests), zeros(3, requests, max_drafts))
+        self.proposed = zeros(
+            max_drafts, ACCEPT_PROB_BINS
+        )  # drafts by depth and chance, for the host
         self._kernels = kernels
-        self._offers = Offers(*(zeros(requests * rivals, width) for _ in range(4)))
+        self._offers = Offers(*(zeros(requests * num_proposers, max_drafts) for _ in range(4)))
         # [kinds, 2]: drafts tried, and those that were right
         self._guessed = _PRIOR_WEIGHT * torch.stack([torch.ones_like(priors), priors], 1).float()
         self._seen = torch.zeros_like(self._guessed)
-        self._costs = self._kind_costs().int()
+        self._costs = self._bucket_costs().int()
 
     @property
     def chances(self) -> Tensor:
@@ -41,7 +48,7 @@ class DraftSelector:
         lines = len(drafts.tokens)
         self._offers.tokens[:lines] = drafts.tokens
         self._offers.parents[:lines] = drafts.parents
-        self._offers.kinds[:lines] = drafts.kinds
+        self._offers.buckets[:lines] = drafts.buckets
 
     def select(self, limits: Tensor, budget: Tensor) -> None:
         """Choose at most `budget` drafts, and only among each request's first `limits`."""
@@ -57,7 +64,7 @@ class DraftSelector:
         """
         self._kernels.tally_drafts(self._offers, accepted.tokens, accepted.counts, self._seen)
         self._seen /= (self._seen[:, :1] / _HORIZON).clamp(min=1)
-        self._costs.copy_(self._kind_costs())
+        self._costs.copy_(self._bucket_costs())
 
-    def _kind_costs(self) -> Tensor:
+    def _bucket_costs(self) -> Tensor:
         return (-COST_UNIT * self.chances.log()).clamp(1, 7 * COST_UNIT)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from batchspec.layers.batch import Batch
-from batchspec.models.decoder import Decoder, Taps
+from batchspec.models.decoder import AuxHiddenStates, Decoder
 from batchspec.models.protocol import Model, new_cache
 
 
@@ -17,7 +17,7 @@ class TargetPass:
 
         spec = model.spec
         self.cache = new_cache(model, spec, pages)
-        self.taps = Taps(taps, zeros(len(taps), spec.hidden))
+        self.taps = AuxHiddenStates(taps, zeros(len(taps), spec.hidden))
         self._model, self.capacity = model, tokens
         self._whole = spec.layers in taps  # the drafter reads every token's final state
         self._states, self._mixed = zeros(spec.hidden), zeros(spec.heads * spec.head_dim)

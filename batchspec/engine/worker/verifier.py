@@ -8,96 +8,111 @@ import torch
 from torch import Tensor
 
 from batchspec.device.padding import PART_ROWS
-from batchspec.engine.logits.logprobs import NodeScores, PromptScores, Scorer
-from batchspec.engine.logits.penalties import Adjuster
+from batchspec.engine.logits.logprobs import LogprobsComputer, NodeLogprobs, PromptLogprobs
+from batchspec.engine.logits.penalties import PenaltyProcessor
 from batchspec.engine.schedule.scheduler import Plan
-from batchspec.engine.worker.features import Extras
+from batchspec.engine.worker.features import SamplingFeatures
 from batchspec.engine.worker.target import TargetPass
-from batchspec.layers.batch import Accepted, Batch, RequestRows
+from batchspec.layers.batch import Accepted, Batch, RequestStates
 from batchspec_kernels import Kernels
 from batchspec_kernels.batch import Nodes
 
 if TYPE_CHECKING:
-    from batchspec.engine.logits.grammar_masks import Masks
+    from batchspec.engine.logits.grammar_masks import GrammarMasks
 
 
 class Verifier:
     """What the extras need is built when a step first uses it."""
 
     def __init__(
-        self, target: TargetPass, state: RequestRows, requests: int, width: int, kernels: Kernels
+        self,
+        target: TargetPass,
+        state: RequestStates,
+        requests: int,
+        max_drafts: int,
+        kernels: Kernels,
     ) -> None:
         self._target, self._state, self._kernels = target, state, kernels
         self._device = state.lengths.device
-        self._masks: Masks | None = None
+        self._masks: GrammarMasks | None = None
         # Per request: tokens emitted, drafts verified, then the tokens. The host reads this.
-        self.report = state.lengths.new_zeros(requests, width + 3)
+        self.report = state.lengths.new_zeros(requests, max_drafts + 3)
         paths = torch.zeros_like(self.report[:, 2:], memory_format=torch.contiguous_format)
         counts = state.lengths.new_zeros(requests)
         self.accepted = Accepted(self.report[:, 2:], counts, paths, counts.bool())
 
     @cached_property
-    def _adjuster(self) -> Adjuster:
-        return Adjuster(self._state, self._kernels)
+    def _penalty_processor(self) -> PenaltyProcessor:
+        return PenaltyProcessor(self._state, self._kernels)
 
     @cached_property
-    def _scorer(self) -> Scorer:
-        return Scorer(self._target.capacity, self._device, self._kernels)
+    def _logprobs_computer(self) -> LogprobsComputer:
+        return LogprobsComputer(self._target.capacity, self._device, self._kernels)
 
-    def prepare(self, plan: Plan, extras: Extras, batch: Batch, nodes: Nodes) -> None:
+    def prepare(self, plan: Plan, features: SamplingFeatures, batch: Batch, nodes: Nodes) -> None:
         """Call it between laying out the step and its forward pass."""
-        if extras.adjusted:
-            self._adjuster.load(plan)
-        if extras.mask_words:
+        if features.adjusted:
+            self._penalty_processor.load(plan)
+        if features.mask_words:
             if self._masks is None:
                 from batchspec.engine.logits.grammar_masks import (
-                    Masks,  # it loads the grammar library
+                    GrammarMasks,  # it loads the grammar library
                 )
 
-                sizes = (self._target.capacity, extras.mask_words)
-                self._masks = Masks(*sizes, self._device, self._kernels)
+                sizes = (self._target.capacity, features.mask_words)
+                self._masks = GrammarMasks(*sizes, self._device, self._kernels)
             self._masks.watch(batch, nodes)
 
     def fill_masks(self, plan: Plan) -> None:
         assert self._masks is not None
         self._masks.fill(plan)
 
-    def run(self, batch: Batch, nodes: Nodes, decoding: Tensor, size: int, extras: Extras) -> None:
+    def run(
+        self, batch: Batch, nodes: Nodes, decoding: Tensor, size: int, features: SamplingFeatures
+    ) -> None:
         """Fill `accepted` and `report`. `size` is at least the number of nodes."""
-        segments = batch.segments
+        metadata = batch.metadata
         samples = [  # in parts, which bounds the memory that logits take
-            self._sample(batch, nodes, slice(start, min(start + PART_ROWS, size)), extras)
+            self._sample(batch, nodes, slice(start, min(start + PART_ROWS, size)), features)
             for start in range(0, size, PART_ROWS)
         ]
         tokens, counts, paths = self._kernels.verify(
             *(torch.cat(samples), nodes.starts, nodes.counts, nodes.roots),
-            *(batch.tokens, segments.ancestors, self.accepted.paths.shape[1] - 1),
+            *(batch.tokens, metadata.ancestors, self.accepted.paths.shape[1] - 1),
         )
-        drafts = segments.counts - segments.uncached
+        drafts = metadata.query_lens - metadata.draft_offsets
         torch.cat([counts[:, None], drafts[:, None], tokens], dim=1, out=self.report)
         self.accepted.counts.copy_(counts)
         self.accepted.paths.copy_(paths)
         self.accepted.first.copy_((counts > 0) & (decoding == 0))
 
-    def node_scores(self, plan: Plan, nodes: Nodes, size: int, top: int) -> NodeScores:
+    def node_logprobs(self, plan: Plan, nodes: Nodes, size: int, top: int) -> NodeLogprobs:
         accepted = self.accepted
-        return self._scorer.of_nodes(plan, nodes, accepted.counts, accepted.paths, size, top)
+        return self._logprobs_computer.of_nodes(
+            plan, nodes, accepted.counts, accepted.paths, size, top
+        )
 
-    def prompt_scores(self, plan: Plan, batch: Batch, pad: Callable[[int], int]) -> PromptScores:
-        return self._scorer.of_prompts(plan, batch.segments.starts, self._target.logits, pad)
+    def prompt_logprobs(
+        self, plan: Plan, batch: Batch, pad: Callable[[int], int]
+    ) -> PromptLogprobs:
+        return self._logprobs_computer.of_prompts(
+            plan, batch.metadata.query_starts, self._target.logits, pad
+        )
 
-    def _sample(self, batch: Batch, nodes: Nodes, part: slice, extras: Extras) -> Tensor:
+    def _sample(
+        self, batch: Batch, nodes: Nodes, part: slice, features: SamplingFeatures
+    ) -> Tensor:
         state, logits = self._state, self._target.logits(nodes.places[part])
-        if extras.top is not None:
-            self._scorer.measure(logits, part, extras.top)
-        if extras.mask_words:
+        if features.top is not None:
+            self._logprobs_computer.measure(logits, part, features.top)
+        if features.mask_words:
             assert self._masks is not None
             self._masks.apply(logits, part)
-        if extras.adjusted:
-            tokens = self._adjuster.sample(logits, batch, nodes, part)
+        if features.adjusted:
+            tokens = self._penalty_processor.sample(logits, batch, nodes, part)
         else:
-            noise = (nodes.rows[part], nodes.positions[part], state.keys, state.settings)
+            noise = (nodes.req_indices[part], nodes.positions[part], state.keys, state.settings)
             tokens = self._kernels.sample(logits, *noise)
-        if extras.top is not None:
-            self._scorer.choose(logits, part, tokens)
+        if features.top is not None:
+            self._logprobs_computer.choose(logits, part, tokens)
         return tokens

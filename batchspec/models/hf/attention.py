@@ -1,7 +1,7 @@
 """What transformers calls in place of its own attention.
 
 Not every model hands its keyword arguments on to its attention, so a pass reaches the layers
-through a `Socket` that belongs to their decoder.
+through a `AttentionHook` that belongs to their decoder.
 """
 
 from collections.abc import Iterator
@@ -65,7 +65,9 @@ class Paged:
         self, spec: ModelSpec, kernels: Kernels, batch: Batch, cache: Tensor, no_turn: Tensor
     ) -> None:
         self._spec, self._kernels, self._batch, self._cache = spec, kernels, batch, cache
-        self._tiles = kernels.plan_tiles(batch.segments, spec.heads, spec.kv_heads, spec.head_dim)
+        self._tiles = kernels.plan_attention(
+            batch.metadata, spec.heads, spec.kv_heads, spec.head_dim
+        )
         # The model has applied its own positions, so keys are stored through an angle of zero.
         self._unturned = (torch.zeros_like(batch.positions), batch.slots, no_turn)
         self._layer = 0
@@ -80,7 +82,7 @@ class Paged:
         qkv = qkv.to(v.dtype).contiguous()
         kernels.rope_and_store(qkv, *self._unturned, cache, None, None, 0.0)
         mixed = kernels.paged_attention(
-            *(qkv[:, : spec.heads], cache, self._batch.segments, self._tiles, window),
+            *(qkv[:, : spec.heads], cache, self._batch.metadata, self._tiles, window),
             scale=options.get("scaling") or q.shape[3] ** -0.5,
             softcap=options.get("softcap") or 0.0,
         )
@@ -91,13 +93,13 @@ class Paged:
         return pad(x, (0, missing)) if missing else x
 
 
-class Socket:
+class AttentionHook:
     """It holds a pass only while that runs."""
 
     def __init__(self, body: nn.Module) -> None:
         self._current: Paged | Survey | None = None
         for module in body.modules():
-            vars(module)["batchspec_socket"] = self
+            vars(module)["batchspec_attention_hook"] = self
 
     @contextmanager
     def holding(self, attention: Paged | Survey) -> Iterator[None]:
@@ -115,7 +117,7 @@ class Socket:
 def _attend(
     module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, **options: Any
 ) -> tuple[Tensor, None]:
-    return module.batchspec_socket(module, q, k, v, attention_mask, options), None
+    return module.batchspec_attention_hook(module, q, k, v, attention_mask, options), None
 
 
 def _marked_mask(*arguments: Any, local_size: int | None = None, **options: Any) -> Any:

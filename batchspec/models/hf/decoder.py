@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from batchspec.layers.batch import Batch
-from batchspec.models.hf.attention import PAGED, SURVEY, Paged, Socket, Survey, Unsupported
+from batchspec.models.hf.attention import PAGED, SURVEY, AttentionHook, Paged, Survey, Unsupported
 from batchspec.models.spec import ModelSpec, check_attention
 from batchspec_kernels import Kernels
 
 
-class WrappedDecoder:
+class HFDecoder:
     """It takes over `model`. `spec` gets the attention's true sizes."""
 
     def __init__(self, spec: ModelSpec, model: Any, kernels: Kernels) -> None:
@@ -23,7 +23,7 @@ class WrappedDecoder:
         self._body = model.get_decoder()
         if self._body is model or isinstance(self._body, nn.Linear):  # a head of that name
             self._body = model.base_model
-        self._socket = Socket(self._body)
+        self._hook = AttentionHook(self._body)
         self._head = copy.copy(model)  # it shares the weights
         self._head._modules = {
             name: _Given() if self._body in child.modules() else child
@@ -45,7 +45,7 @@ class WrappedDecoder:
         return logits.contiguous()
 
     def _run(self, tokens: Tensor, positions: Tensor, attention: Paged | Survey) -> Tensor:
-        with self._socket.holding(attention):
+        with self._hook.holding(attention):
             output = self._body(
                 input_ids=tokens[None], position_ids=positions[None], use_cache=False
             )

@@ -16,10 +16,10 @@ from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.errors import BatchspecError
 from batchspec.layers.batch import Batch
 from batchspec.models.hf.attention import Unsupported
-from batchspec.models.hf.decoder import WrappedDecoder
+from batchspec.models.hf.decoder import HFDecoder
 from batchspec.models.spec import ModelSpec
 from batchspec_kernels import Kernels
-from batchspec_kernels.attention.metadata import Segments
+from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.attention.paging import PAGE_SIZE
 
 _STRANGER, _EARLY, _TOKENS = 4, 6, PAGE_SIZE  # sizes in the check
@@ -35,13 +35,13 @@ def parameters_of(source: Checkpoint | Any) -> int:
     return sum(parameter.numel() for parameter in source.parameters())
 
 
-def load_wrapped(
+def load_hf(
     spec: ModelSpec,
     source: Checkpoint | Any,  # or a transformers model, which is copied
     dtype: torch.dtype,
     device: torch.device,
     kernels: Kernels,
-) -> WrappedDecoder:
+) -> HFDecoder:
     with _refusing(spec.name), torch.no_grad():
         model = _read(source, dtype) if isinstance(source, Checkpoint) else _copy(source, dtype)
         model.to(device).eval().requires_grad_(False).set_attn_implementation("eager")
@@ -52,7 +52,7 @@ def load_wrapped(
         tokens = torch.arange(_TOKENS, device=device) * 7919 % max(1, spec.vocab // 2) + 10
         tokens %= spec.vocab
         expected = model(input_ids=tokens[None], use_cache=False).logits[0]
-        decoder = WrappedDecoder(spec, model, kernels)
+        decoder = HFDecoder(spec, model, kernels)
         _check(decoder, tokens, expected)
     return decoder
 
@@ -87,7 +87,7 @@ def _copy(source: Any, dtype: torch.dtype) -> Any:
     return model
 
 
-def _check(decoder: WrappedDecoder, tokens: Tensor, expected: Tensor) -> None:
+def _check(decoder: HFDecoder, tokens: Tensor, expected: Tensor) -> None:
     """Runs the tokens in two passes, each behind another request's, and notes whether they wait.
 
     So a model fails if it mixes tokens in any other way, or takes its positions from elsewhere.
@@ -123,8 +123,8 @@ def _batch(tokens: Tensor, start: int, end: int) -> Batch:
     slots = positions + new([0] * _STRANGER + [PAGE_SIZE] * (end - start))
     counts, table = new([_STRANGER, end - start]), new([[0], [1]]).int()
     sizes = (new([0, _STRANGER]), counts, new([0, start]), counts)
-    segments = Segments(new([0, 1]), *sizes, torch.zeros_like(positions), table)
-    return Batch(torch.cat([tokens[-_STRANGER:], tokens[start:end]]), positions, slots, segments)
+    metadata = AttentionMetadata(new([0, 1]), *sizes, torch.zeros_like(positions), table)
+    return Batch(torch.cat([tokens[-_STRANGER:], tokens[start:end]]), positions, slots, metadata)
 
 
 @contextmanager

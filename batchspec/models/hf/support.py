@@ -11,7 +11,7 @@ from batchspec.models.spec import ModelSpec
 _ATTENTION = {"full_attention", "sliding_attention"}
 
 
-def wrapped_spec(config: PreTrainedConfig, name: str, reason: str) -> ModelSpec:
+def hf_spec(config: PreTrainedConfig, name: str, reason: str) -> ModelSpec:
     """`reason` is what the fused path lacks."""
     text = config.get_text_config()
     if problem := _problem(config, text):

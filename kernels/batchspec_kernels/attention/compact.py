@@ -17,7 +17,7 @@ def _offsets(pages_ptr, index, lane, KV_HEADS: tl.constexpr, DIM: tl.constexpr, 
 def _compact_paths(
     cache_ptr,
     table_ptr,
-    rows_ptr,
+    req_indices_ptr,
     drafts_at_ptr,
     paths_ptr,
     counts_ptr,
@@ -31,7 +31,7 @@ def _compact_paths(
 ):
     request = tl.program_id(0)
     cache_ptr += tl.program_id(1).to(tl.int64) * pages * (KV_HEADS * PAGE * DIM)
-    pages_ptr = table_ptr + tl.load(rows_ptr + request) * table_stride
+    pages_ptr = table_ptr + tl.load(req_indices_ptr + request) * table_stride
     drafts_at = tl.load(drafts_at_ptr + request)
     lane = tl.arange(0, BLOCK)
     inside = lane < KV_HEADS * DIM
@@ -48,23 +48,23 @@ def _compact_paths(
 def compact_paths(
     cache: Tensor,  # [layers, 2, pages, kv_heads, PAGE_SIZE, head_dim]
     page_table: Tensor,
-    rows: Tensor,  # [requests]
+    req_indices: Tensor,  # [requests]
     drafts_at: Tensor,  # [requests] index, within the request, of its first draft
     paths: Tensor,  # as `verify` returns them
     counts: Tensor,  # [requests] tokens emitted
 ) -> None:
     """Keys were rotated by depth, not by slot, so they move unchanged."""
     layers, _, pages, kv_heads, _, dim = cache.shape
-    _compact_paths[(len(rows), 2 * layers)](
-        *(cache, page_table, rows, drafts_at, paths, counts, page_table.stride(0), pages),
+    _compact_paths[(len(req_indices), 2 * layers)](
+        *(cache, page_table, req_indices, drafts_at, paths, counts, page_table.stride(0), pages),
         *(paths.stride(0), kv_heads, dim, triton.next_power_of_2(kv_heads * dim), PAGE_SIZE),
     )
 
 
-def compact_paths_twin(
+def compact_paths_ref(
     cache: Tensor,
     page_table: Tensor,
-    rows: Tensor,
+    req_indices: Tensor,
     drafts_at: Tensor,
     paths: Tensor,
     counts: Tensor,
@@ -72,7 +72,10 @@ def compact_paths_twin(
     for request, count in enumerate(counts.tolist()):
         for depth in range(count - 1):
             source, target = (
-                divmod(int(slots_of(page_table, rows[request], drafts_at[request] + i)), PAGE_SIZE)
+                divmod(
+                    int(slots_of(page_table, req_indices[request], drafts_at[request] + i)),
+                    PAGE_SIZE,
+                )
                 for i in (paths[request, depth], depth)
             )
             cache[:, :, target[0], :, target[1]] = cache[:, :, source[0], :, source[1]]

@@ -7,19 +7,19 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Segments:
+class AttentionMetadata:
     """Each request has one segment: its uncached tokens, then its drafts."""
 
-    rows: Tensor  # [requests] row of the page table
-    starts: Tensor  # [requests] first token in the flat batch
-    counts: Tensor  # [requests] tokens, drafts included; 0 for padding
-    cached: Tensor  # [requests] tokens in the cache before the segment
+    req_indices: Tensor  # [requests] row of the page table
+    query_starts: Tensor  # [requests] first token in the flat batch
+    query_lens: Tensor  # [requests] tokens, drafts included; 0 for padding
+    context_lens: Tensor  # [requests] tokens in the cache before the segment
     # [requests] from the segment's start to the request's first draft: its tokens that are not
     # drafts, or less than 0 where a drafter adds a level to a tree that is already in its cache
-    uncached: Tensor
+    draft_offsets: Tensor
     ancestors: Tensor  # [tokens] bit j is set if the token is draft j or descends from it
-    page_table: Tensor  # [rows, pages a row] int32
-    single: bool = False  # a promise that no count is above 1, which saves attention a launch
+    page_table: Tensor  # [max_requests, pages a row] int32
+    decode_only: bool = False  # a promise that no count is above 1, which saves attention a launch
 
 
 def owners(counts: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:

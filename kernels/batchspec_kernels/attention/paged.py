@@ -17,17 +17,17 @@ import triton.language as tl
 from torch import Tensor
 
 from batchspec_kernels.attention.fp8_kv import interleaved, mix_words, score_words, split_queries
-from batchspec_kernels.attention.metadata import Segments
+from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.attention.paging import PAGE_SIZE
-from batchspec_kernels.attention.plan import FIELDS, PIECE_KEYS, TALL_ROWS, Tiles
-from batchspec_kernels.device import multiprocessors
+from batchspec_kernels.attention.plan import FIELDS, KV_SPLIT_SIZE, TALL_ROWS, AttentionPlan
+from batchspec_kernels.device import num_sms
 from batchspec_kernels.gemm.fp8 import FP8
-from batchspec_kernels.pdl import begin_pair, end_pair, overlapping
+from batchspec_kernels.pdl import pdl_begin_pair, pdl_end_pair, pdl_kwargs
 
 _KEY_BLOCK = 64
 # The grid must be fixed before the entries are counted, and idle programs are not free.
 _MAX_PROGRAMS = 4096
-_TWIN_KEYS = 2**13  # of requests handled at once, padding included
+_REF_KEYS = 2**13  # of requests handled at once, padding included
 
 
 @triton.jit
@@ -71,7 +71,7 @@ def _paged_attention(
     count_ptr,
     partials_ptr,
     ancestors_ptr,
-    horizons_ptr,
+    kv_lens_ptr,
     table_ptr,
     table_stride,
     second,
@@ -89,9 +89,9 @@ def _paged_attention(
     PIECE: tl.constexpr,
     PAGE: tl.constexpr,
     FIELDS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    begin_pair(second, OVERLAP)
+    pdl_begin_pair(second, PDL)
     tasks = tl.load(count_ptr) * KV_HEADS
     # Values hoisted out of this loop would make the registers spill.
     for task in tl.range(tl.program_id(0), tasks, tl.num_programs(0), disable_licm=True):
@@ -114,8 +114,8 @@ def _paged_attention(
         index = (first + member)[:, None]
         ancestors = tl.load(ancestors_ptr + token, live, 0)[:, None]
         begin, end, seen_by_all = piece * PIECE, first + count, tl.minimum(first + 1, drafts_at)
-        if horizons_ptr is not None:
-            horizon = tl.load(horizons_ptr + token, live, 1).to(tl.int32)
+        if kv_lens_ptr is not None:
+            horizon = tl.load(kv_lens_ptr + token, live, 1).to(tl.int32)
             end = tl.max(horizon)
             seen_by_all = tl.min(tl.where(live, horizon, end))
         if piece + 1 < pieces:
@@ -149,7 +149,7 @@ def _paged_attention(
             if WINDOW > 0:
                 scores = tl.where(key[None, :] >= oldest, scores, float("-inf"))
             if start + KEYS > seen_by_all:
-                if horizons_ptr is not None:
+                if kv_lens_ptr is not None:
                     visible = key[None, :] < horizon[:, None]
                 else:
                     draft = key - drafts_at
@@ -193,25 +193,25 @@ def _paged_attention(
                         tl.load(part_ptr[:, None] + lane, inside, 0.0, cache_modifier=".cg"),
                     )
                 tl.store(out_ptrs, (total / weight[:, None]).to(q.dtype), inside)
-    end_pair(second, OVERLAP)
+    pdl_end_pair(second, PDL)
 
 
 def paged_attention(
     q: Tensor,  # [tokens, heads, head_dim]; tokens may be strided
     cache: Tensor,  # one layer, already holding this batch's keys and values; may be FP8
-    segments: Segments,
-    tiles: Tiles,
+    metadata: AttentionMetadata,
+    tiles: AttentionPlan,
     window: int,  # positions a query sees, its own included; 0 for all. Exceeds any tree's depth.
-    horizons: Tensor | None = None,  # [tokens], each at least 1; not together with a window
+    kv_lens: Tensor | None = None,  # [tokens], each at least 1; not together with a window
     scale: float | None = None,  # of the scores; by default 1 / sqrt(head_dim)
     softcap: float = 0.0,  # unless 0, a scaled score s becomes softcap * tanh(s / softcap)
 ) -> Tensor:
     """Attention of each token over its request's earlier tokens, its ancestors and itself.
 
-    With `horizons`, a token instead sees that many of its request's first keys, wherever it lies.
+    With `kv_lens`, a token instead sees that many of its request's first keys, wherever it lies.
     Returns [tokens, heads, head_dim]; the rows of padding tokens are undefined.
     """
-    assert horizons is None or not window
+    assert kv_lens is None or not window
     tokens, heads, dim = q.shape
     kv_heads = cache.shape[2]
     out, scale = q.new_empty(q.shape), scale or 1 / math.sqrt(dim)
@@ -220,14 +220,14 @@ def paged_attention(
     small = dim_block * q.element_size() <= 256  # else shared memory is the limit
     for second, rows in enumerate(tiles.heights):  # the two run side by side
         tall = rows == TALL_ROWS
-        wave = (2 if tall else 3) * multiprocessors(q.device)  # programs that run at a time
+        wave = (2 if tall else 3) * num_sms(q.device)  # programs that run at a time
         if tall:
             programs = max(1, tokens * heads // rows // wave) * wave
         else:
-            programs = max(wave, min(tokens, len(segments.rows)) * kv_heads)
+            programs = max(wave, min(tokens, len(metadata.req_indices)) * kv_heads)
         _paged_attention[(min(programs, _MAX_PROGRAMS),)](
             *(q, *cache, out, tiles.entries[int(tall)], tiles.counts[int(tall)], tiles.partials),
-            *(segments.ancestors, horizons, segments.page_table, segments.page_table.stride(0)),
+            *(metadata.ancestors, kv_lens, metadata.page_table, metadata.page_table.stride(0)),
             *(second, math.log2(math.e) * (softcap or scale)),
             Q_STRIDE=q.stride(0),
             KV_HEADS=kv_heads,
@@ -239,40 +239,40 @@ def paged_attention(
             SQUASH=scale / softcap if softcap else 0.0,
             ROWS=rows,
             KEYS=_KEY_BLOCK,
-            PIECE=PIECE_KEYS,
+            PIECE=KV_SPLIT_SIZE,
             PAGE=PAGE_SIZE,
             FIELDS=FIELDS,
             num_warps=4,
             num_stages=3 if small else 1,
             maxnreg=168 if small and not tall else None,  # three programs to a multiprocessor
             enable_fp_fusion=False,  # the compiler must not round two tile shapes differently
-            **overlapping(q.device),
+            **pdl_kwargs(q.device),
         )
     return out
 
 
-def paged_attention_twin(
+def paged_attention_ref(
     q: Tensor,
     cache: Tensor,
-    segments: Segments,
-    tiles: Tiles,
+    metadata: AttentionMetadata,
+    tiles: AttentionPlan,
     window: int,
-    horizons: Tensor | None = None,
+    kv_lens: Tensor | None = None,
     scale: float | None = None,
     softcap: float = 0.0,
 ) -> Tensor:
     """Requests of one token count and similar lengths are padded to one shape, and run together."""
     out, (_, heads, dim), kv_heads = torch.zeros_like(q), q.shape, cache.shape[2]
-    for which, count in _alike(segments):
-        own = segments.starts[which, None] + torch.arange(count, device=q.device)
-        if horizons is None:
-            visible = _visibility(segments, which, own, window)
+    for which, count in _alike(metadata):
+        own = metadata.query_starts[which, None] + torch.arange(count, device=q.device)
+        if kv_lens is None:
+            visible = _visibility(metadata, which, own, window)
         else:
-            ends = horizons[own][:, :, None]
+            ends = kv_lens[own][:, :, None]
             visible = torch.arange(int(ends.max()), device=q.device) < ends
         # Keys that no query sees are replaced by the first, since their slots may hold anything.
         key = torch.arange(visible.shape[2], device=q.device) * visible.any(1)
-        page = segments.page_table[segments.rows[which, None], key // PAGE_SIZE].long()
+        page = metadata.page_table[metadata.req_indices[which, None], key // PAGE_SIZE].long()
         head = torch.arange(kv_heads, device=q.device)[:, None]
         at = (page[:, None] * kv_heads + head) * PAGE_SIZE + key[:, None] % PAGE_SIZE
         k, v = (half.view(-1, dim).index_select(0, at.flatten()).float() for half in cache)
@@ -286,30 +286,30 @@ def paged_attention_twin(
     return out
 
 
-def _alike(segments: Segments) -> list[tuple[Tensor, int]]:
+def _alike(metadata: AttentionMetadata) -> list[tuple[Tensor, int]]:
     """Groups of requests, each with the token count that they share."""
     groups: list[tuple[list[int], int]] = []
-    sizes = torch.stack([segments.counts, segments.cached], 1).tolist()
+    sizes = torch.stack([metadata.query_lens, metadata.context_lens], 1).tolist()
     for request in sorted(range(len(sizes)), key=sizes.__getitem__):
         count, cached = sizes[request]
         if not count:
             continue
         members, shared = groups[-1] if groups else ([], 0)
-        if shared == count and (len(members) + 1) * (cached + count) <= _TWIN_KEYS:
+        if shared == count and (len(members) + 1) * (cached + count) <= _REF_KEYS:
             members.append(request)
         else:
             groups.append(([request], count))
-    return [(segments.rows.new_tensor(members), count) for members, count in groups]
+    return [(metadata.req_indices.new_tensor(members), count) for members, count in groups]
 
 
-def _visibility(segments: Segments, which: Tensor, own: Tensor, window: int) -> Tensor:
+def _visibility(metadata: AttentionMetadata, which: Tensor, own: Tensor, window: int) -> Tensor:
     """[requests, tokens, keys]: which keys each query sees."""
-    cached = segments.cached[which, None, None]
+    cached = metadata.context_lens[which, None, None]
     index = cached + torch.arange(own.shape[1], device=own.device)[:, None]
     key = torch.arange(int(index.max()) + 1, device=own.device)
-    draft = key - cached - segments.uncached[which, None, None]
+    draft = key - cached - metadata.draft_offsets[which, None, None]
     visible = key <= index
-    if (ancestors := segments.ancestors[own][:, :, None]).any():
+    if (ancestors := metadata.ancestors[own][:, :, None]).any():
         visible &= (draft < 0) | (ancestors >> draft.clamp(0, 62) & 1 == 1)
     if window:
         position = visible.sum(2, keepdim=True) - 1

@@ -9,9 +9,9 @@ from torch import Tensor
 PAGE_SIZE = 16
 
 
-def slots_of(page_table: Tensor, rows: Tensor, indices: Tensor) -> Tensor:
-    """The slots of the `indices`-th tokens of `rows`. The two broadcast."""
-    return page_table[rows, indices // PAGE_SIZE].long() * PAGE_SIZE + indices % PAGE_SIZE
+def slots_of(page_table: Tensor, req_indices: Tensor, indices: Tensor) -> Tensor:
+    """The slots of the `indices`-th tokens of `req_indices`. The two broadcast."""
+    return page_table[req_indices, indices // PAGE_SIZE].long() * PAGE_SIZE + indices % PAGE_SIZE
 
 
 def pages_for(tokens: int) -> int:

@@ -12,12 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchspec_kernels.attention.metadata import Segments
+from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.attention.paging import PAGE_SIZE
 from batchspec_kernels.device import is_hopper
 
 SHORT_ROWS, TALL_ROWS = 16, 64
-PIECE_KEYS = 1024  # a change alters the last bits of every longer context
+KV_SPLIT_SIZE = 1024  # a change alters the last bits of every longer context
 PARTIAL_TOKENS = 8192  # room for the pieces' results; segments beyond it stay whole
 FIELDS = 8
 _SHARES = 250  # a tile is cut if it reads more than one in this many of the batch's keys
@@ -25,7 +25,7 @@ _BLOCK, _PROGRAMS = 1024, 32
 
 
 @dataclass(frozen=True)
-class Tiles:
+class AttentionPlan:
     # int32 [2, entries, FIELDS + kv_heads], the short ones and the tall ones. An entry has its
     # request's row; its first token in the batch, token count and first token's index in the
     # request; the index of the first draft; its piece, the tile's pieces and their place in
@@ -43,12 +43,12 @@ def _measure(counts_ptr, cached_ptr, request, requests, SHORT: tl.constexpr, TAL
     return count, cached, (count + TALL - 1) // TALL, count > SHORT
 
 
-_TENSORS = ["rows_ptr", "starts_ptr", "counts_ptr", "cached_ptr", "uncached_ptr"]
+_TENSORS = ["req_indices_ptr", "starts_ptr", "counts_ptr", "cached_ptr", "uncached_ptr"]
 
 
 @triton.jit(do_not_specialize=[*_TENSORS, "requests", "size", "room"])
-def _plan_tiles(
-    rows_ptr,
+def _plan_attention(
+    req_indices_ptr,
     starts_ptr,
     counts_ptr,
     cached_ptr,
@@ -78,7 +78,7 @@ def _plan_tiles(
         count, cached, tiles, tall = _measure(
             counts_ptr, cached_ptr, request, requests, SHORT, TALL
         )
-        row = tl.load(rows_ptr + request, request < requests, 0)
+        req_index = tl.load(req_indices_ptr + request, request < requests, 0)
         start = tl.load(starts_ptr + request, request < requests, 0)
         drafts_at = cached + tl.load(uncached_ptr + request, request < requests, 0)
         pieces = tl.maximum((cached + count + PIECE - 1) // PIECE, 1)
@@ -95,7 +95,7 @@ def _plan_tiles(
             # A segment's last tile reads the most keys, so it goes first.
             at, exists = entries_ptr + (end - 1 - entry) * (FIELDS + KV_HEADS), entry < entries
             offset = entry // pieces * TALL
-            tl.store(at, row, exists)
+            tl.store(at, req_index, exists)
             tl.store(at + 1, start + offset, exists)
             tl.store(at + 2, tl.minimum(count - offset, TALL), exists)
             tl.store(at + 3, cached + offset, exists)
@@ -112,29 +112,39 @@ def _plan_tiles(
     tl.store(totals_ptr + 1, talls)
 
 
-def plan_tiles(segments: Segments, heads: int, kv_heads: int, head_dim: int) -> Tiles:
-    rows, tokens, group = segments.rows, len(segments.ancestors), heads // kv_heads
+def plan_attention(
+    metadata: AttentionMetadata, heads: int, kv_heads: int, head_dim: int
+) -> AttentionPlan:
+    req_indices, tokens, group = metadata.req_indices, len(metadata.ancestors), heads // kv_heads
     # Hopper is the only GPU on which short tiles are known to give the bits of tall ones.
-    short = SHORT_ROWS // group if not rows.is_cuda or is_hopper(rows.device) else 0
-    heights = (TALL_ROWS, SHORT_ROWS)[segments.single :] if short else (TALL_ROWS,)
-    most_pieces = triton.cdiv(segments.page_table.shape[1] * PAGE_SIZE, PIECE_KEYS)
+    short = SHORT_ROWS // group if not req_indices.is_cuda or is_hopper(req_indices.device) else 0
+    heights = (TALL_ROWS, SHORT_ROWS)[metadata.decode_only :] if short else (TALL_ROWS,)
+    most_pieces = triton.cdiv(metadata.page_table.shape[1] * PAGE_SIZE, KV_SPLIT_SIZE)
     room = min(PARTIAL_TOKENS, tokens * most_pieces)
-    tiles = Tiles(
-        entries=rows.new_empty(2, tokens + room, FIELDS + kv_heads, dtype=torch.int32),
-        counts=rows.new_empty(2, dtype=torch.int32),
-        partials=rows.new_empty(room, heads, head_dim + 4, dtype=torch.float32),
+    tiles = AttentionPlan(
+        entries=req_indices.new_empty(2, tokens + room, FIELDS + kv_heads, dtype=torch.int32),
+        counts=req_indices.new_empty(2, dtype=torch.int32),
+        partials=req_indices.new_empty(room, heads, head_dim + 4, dtype=torch.float32),
         heights=heights,
     )
-    _plan_tiles[(_PROGRAMS,)](
-        *(rows, segments.starts, segments.counts, segments.cached, segments.uncached),
-        *(tiles.entries, tiles.counts, len(rows), tokens + room, room),
-        *(short, TALL_ROWS // group, kv_heads, FIELDS, PIECE_KEYS, _SHARES, _BLOCK),
+    _plan_attention[(_PROGRAMS,)](
+        *(
+            req_indices,
+            metadata.query_starts,
+            metadata.query_lens,
+            metadata.context_lens,
+            metadata.draft_offsets,
+        ),
+        *(tiles.entries, tiles.counts, len(req_indices), tokens + room, room),
+        *(short, TALL_ROWS // group, kv_heads, FIELDS, KV_SPLIT_SIZE, _SHARES, _BLOCK),
         num_warps=8,
     )
     return tiles
 
 
-def plan_tiles_twin(segments: Segments, heads: int, kv_heads: int, head_dim: int) -> Tiles:
+def plan_attention_ref(
+    metadata: AttentionMetadata, heads: int, kv_heads: int, head_dim: int
+) -> AttentionPlan:
     """Attention's twin takes segments whole."""
-    nothing = segments.rows[:0]
-    return Tiles(nothing, nothing, nothing, heights=())
+    nothing = metadata.req_indices[:0]
+    return AttentionPlan(nothing, nothing, nothing, heights=())

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from batchspec_kernels.attention.paging import PAGE_SIZE
 from batchspec_kernels.gemm.fp8 import FP8, LARGEST
-from batchspec_kernels.pdl import follow, overlapping
+from batchspec_kernels.pdl import pdl_kwargs, pdl_wait
 
 _LARGEST = tl.constexpr(LARGEST)
 
@@ -53,9 +53,9 @@ def _rope_and_store(
     KV_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    follow(OVERLAP)
+    pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots_ptr + token)
     if slot >= 0:
@@ -106,11 +106,11 @@ def rope_and_store(
     blocks = map(triton.next_power_of_2, sizes)
     _rope_and_store[(tokens,)](
         *(qkv, positions, slots, cos_sin, *kv, q_norm, k_norm, eps, *sizes, *blocks, PAGE_SIZE),
-        **overlapping(qkv.device),
+        **pdl_kwargs(qkv.device),
     )
 
 
-def rope_and_store_twin(
+def rope_and_store_ref(
     qkv: Tensor,
     positions: Tensor,
     slots: Tensor,

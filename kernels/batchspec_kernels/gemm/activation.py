@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchspec_kernels.pdl import follow, overlapping
+from batchspec_kernels.pdl import pdl_kwargs, pdl_wait
 
 _BLOCK = 1024
 
@@ -17,8 +17,8 @@ def gated(gate, up):
 
 
 @triton.jit
-def _silu_mul(gate_up_ptr, out_ptr, SIZE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
-    follow(OVERLAP)
+def _silu_mul(gate_up_ptr, out_ptr, SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64)
     lane = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = lane < SIZE
@@ -32,11 +32,11 @@ def silu_mul(gate_up: Tensor) -> Tensor:
     tokens, size = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, size)
     _silu_mul[(tokens, triton.cdiv(size, _BLOCK))](
-        gate_up, out, size, _BLOCK, **overlapping(out.device)
+        gate_up, out, size, _BLOCK, **pdl_kwargs(out.device)
     )
     return out
 
 
-def silu_mul_twin(gate_up: Tensor) -> Tensor:
+def silu_mul_ref(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.float().chunk(2, dim=1)
     return (torch.nn.functional.silu(gate) * up).to(gate_up.dtype)

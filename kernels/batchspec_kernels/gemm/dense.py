@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchspec_kernels.pdl import follow, overlapping
+from batchspec_kernels.pdl import pdl_kwargs, pdl_wait
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -22,9 +22,9 @@ def _matmul(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    follow(OVERLAP)
+    pdl_wait(PDL)
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -47,9 +47,9 @@ def matmul(x: Tensor, weight: Tensor, out: Tensor, narrow: bool = False) -> None
     tile, stages = ((16, 32, 256), 4) if narrow else ((64, 128, 32), 3)
     grid = (triton.cdiv(rows, tile[0]), triton.cdiv(outputs, tile[1]))
     _matmul[grid](
-        x, weight, out, rows, outputs, inputs, *tile, num_stages=stages, **overlapping(x.device)
+        x, weight, out, rows, outputs, inputs, *tile, num_stages=stages, **pdl_kwargs(x.device)
     )
 
 
-def matmul_twin(x: Tensor, weight: Tensor, out: Tensor) -> None:
+def matmul_ref(x: Tensor, weight: Tensor, out: Tensor) -> None:
     torch.mm(x, weight.T, out=out)

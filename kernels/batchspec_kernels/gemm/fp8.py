@@ -11,9 +11,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from batchspec_kernels.device import multiprocessors
-from batchspec_kernels.gemm.activation import gated, silu_mul_twin
-from batchspec_kernels.pdl import follow, overlapping
+from batchspec_kernels.device import num_sms
+from batchspec_kernels.gemm.activation import gated, silu_mul_ref
+from batchspec_kernels.pdl import pdl_kwargs, pdl_wait
 
 FP8, LARGEST, GROUP = torch.float8_e4m3fn, 448.0, 128
 Quantized = tuple[Tensor, Tensor]  # values [rows, size], and their scales [rows]
@@ -58,9 +58,9 @@ def _quantize_rows(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     GATED: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    follow(OVERLAP)
+    pdl_wait(PDL)
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     if GATED:
         gate_ptr = x_ptr + row * 2 * SIZE + lane
@@ -77,13 +77,13 @@ def quantize_rows(x: Tensor, gate: bool = False) -> Quantized:
     block = triton.next_power_of_2(size)
     warps = min(16, max(1, block // 1024))
     _quantize_rows[(rows,)](
-        x, out, scales, size, block, gate, num_warps=warps, **overlapping(x.device)
+        x, out, scales, size, block, gate, num_warps=warps, **pdl_kwargs(x.device)
     )
     return out, scales
 
 
-def quantize_rows_twin(x: Tensor, gate: bool = False) -> Quantized:
-    wide = (silu_mul_twin(x) if gate else x).float()
+def quantize_rows_ref(x: Tensor, gate: bool = False) -> Quantized:
+    wide = (silu_mul_ref(x) if gate else x).float()
     peaks = wide.abs().amax(1).clamp(min=_LEAST_PEAK.value)
     return (wide * (LARGEST / peaks)[:, None]).to(FP8), peaks / LARGEST
 
@@ -116,9 +116,9 @@ def _scaled_matmul(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    follow(OVERLAP)
+    pdl_wait(PDL)
     bands = tl.cdiv(rows, ROWS)
     tiles = bands * tl.cdiv(outputs, COLUMNS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
@@ -152,7 +152,7 @@ def scaled_matmul(
 ) -> None:
     rows, (outputs, inputs) = len(x), weight.shape
     tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.columns)
-    _scaled_matmul[(min(tiles, tile.resident * multiprocessors(x.device)),)](
+    _scaled_matmul[(min(tiles, tile.resident * num_sms(x.device)),)](
         TensorDescriptor.from_tensor(x, [tile.rows, GROUP]),
         TensorDescriptor.from_tensor(weight, [tile.columns, GROUP]),
         TensorDescriptor.from_tensor(out, [tile.rows, tile.columns // 2]),
@@ -160,11 +160,11 @@ def scaled_matmul(
         *(tile.rows, tile.columns, GROUP),
         num_warps=tile.rows // 16,
         num_stages=tile.stages,
-        **overlapping(x.device),
+        **pdl_kwargs(x.device),
     )
 
 
-def scaled_matmul_twin(
+def scaled_matmul_ref(
     x: Tensor, x_scales: Tensor, weight: Tensor, scales: Tensor, out: Tensor, tile: Tile
 ) -> None:
     out.copy_((x.float() * x_scales[:, None]) @ dequantized(weight, scales).T)

@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from batchspec_kernels.device import is_hopper, multiprocessors
-from batchspec_kernels.gemm.activation import gated, silu_mul_twin
-from batchspec_kernels.pdl import follow, overlapping
+from batchspec_kernels.device import is_hopper, num_sms
+from batchspec_kernels.gemm.activation import gated, silu_mul_ref
+from batchspec_kernels.pdl import pdl_kwargs, pdl_wait
 
 _ROWS, _COLUMNS, _DEPTH = 128, 128, 64  # a tile of the output, and its step along the inputs
 
@@ -26,9 +26,9 @@ def _gated_matmul(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    follow(OVERLAP)
+    pdl_wait(PDL)
     bands = tl.cdiv(rows, ROWS)
     tiles = bands * tl.cdiv(outputs, COLUMNS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
@@ -51,17 +51,17 @@ def gated_matmul(x: Tensor, weight: Tensor) -> Tensor:
     rows, outputs, inputs = len(x), len(weight) // 2, weight.shape[1]
     out = x.new_empty(rows, outputs)
     tiles = triton.cdiv(rows, _ROWS) * triton.cdiv(outputs, _COLUMNS)
-    _gated_matmul[(min(tiles, multiprocessors(x.device)),)](
+    _gated_matmul[(min(tiles, num_sms(x.device)),)](
         TensorDescriptor.from_tensor(x, [_ROWS, _DEPTH]),
         TensorDescriptor.from_tensor(weight.view(2, outputs, inputs), [2, _COLUMNS, _DEPTH]),
         TensorDescriptor.from_tensor(out, [_ROWS, _COLUMNS]),
         *(rows, outputs, inputs, _ROWS, _COLUMNS, _DEPTH),
         num_warps=8,
         num_stages=4,
-        **overlapping(x.device),
+        **pdl_kwargs(x.device),
     )
     return out
 
 
-def gated_matmul_twin(x: Tensor, weight: Tensor) -> Tensor:
-    return silu_mul_twin(x @ weight.T)
+def gated_matmul_ref(x: Tensor, weight: Tensor) -> Tensor:
+    return silu_mul_ref(x @ weight.T)

@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchspec_kernels.gemm.activation import gated, silu_mul_twin
+from batchspec_kernels.gemm.activation import gated, silu_mul_ref
 from batchspec_kernels.gemm.fp8 import GROUP, dequantized
-from batchspec_kernels.pdl import follow, overlapping
+from batchspec_kernels.pdl import pdl_kwargs, pdl_wait
 
 HEIGHTS = (64, 128)  # pairs in a tile
 _SUMMED = 1024  # values handled at once
@@ -39,9 +39,9 @@ def _route_tokens(
     BLOCK: tl.constexpr,
     ACTIVE: tl.constexpr,
     RENORMALISE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    follow(OVERLAP)
+    pdl_wait(PDL)
     token, expert = tl.program_id(0), tl.arange(0, BLOCK)
     x = tl.load(logits_ptr + token * EXPERTS + expert, expert < EXPERTS, float("-inf"))
     x = x.to(tl.float32)
@@ -81,12 +81,12 @@ def route_tokens(
         *(logits, wanted, routes.shares, routes.counts, routes.pairs, tokens),
         *(experts, triton.next_power_of_2(experts), active, renormalise),
         num_warps=1,
-        **overlapping(logits.device),
+        **pdl_kwargs(logits.device),
     )
     return routes
 
 
-def route_tokens_twin(
+def route_tokens_ref(
     logits: Tensor, wanted: Tensor | None, active: int, renormalise: bool
 ) -> Routes:
     tokens, experts = logits.shape
@@ -136,9 +136,9 @@ def _expert_matmul(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    follow(OVERLAP)
+    pdl_wait(PDL)
     each, task = tl.arange(0, EXPERTS_BLOCK), tl.program_id(0)
     counts = tl.load(counts_ptr + each, each < EXPERTS, 0)
     tasks = tl.cdiv(counts, ROWS) * ((OUTPUTS + COLUMNS - 1) // COLUMNS)
@@ -202,11 +202,11 @@ def expert_matmul(
         *(halves, grouped, height, columns, GROUP // x.element_size()),
         num_warps=height // 16,
         num_stages=4,
-        **overlapping(x.device),
+        **pdl_kwargs(x.device),
     )
 
 
-def expert_matmul_twin(
+def expert_matmul_ref(
     x: Tensor,
     x_scales: Tensor | None,
     weights: Tensor,
@@ -223,7 +223,7 @@ def expert_matmul_twin(
         weight = weights[own] if scales is None else dequantized(weights[own], scales[:, own])
         pairs = routes.pairs[expert, : routes.counts[expert]].long()
         product = (x[pairs // (len(out) // len(x))] @ weight.T).to(out.dtype)
-        out[pairs] = product if lines == out.shape[1] else silu_mul_twin(product)
+        out[pairs] = product if lines == out.shape[1] else silu_mul_ref(product)
 
 
 @triton.jit
@@ -234,9 +234,9 @@ def _sum_experts(
     ACTIVE: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    follow(OVERLAP)
+    pdl_wait(PDL)
     token, lane = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for choice in tl.static_range(ACTIVE):
@@ -253,11 +253,11 @@ def sum_experts(results: Tensor, shares: Tensor) -> Tensor:
     (tokens, active), size = shares.shape, results.shape[1]
     out = results.new_empty(tokens, size)
     _sum_experts[(tokens, triton.cdiv(size, _SUMMED))](
-        results, shares, out, active, size, _SUMMED, **overlapping(out.device)
+        results, shares, out, active, size, _SUMMED, **pdl_kwargs(out.device)
     )
     return out
 
 
-def sum_experts_twin(results: Tensor, shares: Tensor) -> Tensor:
+def sum_experts_ref(results: Tensor, shares: Tensor) -> Tensor:
     weighted = results.view(*shares.shape, -1) * shares[:, :, None]
     return weighted.where(shares[:, :, None] != 0, 0).sum(1).to(results.dtype)

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchspec_kernels.gemm.fp8 import FP8, Quantized, quantize_rows_twin, store_quantized
-from batchspec_kernels.pdl import follow, overlapping
+from batchspec_kernels.gemm.fp8 import FP8, Quantized, quantize_rows_ref, store_quantized
+from batchspec_kernels.pdl import pdl_kwargs, pdl_wait
 
 
 @triton.jit
@@ -19,9 +19,9 @@ def _add_rms_norm(
     eps,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    follow(OVERLAP)
+    pdl_wait(PDL)
     lane = tl.arange(0, BLOCK)
     inside = lane < SIZE
     offsets = tl.program_id(0).to(tl.int64) * SIZE + lane
@@ -53,7 +53,7 @@ def _launch(
     _add_rms_norm[(tokens,)](
         *(residual, delta, weight, out, scales, eps, size, block),
         num_warps=8 if block > 2048 else 4,
-        **overlapping(out.device),
+        **pdl_kwargs(out.device),
     )
 
 
@@ -63,7 +63,7 @@ def add_rms_norm(residual: Tensor, delta: Tensor | None, weight: Tensor, eps: fl
     return out
 
 
-def add_rms_norm_twin(residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+def add_rms_norm_ref(residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float) -> Tensor:
     if delta is not None:
         residual += delta
     wide = residual.float()
@@ -81,7 +81,7 @@ def quantize_norm(residual: Tensor, delta: Tensor | None, weight: Tensor, eps: f
     return out
 
 
-def quantize_norm_twin(
+def quantize_norm_ref(
     residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float
 ) -> Quantized:
-    return quantize_rows_twin(add_rms_norm_twin(residual, delta, weight, eps))
+    return quantize_rows_ref(add_rms_norm_ref(residual, delta, weight, eps))

@@ -15,7 +15,7 @@ def _first_best(values, tokens, VOCAB: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["top", "top_stride"])
-def _score_logits(
+def _top_logprobs(
     logits_ptr,
     normalisers_ptr,
     ids_ptr,
@@ -53,7 +53,7 @@ def _score_logits(
         holders = tl.where(lanes == token % BLOCK, next_token, holders)
 
 
-def score_logits(
+def top_logprobs(
     logits: Tensor,  # [nodes, vocab]; nodes may be strided
     ids: Tensor,  # [nodes, top] int32, and written: the likeliest tokens, of equals the lowest id
     logprobs: Tensor,  # [nodes, top] fp32, and written; strided like `ids`
@@ -62,7 +62,7 @@ def score_logits(
     nodes, vocab = logits.shape
     normalisers = torch.empty(nodes, dtype=torch.float32, device=logits.device)
     block = lanes_for(vocab)
-    _score_logits[(nodes,)](
+    _top_logprobs[(nodes,)](
         *(logits, normalisers, ids, logprobs, ids.shape[1], ids.stride(0), logits.stride(0)),
         *(vocab, block, max(2, triton.next_power_of_2(triton.cdiv(vocab, block)))),
         num_warps=16,
@@ -70,7 +70,7 @@ def score_logits(
     return normalisers
 
 
-def score_logits_twin(logits: Tensor, ids: Tensor, logprobs: Tensor) -> Tensor:
+def top_logprobs_ref(logits: Tensor, ids: Tensor, logprobs: Tensor) -> Tensor:
     left = logits.to(torch.float32, copy=True)
     normalisers = left.logsumexp(1)
     for rank in range(ids.shape[1]):

@@ -35,7 +35,7 @@ def mask_logits(
     )
 
 
-def mask_logits_twin(logits: Tensor, masks: Tensor, masked: Tensor) -> None:
+def mask_logits_ref(logits: Tensor, masks: Tensor, masked: Tensor) -> None:
     shifts = torch.arange(32, dtype=torch.int32, device=masks.device)
     banned = (masks[:, :, None] >> shifts & 1 == 0).flatten(1)[:, : logits.shape[1]]
     logits.masked_fill_(banned & (masked != 0)[:, None], -torch.inf)

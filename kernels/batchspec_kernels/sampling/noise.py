@@ -43,18 +43,18 @@ def gumbel(key, position, token):
     return -_log(tl.where(u < 0.02, series, -_log(1.0 - u)))
 
 
-def _mix_twin(x: Tensor) -> Tensor:
+def _mix_ref(x: Tensor) -> Tensor:
     # PyTorch has little uint32 arithmetic: int32 wraps alike, and the masks undo sign extension.
     x = (x ^ ((x >> 16) & 0xFFFF)) * (0x85EBCA6B - 2**32)
     x = (x ^ ((x >> 13) & 0x7FFFF)) * (0xC2B2AE35 - 2**32)
     return x ^ ((x >> 16) & 0xFFFF)
 
 
-def gumbel_twin(key: Tensor, position: Tensor, token: Tensor) -> Tensor:
+def gumbel_ref(key: Tensor, position: Tensor, token: Tensor) -> Tensor:
     """The three arguments broadcast."""
-    salt = _mix_twin(position.int() + 1)
-    low = _mix_twin(key.int() + salt)
-    high = _mix_twin((key >> 32).int() ^ salt)
-    bits = _mix_twin(_mix_twin(token.int() ^ low) + high).long() & 0xFFFFFFFF
+    salt = _mix_ref(position.int() + 1)
+    low = _mix_ref(key.int() + salt)
+    high = _mix_ref((key >> 32).int() ^ salt)
+    bits = _mix_ref(_mix_ref(token.int() ^ low) + high).long() & 0xFFFFFFFF
     u = ((bits.float() + 0.5) * 2.0**-32).clamp(max=0.99999994)
     return -torch.log(-torch.log1p(-u))

@@ -18,22 +18,24 @@ _TOKENS, _LOGITS = 512, 4096  # handled at once
 
 
 @dataclass(frozen=True)
-class Penalties:
+class PenaltyTables:
     """Each tensor has one entry for every row."""
 
-    active: Tensor  # [rows] int32. Where it is 0, the others mean nothing.
-    rates: Tensor  # [rows, 3] fp32: repetition, presence, frequency
-    sizes: Tensor  # [rows, 3] int32: the prompt's tokens, the first late position, the entries
-    ids: Tensor  # [rows, MOST_ENTRIES] int32, distinct in a row
-    biases: Tensor  # [rows, 2, MOST_ENTRIES] fp32: at early positions, and at late ones
+    active: Tensor  # [max_requests] int32. Where it is 0, the others mean nothing.
+    rates: Tensor  # [max_requests, 3] fp32: repetition, presence, frequency
+    sizes: (
+        Tensor  # [max_requests, 3] int32: the prompt's tokens, the first late position, the entries
+    )
+    ids: Tensor  # [max_requests, MOST_ENTRIES] int32, distinct in a row
+    biases: Tensor  # [max_requests, 2, MOST_ENTRIES] fp32: at early positions, and at late ones
 
 
 @dataclass(frozen=True)
 class Histories:
     """Where the tokens before a node are."""
 
-    known: Tensor  # [rows, context] int32
-    lengths: Tensor  # [rows]
+    known: Tensor  # [max_requests, context] int32
+    lengths: Tensor  # [max_requests]
     tokens: Tensor  # [tokens] the flat batch
     ancestors: Tensor  # [tokens]
 
@@ -41,7 +43,7 @@ class Histories:
 @triton.jit(do_not_specialize=["known_stride"])
 def _tally_history(
     tallies_ptr,
-    rows_ptr,
+    req_indices_ptr,
     places_ptr,
     known_ptr,
     lengths_ptr,
@@ -56,17 +58,17 @@ def _tally_history(
     BLOCK: tl.constexpr,
 ):
     node = tl.program_id(0).to(tl.int64)
-    row = tl.load(rows_ptr + node)
-    if tl.load(active_ptr + row) != 0:
+    req_index = tl.load(req_indices_ptr + node)
+    if tl.load(active_ptr + req_index) != 0:
         tallies = tallies_ptr + node * VOCAB
-        known = known_ptr + row * known_stride
-        prompt, entries = tl.load(sizes_ptr + row * 3), tl.load(sizes_ptr + row * 3 + 2)
-        length = tl.load(lengths_ptr + row).to(tl.int32)
+        known = known_ptr + req_index * known_stride
+        prompt, entries = tl.load(sizes_ptr + req_index * 3), tl.load(sizes_ptr + req_index * 3 + 2)
+        length = tl.load(lengths_ptr + req_index).to(tl.int32)
         for start in range(0, entries, BLOCK):
             entry = start + tl.arange(0, BLOCK)
-            biased = tl.load(ids_ptr + row * _ENTRY + entry, entry < entries, 0)
+            biased = tl.load(ids_ptr + req_index * _ENTRY + entry, entry < entries, 0)
             tl.atomic_add(tallies + biased, entry + 1, entry < entries, sem="relaxed")
-        if tl.load(rates_ptr + row * 3) != 1:  # no other penalty counts the prompt
+        if tl.load(rates_ptr + req_index * 3) != 1:  # no other penalty counts the prompt
             for start in range(0, prompt, BLOCK):
                 early = start + tl.arange(0, BLOCK)
                 read = tl.load(known + early, early < prompt, 0)
@@ -87,7 +89,7 @@ def _tally_history(
 def _penalize(
     tallies_ptr,
     logits_ptr,
-    rows_ptr,
+    req_indices_ptr,
     positions_ptr,
     active_ptr,
     rates_ptr,
@@ -98,67 +100,71 @@ def _penalize(
     BLOCK: tl.constexpr,
 ):
     node, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    row = tl.load(rows_ptr + node)
-    if tl.load(active_ptr + row) != 0:
+    req_index = tl.load(req_indices_ptr + node)
+    if tl.load(active_ptr + req_index) != 0:
         tally = tl.load(tallies_ptr + node * VOCAB + token, token < VOCAB, 0)
         x = tl.load(logits_ptr + node * STRIDE + token, token < VOCAB, 0).to(tl.float32)
-        late = (tl.load(positions_ptr + node) >= tl.load(sizes_ptr + row * 3 + 1)).to(tl.int64)
+        late = (tl.load(positions_ptr + node) >= tl.load(sizes_ptr + req_index * 3 + 1)).to(
+            tl.int64
+        )
         entry = tally & _ENTRY
-        x += tl.load(biases_ptr + (row * 2 + late) * _ENTRY + entry - 1, entry > 0, 0.0)
-        repetition = tl.load(rates_ptr + row * 3)
+        x += tl.load(biases_ptr + (req_index * 2 + late) * _ENTRY + entry - 1, entry > 0, 0.0)
+        repetition = tl.load(rates_ptr + req_index * 3)
         x = tl.where(tally != entry, tl.where(x < 0, x * repetition, x / repetition), x)
         count = ((tally >> 12) & 0xFFFFF).to(tl.float32)
-        x -= tl.where(count > 0, tl.load(rates_ptr + row * 3 + 1), 0.0)
-        x -= count * tl.load(rates_ptr + row * 3 + 2)
+        x -= tl.where(count > 0, tl.load(rates_ptr + req_index * 3 + 1), 0.0)
+        x -= count * tl.load(rates_ptr + req_index * 3 + 2)
         tl.store(tallies_ptr + node * VOCAB + token, x.to(tl.int32, bitcast=True), token < VOCAB)
 
 
 def penalize(
     logits: Tensor,  # [nodes, vocab]; nodes may be strided
-    rows: Tensor,  # this and the next two are [nodes]
+    req_indices: Tensor,  # this and the next two are [nodes]
     places: Tensor,  # in the flat batch
     positions: Tensor,  # of the token to be drawn
     histories: Histories,
-    penalties: Penalties,
+    penalties: PenaltyTables,
 ) -> Tensor:
     """The logits with their biases and then their penalties, or zeros in an inactive row."""
     nodes, vocab = logits.shape
     tallies = torch.zeros(nodes, vocab, dtype=torch.int32, device=logits.device)
     common = (penalties.active, penalties.rates, penalties.sizes)
     _tally_history[(nodes,)](
-        *(tallies, rows, places, histories.known, histories.lengths, histories.tokens),
+        *(tallies, req_indices, places, histories.known, histories.lengths, histories.tokens),
         *(histories.ancestors, *common, penalties.ids, histories.known.stride(0), vocab, _TOKENS),
     )
     _penalize[(nodes, triton.cdiv(vocab, _LOGITS))](
-        *(tallies, logits, rows, positions, *common, penalties.biases),
+        *(tallies, logits, req_indices, positions, *common, penalties.biases),
         *(logits.stride(0), vocab, _LOGITS),
         num_warps=8,
     )
     return tallies.view(torch.float32)
 
 
-def penalize_twin(
+def penalize_ref(
     logits: Tensor,
-    rows: Tensor,
+    req_indices: Tensor,
     places: Tensor,
     positions: Tensor,
     histories: Histories,
-    penalties: Penalties,
+    penalties: PenaltyTables,
 ) -> Tensor:
     out = torch.zeros_like(logits, dtype=torch.float32)
-    for node, (row, place) in enumerate(zip(rows.tolist(), places.tolist(), strict=True)):
-        if not penalties.active[row]:
+    for node, (req_index, place) in enumerate(
+        zip(req_indices.tolist(), places.tolist(), strict=True)
+    ):
+        if not penalties.active[req_index]:
             continue
-        repetition, presence, frequency = penalties.rates[row].tolist()
-        prompt, late, entries = penalties.sizes[row].tolist()
+        repetition, presence, frequency = penalties.rates[req_index].tolist()
+        prompt, late, entries = penalties.sizes[req_index].tolist()
         mask = int(histories.ancestors[place])
         path = [place + 1 - mask.bit_length() + j for j in range(64) if mask >> j & 1]
         history = torch.cat(
-            [histories.known[row, : histories.lengths[row]], histories.tokens[path]]
+            [histories.known[req_index, : histories.lengths[req_index]], histories.tokens[path]]
         )
         x = out[node].copy_(logits[node])
-        biases = penalties.biases[row, int(positions[node] >= late), :entries]
-        x[penalties.ids[row, :entries].long()] += biases
+        biases = penalties.biases[req_index, int(positions[node] >= late), :entries]
+        x[penalties.ids[req_index, :entries].long()] += biases
         x[history] = torch.where(x[history] < 0, x[history] * repetition, x[history] / repetition)
         written, counts = history[prompt:].unique(return_counts=True)
         x[written] = x[written] - presence - frequency * counts

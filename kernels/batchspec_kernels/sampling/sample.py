@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchspec_kernels.sampling.noise import gumbel, gumbel_twin
+from batchspec_kernels.sampling.noise import gumbel, gumbel_ref
 
 NO_TOKEN = -1  # sampled from logits that overflowed
-_TWIN_LOGITS = 2**17  # handled at once, so that the twin's many passes stay in the CPU's cache
+_REF_LOGITS = 2**17  # handled at once, so that the twin's many passes stay in the CPU's cache
 
 
 @triton.jit
@@ -98,7 +98,7 @@ def best_column(scores, columns, VOCAB: tl.constexpr):
 def filtered_draw(
     logits_ptr,
     ids_ptr,
-    row,
+    req_index,
     position,
     keys_ptr,
     settings_ptr,
@@ -106,11 +106,11 @@ def filtered_draw(
     BLOCK: tl.constexpr,
 ):
     """The draw whose winner passes every filter. `ids_ptr` maps columns to token ids, if needed."""
-    key = tl.load(keys_ptr + row)
-    temperature = tl.load(settings_ptr + row * 4)
-    top_k = tl.load(settings_ptr + row * 4 + 1)
-    top_p = tl.load(settings_ptr + row * 4 + 2)
-    min_p = tl.load(settings_ptr + row * 4 + 3)
+    key = tl.load(keys_ptr + req_index)
+    temperature = tl.load(settings_ptr + req_index * 4)
+    top_k = tl.load(settings_ptr + req_index * 4 + 1)
+    top_p = tl.load(settings_ptr + req_index * 4 + 2)
+    min_p = tl.load(settings_ptr + req_index * 4 + 3)
 
     peak = tl.full((), float("inf"), tl.float32)
     floor = tl.full((), float("-inf"), tl.float32)
@@ -152,7 +152,7 @@ def filtered_draw(
 @triton.jit
 def _sample(
     logits_ptr,
-    rows_ptr,
+    req_indices_ptr,
     positions_ptr,
     keys_ptr,
     settings_ptr,
@@ -162,9 +162,9 @@ def _sample(
     BLOCK: tl.constexpr,
 ):
     node = tl.program_id(0).to(tl.int64)
-    row, position = tl.load(rows_ptr + node), tl.load(positions_ptr + node)
+    req_index, position = tl.load(req_indices_ptr + node), tl.load(positions_ptr + node)
     winner, _, _ = filtered_draw(
-        logits_ptr + node * STRIDE, None, row, position, keys_ptr, settings_ptr, VOCAB, BLOCK
+        logits_ptr + node * STRIDE, None, req_index, position, keys_ptr, settings_ptr, VOCAB, BLOCK
     )
     tl.store(out_ptr + node, winner)
 
@@ -175,31 +175,40 @@ def lanes_for(vocab: int) -> int:
 
 def sample(
     logits: Tensor,  # [nodes, vocab]; nodes may be strided
-    rows: Tensor,  # [nodes] index into `keys` and `settings`
+    req_indices: Tensor,  # [nodes] index into `keys` and `settings`
     positions: Tensor,  # [nodes] position of the token being drawn
-    keys: Tensor,  # [rows] int64 noise key
-    settings: Tensor,  # [rows, 4] fp32: temperature (0 is greedy), top-k (0 is off), top-p, min-p
+    keys: Tensor,  # [max_requests] int64 noise key
+    settings: Tensor,  # [max_requests, 4] fp32: temperature (0: greedy), top-k (0: off), top-p, min-p
 ) -> Tensor:
     """One token per node, or NO_TOKEN where the logits hold NaN or +inf."""
     nodes, vocab = logits.shape
     out = torch.empty(nodes, dtype=torch.int64, device=logits.device)
     block = lanes_for(vocab)
     _sample[(nodes,)](
-        logits, rows, positions, keys, settings, out, logits.stride(0), vocab, block, num_warps=16
+        logits,
+        req_indices,
+        positions,
+        keys,
+        settings,
+        out,
+        logits.stride(0),
+        vocab,
+        block,
+        num_warps=16,
     )
     return out
 
 
-def sample_twin(
-    logits: Tensor, rows: Tensor, positions: Tensor, keys: Tensor, settings: Tensor
+def sample_ref(
+    logits: Tensor, req_indices: Tensor, positions: Tensor, keys: Tensor, settings: Tensor
 ) -> Tensor:
-    out = torch.empty_like(rows)
+    out = torch.empty_like(req_indices)
     tokens = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
-    for nodes, (temperature, top_k, top_p, min_p) in alike(settings[rows], len(tokens)):
+    for nodes, (temperature, top_k, top_p, min_p) in alike(settings[req_indices], len(tokens)):
         x = logits[nodes].float()
         finite = x.amax(1).isfinite()
         if temperature > 0:
-            noise = gumbel_twin(keys[rows[nodes], None], positions[nodes, None], tokens)
+            noise = gumbel_ref(keys[req_indices[nodes], None], positions[nodes, None], tokens)
             x = truncate(x, temperature, int(top_k), top_p, min_p) + temperature * noise
         out[nodes] = x.argmax(1).where(finite, NO_TOKEN)
     return out
@@ -209,7 +218,7 @@ def alike(settings: Tensor, vocab: int) -> Iterator[tuple[Tensor, list[float]]]:
     """Small groups of nodes that share their settings."""
     distinct, which = settings.unique(dim=0, return_inverse=True)
     for index, shared in enumerate(distinct.tolist()):
-        for nodes in (which == index).nonzero()[:, 0].split(1 + _TWIN_LOGITS // vocab):
+        for nodes in (which == index).nonzero()[:, 0].split(1 + _REF_LOGITS // vocab):
             yield nodes, shared
 
 

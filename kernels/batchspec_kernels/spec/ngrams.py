@@ -18,11 +18,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchspec_kernels.sampling.noise import gumbel, gumbel_twin
+from batchspec_kernels.sampling.noise import gumbel, gumbel_ref
 
 ORDERS = (1, 2, 3, 4, 6, 8, 12, 16)
 # A draft's kind: the scopes that agree with it (3), then a band of its estimated log odds (24).
-KIND_SHAPE = (3, 24)
+BUCKET_SHAPE = (3, 24)
 LOWEST_ODDS, BAND_ODDS = -5.0, 0.5
 _MULTIPLIER = 0x5851F42D4C957F2D
 
@@ -61,7 +61,7 @@ def _locate(context, lane, scope, SIZE: tl.constexpr):
 def _record_ngrams(
     table_ptr,
     history_ptr,
-    rows_ptr,
+    req_indices_ptr,
     scopes_ptr,
     own_from_ptr,
     shared_from_ptr,
@@ -71,9 +71,9 @@ def _record_ngrams(
     BLOCK: tl.constexpr,
 ):
     request = tl.program_id(0)
-    row = tl.load(rows_ptr + request)
-    history_ptr += row * history_stride
-    scope, shared_from = tl.load(scopes_ptr + row), tl.load(shared_from_ptr + request)
+    req_index = tl.load(req_indices_ptr + request)
+    history_ptr += req_index * history_stride
+    scope, shared_from = tl.load(scopes_ptr + req_index), tl.load(shared_from_ptr + request)
     end = tl.load(ends_ptr + request).to(tl.int32)
     lane = tl.arange(0, 16)[None, :]
     order = _orders(lane)
@@ -105,34 +105,34 @@ def _record_ngrams(
 def _continue_ngrams(
     table_ptr,
     history_ptr,
-    rows_ptr,
+    req_indices_ptr,
     scopes_ptr,
     lengths_ptr,
     limits_ptr,
     keys_ptr,
     settings_ptr,
     tokens_ptr,
-    kinds_ptr,
+    buckets_ptr,
     history_stride,
     SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    MAX_DRAFTS: tl.constexpr,
     BANDS: tl.constexpr,
     LOWEST: tl.constexpr,
     BAND: tl.constexpr,
 ):
     request = tl.program_id(0)
-    row = tl.load(rows_ptr + request)
+    req_index = tl.load(req_indices_ptr + request)
     scope, length, key = (
-        tl.load(scopes_ptr + row),
-        tl.load(lengths_ptr + row),
-        tl.load(keys_ptr + row),
+        tl.load(scopes_ptr + req_index),
+        tl.load(lengths_ptr + req_index),
+        tl.load(keys_ptr + req_index),
     )
-    warmth = tl.minimum(tl.load(settings_ptr + row * 4), 1.0)
+    warmth = tl.minimum(tl.load(settings_ptr + req_index * 4), 1.0)
     lane = tl.arange(0, 16)
     order = _orders(lane)
     log_trust = tl.where(lane < 8, 0.48 * lane, 2 * tl.maximum(lane - 13, 0) - 0.8)
     age = lane  # of the token in each slot of `recent`; a new draft replaces the oldest
-    recent = tl.load(history_ptr + row * history_stride + length - 1 - age, age < length, 0)
+    recent = tl.load(history_ptr + req_index * history_stride + length - 1 - age, age < length, 0)
     limit = tl.load(limits_ptr + request).to(tl.int32)
     depth = tl.zeros((), tl.int32)
     while depth < limit:
@@ -162,8 +162,8 @@ def _continue_ngrams(
             odds = 0.95 * odds + 0.4 * noise + 0.1 * (lane % 8)[:, None]
             band = (tl.max(tl.where(agrees, odds, LOWEST)) - LOWEST) / BAND
             kind = (own + 2 * shared - 1) * BANDS + tl.minimum(band.to(tl.int32), BANDS - 1)
-            tl.store(tokens_ptr + request * WIDTH + depth, best)
-            tl.store(kinds_ptr + request * WIDTH + depth, kind)
+            tl.store(tokens_ptr + request * MAX_DRAFTS + depth, best)
+            tl.store(buckets_ptr + request * MAX_DRAFTS + depth, kind)
             age = (age + 1) % 16
             recent = tl.where(age == 0, best, recent)
             depth += 1
@@ -173,9 +173,9 @@ def _continue_ngrams(
 
 def record_ngrams(
     table: Tensor,  # [a power of two] int64, zero when empty
-    history: Tensor,  # [rows, context] int32
-    rows: Tensor,  # [requests]
-    scopes: Tensor,  # [rows] a number that no other request has had
+    history: Tensor,  # [max_requests, context] int32
+    req_indices: Tensor,  # [requests]
+    scopes: Tensor,  # [max_requests] a number that no other request has had
     own_from: Tensor,  # [requests] first position recorded in the request's scope
     shared_from: Tensor,  # [requests] first one recorded in the shared scope too
     ends: Tensor,  # [requests]
@@ -184,75 +184,87 @@ def record_ngrams(
 
     Of several votes for one entry in one call, only one is sure to count.
     """
-    _record_ngrams[(len(rows),)](
-        table, history, rows, scopes, own_from, shared_from, ends, history.stride(0), len(table), 8
+    _record_ngrams[(len(req_indices),)](
+        table,
+        history,
+        req_indices,
+        scopes,
+        own_from,
+        shared_from,
+        ends,
+        history.stride(0),
+        len(table),
+        8,
     )
 
 
 def continue_ngrams(
     table: Tensor,
     history: Tensor,
-    rows: Tensor,
+    req_indices: Tensor,
     scopes: Tensor,
-    lengths: Tensor,  # [rows] tokens in the history
+    lengths: Tensor,  # [max_requests] tokens in the history
     limits: Tensor,  # [requests] most drafts wanted
-    keys: Tensor,  # [rows] as for `sample`
-    settings: Tensor,  # [rows, 4] as for `sample`
-    width: int,
+    keys: Tensor,  # [max_requests] as for `sample`
+    settings: Tensor,  # [max_requests, 4] as for `sample`
+    max_drafts: int,
 ) -> tuple[Tensor, Tensor]:
     """A chain of drafts per request: tokens and kinds, [requests, width]. Kind -1 is no draft."""
-    tokens, kinds = rows.new_zeros(len(rows), width), rows.new_full((len(rows), width), -1)
-    _continue_ngrams[(len(rows),)](
-        *(table, history, rows, scopes, lengths, limits, keys, settings, tokens, kinds),
-        *(history.stride(0), len(table), width, KIND_SHAPE[1], LOWEST_ODDS, BAND_ODDS),
+    tokens, buckets = (
+        req_indices.new_zeros(len(req_indices), max_drafts),
+        req_indices.new_full((len(req_indices), max_drafts), -1),
+    )
+    _continue_ngrams[(len(req_indices),)](
+        *(table, history, req_indices, scopes, lengths, limits, keys, settings, tokens, buckets),
+        *(history.stride(0), len(table), max_drafts, BUCKET_SHAPE[1], LOWEST_ODDS, BAND_ODDS),
         num_warps=1,
     )
-    return tokens, kinds
+    return tokens, buckets
 
 
-def _mix_twin(x: Tensor) -> Tensor:
+def _mix_ref(x: Tensor) -> Tensor:
     x = (x ^ (x >> 29)) * _MULTIPLIER
     return (x ^ (x >> 32)) * _MULTIPLIER
 
 
-def _lanes_twin(device: torch.device) -> tuple[Tensor, Tensor]:
+def _lanes_ref(device: torch.device) -> tuple[Tensor, Tensor]:
     return torch.arange(16, device=device), torch.tensor(ORDERS * 2, device=device)
 
 
-def _recent_twin(history: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
+def _recent_ref(history: Tensor, req_indices: Tensor, ends: Tensor) -> Tensor:
     """[n, 16]: the tokens before `ends`, newest first."""
     age = torch.arange(16, device=history.device)
-    return history[rows[:, None], (ends[:, None] - 1 - age).clamp(min=0)].long()
+    return history[req_indices[:, None], (ends[:, None] - 1 - age).clamp(min=0)].long()
 
 
-def _locate_twin(recent: Tensor, scopes: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    lane, order = _lanes_twin(recent.device)
-    context = _mix_twin(recent * 16 + lane + 17).cumsum(1)[:, order - 1]
-    hashed = _mix_twin(context + _mix_twin(scopes[:, None] + 1) * (lane < 8))
+def _locate_ref(recent: Tensor, scopes: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    lane, order = _lanes_ref(recent.device)
+    context = _mix_ref(recent * 16 + lane + 17).cumsum(1)[:, order - 1]
+    hashed = _mix_ref(context + _mix_ref(scopes[:, None] + 1) * (lane < 8))
     at = ((hashed >> 8) & (size // 2 - 1)).clamp(max=size // 2 - 8) + lane // 8 * (size // 2)
     return at, (hashed >> 41) & 0x7FFFFF
 
 
-def record_ngrams_twin(
+def record_ngrams_ref(
     table: Tensor,
     history: Tensor,
-    rows: Tensor,
+    req_indices: Tensor,
     scopes: Tensor,
     own_from: Tensor,
     shared_from: Tensor,
     ends: Tensor,
 ) -> None:
-    lane, order = _lanes_twin(table.device)
+    lane, order = _lanes_ref(table.device)
     counts = (ends - own_from).clamp(min=0)
     request = torch.repeat_interleave(counts)
     index = torch.arange(len(request), device=table.device) + (ends - counts.cumsum(0))[request]
-    row = rows[request]
-    at, tag = _locate_twin(_recent_twin(history, row, index), scopes[row], len(table))
+    req_index = req_indices[request]
+    at, tag = _locate_ref(_recent_ref(history, req_index, index), scopes[req_index], len(table))
     way, tag = torch.arange(8, device=table.device), tag[:, :, None]
     at = at[:, :, None] + way
     ours = table[at] >> 40 == tag
     entry = table[at] * ours
-    token = history[row, index, None, None].long() & 0xFFFFFF
+    token = history[req_index, index, None, None].long() & 0xFFFFFF
     held, votes, seen = (entry >> 16) & 0xFFFFFF, (entry >> 8) & 255, entry & 255
     full = (seen == 255).any(2, keepdim=True)
     votes, seen = votes >> full.long(), seen >> full.long()
@@ -265,26 +277,29 @@ def record_ngrams_twin(
     table[at[changed]] = entry[changed]
 
 
-def continue_ngrams_twin(
+def continue_ngrams_ref(
     table: Tensor,
     history: Tensor,
-    rows: Tensor,
+    req_indices: Tensor,
     scopes: Tensor,
     lengths: Tensor,
     limits: Tensor,
     keys: Tensor,
     settings: Tensor,
-    width: int,
+    max_drafts: int,
 ) -> tuple[Tensor, Tensor]:
-    tokens, kinds = rows.new_zeros(len(rows), width), rows.new_full((len(rows), width), -1)
-    lane, order = _lanes_twin(table.device)
-    recent = _recent_twin(history, rows, lengths[rows])
-    warmth, rank = settings[rows, :1, None].clamp(max=1), lane % 8
+    tokens, buckets = (
+        req_indices.new_zeros(len(req_indices), max_drafts),
+        req_indices.new_full((len(req_indices), max_drafts), -1),
+    )
+    lane, order = _lanes_ref(table.device)
+    recent = _recent_ref(history, req_indices, lengths[req_indices])
+    warmth, rank = settings[req_indices, :1, None].clamp(max=1), lane % 8
     log_trust = torch.where(lane < 8, 0.48 * rank, 2 * (rank - 5).clamp(min=0) - 0.8)
-    going = torch.ones_like(rows, dtype=torch.bool)
-    for depth in range(width):
-        position = lengths[rows, None] + depth
-        at, tag = _locate_twin(recent, scopes[rows], len(table))
+    going = torch.ones_like(req_indices, dtype=torch.bool)
+    for depth in range(max_drafts):
+        position = lengths[req_indices, None] + depth
+        at, tag = _locate_ref(recent, scopes[req_indices], len(table))
         entry = table[at[:, :, None] + lane[:8]]  # [requests, lanes, ways]
         entry = entry * ((entry >> 40 == tag[:, :, None]) & (order <= position)[:, :, None])
         token, votes, seen = (entry >> 16) & 0xFFFFFF, (entry >> 8) & 255, entry & 255
@@ -296,15 +311,15 @@ def continue_ngrams_twin(
         trust = (256 * (log_trust + 0.3 * counted.log()).exp() + 0.5).long() * (total > 0)
         weight = trust[:, :, None] * (7 * votes + 3 * seen) // (10 * counted[:, :, None])
         support = ((token[:, :, None] == token[:, None]) * weight[:, None]).sum(2)
-        noise = warmth * gumbel_twin(keys[rows, None, None], position[:, :, None], token)
+        noise = warmth * gumbel_ref(keys[req_indices, None, None], position[:, :, None], token)
         score = (torch.log(support + 1.0) + 0.45 * noise).where(seen > 0, -torch.inf)
         best = (token * (score == score.amax((1, 2), keepdim=True))).amax((1, 2))
         agrees = (seen > 0) & (token == best[:, None, None])
         scope = agrees[:, :8].any((1, 2)) + 2 * agrees[:, 8:].any((1, 2)) - 1
         odds = torch.log((support + 1.0) / (trust.sum(1)[:, None, None] + 256 - support))
         odds = (0.95 * odds + 0.4 * noise + 0.1 * rank[:, None]).where(agrees, LOWEST_ODDS)
-        band = ((odds.amax((1, 2)) - LOWEST_ODDS) / BAND_ODDS).long().clamp(0, KIND_SHAPE[1] - 1)
-        kind = scope * KIND_SHAPE[1] + band
-        tokens[:, depth], kinds[:, depth] = best * going, kind.where(going, -1)
+        band = ((odds.amax((1, 2)) - LOWEST_ODDS) / BAND_ODDS).long().clamp(0, BUCKET_SHAPE[1] - 1)
+        kind = scope * BUCKET_SHAPE[1] + band
+        tokens[:, depth], buckets[:, depth] = best * going, kind.where(going, -1)
         recent = torch.cat([best[:, None], recent[:, :-1]], dim=1)
-    return tokens, kinds
+    return tokens, buckets

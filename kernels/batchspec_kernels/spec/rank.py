@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchspec_kernels.sampling.noise import gumbel_twin
+from batchspec_kernels.sampling.noise import gumbel_ref
 from batchspec_kernels.sampling.sample import alike, best_column, filtered_draw, lanes_for, truncate
 
 
@@ -20,7 +20,7 @@ from batchspec_kernels.sampling.sample import alike, best_column, filtered_draw,
 def _rank_drafts(
     logits_ptr,
     ids_ptr,
-    rows_ptr,
+    req_indices_ptr,
     positions_ptr,
     keys_ptr,
     settings_ptr,
@@ -32,9 +32,16 @@ def _rank_drafts(
     BLOCK: tl.constexpr,
 ):
     node = tl.program_id(0).to(tl.int64)
-    row, position = tl.load(rows_ptr + node), tl.load(positions_ptr + node)
+    req_index, position = tl.load(req_indices_ptr + node), tl.load(positions_ptr + node)
     winner, scores, columns = filtered_draw(
-        logits_ptr + node * STRIDE, ids_ptr, row, position, keys_ptr, settings_ptr, VOCAB, BLOCK
+        logits_ptr + node * STRIDE,
+        ids_ptr,
+        req_index,
+        position,
+        keys_ptr,
+        settings_ptr,
+        VOCAB,
+        BLOCK,
     )
     scores = tl.where(winner >= 0, scores - tl.max(scores), float("-inf"))
     log_total = tl.log(tl.maximum(tl.sum(tl.exp(scores)), 1.0))
@@ -51,7 +58,7 @@ def _rank_drafts(
 def rank_drafts(
     logits: Tensor,  # [nodes, draft vocab]; nodes may be strided
     ids: Tensor | None,  # [draft vocab] int32 token id of each column; None if they are the same
-    rows: Tensor,  # this and the next three as for `sample`
+    req_indices: Tensor,  # this and the next three as for `sample`
     positions: Tensor,
     keys: Tensor,
     settings: Tensor,
@@ -64,17 +71,17 @@ def rank_drafts(
     nodes, vocab = logits.shape
     tokens, chances = _outputs(logits, guesses)
     _rank_drafts[(nodes,)](
-        *(logits, ids, rows, positions, keys, settings, tokens, chances),
+        *(logits, ids, req_indices, positions, keys, settings, tokens, chances),
         *(guesses, logits.stride(0), vocab, lanes_for(vocab)),
         num_warps=16,
     )
     return tokens, chances
 
 
-def rank_drafts_twin(
+def rank_drafts_ref(
     logits: Tensor,
     ids: Tensor | None,
-    rows: Tensor,
+    req_indices: Tensor,
     positions: Tensor,
     keys: Tensor,
     settings: Tensor,
@@ -85,11 +92,13 @@ def rank_drafts_twin(
     tokens, chances = _outputs(logits, guesses)
     tokens.zero_()
     chances.fill_(-torch.inf)
-    for nodes, (temperature, top_k, top_p, min_p) in alike(settings[rows], vocab):
+    for nodes, (temperature, top_k, top_p, min_p) in alike(settings[req_indices], vocab):
         x = logits[nodes].float()
         finite = x.amax(1, keepdim=True).isfinite()
         if temperature > 0:
-            noise = temperature * gumbel_twin(keys[rows[nodes], None], positions[nodes, None], ids)
+            noise = temperature * gumbel_ref(
+                keys[req_indices[nodes], None], positions[nodes, None], ids
+            )
             x = truncate(x, temperature, int(top_k), 1, min_p)
             winner = (truncate(x, temperature, 0, top_p, 0) + noise).amax(1, keepdim=True)
             last_loser = x.where(x + noise > winner, -torch.inf).amax(1, keepdim=True)

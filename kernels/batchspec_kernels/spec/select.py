@@ -24,7 +24,7 @@ class Offers:
 
     tokens: Tensor
     parents: Tensor  # an earlier draft, or -1 for the root
-    kinds: Tensor  # -1 for no draft
+    buckets: Tensor  # -1 for no draft
     ancestors: Tensor  # bit j is set if the draft is j or descends from it
 
 
@@ -47,41 +47,43 @@ def _members(masks, column):
 @triton.jit
 def _score_drafts(
     parents_ptr,
-    kinds_ptr,
+    buckets_ptr,
     ancestors_ptr,
     limits_ptr,
-    kind_costs_ptr,
+    bucket_costs_ptr,
     costs_ptr,
     lines_ptr,
     proposed_ptr,
-    RIVALS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    PROPOSERS: tl.constexpr,
+    MAX_DRAFTS: tl.constexpr,
     BLOCK: tl.constexpr,
     BANDS: tl.constexpr,
     UNIT: tl.constexpr,
     NONE: tl.constexpr,
 ):
     request, column = tl.program_id(0), tl.arange(0, BLOCK)
-    limit = tl.minimum(tl.load(limits_ptr + request), WIDTH).to(tl.int32)
+    limit = tl.minimum(tl.load(limits_ptr + request), MAX_DRAFTS).to(tl.int32)
     best_costs, levels = tl.full((BLOCK,), NONE, tl.int32), tl.zeros((BLOCK,), tl.int32)
-    best_yield, best_line = tl.zeros((), tl.int32), request * RIVALS
-    for rival in tl.static_range(RIVALS):
-        at = (request * RIVALS + rival) * WIDTH + column
+    best_yield, best_line = tl.zeros((), tl.int32), request * PROPOSERS
+    for proposer in tl.static_range(PROPOSERS):
+        at = (request * PROPOSERS + proposer) * MAX_DRAFTS + column
         parents = tl.load(parents_ptr + at, column < limit, -1)
-        kinds = tl.load(kinds_ptr + at, column < limit, -1)
+        buckets = tl.load(buckets_ptr + at, column < limit, -1)
         masks = tl.full((BLOCK,), 1, tl.int64) << column
         for draft in range(limit):
             masks |= tl.where(parents == draft, tl.sum(tl.where(column == draft, masks, 0)), 0)
         members = _members(masks, column)
-        missing = tl.sum(members * (kinds < 0).to(tl.int32)[None, :], axis=1) > 0
-        costs = tl.sum(members * tl.load(kind_costs_ptr + kinds, kinds >= 0, 0)[None, :], axis=1)
+        missing = tl.sum(members * (buckets < 0).to(tl.int32)[None, :], axis=1) > 0
+        costs = tl.sum(
+            members * tl.load(bucket_costs_ptr + buckets, buckets >= 0, 0)[None, :], axis=1
+        )
         costs = tl.where(missing, NONE, tl.minimum(costs, NONE - 1))
-        tl.store(ancestors_ptr + at, tl.where(missing, 0, masks), column < WIDTH)
+        tl.store(ancestors_ptr + at, tl.where(missing, 0, masks), column < MAX_DRAFTS)
         expected = tl.sum((tl.exp(-costs.to(tl.float32) / UNIT) * 1024).to(tl.int32))
-        if (expected > best_yield) | (rival == 0):
-            best_yield, best_line, best_costs = expected, request * RIVALS + rival, costs
-            levels = (tl.sum(members, axis=1) - 1) * (rival == 0)
-    tl.store(costs_ptr + request * WIDTH + column, best_costs, column < WIDTH)
+        if (expected > best_yield) | (proposer == 0):
+            best_yield, best_line, best_costs = expected, request * PROPOSERS + proposer, costs
+            levels = (tl.sum(members, axis=1) - 1) * (proposer == 0)
+    tl.store(costs_ptr + request * MAX_DRAFTS + column, best_costs, column < MAX_DRAFTS)
     tl.store(lines_ptr + request, best_line)
     bands = (tl.exp(-best_costs.to(tl.float32) / UNIT) * BANDS).to(tl.int32)
     tl.atomic_add(proposed_ptr + levels * BANDS + bands, 1, best_costs < NONE, sem="relaxed")
@@ -116,17 +118,17 @@ def _pack_drafts(
     cut_ptr,
     counts_ptr,
     drafts_ptr,
-    WIDTH: tl.constexpr,
+    MAX_DRAFTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    request, column, size = tl.program_id(0), tl.arange(0, BLOCK), tl.num_programs(0) * WIDTH
-    index, at = request * WIDTH + column, tl.load(lines_ptr + request) * WIDTH + column
-    ranks = tl.load(costs_ptr + index, column < WIDTH, 0).to(tl.int64) * size + index
-    picked = (ranks < tl.load(cut_ptr)) & (column < WIDTH)
+    request, column, size = tl.program_id(0), tl.arange(0, BLOCK), tl.num_programs(0) * MAX_DRAFTS
+    index, at = request * MAX_DRAFTS + column, tl.load(lines_ptr + request) * MAX_DRAFTS + column
+    ranks = tl.load(costs_ptr + index, column < MAX_DRAFTS, 0).to(tl.int64) * size + index
+    picked = (ranks < tl.load(cut_ptr)) & (column < MAX_DRAFTS)
     packed = tl.cumsum(picked.to(tl.int32), 0) - 1
     members = _members(tl.load(ancestors_ptr + at, picked, 0), column)
     masks = tl.sum(members.to(tl.int64) << tl.maximum(packed, 0)[None, :], axis=1)
-    drafts_ptr += request * WIDTH + packed
+    drafts_ptr += request * MAX_DRAFTS + packed
     tl.store(drafts_ptr, tl.load(tokens_ptr + at, picked, 0), picked)
     tl.store(drafts_ptr + size, tl.sum(members, axis=1), picked)
     tl.store(drafts_ptr + 2 * size, masks, picked)
@@ -136,7 +138,7 @@ def _pack_drafts(
 def select_drafts(
     offers: Offers,  # `ancestors` is written: 0 for a draft that is missing or an orphan
     limits: Tensor,  # [requests] only so many of a line's first drafts count
-    kind_costs: Tensor,  # [kinds] int32
+    bucket_costs: Tensor,  # [kinds] int32
     budget: Tensor,  # []
     chosen: Chosen,  # written
     proposed: Tensor,  # [width, bands], written
@@ -146,41 +148,49 @@ def select_drafts(
     `proposed` counts the used lines' drafts by band of chance, and by depth; those of all rivals
     but the first count as children of the root.
     """
-    requests, (lines, width) = len(limits), offers.tokens.shape
-    costs = kind_costs.new_empty(requests, width)
-    used, cut, block = kind_costs.new_empty(requests), limits.new_empty(1), _columns(width)
+    requests, (lines, max_drafts) = len(limits), offers.tokens.shape
+    costs = bucket_costs.new_empty(requests, max_drafts)
+    used, cut, block = bucket_costs.new_empty(requests), limits.new_empty(1), _columns(max_drafts)
     _score_drafts[(requests,)](
-        *(offers.parents, offers.kinds, offers.ancestors, limits, kind_costs, costs, used),
-        *(proposed.zero_(), lines // requests, width, block, proposed.shape[1], COST_UNIT, _NONE),
+        *(offers.parents, offers.buckets, offers.ancestors, limits, bucket_costs, costs, used),
+        *(
+            proposed.zero_(),
+            lines // requests,
+            max_drafts,
+            block,
+            proposed.shape[1],
+            COST_UNIT,
+            _NONE,
+        ),
         num_warps=_warps(block),
     )
-    span = min(_BLOCK, _columns(requests * width))
-    _find_cut[(1,)](costs, budget, cut, requests * width, _NONE, span, num_warps=8)
+    span = min(_BLOCK, _columns(requests * max_drafts))
+    _find_cut[(1,)](costs, budget, cut, requests * max_drafts, _NONE, span, num_warps=8)
     _pack_drafts[(requests,)](
         *(offers.tokens, offers.ancestors, costs, used, cut, chosen.counts, chosen.drafts),
-        *(width, block),
+        *(max_drafts, block),
         num_warps=_warps(block),
     )
 
 
-def select_drafts_twin(
+def select_drafts_ref(
     offers: Offers,
     limits: Tensor,
-    kind_costs: Tensor,
+    bucket_costs: Tensor,
     budget: Tensor,
     chosen: Chosen,
     proposed: Tensor,
 ) -> None:
-    requests, (lines, width) = len(limits), offers.tokens.shape
-    rivals, column = lines // requests, torch.arange(width, device=limits.device)
-    offered = (offers.kinds >= 0) & (column < limits.repeat_interleave(rivals)[:, None])
+    requests, (lines, max_drafts) = len(limits), offers.tokens.shape
+    num_proposers, column = lines // requests, torch.arange(max_drafts, device=limits.device)
+    offered = (offers.buckets >= 0) & (column < limits.repeat_interleave(num_proposers)[:, None])
     members = _lineage(offers.parents)
     exists = ~(members & ~offered[:, None]).any(2)
     offers.ancestors.copy_((members.long() << column).sum(2) * exists)
-    costs = (members * kind_costs[offers.kinds][:, None]).sum(2).clamp(max=_NONE - 1)
+    costs = (members * bucket_costs[offers.buckets][:, None]).sum(2).clamp(max=_NONE - 1)
     chances = (-costs / COST_UNIT).exp() * exists
-    rival = (chances * 1024).long().sum(1).view(requests, rivals).argmax(1)
-    line = torch.arange(requests, device=limits.device) * rivals + rival
+    proposer = (chances * 1024).long().sum(1).view(requests, num_proposers).argmax(1)
+    line = torch.arange(requests, device=limits.device) * num_proposers + proposer
     members, exists, chances, depths = (t[line] for t in (members, exists, chances, members.sum(2)))
 
     order = costs[line].where(exists, _NONE).flatten().argsort(stable=True)
@@ -190,17 +200,17 @@ def select_drafts_twin(
     chosen.drafts[:, picked.nonzero()[:, 0], packed[picked]] = torch.stack(fields)[:, picked]
     chosen.counts.copy_(picked.sum(1))
     bands = proposed.shape[1]
-    cells = (depths - 1) * (rival == 0)[:, None] * bands + (chances * bands).long()
+    cells = (depths - 1) * (proposer == 0)[:, None] * bands + (chances * bands).long()
     proposed.copy_(cells[exists].bincount(minlength=proposed.numel()).view_as(proposed))
 
 
 def _lineage(parents: Tensor) -> Tensor:
     """[lines, i, j]: j is i or its ancestor. Each round doubles how far up a draft has looked."""
-    lines, width = parents.shape
-    own = torch.arange(width, device=parents.device)
+    lines, max_drafts = parents.shape
+    own = torch.arange(max_drafts, device=parents.device)
     up = parents.where(parents >= 0, own)
-    lineage = (own == own[:, None]).expand(lines, width, width)
-    for _ in range((width - 1).bit_length()):
+    lineage = (own == own[:, None]).expand(lines, max_drafts, max_drafts)
+    for _ in range((max_drafts - 1).bit_length()):
         lineage = lineage | lineage.gather(1, up[:, :, None].expand_as(lineage))
         up = up.gather(1, up)
     return lineage
@@ -209,25 +219,25 @@ def _lineage(parents: Tensor) -> Tensor:
 @triton.jit
 def _tally_drafts(
     tokens_ptr,
-    kinds_ptr,
+    buckets_ptr,
     ancestors_ptr,
     emitted_ptr,
     counts_ptr,
     tallies_ptr,
     STRIDE: tl.constexpr,
-    RIVALS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    PROPOSERS: tl.constexpr,
+    MAX_DRAFTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    request, column = tl.program_id(0) // RIVALS, tl.arange(0, BLOCK)
-    at = tl.program_id(0) * WIDTH + column
-    members = _members(tl.load(ancestors_ptr + at, column < WIDTH, 0), column)
+    request, column = tl.program_id(0) // PROPOSERS, tl.arange(0, BLOCK)
+    at = tl.program_id(0) * MAX_DRAFTS + column
+    members = _members(tl.load(ancestors_ptr + at, column < MAX_DRAFTS, 0), column)
     depths = tl.sum(members, axis=1)
     known = (depths > 0) & (depths <= tl.load(counts_ptr + request))
     truth = tl.load(emitted_ptr + request * STRIDE + depths - 1, known, 0)
     right = (known & (tl.load(tokens_ptr + at, known, 0) == truth)).to(tl.int32)
     tried = known & (tl.sum(members * right[None, :], axis=1) - right == depths - 1)
-    tallies_ptr += 2 * tl.load(kinds_ptr + at, tried, 0)
+    tallies_ptr += 2 * tl.load(buckets_ptr + at, tried, 0)
     tl.atomic_add(tallies_ptr, 1.0, tried, sem="relaxed")
     tl.atomic_add(tallies_ptr + 1, 1.0, tried & (right > 0), sem="relaxed")
 
@@ -239,28 +249,28 @@ def tally_drafts(
     tallies: Tensor,  # [kinds, 2] fp32, added to: drafts tried, and those that were right
 ) -> None:
     """A draft is tried if its parent was reached, whether it was verified or not."""
-    lines, width = offers.tokens.shape
+    lines, max_drafts = offers.tokens.shape
     _tally_drafts[(lines,)](
-        *(offers.tokens, offers.kinds, offers.ancestors, emitted, counts, tallies),
-        *(emitted.stride(0), lines // len(counts), width, block := _columns(width)),
+        *(offers.tokens, offers.buckets, offers.ancestors, emitted, counts, tallies),
+        *(emitted.stride(0), lines // len(counts), max_drafts, block := _columns(max_drafts)),
         num_warps=_warps(block),
     )
 
 
-def tally_drafts_twin(offers: Offers, emitted: Tensor, counts: Tensor, tallies: Tensor) -> None:
-    lines, width = offers.tokens.shape
+def tally_drafts_ref(offers: Offers, emitted: Tensor, counts: Tensor, tallies: Tensor) -> None:
+    lines, max_drafts = offers.tokens.shape
     emitted, counts = (t.repeat_interleave(lines // len(t), 0) for t in (emitted, counts))
-    members = offers.ancestors[:, :, None] >> torch.arange(width, device=counts.device) & 1
+    members = offers.ancestors[:, :, None] >> torch.arange(max_drafts, device=counts.device) & 1
     depths = members.sum(2)
     known = (depths > 0) & (depths <= counts[:, None])
     right = known & (offers.tokens == emitted.gather(1, (depths - 1).clamp(min=0)))
     tried = known & ((members * right[:, None]).sum(2) - right.long() == depths - 1)
-    tallies.index_add_(0, offers.kinds[tried], torch.stack([tried, right], 2)[tried].float())
+    tallies.index_add_(0, offers.buckets[tried], torch.stack([tried, right], 2)[tried].float())
 
 
 def _warps(block: int) -> int:
     return 1 if block <= 16 else 4
 
 
-def _columns(width: int) -> int:
-    return max(2, triton.next_power_of_2(width))
+def _columns(max_drafts: int) -> int:
+    return max(2, triton.next_power_of_2(max_drafts))

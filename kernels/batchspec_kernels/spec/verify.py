@@ -17,14 +17,14 @@ def _verify(
     emitted_ptr,
     counts_ptr,
     paths_ptr,
-    WIDTH: tl.constexpr,
+    MAX_DRAFTS: tl.constexpr,
 ):
     request = tl.program_id(0)
     nodes = tl.load(node_counts_ptr + request).to(tl.int32)
     if nodes > 0:
         samples_ptr += tl.load(sample_starts_ptr + request)
         first_draft = tl.load(roots_ptr + request) + 1
-        emitted_ptr += request * (WIDTH + 1)
+        emitted_ptr += request * (MAX_DRAFTS + 1)
         sampled = tl.load(samples_ptr)
         path = tl.zeros((), tl.int64)  # the ancestor mask of the node reached
         depth = tl.zeros((), tl.int32)
@@ -33,7 +33,7 @@ def _verify(
             is_child = ancestors == path | (tl.full((), 1, tl.int64) << draft)
             if is_child & (tl.load(tokens_ptr + first_draft + draft) == sampled):
                 tl.store(emitted_ptr + depth, sampled)
-                tl.store(paths_ptr + request * (WIDTH + 1) + depth, draft)
+                tl.store(paths_ptr + request * (MAX_DRAFTS + 1) + depth, draft)
                 sampled = tl.load(samples_ptr + 1 + draft)
                 path = ancestors
                 depth += 1
@@ -48,31 +48,31 @@ def verify(
     roots: Tensor,  # [requests] the root's index in the flat batch; its drafts follow it
     tokens: Tensor,  # [tokens] the flat batch
     ancestors: Tensor,  # [tokens]
-    width: int,  # no request has more drafts
+    max_drafts: int,  # no request has more drafts
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the emitted tokens [requests, width + 1], their counts, and the accepted paths.
 
     A path [requests, width + 1] lists the accepted drafts, one fewer than the tokens emitted.
     """
-    emitted, counts, paths = _outputs(roots, width)
+    emitted, counts, paths = _outputs(roots, max_drafts)
     _verify[(len(roots),)](
         *(samples, sample_starts, node_counts, roots, tokens, ancestors),
-        *(emitted, counts, paths, width),
+        *(emitted, counts, paths, max_drafts),
         num_warps=1,
     )
     return emitted, counts, paths
 
 
-def verify_twin(
+def verify_ref(
     samples: Tensor,
     sample_starts: Tensor,
     node_counts: Tensor,
     roots: Tensor,
     tokens: Tensor,
     ancestors: Tensor,
-    width: int,
+    max_drafts: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    emitted, counts, paths = _outputs(roots, width)
+    emitted, counts, paths = _outputs(roots, max_drafts)
     requests = torch.stack([sample_starts, node_counts, roots], dim=1).tolist()
     for request, (start, nodes, root) in enumerate(requests):
         if nodes == 0:
@@ -91,6 +91,6 @@ def verify_twin(
     return emitted, counts, paths
 
 
-def _outputs(roots: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
-    emitted, paths = roots.new_zeros(2, len(roots), width + 1)
+def _outputs(roots: Tensor, max_drafts: int) -> tuple[Tensor, Tensor, Tensor]:
+    emitted, paths = roots.new_zeros(2, len(roots), max_drafts + 1)
     return emitted, torch.zeros_like(roots), paths

@@ -6,13 +6,13 @@ from functools import cache
 import pytest
 import torch
 
-from batchspec.core.options import Scoring
+from batchspec.core.options import LogprobsConfig
 from batchspec.drafters.model import ModelDrafter
 from batchspec.drafters.suffix import SuffixDrafter
 from batchspec.drafters.tree.shape import TreeShape
 from batchspec.engine.logits.grammars import Grammars
-from batchspec.engine.request import Adjustments
-from batchspec.engine.request_logprobs import Scores
+from batchspec.engine.request import Penalties
+from batchspec.engine.request_logprobs import RequestLogprobs
 from harness import GREEDY, TreeOracle, decoder_of, head_drafter, make_loop, request, run
 from tiny_models import DEVICE, END_OF_TURN, EOS, VOCAB, make_model, make_tokenizer
 
@@ -20,9 +20,9 @@ CHAIN_DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
 ENDS = (EOS, END_OF_TURN)
 ADJUSTMENTS = [
     None,
-    Adjustments(repetition=1.4),
-    Adjustments(presence=-3.0, frequency=0.4, biases=((40, 6.0), (41, 6.0))),
-    Adjustments(min_tokens=11, biases=((EOS, 7.0), (50, 5.0))),
+    Penalties(repetition=1.4),
+    Penalties(presence=-3.0, frequency=0.4, biases=((40, 6.0), (41, 6.0))),
+    Penalties(min_tokens=11, biases=((EOS, 7.0), (50, 5.0))),
 ]
 STRUCTURES = [
     None,
@@ -53,13 +53,15 @@ def workload():
         prompt = stem[: rng.choice([1, 20, 40])] + rng.choices(stem, k=rng.choice([0, 9]))
         prompt, cap = (prompt, 24) if row < 12 else (stem[row : row + 5], 64)
         item = request(prompt, cap, rng.choice([GREEDY, (0.8, 20, 0.9, 0)]), row, ENDS * (row < 12))
-        item.adjustments = ADJUSTMENTS[row % 4]
+        item.penalties = ADJUSTMENTS[row % 4]
         structure = STRUCTURES[row % 3] if row < 12 else ("regex", "[ab]{70}")
         if structure and row % 4 != 3:
-            item.guide = grammars().guides(*structure)()
+            item.grammar = grammars().grammar_states(*structure)()
         if row % 5:
-            wanted = Scoring(logprobs=True, top_logprobs=row % 2 * row, prompt_logprobs=row > 4)
-            item.scores = Scores(wanted)
+            wanted = LogprobsConfig(
+                logprobs=True, top_logprobs=row % 2 * row, prompt_logprobs=row > 4
+            )
+            item.scores = RequestLogprobs(wanted)
         requests.append(item)
     return requests
 
@@ -108,7 +110,7 @@ def test_no_drafter_batch_or_preemption_changes_tokens_or_scores(tmp_path, name,
             assert scores(item)[0] == pytest.approx(scores(alone)[0], abs=5e-3)
     if fixed and name in ("suffix", "perfect", "oracle tree"):
         sped = [item for item in requests if item.acceptance().steps < len(item.output)]
-        assert any(item.guide and item.adjustments for item in sped)
+        assert any(item.grammar and item.penalties for item in sped)
 
 
 def test_a_plain_request_is_the_same_beside_extras_and_after_them():
@@ -116,8 +118,8 @@ def test_a_plain_request_is_the_same_beside_extras_and_after_them():
     loop, requests = make_loop(target, overlap=True), workload()
     run(loop, requests)
     for item in (requests := workload()):
-        item.adjustments = item.guide = item.scores = None
+        item.penalties = item.grammar = item.scores = None
     outputs = run(loop, requests)
     for output, item in zip(outputs, expected, strict=True):
-        if item.guide or not item.adjustments:  # a penalty need not change a short text
-            assert (output == item.output) == (item.guide is None)
+        if item.grammar or not item.penalties:  # a penalty need not change a short text
+            assert (output == item.output) == (item.grammar is None)

@@ -11,7 +11,7 @@ from tokenizers import normalizers
 
 from batchspec import BatchspecError, Engine, Sampling
 from batchspec.engine.logits.grammars import Grammars
-from batchspec.engine.request_grammar import Guide, Masker, Tree
+from batchspec.engine.request_grammar import GrammarState, Masker, Tree
 from tiny_models import END_OF_TURN, EOS, VOCAB, make_tokenizer, save_model
 
 SMALL = {"dtype": "float32", "max_requests": 8, "kv_cache_tokens": 2048, "draft_tokens": 3}
@@ -129,16 +129,18 @@ def allowed(mask):
 
 @pytest.mark.parametrize("structure", [("json_schema", json.dumps(SCHEMA)), ("regex", "(ab|é)*c?")])
 def test_a_nodes_mask_is_that_of_a_new_guide_on_its_prefix(structure):
-    guides = Grammars(make_tokenizer(), VOCAB, (EOS, END_OF_TURN)).guides(*structure)
+    grammar_states = Grammars(make_tokenizer(), VOCAB, (EOS, END_OF_TURN)).grammar_states(
+        *structure
+    )
     masker, rng = Masker(), random.Random(0)
 
     def afresh(prefix):
         masks = np.zeros((1, 9), np.int32)
-        masker.fill([Tree(guides(), prefix, 0, [], [])], masks)
+        masker.fill([Tree(grammar_states(), prefix, 0, [], [])], masks)
         return allowed(masks[0])
 
     for _ in range(30):
-        guide, output = guides(), []
+        grammar, output = grammar_states(), []
         while not {EOS, END_OF_TURN} & set(output):
             paths, ancestors, reachable, chain = [[]], [0], [True], rng.random() < 0.5
             for draft in range(rng.randrange(6)):
@@ -149,7 +151,9 @@ def test_a_nodes_mask_is_that_of_a_new_guide_on_its_prefix(structure):
                 ancestors.append(ancestors[parent] | 1 << draft)
                 reachable.append(token in good and token not in (EOS, END_OF_TURN))
             masks = np.full((len(paths), 9), -1, np.int32)
-            masker.fill([Tree(guide, output, 0, [p[-1] for p in paths[1:]], ancestors[1:])], masks)
+            masker.fill(
+                [Tree(grammar, output, 0, [p[-1] for p in paths[1:]], ancestors[1:])], masks
+            )
             nodes = [node for node in range(len(paths)) if reachable[node]]
             assert [allowed(masks[n]) for n in nodes] == [afresh(output + paths[n]) for n in nodes]
             node = rng.choice(nodes)
@@ -162,12 +166,12 @@ def test_a_draft_on_which_the_library_gives_up_spoils_no_other_node():
     wide = " | ".join(f'"x" "{n}" tail' for n in range(40))
     grammar = f'start: "a" wide | "b" "b"\nwide: {wide}\ntail: "."'
     limits = LLParserLimits(max_items_in_row=20)
-    guide = Guide(
+    grammar = GrammarState(
         LLMatcher(hf.from_tokenizer(tokenizer), grammar, log_level=0, limits=limits), VOCAB
     )
     masks, masker = np.zeros((2, 9), np.int32), Masker()
-    masker.fill([Tree(guide, [], 0, [a], [1])], masks)
+    masker.fill([Tree(grammar, [], 0, [a], [1])], masks)
     assert [allowed(mask) for mask in masks] == [[a, b], []]
-    assert guide.failure
-    masker.fill([Tree(guide, [b], 0, [b], [1])], masks)
+    assert grammar.failure
+    masker.fill([Tree(grammar, [b], 0, [b], [1])], masks)
     assert [allowed(mask) for mask in masks] == [[b], [EOS]]

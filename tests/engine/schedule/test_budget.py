@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from batchspec.engine.schedule.budget import (
-    CHANCE_BANDS,
+    ACCEPT_PROB_BINS,
     AutoBudget,
     Measured,
     StepCosts,
@@ -15,7 +15,7 @@ from batchspec.engine.schedule.budget import (
 )
 from batchspec.engine.worker.selection import DraftSelector
 from batchspec.layers.batch import Accepted, Drafts
-from batchspec_kernels import TWINS
+from batchspec_kernels import REFERENCE
 
 SIZES = list(range(64, 2049, 64))
 # Like a large model on a GPU: flat until the products become compute-bound.
@@ -27,9 +27,9 @@ def settle(budget, requests, chances, kv_seconds=0.0, level_seconds=1e-5):
     shape, choices = StepShape(requests, requests, requests), []
     for _ in range(100):
         choices.append(drafting := budget.choose(shape))
-        proposed = np.zeros((4, CHANCE_BANDS), np.int64)
+        proposed = np.zeros((4, ACCEPT_PROB_BINS), np.int64)
         for depth, chance in enumerate(chances[: drafting.depth or 0]):
-            proposed[depth, int(chance * CHANCE_BANDS)] = requests
+            proposed[depth, int(chance * ACCEPT_PROB_BINS)] = requests
         tokens = np.array([requests + drafting.tokens])
         seconds = COSTS.seconds(tokens, tokens)[0] + kv_seconds
         drafted = level_seconds * (drafting.depth or 0)
@@ -76,7 +76,7 @@ def test_a_drafter_that_was_switched_off_is_tried_again():
 
 def test_lookup_goes_on_alone_where_its_learned_rival_does_not_pay():
     budget, shape, depths = AutoBudget(4, (0, 4), COSTS, 2048), StepShape(64, 64, 64), []
-    proposed = np.zeros((4, CHANCE_BANDS), np.int64)
+    proposed = np.zeros((4, ACCEPT_PROB_BINS), np.int64)
     proposed[0, 16] = 64
     for _ in range(100):
         depths.append((drafting := budget.choose(shape)).depth)
@@ -85,7 +85,7 @@ def test_lookup_goes_on_alone_where_its_learned_rival_does_not_pay():
 
 
 def select(limits, budget):
-    selector = DraftSelector(2, 4, torch.tensor([0.9, 0.5, 0.1]), TWINS)
+    selector = DraftSelector(2, 4, torch.tensor([0.9, 0.5, 0.1]), REFERENCE)
     tokens = torch.tensor([[10, 11, 12, 13], [20, 21, 22, 23]])
     parents = torch.tensor([[-1, -1, 1, 2], [-1, 0, 1, 2]])
     selector.offer(Drafts(tokens, parents, torch.tensor([[2, 0, 0, 1], [1, 0, -1, 0]])))

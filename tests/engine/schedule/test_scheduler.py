@@ -14,14 +14,16 @@ from harness import request
 FORECAST_FROM = "batchspec.engine.schedule.scheduler._FORECAST_FROM"
 
 
-def make_scheduler(pages=64, requests=8, step_tokens=256, width=0, **needs):
-    return Scheduler(Limits(requests, pages, 256, step_tokens, width, fixed_drafts=width, **needs))
+def make_scheduler(pages=64, requests=8, step_tokens=256, max_drafts=0, **needs):
+    return Scheduler(
+        Limits(requests, pages, 256, step_tokens, max_drafts, fixed_drafts=max_drafts, **needs)
+    )
 
 
 def until_idle(scheduler):
     """Yields for each step. Leaked pages or rows would keep requests waiting for ever."""
     for _ in range(20_000):
-        if not scheduler.running and not scheduler.waiting:
+        if not scheduler.num_running and not scheduler.waiting:
             return
         yield
     pytest.fail(f"{len(scheduler.waiting)} requests still wait, with {scheduler.pages.free} pages")
@@ -34,37 +36,44 @@ def next_token(tokens):
 class SimulatedDevice:
     """A slot's "KV" is the prefix that it was computed from."""
 
-    def __init__(self, rng, width):
-        self.rng, self.width = rng, width
+    def __init__(self, rng, max_drafts):
+        self.rng, self.max_drafts = rng, max_drafts
         self.kv, self.tables, self.tokens, self.cached = {}, {}, {}, {}
 
     def slot(self, row, index):
         return self.tables[row][index // PAGE_SIZE], index % PAGE_SIZE
 
     def step(self, plan):
-        for seat, cached in plan.admitted:
-            self.tokens[seat.row] = seat.request.prompt + seat.request.output
-            self.cached[seat.row], self.tables[seat.row] = cached, {}
+        for running, cached in plan.admitted:
+            self.tokens[running.req_index] = running.request.prompt + running.request.output
+            self.cached[running.req_index], self.tables[running.req_index] = cached, {}
         for row, index, page in plan.page_updates:
             self.tables[row][index] = page
         results = []
-        for seat, chunk in zip(plan.seats, [1] * len(plan.decoding) + plan.chunks, strict=True):
-            row, tokens = seat.row, self.tokens[seat.row]
-            if len(tokens) >= seat.limit:
+        for running, chunk in zip(
+            plan.scheduled, [1] * len(plan.decoding) + plan.chunks, strict=True
+        ):
+            row, tokens = running.req_index, self.tokens[running.req_index]
+            if len(tokens) >= running.limit:
                 continue
-            drafts = min(self.width, seat.limit - len(tokens) - 1) * (seat in plan.decoding)
+            drafts = min(self.max_drafts, running.limit - len(tokens) - 1) * (
+                running in plan.decoding
+            )
             start, known = self.cached[row], len(tokens)
             if start + chunk == known:
                 for _ in range(1 + self.rng.randint(0, drafts)):
                     tokens.append(next_token(tokens))
-                results.append((seat, tokens[known:], drafts))
+                results.append((running, tokens[known:], drafts))
             self.cached[row] = start + chunk + max(0, len(tokens) - known - 1)
             for index in range(start, start + chunk + drafts):
                 kept = index < self.cached[row]
                 self.kv[self.slot(row, index)] = tokens[: index + 1] if kept else "rejected"
-        for seat in plan.seats:
-            for index in range(self.cached[seat.row]):
-                assert self.kv[self.slot(seat.row, index)] == self.tokens[seat.row][: index + 1]
+        for running in plan.scheduled:
+            for index in range(self.cached[running.req_index]):
+                assert (
+                    self.kv[self.slot(running.req_index, index)]
+                    == self.tokens[running.req_index][: index + 1]
+                )
         return results
 
 
@@ -73,9 +82,9 @@ def test_every_request_reads_its_own_prefix_and_returns_its_pages(monkeypatch, s
     rng = random.Random(seed)
     if seed % 3 == 0:
         monkeypatch.setattr(FORECAST_FROM, 1)
-    width, lag = rng.choice([0, 3, 20]), rng.choice([0, 1])
+    max_drafts, lag = rng.choice([0, 3, 20]), rng.choice([0, 1])
     scheduler = make_scheduler(
-        rng.choice([8, 12, 64]), rng.choice([1, 3, 8]), rng.choice([5, 64]), width
+        rng.choice([8, 12, 64]), rng.choice([1, 3, 8]), rng.choice([5, 64]), max_drafts
     )
     stem = rng.choices(range(5), k=48)
     requests = [
@@ -84,9 +93,9 @@ def test_every_request_reads_its_own_prefix_and_returns_its_pages(monkeypatch, s
     ]
     for item in requests:
         scheduler.add(item)
-    device, in_flight = SimulatedDevice(rng, width), deque()
+    device, in_flight = SimulatedDevice(rng, max_drafts), deque()
     for _ in until_idle(scheduler):
-        in_flight.append(device.step(scheduler.plan(width, width)))
+        in_flight.append(device.step(scheduler.plan(max_drafts, max_drafts)))
         if len(in_flight) > lag:
             for result in in_flight.popleft():
                 scheduler.record(*result)
@@ -104,9 +113,11 @@ def crowd(lengths, stop_ids):
         scheduler.add(item := request([index + 2] * 8, 200, stop_ids=stop_ids))
         ends[item] = length
     for _ in until_idle(scheduler):
-        plan, most = scheduler.plan(0), max(most, scheduler.running)
-        for seat in plan.seats[: plan.sampling]:
-            scheduler.record(seat, [int(len(seat.request.output) + 1 == ends[seat.request])], 0)
+        plan, most = scheduler.plan(0), max(most, scheduler.num_running)
+        for running in plan.scheduled[: plan.sampling]:
+            scheduler.record(
+                running, [int(len(running.request.output) + 1 == ends[running.request])], 0
+            )
     return most, scheduler.preemptions
 
 
@@ -158,13 +169,13 @@ def test_the_longest_limit_starts_first_among_requests_that_arrive_together():
     for limits in ([5, 30, 9, 30], [99], [], [], []):
         for limit in limits:
             scheduler.add(request([len(scheduler.waiting)] * 36, limit))
-        started += [seat.request for seat, _ in scheduler.plan(0).admitted]
+        started += [running.request for running, _ in scheduler.plan(0).admitted]
     assert [item.max_tokens for item in started] == [30, 30, 9, 5, 99]
     assert [item.prompt[0] for item in started[:2]] == [1, 3]
 
 
 def test_prefill_leaves_the_room_that_drafts_ask_for():
-    scheduler = make_scheduler(step_tokens=40, width=8)
+    scheduler = make_scheduler(step_tokens=40, max_drafts=8)
     for prompt in ([1], [2], range(200)):
         scheduler.add(request(prompt, 90))
     chunks = [scheduler.plan(8, drafts).chunks for drafts in (0, 0, 2.5, 99)]
@@ -229,13 +240,13 @@ def test_forgetting_prefixes_leaves_every_page_free_exactly_once():
 
 
 def test_pages_are_reserved_for_a_drafter_that_writes_more_slots_than_it_proposes():
-    scheduler = make_scheduler(width=2, draft_slots=20)
+    scheduler = make_scheduler(max_drafts=2, draft_slots=20)
     scheduler.add(item := request(range(10), 99))
-    (seat,) = scheduler.plan(2).seats
+    (running,) = scheduler.plan(2).scheduled
     for _ in range(PAGE_SIZE):
-        scheduler.record(seat, [0], 0)
-        assert scheduler.plan(2).decoding == [seat]
-        assert len(seat.pages) * PAGE_SIZE >= len(item) + 20
+        scheduler.record(running, [0], 0)
+        assert scheduler.plan(2).decoding == [running]
+        assert len(running.pages) * PAGE_SIZE >= len(item) + 20
 
 
 def preempted():
@@ -244,24 +255,24 @@ def preempted():
     requests = [request([row] * 8, 50) for row in range(3)]
     for item in requests:
         scheduler.add(item)
-    seats = scheduler.plan(0).seats
-    while len(scheduler.plan(0).seats) == 2:
-        for seat in seats:
-            scheduler.record(seat, [0], 0)
+    scheduled = scheduler.plan(0).scheduled
+    while len(scheduler.plan(0).scheduled) == 2:
+        for running in scheduled:
+            scheduler.record(running, [0], 0)
     assert scheduler.preemptions == 1
-    return scheduler, requests, seats[1]
+    return scheduler, requests, scheduled[1]
 
 
 def test_a_preempted_request_returns_before_newer_ones_and_ignores_its_old_seats_result():
-    scheduler, (first, second, third), old_seat = preempted()
+    scheduler, (first, second, eagle3), old_admission = preempted()
     scheduler.remove(first)
-    assert scheduler.plan(0).seats[0].request is second
-    assert not scheduler.record(old_seat, [9], 0)
-    assert set(second.output) == {0} and not third.output
+    assert scheduler.plan(0).scheduled[0].request is second
+    assert not scheduler.record(old_admission, [9], 0)
+    assert set(second.output) == {0} and not eagle3.output
 
 
 def test_a_request_that_is_removed_while_preempted_does_not_return():
-    scheduler, (first, second, third), _ = preempted()
+    scheduler, (first, second, eagle3), _ = preempted()
     scheduler.remove(second)
     scheduler.remove(first)
-    assert [seat.request for seat in scheduler.plan(0).seats] == [third]
+    assert [running.request for running in scheduler.plan(0).scheduled] == [eagle3]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from batchspec.engine.request import Adjustments
+from batchspec.engine.request import Penalties
 from batchspec.engine.worker import verifier
 from harness import RandomDrafter, decoder_of, make_loop, request, run
 from tiny_models import make_model
@@ -15,12 +15,12 @@ def target():
     return decoder_of(make_model(vocab_size=VOCAB, num_hidden_layers=1))
 
 
-@pytest.mark.parametrize("adjustments", [None, Adjustments(repetition=1.4)], ids=["plain", "extra"])
-def test_a_step_too_large_to_sample_at_once_gives_the_same_tokens(monkeypatch, target, adjustments):
+@pytest.mark.parametrize("penalties", [None, Penalties(repetition=1.4)], ids=["plain", "extra"])
+def test_a_step_too_large_to_sample_at_once_gives_the_same_tokens(monkeypatch, target, penalties):
     def tokens():
         requests = [request([3] * (1 + row % 3), 3, (2.0, 0, 1, 0), row) for row in range(40)]
         for item in requests:
-            item.adjustments = adjustments
+            item.penalties = penalties
         return run(make_loop(target, max_requests=40), requests)
 
     expected = tokens()
