@@ -1,12 +1,13 @@
 """Print results as a Markdown table, and draw those that have a peer on the same host.
 
-    python jobs/benchmark/report.py RESULTS [--chart FILE.svg]
+    python jobs/benchmark/report.py RESULTS [--page FILE.md] [--chart FILE.svg]
 
-The chart needs matplotlib.
+--page replaces the earlier table in that file. The chart needs matplotlib.
 """
 
 import argparse
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,7 @@ class Comparison:
 
     @property
     def limit(self) -> int | None:
-        """The estimate takes all requests to run at once."""
+        """The estimate assumes that all requests run at once."""
         ours = self.ours
         together = (ours["max_requests"] or ours["requests"]) >= ours["requests"]
         return ours["plain_limit_tokens_per_s"] if together else None
@@ -63,18 +64,29 @@ class Comparison:
 
 
 def compare(results: list[Result]) -> list[Comparison]:
+    """Rows keep the order of the results, except that those of one kind of GPU come together."""
     peers = [result for result in results if not result["engine"].startswith("batchspec")]
 
     def best_peer(ours: Result) -> Result | None:
         alike = [peer for peer in peers if all(peer[key] == ours[key] for key in _SAME)]
         return max(alike, key=lambda peer: peer[_RATE], default=None)
 
-    return [Comparison(result, best_peer(result)) for result in results if result not in peers]
+    gpus = [result["gpu"] for result in results]
+    by_gpu = sorted(results, key=lambda result: gpus.index(result["gpu"]))
+    return [Comparison(result, best_peer(result)) for result in by_gpu if result not in peers]
 
 
 def table(comparisons: list[Comparison]) -> str:
     rows = [list(_COLUMNS), list(_COLUMNS.values()), *(each.cells() for each in comparisons)]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def replace_table(page: Path, new: str) -> None:
+    header = re.escape(new.partition("\n")[0])
+    text, count = re.subn(rf"^{header}(\n\|.*)*", lambda _: new, page.read_text(), flags=re.M)
+    if count != 1:
+        raise SystemExit(f"{page} must hold one table of results, but it holds {count}")
+    page.write_text(text)
 
 
 def draw(comparisons: list[Comparison], path: Path) -> None:
@@ -105,10 +117,13 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("results", type=Path)
+    parser.add_argument("--page", type=Path)
     parser.add_argument("--chart", type=Path)
     args = parser.parse_args()
     comparisons = compare([json.loads(line) for line in args.results.read_text().splitlines()])
     print(table(comparisons))
+    if args.page:
+        replace_table(args.page, table(comparisons))
     if args.chart:
         if not (paired := [each for each in comparisons if each.peer]):
             parser.error("no result has a peer's from the same host, so there is nothing to draw")

@@ -25,6 +25,21 @@ def test_the_docs_show_the_recorded_results():
     assert report.table(report.compare(results())) in (ROOT / "docs/benchmarks.md").read_text()
 
 
+def test_appended_results_join_their_gpus_rows_in_the_page(tmp_path):
+    report, page = import_module("report"), tmp_path / "page.md"
+    ours = results()[0] | {"model": "new", "workload": "other", "plain_limit_tokens_per_s": None}
+    cpu = ours | {"gpu": "CPU"}
+    page.write_text(f"Before\n\n{report.table(report.compare([cpu]))}\n\n| Another |\n")
+    rows = report.compare([results()[0], cpu, ours, ours | {"engine": "vllm"}])
+    assert [row.ours for row in rows] == [results()[0], ours, cpu]
+    report.replace_table(page, report.table(rows))
+    assert page.read_text() == f"Before\n\n{report.table(rows)}\n\n| Another |\n"
+
+    page.write_text("No table\n")
+    with pytest.raises(SystemExit, match="it holds 0"):
+        report.replace_table(page, report.table(rows))
+
+
 def test_a_ratio_is_to_the_best_peer_on_the_same_host():
     ours = next(r for r in results() if r["engine"] == "batchspec") | {"output_tokens_per_s": 30}
     peers = [
