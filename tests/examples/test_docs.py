@@ -51,6 +51,11 @@ def test_a_page_sets_only_real_keys_and_links_to_real_places(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
+def test_the_readmes_table_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", PAGES[0].read_text(), re.MULTILINE)
+    assert sorted(listed) == [page.name for page in PAGES[1:]]
+
+
 def test_the_readmes_first_job_runs_as_written(jobs, capsys):
     text = PAGES[0].read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(jobs.model))
     _, job, load = re.findall(r"^```\w+\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
@@ -63,7 +68,7 @@ def test_the_readmes_first_job_runs_as_written(jobs, capsys):
 def test_the_examples_two_files_make_a_drafter(jobs):
     for folder in ("batchspec", "conf"):
         shutil.copytree(ROOT / folder, folder, ignore=shutil.ignore_patterns("__pycache__"))
-    text = (ROOT / "docs/architecture.md").read_text()
+    text = (ROOT / "docs/contributing.md").read_text()
     for path, content in re.findall(r"^```\w+\n# (\S+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
         Path(path).write_text(content)
     os.rename("conf", "batchspec_conf")
