@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import tqdm
 
 from batchspec.core.errors import BatchspecError, Incomplete
-from batchspec.core.retry import busy_status, with_backoff
+from batchspec.core.retry import one_line, transient_cause, with_backoff
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -133,10 +133,12 @@ def _download(name: str, revision: str | None, patterns: list[str], **options: A
         )
         return Path(with_backoff(fetch))
     except Exception as error:  # the Hub client's errors differ by version and HTTP library
-        cause = " ".join(str(error).split())
-        if busy_status(error):
-            raise Incomplete(f"the Hub is too busy to serve {name}: {cause}") from error
+        if cause := transient_cause(error):
+            raise Incomplete(
+                f"model {name!r} is not a folder, and the Hub is busy or unreachable: "
+                f"{one_line(cause)}"
+            ) from error
         at = f" at revision {revision}" if revision else ""
         raise BatchspecError(
-            f"model {name!r} is not a folder, and the Hub did not provide it{at}: {cause}"
+            f"model {name!r} is not a folder, and the Hub did not provide it{at}: {one_line(error)}"
         ) from error

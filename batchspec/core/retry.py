@@ -1,42 +1,111 @@
-"""Patience with a server that a hundred array tasks call at once."""
+"""Tells transient faults from permanent ones, for models and inputs alike, and retries them."""
 
+import errno
 import logging
-import random
-import time
-from collections.abc import Callable
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
+
+import tenacity
+
+from batchspec.core.errors import BatchspecError, Incomplete
 
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-_WAITS = (1, 2, 4, 8, 16, 32, 64, 128)  # seconds; the Hub's rate limits last five minutes
+# Errors are matched by class name because httpx, aiohttp, requests and botocore are all optional.
+_NETWORK_ERRORS = {
+    *("NetworkError", "TimeoutException", "RemoteProtocolError"),
+    *("ClientConnectionError", "ClientPayloadError"),
+    *("ConnectionError", "Timeout", "ChunkedEncodingError", "ReadTimeoutError"),
+}
+# Clients report these as connection errors, although only the user can fix them.
+_SETUP_ERRORS = {"OfflineModeIsEnabled", "SSLCertVerificationError"}
+_TRANSIENT_ERRNOS = (errno.EIO, errno.ESTALE, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
 
 
-def http_status(error: BaseException) -> int | None:
-    """As httpx, requests and aiohttp report it."""
-    response = getattr(error, "response", None)
-    status = getattr(response, "status_code", None) or getattr(error, "status", None)
-    return status if isinstance(status, int) else None
-
-
-def busy_status(error: BaseException | None) -> int | None:
-    """The HTTP 429 or 5xx status behind an error, however it has been wrapped."""
-    while error is not None:
-        if (status := http_status(error)) and (status == 429 or status >= 500):
-            return status
-        error = error.__cause__ or error.__context__
-    return None
+def transient_cause(error: BaseException) -> BaseException | None:
+    """Returns the fault behind `error` that may pass by itself, or None if there is none."""
+    # `datasets` hides offline mode behind a ConnectionError that it raises `from None`.
+    if any(_is_named(cause, _SETUP_ERRORS) for cause in _chain(error, suppressed=True)):
+        return None
+    return next(filter(_is_transient, _chain(error, suppressed=False)), None)
 
 
 def with_backoff(call: Callable[[], Result]) -> Result:
-    for wait in _WAITS:
-        try:
-            return call()
-        except Exception as error:
-            if (status := busy_status(error)) is None:
-                raise
-        seconds = wait * (1 + random.SystemRandom().random())  # tasks must not retry in step
-        log.warning("the server answered HTTP %d; trying again in %.0f s", status, seconds)
-        time.sleep(seconds)
-    return call()
+    """Retries `call` after transient faults, and raises the last one if they persist."""
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(
+            lambda error: isinstance(error, Exception) and transient_cause(error) is not None
+        ),
+        # The waits total 255 to 510 s, since the Hub's rate limits last five minutes. Their random
+        # half keeps the tasks of an array from retrying in step.
+        wait=tenacity.wait_exponential() + tenacity.wait_random_exponential(),
+        stop=tenacity.stop_after_attempt(9),
+        before_sleep=_log_retry,
+        reraise=True,
+    )
+    return retrying(call)
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Turns a failure to read `what` into Incomplete if it is transient, else into a refusal."""
+    try:
+        yield
+    except (Incomplete, _Unreadable):
+        raise
+    except Exception as error:  # Filesystems and `datasets` pass on whatever their clients raise.
+        transient = transient_cause(error)
+        message = f"cannot read {what}: {one_line(transient or error)}"
+        raise (Incomplete if transient else _Unreadable)(message) from error
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+class _Unreadable(BatchspecError):
+    """A refusal whose message already names the input, so an outer `reading` leaves it alone."""
+
+
+def _log_retry(state: tenacity.RetryCallState) -> None:
+    error = state.outcome.exception() if state.outcome else None
+    assert error is not None
+    cause = transient_cause(error) or error
+    # The text of an HTTP error holds the URL, which may be signed.
+    status = _http_status(cause)
+    problem = f"the server answered HTTP {status}" if status else one_line(cause)
+    log.warning("%s; trying again in %.0f s", problem, state.upcoming_sleep)
+
+
+def _chain(error: BaseException | None, suppressed: bool) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        hidden = error.__suppress_context__ and not suppressed
+        error = error.__cause__ or (None if hidden else error.__context__)
+
+
+def _is_transient(error: BaseException) -> bool:
+    if status := _http_status(error):
+        return status in (408, 429) or status >= 500
+    return (
+        isinstance(error, TimeoutError | socket.gaierror)
+        or (isinstance(error, OSError) and error.errno in _TRANSIENT_ERRNOS)
+        or _is_named(error, _NETWORK_ERRORS)
+    )
+
+
+def _is_named(error: BaseException, names: set[str]) -> bool:
+    return any(kind.__name__ in names for kind in type(error).__mro__)
+
+
+def _http_status(error: BaseException) -> int | None:
+    """httpx and requests keep the status on the response, and aiohttp on the error."""
+    response = getattr(error, "response", None)
+    status = getattr(response, "status_code", None) or getattr(error, "status", None)
+    return status if isinstance(status, int) else None

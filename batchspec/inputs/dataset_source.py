@@ -12,9 +12,8 @@ import pyarrow as pa
 
 from batchspec.core.digests import digest, whole_digest
 from batchspec.core.errors import BatchspecError
-from batchspec.core.retry import with_backoff
+from batchspec.core.retry import reading, with_backoff
 from batchspec.inputs.columns import conform, unify
-from batchspec.inputs.failures import reading
 from batchspec.inputs.files import Files
 from batchspec.inputs.formats.batching import rebatch
 from batchspec.inputs.formats.protocol import BATCH_ROWS, Chunk, Wanted

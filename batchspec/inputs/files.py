@@ -10,9 +10,8 @@ from functools import partial
 from typing import Any, BinaryIO
 
 from batchspec.core.errors import BatchspecError, Incomplete
-from batchspec.core.retry import with_backoff
+from batchspec.core.retry import reading, with_backoff
 from batchspec.inputs.columns import conform, folded
-from batchspec.inputs.failures import reading
 from batchspec.inputs.formats import open_format
 from batchspec.inputs.formats.protocol import Chunk, Scan, Wanted
 from batchspec.inputs.listing import Listing

@@ -16,8 +16,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from batchspec.core.errors import BatchspecError
 from batchspec.core.output_names import MANIFEST, OWN_ENTRIES
-from batchspec.core.retry import with_backoff
-from batchspec.inputs.failures import reading
+from batchspec.core.retry import reading, with_backoff
 from batchspec.inputs.formats import SUFFIXES, format_name
 from batchspec.inputs.options import FORMATS, InputOptions
 

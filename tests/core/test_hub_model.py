@@ -5,11 +5,12 @@ import json
 import os
 import re
 import subprocess
+import sys
 
 import pytest
 
 from running import texts, write_prompts
-from servers import FileServer
+from servers import DROP, FileServer
 from tiny_models import save_model
 
 
@@ -68,3 +69,35 @@ def test_a_job_survives_429_and_asks_for_its_model_once(jobs, hub, tmp_path):
     run("output.dir=offline", HF_HUB_OFFLINE="1")
     assert [path for path in hub.requests if "org/model" in path] == []
     assert texts() == texts("offline") == texts("expected")
+
+
+# The Hub's client reads its settings on import, so each run needs a process of its own.
+WITHOUT_WAITS = """
+import runpy, time
+time.sleep = lambda seconds: None
+runpy.run_module("batchspec", run_name="__main__")
+"""
+
+
+def preview(hub, name="org/model", offline="0"):
+    env = {k: v for k, v in os.environ.items() if not re.match("HF_|.*_PROXY", k.upper())}
+    env |= {"HF_ENDPOINT": hub.url, "HF_HOME": "cache", "HF_HUB_OFFLINE": offline}
+    job = ["job=preview", f"model.name={name}", "input.path=in.parquet"]
+    command = [sys.executable, "-c", WITHOUT_WAITS, *job]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    return done.returncode, (done.stdout + done.stderr).count("trying again")
+
+
+def test_a_dropped_connection_is_retried(jobs, hub):
+    write_prompts()
+    hub.commit(jobs.model)
+    hub.busy["/api/models/org/model"] = [DROP] * 2
+    assert preview(hub) == (0, 2)
+
+
+def test_an_unreachable_hub_exits_75_and_what_waiting_cannot_fix_exits_2(jobs, hub):
+    write_prompts()
+    assert preview(hub, "org/other") == (2, 0)
+    assert preview(hub, offline="1") == (2, 0)
+    hub.close()
+    assert preview(hub) == (75, 8)

@@ -156,6 +156,7 @@ def test_a_hub_dataset_without_parquet_is_streamed_at_the_given_revision(hub):
     revision = hub.commit({"train.jsonl": b'{"id": 7, "prompt": "a"}\n'})
     hub.commit({"train.jsonl": b'{"id": 8, "prompt": "b"}\n'})
     assert task(hub, "org/corpus", revision) == [7]
+    assert task(hub, "org/corpus", revision, HF_HUB_OFFLINE="1").startswith("BatchspecError")
 
 
 def test_a_dataset_that_the_hub_lacks_is_refused(hub):

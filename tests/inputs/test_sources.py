@@ -18,7 +18,7 @@ from batchspec.core.errors import BatchspecError, Incomplete
 from batchspec.inputs.formats.json_rows import JsonRows
 from input_files import chunks_of, json_lines, prompts_of, refusal, rows_of, source_of, write
 from running import read_rows, write_prompts
-from servers import FileServer
+from servers import DROP, FileServer
 
 needs_http = pytest.mark.skipif(not find_spec("aiohttp"), reason="needs fsspec[http]")
 
@@ -184,7 +184,7 @@ def test_save_to_disk_folders():
 
 def test_a_path_needs_neither_datasets_nor_torch():
     program = (
-        "import sys, inputs; assert inputs.prompts_of('a.txt') == ['a']; "
+        "import sys, input_files; assert input_files.prompts_of('a.txt') == ['a']; "
         "assert not {'datasets', 'torch'} & sys.modules.keys()"
     )
     write("a.txt", "a")
@@ -225,7 +225,7 @@ def test_a_busy_server_is_awaited_and_one_that_is_down_leaves_the_job_incomplete
     server, monkeypatch
 ):
     monkeypatch.setattr(time, "sleep", lambda seconds: None)
-    server.busy["a.txt"] = [429] * 2
+    server.busy["a.txt"] = [429] * 2 + [DROP] * 6
     server.files["/a.txt"] = b"a\n"
     source = source_of(f"{server.url}/a.txt")
     plan = source.plan()

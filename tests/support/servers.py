@@ -7,12 +7,15 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+DROP = "drop"
+
 
 class FileServer:
     def __init__(self):
         self.files = {}
         self.requests = []
-        self.busy = {}  # part of a path: the statuses that its next requests get
+        # Requests whose path holds a key get its statuses first. DROP closes without an answer.
+        self.busy = {}
         self.ranges = True
         outer = self
 
@@ -20,6 +23,8 @@ class FileServer:
             def do_GET(self):
                 self.rfile.read(int(self.headers.get("Content-Length", 0)))
                 status, headers, body = outer._respond(self.path, self.headers.get("Range"))
+                if status == DROP:
+                    return
                 self.send_response(status)
                 for name, value in {**headers, "Content-Length": len(body)}.items():
                     self.send_header(name, str(value))
