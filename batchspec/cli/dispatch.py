@@ -21,7 +21,7 @@ from batchspec.core.errors import BatchspecError
 from batchspec.core.options import check_choice
 from batchspec.job.launch.local import launch_local
 from batchspec.job.launch.slurm import launch_slurm
-from batchspec.job.versions import installed_version
+from batchspec.job.pinning import installed_version
 from batchspec.output.folder import OutputFolder
 from batchspec.output.manifest import Manifest
 

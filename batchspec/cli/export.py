@@ -17,7 +17,7 @@ from batchspec.output.export.external_sort import in_order
 from batchspec.output.export.openai import Json, OpenAIResults
 from batchspec.output.folder import OutputFolder, open_part
 from batchspec.output.manifest import Manifest
-from batchspec.text.token_bytes import token_bytes
+from batchspec.text.detokenize import token_bytes
 
 log = logging.getLogger(__name__)
 
@@ -89,8 +89,8 @@ def _warn_of_omissions(manifest: Manifest) -> None:
     pinned = manifest.pinned
     if pinned["input.format"] == "openai":  # every line that asked for them has them
         return
-    scored = pinned["output.logprobs"] or pinned["output.top_logprobs"]
-    if scored and not (pinned["output.token_ids"] and pinned["output.logprobs"]):
+    has_logprobs = pinned["output.logprobs"] or pinned["output.top_logprobs"]
+    if has_logprobs and not (pinned["output.token_ids"] and pinned["output.logprobs"]):
         log.warning(
             "log-probabilities are left out: the format needs a job with both "
             "output.logprobs=true and output.token_ids=true"

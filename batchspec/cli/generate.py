@@ -7,15 +7,13 @@ from functools import partial
 from pathlib import Path
 
 from batchspec.config.job import JobConfig
-from batchspec.job.error_guard import ErrorGuard
 from batchspec.job.job import Job
-from batchspec.job.launch.placement import choose_shard
-from batchspec.job.launch.triton_cache import use_local_triton_cache
+from batchspec.job.launch.environment import choose_shard, use_local_triton_cache
 from batchspec.job.logs import TO_FILE_ONLY, log_to_file
-from batchspec.job.pipeline import run_pipeline
+from batchspec.job.pinning import library_versions
+from batchspec.job.pipeline import ErrorGuard, run_pipeline
+from batchspec.job.preprocess import InputPreprocessor
 from batchspec.job.progress import Meter
-from batchspec.job.reading import Reading
-from batchspec.job.versions import library_versions
 from batchspec.output.card.publish import Card
 from batchspec.output.folder import OutputFolder
 from batchspec.output.schema import InputRow
@@ -42,9 +40,9 @@ def generate(config: JobConfig) -> None:
     from batchspec.engine.runtime import Runtime
     from batchspec.models.families import read_spec
 
-    reading = Reading(config, job, read_spec(job.checkpoint))
+    preprocessor = InputPreprocessor(config, job, read_spec(job.checkpoint))
     if manifest is None:
-        reading.try_first_rows()
+        preprocessor.try_first_rows()
     model = replace(config.model, dtype=job.dtype)
     runtime = Runtime(job.checkpoint, model, config.engine, config.drafter)
     generation = Generation[InputRow](runtime, config.sampling, config.output.logprobs_config)
@@ -64,12 +62,12 @@ def generate(config: JobConfig) -> None:
     if job.earlier is not None:
         origin = Path(str(config.output.keep_from)).resolve().name  # its path may be private
         with writer(committed.next_part, kept_from=origin) as copier:
-            for table in job.earlier.good_rows(committed.ledger, config.output.redo or ()):
+            for table in job.earlier.reusable_rows(committed.ledger, config.output.redo or ()):
                 copier.add_table(table)
             copier.commit()
         committed = folder.committed(manifest, shard)
 
-    feed = reading.feed(committed.ledger, manifest.created)
+    feed = preprocessor.feed(committed.ledger, manifest.created)
     done, counted = committed.ledger.done, committed.counted
     total = done + committed.missing if counted else None
     guard = ErrorGuard(
@@ -96,10 +94,8 @@ def generate(config: JobConfig) -> None:
         log.info("%s", summary, extra=TO_FILE_ONLY)
         print(summary)
         card.settle()
-    capped, failed = (
-        committed.total("capped") + meter.capped,
-        committed.total("errors") + meter.errors,
-    )
+    capped = committed.total("capped") + meter.capped
+    failed = committed.total("errors") + meter.errors
     print(
         f"{name} is complete in {folder.data}: {done + meter.rows:,} rows, of which {capped:,} "
         f"were cut off at the token limit and {failed:,} failed"

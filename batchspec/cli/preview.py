@@ -12,7 +12,7 @@ from batchspec.core.errors import RowError
 from batchspec.core.options import MAX_ROWS, check_whole
 from batchspec.core.work import Work
 from batchspec.job.job import Job
-from batchspec.job.reading import Reading
+from batchspec.job.preprocess import InputPreprocessor
 from batchspec.output.folder import OutputFolder
 from batchspec.output.schema import InputRow
 from batchspec.output.shards import Shard
@@ -33,15 +33,15 @@ def preview(settings: dict[str, Any]) -> None:
     from batchspec.models.families import read_spec  # imports torch, which takes seconds
 
     spec = read_spec(job.checkpoint)
-    reading = Reading(config, job, spec)
+    preprocessor = InputPreprocessor(config, job, spec)
     shown = failed = 0
-    for work in reading.first_rows(count or _ROWS):
+    for work in preprocessor.first_rows(count or _ROWS):
         prompt = work.prompt
         if isinstance(prompt, RowError):
             failed += 1
             _print(f"--- row {work.row_index}: error ---\n{prompt}")
         else:
-            text = reading.tokenizer.decode(prompt, clean_up_tokenization_spaces=False)
+            text = preprocessor.tokenizer.decode(prompt, clean_up_tokenization_spaces=False)
             facts = ", ".join([f"{len(prompt):,} tokens", *_facts(work, config)])
             _print(f"--- row {work.row_index}: {facts} ---\n{text}")
         shown += 1

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from datetime import timedelta
 
 from batchspec.core.errors import BatchspecError, Incomplete
-from batchspec.job.launch.placement import spans
+from batchspec.job.launch.environment import spans
 from batchspec.output.card.publish import Card
 from batchspec.output.folder import Committed, OutputFolder
 from batchspec.output.manifest import Manifest

@@ -11,7 +11,7 @@ from batchspec.cli.head_folder import HeadFolder
 from batchspec.config.train import TrainConfig
 from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.errors import BatchspecError
-from batchspec.job.launch.triton_cache import use_local_triton_cache
+from batchspec.job.launch.environment import use_local_triton_cache
 from batchspec.job.pinning import pinned_files, pinned_weights
 from batchspec.output.folder import OutputFolder
 from batchspec.output.manifest import Manifest

@@ -1,4 +1,4 @@
-"""Sampling settings in the engine's terms, for one model."""
+"""Resolves sampling settings against one model, into the form that the engine's requests take."""
 
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -13,11 +13,11 @@ from batchspec.core.sampling import (
 )
 from batchspec.engine.request import Penalties, Request
 from batchspec.engine.runtime import Runtime
-from batchspec.text.stops import StopStrings
+from batchspec.text.detokenize import StopStrings
 
 
 class ResolvedSampling:
-    """Refuses settings that this model cannot follow."""
+    """A `Sampling` with the model's defaults filled in. It refuses what the model cannot follow."""
 
     def __init__(
         self, runtime: Runtime, sampling: Sampling, stops: Callable[[tuple[str, ...]], StopStrings]
@@ -60,6 +60,10 @@ class ResolvedSampling:
 
 
 def cached_resolver(runtime: Runtime) -> Callable[[Sampling], ResolvedSampling]:
-    """Rows that differ in other settings still share what was learned about their stop strings."""
+    """Returns a caching `ResolvedSampling` factory.
+
+    Stop strings are cached separately, so rows that differ only in other settings share one
+    `StopStrings` and what it has learned about tokens.
+    """
     stops = lru_cache(256)(partial(StopStrings, text=runtime.detokenizer))
     return lru_cache(256)(partial(ResolvedSampling, runtime, stops=stops))

@@ -13,10 +13,9 @@ from batchspec.inputs.plan import InputPlan
 from batchspec.inputs.source import Source
 from batchspec.output.schema import InputRow
 from batchspec.output.shards import Ledger
-from batchspec.text.encode import PromptEncoder
-from batchspec.text.reasoning import Reasoning, Start
+from batchspec.text.encode import PromptEncoder, Truncation
+from batchspec.text.reasoning import ReasoningParser, Start
 from batchspec.text.row_requests import RequestParser, RowRequest
-from batchspec.text.truncation import Truncation
 
 # The reader shares the GIL with the engine, which is one step ahead of the GPU. A burst of work
 # that is shorter than a step fits in that slack.
@@ -24,14 +23,14 @@ _BURST_ROWS = 16
 
 
 @dataclass(frozen=True)
-class Starts:
+class StartDetector:
     """Tells whether each completion starts in its thinking, while the prompt is still at hand."""
 
-    reasoning: Reasoning
+    reasoning: ReasoningParser
     sampling: Sampling  # the job's
 
-    def of(self, ask: RowRequest, prompt: list[int], continued: str) -> Start:
-        if structure_of(ask.sampling or self.sampling):
+    def detect(self, request: RowRequest, prompt: list[int], continued: str) -> Start:
+        if structure_of(request.sampling or self.sampling):
             return Start.ANSWER  # or it would not stay valid
         return self.reasoning.start(prompt, continued)
 
@@ -44,14 +43,14 @@ class Feed:
         source: Source,
         plan: InputPlan,
         ledger: Ledger,
-        asks: RequestParser,
+        parser: RequestParser,
         encoder: PromptEncoder,
         truncation: Truncation | None,
-        starts: Starts | None,
+        start_detector: StartDetector | None,
     ) -> None:
         self._source, self._plan, self._ledger = source, plan, ledger
-        self._asks, self._encoder, self._truncation = asks, encoder, truncation
-        self._starts = starts
+        self._parser, self._encoder, self._truncation = parser, encoder, truncation
+        self._start_detector = start_detector
         self.stream_length: int | None = None  # set if a stream ends before the shard's rows do
 
     def __iter__(self) -> Iterator[list[Work[InputRow]]]:
@@ -72,20 +71,24 @@ class Feed:
     ) -> list[Work[InputRow]]:
         offsets = [row - chunk.start for row, _ in pending]
         rows = [chunk.batch.slice(offset, 1) for offset in offsets]
-        asks = self._asks.of(pa.concat_batches(rows))
+        requests = self._parser.parse(pa.concat_batches(rows))
         for i, offset in enumerate(offsets):
             if offset in chunk.faults:
-                asks[i] = RowRequest(RowError(chunk.faults[offset]))
+                requests[i] = RowRequest(RowError(chunk.faults[offset]))
         size = chunk.batch.nbytes // len(chunk.batch)
         work = []
-        prompts = self._encoder.encode([ask.prompt for ask in asks])
-        for (row, samples), ask, prompt, values in zip(pending, asks, prompts, rows, strict=True):
+        prompts = self._encoder.encode([request.prompt for request in requests])
+        for (row, samples), request, prompt, values in zip(
+            pending, requests, prompts, rows, strict=True
+        ):
             removed, start = 0, Start.ANSWER
             if self._truncation is not None and not isinstance(prompt, RowError):
                 kept = self._truncation(prompt)
                 prompt, removed = kept, len(prompt) - len(kept)
-            if self._starts is not None and not isinstance(prompt, RowError):
-                start = self._starts.of(ask, prompt, self._encoder.continued(ask.prompt))
+            if self._start_detector is not None and not isinstance(prompt, RowError):
+                start = self._start_detector.detect(
+                    request, prompt, self._encoder.continued(request.prompt)
+                )
             tag = InputRow(values, size, removed, start)
-            work.append(Work(row, samples, prompt, tag, ask.sampling, ask.logprobs_config))
+            work.append(Work(row, samples, prompt, tag, request.sampling, request.logprobs_config))
         return work

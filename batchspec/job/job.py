@@ -18,9 +18,9 @@ from batchspec.output.manifest import Manifest
 from batchspec.output.reuse import EarlierJob
 from batchspec.output.schema import OutputColumns
 from batchspec.output.shards import Shard
-from batchspec.text.openai_requests import OpenAIAsks
-from batchspec.text.reasoning import Reasoning
-from batchspec.text.row_requests import ColumnAsks, RequestParser
+from batchspec.text.openai_requests import OpenAIRequestParser
+from batchspec.text.reasoning import ReasoningParser
+from batchspec.text.row_requests import ColumnRequestParser, RequestParser
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Job:
         self.plan = manifest.input if manifest else self.source.plan()
         if 0 in (self.plan.rows, config.input.limit):
             log.warning("the job has no rows, so its output will have no parts")
-        self.asks, self.columns = self._asks(), self._columns()
+        self.parser, self.columns = self._parser(), self._columns()
         keep_from = None if finished else config.output.keep_from
         self.earlier = None if keep_from is None else self._open_earlier(keep_from)
         if manifest:
@@ -74,26 +74,27 @@ class Job:
                 raise
         return now
 
-    def _asks(self) -> RequestParser:
+    def _parser(self) -> RequestParser:
         config = self._config
         if config.input.format == "openai":
-            return OpenAIAsks(config.model.name, config.sampling, config.output.logprobs_config)
-        return ColumnAsks(config.prompt, config.sampling, config.sampling_columns, self.plan.schema)
+            return OpenAIRequestParser(
+                config.model.name, config.sampling, config.output.logprobs_config
+            )
+        return ColumnRequestParser(
+            config.prompt, config.sampling, config.sampling_columns, self.plan.schema
+        )
 
     def _columns(self) -> OutputColumns:
         output, truncating = self._config.output, self._config.prompt.truncate is not None
-        token_ids, logprobs_config, tags = (
-            output.token_ids,
-            output.logprobs_config,
-            output.reasoning_tags,
-        )
+        token_ids, logprobs_config = output.token_ids, output.logprobs_config
+        tags = output.reasoning_tags
         if self._config.input.format == "openai":  # any line may ask for these
-            token_ids, logprobs_config = (
-                True,
-                replace(logprobs_config, logprobs=True, top_logprobs=1),
-            )
+            token_ids = True
+            logprobs_config = replace(logprobs_config, logprobs=True, top_logprobs=1)
         # The writer's own tokenizer, loaded with the first row: a finished job may have no model.
-        reasoning = cache(lambda: Reasoning(tags, self.checkpoint.tokenizer())) if tags else None
+        reasoning = (
+            cache(lambda: ReasoningParser(tags, self.checkpoint.tokenizer())) if tags else None
+        )
         return OutputColumns(self.plan.schema, token_ids, truncating, logprobs_config, reasoning)
 
     def _open_earlier(self, path: str) -> EarlierJob:

@@ -3,22 +3,12 @@
 import logging
 import os
 import sys
+from logging.handlers import MemoryHandler
 from pathlib import Path
 
 TO_FILE_ONLY = {"file_only": True}  # as a log call's `extra`
 _LOG = logging.getLogger("batchspec")
 _FORMAT = logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S")
-
-
-class _Held(logging.Handler):
-    """Keeps what is logged before the output folder exists."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.records: list[logging.LogRecord] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.records.append(record)
 
 
 def log_to_terminal() -> None:
@@ -30,7 +20,8 @@ def log_to_terminal() -> None:
     terminal.addFilter(lambda record: not getattr(record, "file_only", False))
     for handler in _LOG.handlers:
         handler.close()
-    _LOG.handlers = [terminal, _Held()]
+    # A MemoryHandler with no target keeps every record, here until the output folder exists.
+    _LOG.handlers = [terminal, MemoryHandler(capacity=0)]
     _LOG.setLevel(logging.INFO)
     logging.raiseExceptions = False  # a log that cannot be written must not disturb the job
 
@@ -38,8 +29,8 @@ def log_to_terminal() -> None:
 def log_to_file(path: Path) -> None:
     file = logging.FileHandler(path, encoding="utf-8")
     file.setFormatter(_FORMAT)
-    for held in [handler for handler in _LOG.handlers if isinstance(handler, _Held)]:
+    for held in [handler for handler in _LOG.handlers if isinstance(handler, MemoryHandler)]:
         _LOG.removeHandler(held)
-        for record in held.records:
-            file.handle(record)
+        held.setTarget(file)
+        held.close()  # Closing it writes the held records to the file.
     _LOG.addHandler(file)

@@ -1,6 +1,7 @@
 """The settings and files that a job's text depends on, as the manifest records them."""
 
 from dataclasses import asdict
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
@@ -17,6 +18,7 @@ _TOKENIZER_FILES = (
     *("special_tokens_map.json", "added_tokens.json"),
 )
 _WEIGHT_BLOCKS = 256  # a file; hashing all of a large model would slow every start
+_LIBRARIES = ("batchspec", "torch", "triton", "transformers", "tokenizers", "pyarrow")
 
 
 def job_checkpoint(manifest: Manifest) -> Checkpoint:
@@ -85,6 +87,18 @@ def pinned_weights(checkpoint: Checkpoint) -> dict[str, Any]:
         except (SafetensorError, OSError) as error:  # a half-copied file must not be pinned
             raise BatchspecError(f"cannot read the weights in {path}: {error}") from error
     return {"model.weights": digest(digests)}
+
+
+def installed_version(library: str) -> str | None:
+    try:
+        return version(library)
+    except PackageNotFoundError:  # run from a checkout
+        return None
+
+
+def library_versions() -> dict[str, str | None]:
+    """Of the libraries that a part's footer records."""
+    return {library: installed_version(library) for library in _LIBRARIES}
 
 
 def _digests(checkpoint: Checkpoint, *names: str) -> dict[str, str]:

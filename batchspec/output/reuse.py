@@ -41,7 +41,7 @@ class EarlierJob:
                     "output.reasoning must stay false"
                 )
 
-    def good_rows(self, ledger: Ledger, redo: Sequence[str]) -> Iterator[pa.Table]:
+    def reusable_rows(self, ledger: Ledger, redo: Sequence[str]) -> Iterator[pa.Table]:
         """Rows that the ledger lacks, in the new schema. Each is entered as it is yielded."""
         for path in self._folder.parts():
             with open_part(path) as part:

@@ -8,7 +8,7 @@ import pyarrow as pa
 from batchspec.core.completion import Completion
 from batchspec.core.options import LogprobsConfig
 from batchspec.inputs.json_column import stored, stored_type
-from batchspec.text.reasoning import Reasoning, Start
+from batchspec.text.reasoning import ReasoningParser, Start
 
 _RESULT_FIELDS = [
     pa.field("row_index", pa.int64()),
@@ -27,7 +27,7 @@ _RESULT_FIELDS = [
     pa.field("acceptance_histogram", pa.list_(pa.int32())),
 ]
 _IDS, _LOGPROBS = pa.list_(pa.int32()), pa.list_(pa.float32())
-_NO_SCORING = LogprobsConfig()
+_NO_LOGPROBS = LogprobsConfig()
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +46,8 @@ class OutputColumns:
         inputs: pa.Schema,
         token_ids: bool,
         truncating: bool,
-        logprobs_config: LogprobsConfig = _NO_SCORING,
-        reasoning: Callable[[], Reasoning] | None = None,
+        logprobs_config: LogprobsConfig = _NO_LOGPROBS,
+        reasoning: Callable[[], ReasoningParser] | None = None,
     ) -> None:
         optional = [
             ("token_ids", _IDS, token_ids),
@@ -58,7 +58,9 @@ class OutputColumns:
             ("top_logprobs", pa.list_(_LOGPROBS), logprobs_config.top_logprobs > 0),
             ("prompt_logprobs", _LOGPROBS, logprobs_config.prompt_logprobs),
         ]
-        self._results = _RESULT_FIELDS + [pa.field(name, kind) for name, kind, on in optional if on]
+        self._results = _RESULT_FIELDS + [
+            pa.field(name, dtype) for name, dtype, on in optional if on
+        ]
         self._reasoning = reasoning
         # Some readers, DuckDB among them, do not tell column names apart by case.
         ours = {field.name for field in self._results}

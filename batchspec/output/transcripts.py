@@ -17,11 +17,11 @@ from batchspec.core.transcript import Transcript
 from batchspec.inputs.json_column import JsonColumn, unstored
 from batchspec.output.folder import OutputFolder, open_part, read_footer
 from batchspec.output.manifest import Manifest
-from batchspec.text.openai_requests import OpenAIAsks
+from batchspec.text.encode import Truncation
+from batchspec.text.openai_requests import OpenAIRequestParser
 from batchspec.text.options import PromptOptions
-from batchspec.text.reasoning import Reasoning
-from batchspec.text.row_requests import ColumnAsks, RequestParser
-from batchspec.text.truncation import Truncation
+from batchspec.text.reasoning import ReasoningParser
+from batchspec.text.row_requests import ColumnRequestParser, RequestParser
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -44,13 +44,13 @@ class TranscriptReader:
         options = PromptOptions(**{name: manifest.pinned[f"prompt.{name}"] for name in names})
         self._inputs = manifest.input.schema
         self._truncate = options.truncate
-        self._asks: RequestParser = (
-            OpenAIAsks(manifest.model, manifest.sampling, LogprobsConfig())
+        self._parser: RequestParser = (
+            OpenAIRequestParser(manifest.model, manifest.sampling, LogprobsConfig())
             if manifest.pinned["input.format"] == "openai"
-            else ColumnAsks(options, manifest.sampling, {}, self._inputs)
+            else ColumnRequestParser(options, manifest.sampling, {}, self._inputs)
         )
         tags = manifest.pinned["output.reasoning_tags"]
-        self._reasoning = Reasoning(tags, tokenizer) if tags else None
+        self._reasoning = ReasoningParser(tags, tokenizer) if tags else None
         self._encoder = options.encoder(tokenizer, manifest.created, context=None)
 
     def read(self, most_tokens: int, limit: int | None) -> list[Transcript]:
@@ -90,14 +90,14 @@ class TranscriptReader:
     ) -> list[list[int] | None]:
         """Each row's prompt, if a reading of its columns gives one of the recorded length."""
         # By position: a column whose name clashed with a result's was renamed.
-        readings = [batch.columns[: len(self._inputs)]]
-        if any(isinstance(kind, JsonColumn) for kind in self._inputs.types):
-            readings.insert(0, list(map(unstored, readings[0], self._inputs.types)))
+        candidates = [batch.columns[: len(self._inputs)]]
+        if any(isinstance(dtype, JsonColumn) for dtype in self._inputs.types):
+            candidates.insert(0, list(map(unstored, candidates[0], self._inputs.types)))
         prompts: list[list[int] | None] = [None] * len(rows)
-        for columns in readings:
+        for columns in candidates:
             inputs = pa.record_batch(columns, names=self._inputs.names)
-            asked = [ask.prompt for ask in self._asks.of(inputs)]
-            for i, prompt in enumerate(self._encoder.encode(asked)):
+            raw_prompts = [request.prompt for request in self._parser.parse(inputs)]
+            for i, prompt in enumerate(self._encoder.encode(raw_prompts)):
                 kept, cut = rows[i]["prompt_tokens"], rows[i].get("truncated_tokens") or 0
                 if prompts[i] is None and isinstance(prompt, list) and len(prompt) == kept + cut:
                     bos = self._tokenizer.bos_token_id

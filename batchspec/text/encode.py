@@ -26,6 +26,7 @@ _FIXED_CLOCK = (
 # Text beyond both limits is refused without the seconds that tokenizing it would take.
 _FREE_CHARACTERS, _TOKEN_CHARACTERS = 2**20, 32
 _DATE_LETTERS = "aAbBcdDeFHIjmMpRSTuUVwWxXyYzZ"
+SIDES = ("left", "middle", "right")
 
 
 @dataclass(frozen=True, slots=True)
@@ -214,6 +215,24 @@ class PromptEncoder:
         except Exception as error:  # the template is the model's own program
             raise RowError(f"bad_messages: the chat template failed: {error}") from None
         return list(rendered) if escapes else str(rendered)
+
+
+@dataclass(frozen=True)
+class Truncation:
+    side: str  # where tokens are removed
+    tokens: int  # how many remain
+    bos: int | None  # kept even when cutting from the left
+
+    def __call__(self, prompt: list[int]) -> list[int]:
+        if len(prompt) <= self.tokens:
+            return prompt
+        heads = {
+            "left": int(prompt[0] == self.bos),
+            "middle": self.tokens // 2,
+            "right": self.tokens,
+        }
+        head = heads[self.side]
+        return prompt[:head] + prompt[len(prompt) - (self.tokens - head) :]
 
 
 def _message(message: object, index: int) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from batchspec.core.sampling import STRUCTURES, Sampling
 from batchspec.text.chat_template import template_arguments
 from batchspec.text.encode import Chat, Raw
 from batchspec.text.row_requests import RowRequest
-from batchspec.text.row_settings import SETTINGS, Variants
+from batchspec.text.row_settings import SETTINGS, SamplingOverrides
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ CHAT_URL, TEXT_URL = "/v1/chat/completions", "/v1/completions"
 Body = dict[str, Any]  # each reader pops what it honours, so that what is left can be refused
 
 _SAME_NAME = [name for name in SETTINGS if name not in STRUCTURES]
-_GUIDES = {"json": "json_schema", "regex": "regex", "choice": "choices"}
+_STRUCTURE_KEYS = {"json": "json_schema", "regex": "regex", "choice": "choices"}
 _ANY_OBJECT = {"type": "object"}
 # For a server's accounts, queues and caches. No value of theirs changes a response.
 _BOOKKEEPING = (
@@ -31,7 +31,7 @@ _BOOKKEEPING = (
     "parallel_tool_calls",  # there are no tools
 )
 # Unsupported, but these values ask for nothing.
-_IDLE: dict[str, list[object]] = {
+_NO_OP_VALUES: dict[str, list[object]] = {
     "stream": [False],
     "echo": [False],
     "suffix": [""],
@@ -52,27 +52,27 @@ _IDLE: dict[str, list[object]] = {
 }
 
 
-class OpenAIAsks:
+class OpenAIRequestParser:
     def __init__(self, model: str, sampling: Sampling, logprobs_config: LogprobsConfig) -> None:
         """What a line leaves out, or sets to null, is the job's."""
         self._model, self._samples, self._logprobs_config = model, sampling.n, logprobs_config
-        self._variants = Variants(sampling)
+        self._overrides = SamplingOverrides(sampling)
         self._plain = replace(sampling, json_schema=None, regex=None, choices=None)
-        self._plain_variants = Variants(self._plain)
+        self._plain_overrides = SamplingOverrides(self._plain)
         self._warned = False
 
-    def of(self, batch: pa.RecordBatch) -> list[RowRequest]:
-        asks = []
+    def parse(self, batch: pa.RecordBatch) -> list[RowRequest]:
+        requests = []
         for line in batch.to_pylist():
             try:
-                asks.append(self._ask(line["method"], line["url"], line["body"]))
+                requests.append(self._parse_line(line["method"], line["url"], line["body"]))
             except BatchspecError as error:
-                asks.append(RowRequest(bad_settings(error)))
+                requests.append(RowRequest(bad_settings(error)))
             except RowError as error:
-                asks.append(RowRequest(error.with_traceback(None)))
-        return asks
+                requests.append(RowRequest(error.with_traceback(None)))
+        return requests
 
-    def _ask(self, method: str | None, url: str | None, text: str | None) -> RowRequest:
+    def _parse_line(self, method: str | None, url: str | None, text: str | None) -> RowRequest:
         if method != "POST" or url not in (CHAT_URL, TEXT_URL):
             raise RowError(
                 f"bad_row: {method} {url} is not supported, only POST {CHAT_URL} and {TEXT_URL}"
@@ -83,24 +83,26 @@ class OpenAIAsks:
         if n > self._samples:
             raise BatchspecError(f"n is {n}, so the job needs sampling.n={n} or more")
         prompt = _chat(body) if url == CHAT_URL else _raw(body)
-        logprobs_config = self._chat_scoring(body) if url == CHAT_URL else self._text_scoring(body)
+        logprobs_config = (
+            self._chat_logprobs(body) if url == CHAT_URL else self._text_logprobs(body)
+        )
         has_format = "response_format" in body
         settings = _settings(body) | _structure(body)
         for name, value in body.items():
-            if name not in _BOOKKEEPING and value not in _IDLE.get(name, ()):
+            if name not in _BOOKKEEPING and value not in _NO_OP_VALUES.get(name, ()):
                 raise BatchspecError(f"{name}={json.dumps(value)[:80]} is not supported for {url}")
         if has_format:  # even `text` replaces the job's structure
             return RowRequest(
-                prompt, self._plain_variants.of(settings) or self._plain, logprobs_config
+                prompt, self._plain_overrides.of(settings) or self._plain, logprobs_config
             )
-        return RowRequest(prompt, self._variants.of(settings), logprobs_config)
+        return RowRequest(prompt, self._overrides.of(settings), logprobs_config)
 
     def _note_model(self, model: object) -> None:
         if not self._warned and PurePath(str(model)).name != PurePath(self._model).name:
             self._warned = True
             log.warning("a line names the model %.80r, but every line runs %s", model, self._model)
 
-    def _chat_scoring(self, body: Body) -> LogprobsConfig | None:
+    def _chat_logprobs(self, body: Body) -> LogprobsConfig | None:
         if not body.keys() & {"logprobs", "top_logprobs"}:
             return None
         check_flag("logprobs", wanted := body.pop("logprobs", self._logprobs_config.logprobs))
@@ -110,7 +112,7 @@ class OpenAIAsks:
             raise BatchspecError("top_logprobs needs logprobs to be true")
         return replace(self._logprobs_config, logprobs=wanted, top_logprobs=top)
 
-    def _text_scoring(self, body: Body) -> LogprobsConfig | None:
+    def _text_logprobs(self, body: Body) -> LogprobsConfig | None:
         if (top := body.pop("logprobs", None)) is None:
             return None
         check_whole("logprobs", top, 0, MAX_TOP_LOGPROBS)
@@ -196,7 +198,7 @@ def _structure(body: Body) -> Body:
     found = {
         prefix + name: {setting: body.pop(prefix + name)}
         for prefix in ("guided_", "structured_outputs.")
-        for name, setting in _GUIDES.items()
+        for name, setting in _STRUCTURE_KEYS.items()
         if prefix + name in body
     }
     if body.get(name := "structured_outputs.json_object") is True:

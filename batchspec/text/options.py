@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 from batchspec.core.errors import BatchspecError
 from batchspec.core.options import check_choice, check_flag, check_whole
 from batchspec.text.chat_template import check_recordable, template_arguments
-from batchspec.text.encode import PromptEncoder
+from batchspec.text.encode import SIDES, PromptEncoder
 from batchspec.text.template import template_columns
-from batchspec.text.truncation import SIDES
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -22,7 +22,7 @@ class Start(IntEnum):
     ANSWER = 2
 
 
-class Reasoning:
+class ReasoningParser:
     def __init__(self, tags: tuple[str, str], tokenizer: "PreTrainedTokenizerBase") -> None:
         self._open, self._close = tags
         self._tokenizer, self._text, self._size = tokenizer, Detokenizer(tokenizer), len(tokenizer)

@@ -23,11 +23,11 @@ class RowRequest:
 
 
 class RequestParser(Protocol):
-    def of(self, batch: pa.RecordBatch) -> list[RowRequest]: ...
+    def parse(self, batch: pa.RecordBatch) -> list[RowRequest]: ...
 
 
-class ColumnAsks:
-    """For any input but an OpenAI batch, whose lines `OpenAIAsks` reads."""
+class ColumnRequestParser:
+    """For any input but an OpenAI batch, whose lines `OpenAIRequestParser` reads."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class ColumnAsks:
         )
         self._settings = ColumnSettings(sampling, columns, schema) if columns else None
 
-    def of(self, batch: pa.RecordBatch) -> list[RowRequest]:
+    def parse(self, batch: pa.RecordBatch) -> list[RowRequest]:
         prompts = self._prompts.of(batch)
         if self._settings is None:
             return [RowRequest(prompt) for prompt in prompts]
@@ -57,10 +57,10 @@ class _ColumnPrompts:
     def __init__(self, name: str, schema: pa.Schema) -> None:
         hint = ". Set prompt.column to one of them, or write a prompt.template"
         self._column = find_column(name, schema.names, "prompt.column", hint)
-        kind = schema.field(self._column).type
-        if pa.types.is_primitive(kind) and not pa.types.is_null(kind):
+        dtype = schema.field(self._column).type
+        if pa.types.is_primitive(dtype) and not pa.types.is_null(dtype):
             raise BatchspecError(
-                f"the column {self._column!r} holds {kind}, not text, messages or token ids; "
+                f"the column {self._column!r} holds {dtype}, not text, messages or token ids; "
                 "prompt.template can turn it into text"
             )
 

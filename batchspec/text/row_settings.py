@@ -43,7 +43,7 @@ def setting_columns(given: object) -> dict[str, str]:
     return {setting: column for setting, column in given.items() if column is not None}
 
 
-class Variants:
+class SamplingOverrides:
     """The job's sampling with a row's values in it. Rows with equal values share one object."""
 
     def __init__(self, sampling: Sampling) -> None:
@@ -77,7 +77,7 @@ class Variants:
 
 class ColumnSettings:
     def __init__(self, sampling: Sampling, columns: Mapping[str, str], schema: pa.Schema) -> None:
-        self._variants = Variants(sampling)
+        self._overrides = SamplingOverrides(sampling)
         self._columns = {
             setting: find_column(column, schema.names, f"sampling.columns.{setting}")
             for setting, column in columns.items()
@@ -85,12 +85,12 @@ class ColumnSettings:
 
     def of(self, batch: pa.RecordBatch) -> list[Sampling | RowError | None]:
         columns = [column_values(batch[column]) for column in self._columns.values()]
-        kinds = [batch[column].type for column in self._columns.values()]
+        dtypes = [batch[column].type for column in self._columns.values()]
         results: list[Sampling | RowError | None] = []
         for cells in zip(*columns, strict=True):
             try:
-                values = map(_setting, self._columns, cells, kinds)
-                results.append(self._variants.of(dict(zip(self._columns, values, strict=True))))
+                values = map(_setting, self._columns, cells, dtypes)
+                results.append(self._overrides.of(dict(zip(self._columns, values, strict=True))))
             except BatchspecError as error:
                 results.append(bad_settings(error))
             except RowError as error:
@@ -98,12 +98,12 @@ class ColumnSettings:
         return results
 
 
-def _setting(name: str, cell: object, kind: pa.DataType) -> object:
+def _setting(name: str, cell: object, dtype: pa.DataType) -> object:
     """Every cell of a CSV file is text, and an empty one is its null."""
     if isinstance(cell, RowError):
         raise cell
     if not isinstance(cell, str):
-        return _as_written(cell, kind)
+        return _as_written(cell, dtype)
     if name in _TEXT:
         return cell or None
     if not cell.strip():
@@ -127,17 +127,17 @@ def _from_json(name: str, text: str) -> object:
     return value
 
 
-def _as_written(value: Any, kind: pa.DataType) -> object:
+def _as_written(value: Any, dtype: pa.DataType) -> object:
     """Arrow gives a map as pairs, and fills a struct with the keys that only other rows have."""
     if value is None:
         return None
-    if pa.types.is_map(kind):
-        return {key: _as_written(item, kind.item_type) for key, item in value}
-    if pa.types.is_struct(kind):
-        present = (field for field in kind if value[field.name] is not None)
+    if pa.types.is_map(dtype):
+        return {key: _as_written(item, dtype.item_type) for key, item in value}
+    if pa.types.is_struct(dtype):
+        present = (field for field in dtype if value[field.name] is not None)
         return {field.name: _as_written(value[field.name], field.type) for field in present}
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        return [_as_written(item, kind.value_type) for item in value]
+    if pa.types.is_list(dtype) or pa.types.is_large_list(dtype):
+        return [_as_written(item, dtype.value_type) for item in value]
     return float(value) if isinstance(value, Decimal) else value
 
 

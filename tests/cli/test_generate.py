@@ -15,10 +15,9 @@ import faults
 from batchspec import Completion, Engine, Sampling
 from batchspec.engine.loop import Loop
 from batchspec.job import progress
-from batchspec.job.feed import InputRow
 from batchspec.output import writer
 from batchspec.output.folder import OutputFolder
-from batchspec.output.schema import OutputColumns
+from batchspec.output.schema import InputRow, OutputColumns
 from running import read_rows, texts, write_prompts
 
 RESULT_COLUMNS = [
@@ -83,7 +82,7 @@ def test_the_engine_stays_full_across_files_and_parts_are_committed_on_the_way(j
         write_prompts(f"in/{file:02d}.parquet", count=3, first=3 * file)
     running, step = [], Loop.step
     monkeypatch.setattr(
-        Loop, "step", lambda loop: (running.append(loop.scheduler.running), step(loop))[1]
+        Loop, "step", lambda loop: (running.append(loop.scheduler.num_running), step(loop))[1]
     )
     jobs.run("input.path=in", "output.flush_seconds=0", "sampling.max_tokens=40")
     assert [(row["id"], row["row_index"]) for row in read_rows()] == [(i, i) for i in range(60)]
@@ -123,20 +122,22 @@ def test_the_demo_shows_completions_and_accepts_drafts(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "scores",
+    "logprobs",
     [
         {"logprobs": [0.0] * 500},
         {"prompt_logprobs": [0.0] * 500},
         {"top_token_ids": [[0] * 5] * 50, "top_logprobs": [[0.0] * 5] * 50},
     ],
 )
-def test_scores_count_towards_the_rows_that_the_writer_holds_loose(tmp_path, monkeypatch, scores):
+def test_logprobs_count_towards_the_rows_that_the_writer_holds_loose(
+    tmp_path, monkeypatch, logprobs
+):
     monkeypatch.setattr(writer, "_LOOSE_BYTES", 8 * 500 * 3)
     row, tables = pa.record_batch({"id": [0]}), []
     columns = OutputColumns(row.schema, False, False)
     parts = writer.PartWriter(OutputFolder(tmp_path), columns, 0, 0, 300, {})
     monkeypatch.setattr(parts, "add_table", tables.append)
     for index in range(7):
-        completion = Completion(row_index=index, sample_index=0, finish_reason="stop", **scores)
+        completion = Completion(row_index=index, sample_index=0, finish_reason="stop", **logprobs)
         parts.add(InputRow(row, 0, 0), completion)
     assert [len(table) for table in tables] == [3, 3]

@@ -69,8 +69,8 @@ def test_many_kills_in_a_row_still_converge(jobs, expected):
 @pytest.mark.parametrize("flush_seconds", [0, 300])
 def test_one_of_two_tasks_on_the_same_shard_loses(jobs, expected, flush_seconds):
     arguments = jobs.arguments(*JOB, f"output.flush_seconds={flush_seconds}")
-    twins = [faults.start(arguments, faults.meet_twin, name) for name in "ab"]
-    assert sorted(map(faults.finish, twins)) == [0, 75]
+    tasks = [faults.start(arguments, faults.meet_duplicate, name) for name in "ab"]
+    assert sorted(map(faults.finish, tasks)) == [0, 75]
     assert texts() == expected
     assert os.listdir("out/staging") == []
 

@@ -8,11 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchspec.core.completion import Completion
-from batchspec.job.feed import InputRow
 from batchspec.output import writer
 from batchspec.output.folder import OutputFolder
-from batchspec.output.schema import OutputColumns
-from batchspec.text.truncation import Truncation
+from batchspec.output.schema import InputRow, OutputColumns
+from batchspec.text.encode import Truncation
 from running import read_rows, texts, write_prompts
 
 TOO_LONG = "x" * 300

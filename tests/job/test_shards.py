@@ -12,8 +12,7 @@ import torch
 import faults
 from batchspec import BatchspecError
 from batchspec.core.options import ShardOptions
-from batchspec.job.launch.placement import choose_shard
-from batchspec.job.launch.triton_cache import use_local_triton_cache
+from batchspec.job.launch.environment import choose_shard, use_local_triton_cache
 from batchspec.output.shards import Shard
 from cards import card_counts
 from running import read_rows, texts, write_prompts

@@ -18,13 +18,11 @@ import pytest
 from batchspec.core.completion import Completion
 from batchspec.core.errors import BatchspecError, Incomplete
 from batchspec.core.work import Progress, Work
-from batchspec.job.error_guard import ErrorGuard
-from batchspec.job.feed import InputRow
-from batchspec.job.pipeline import run_pipeline
+from batchspec.job.pipeline import ErrorGuard, run_pipeline
 from batchspec.job.progress import Meter
 from batchspec.output import durable, writer
 from batchspec.output.folder import OutputFolder, read_footer
-from batchspec.output.schema import OutputColumns
+from batchspec.output.schema import InputRow, OutputColumns
 from batchspec.output.shards import Ledger, Shard
 from running import texts, write_prompts
 
@@ -180,7 +178,7 @@ def test_the_ledger_lacks_only_its_own_samples_that_are_not_done():
 
 
 @pytest.mark.parametrize("rows", [range(7, 19), range(2, 30, 3)], ids=["counted", "stream"])
-def test_the_ledger_asks_for_exactly_the_samples_that_are_missing(rows):
+def test_the_ledger_lists_exactly_the_samples_that_are_missing(rows):
     ledger, missing = Ledger(rows, 3), [(row, sample) for row in rows for sample in range(3)]
     rng = random.Random(0)
     while missing:
@@ -207,11 +205,11 @@ def before(monkeypatch, owner, method, act):
 
 def test_a_task_loses_to_one_that_commits_just_after_it_has_read_the_progress(jobs, monkeypatch):
     write_prompts(count=3)
-    jobs.run(*JOB, "output.dir=rival")
-    (part,) = Path("rival/data").iterdir()
+    jobs.run(*JOB, "output.dir=other")
+    (part,) = Path("other/data").iterdir()
     before(monkeypatch, Meter, "__init__", lambda: shutil.copy(part, "out/data"))
     assert "another task is running this shard" in jobs.run(*JOB, status=75)
-    assert texts() == texts("rival")
+    assert texts() == texts("other")
 
 
 @pytest.mark.parametrize(
@@ -226,8 +224,8 @@ def test_a_task_that_loses_the_manifest_to_a_different_job_is_refused(
 ):
     write_prompts(count=3)
     write_prompts("other.parquet", count=3, first=1)
-    jobs.run(*JOB, "output.dir=rival")
-    manifest = "rival/manifest.json"
+    jobs.run(*JOB, "output.dir=other")
+    manifest = "other/manifest.json"
     before(monkeypatch, OutputFolder, "publish_manifest", lambda: shutil.copy(manifest, "out"))
     assert named in jobs.run(*JOB, change, status=2)
     assert texts() == []

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchspec.output.folder import OutputFolder
-from batchspec.output.report import charts, samples, survey
+from batchspec.output.report import charts, examples, survey
 from batchspec.output.report.cells import cell_text
 from batchspec.output.report.throughput import Throughput
 from batchspec.output.timeline import Timeline
@@ -131,7 +131,7 @@ def test_parts_without_a_timeline_or_any_footer(jobs):
 
 
 def test_sample_rows_are_few_and_do_not_depend_on_the_parts(jobs, monkeypatch):
-    monkeypatch.setattr(samples, "_BATCH_ROWS", 2)
+    monkeypatch.setattr(examples, "_BATCH_ROWS", 2)
     write_prompts(count=40)
     jobs.run("sampling.ignore_eos=true", "sampling.max_tokens=1")
     (part,) = FOLDER.parts()

@@ -129,7 +129,7 @@ def signal_again(number, steps):
     Card.settle, log.error = signalled(Card.settle), signalled(log.error)
 
 
-def meet_twin(name):
+def meet_duplicate(name):
     """Wait, after reading the shard's progress, until the other task has read it too."""
     from batchspec.cli import generate
 

@@ -3,8 +3,7 @@
 import pytest
 from transformers import LlamaTokenizer
 
-from batchspec.text.detokenize import Detokenizer
-from batchspec.text.stops import StopStrings
+from batchspec.text.detokenize import Detokenizer, StopStrings
 
 VOCAB = [
     "<unk>",

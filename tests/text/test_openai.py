@@ -20,9 +20,9 @@ from batchspec.core.options import LogprobsConfig
 from batchspec.core.sampling import Sampling
 from batchspec.output.folder import OutputFolder
 from batchspec.output.transcripts import TranscriptReader
+from batchspec.text.detokenize import token_bytes
 from batchspec.text.encode import PromptEncoder
-from batchspec.text.openai_requests import CHAT_URL, TEXT_URL, OpenAIAsks
-from batchspec.text.token_bytes import token_bytes
+from batchspec.text.openai_requests import CHAT_URL, TEXT_URL, OpenAIRequestParser
 from running import read_rows, write_prompts
 from tiny_models import CHAT_TEMPLATE, make_tokenizer
 
@@ -39,13 +39,15 @@ def line(name="x", url=CHAT_URL, **body):
     return {"custom_id": name, "method": "POST", "url": url, "body": body}
 
 
-def ask(request, sampling=None, **scoring):
+def parse(request, sampling=None, **logprobs):
     batch = pa.RecordBatch.from_pylist([request | {"body": json.dumps(request["body"])}])
-    return OpenAIAsks("m", sampling or Sampling(), LogprobsConfig(**scoring)).of(batch)[0]
+    return OpenAIRequestParser("m", sampling or Sampling(), LogprobsConfig(**logprobs)).parse(
+        batch
+    )[0]
 
 
 def rendered(request, **options):
-    (prompt,) = PromptEncoder(TOKENIZER, **options).encode([ask(request).prompt])
+    (prompt,) = PromptEncoder(TOKENIZER, **options).encode([parse(request).prompt])
     return TOKENIZER.decode(prompt) if isinstance(prompt, list) else str(prompt)
 
 
@@ -65,8 +67,8 @@ def test_openais_own_settings_are_honoured():
     text = line(url=TEXT_URL, **shared, max_tokens=9, logprobs=2, echo=False, stream=False)
     for request, params in [(chat, ChatParams), (text, TextParams)]:
         assert TypeAdapter(params).validate_python(request["body"]).keys() == request["body"].keys()
-        assert ask(request).sampling == Sampling(**shared, max_tokens=9)
-        assert ask(request).scoring == LogprobsConfig(logprobs=True, top_logprobs=2)
+        assert parse(request).sampling == Sampling(**shared, max_tokens=9)
+        assert parse(request).logprobs_config == LogprobsConfig(logprobs=True, top_logprobs=2)
 
 
 @pytest.mark.parametrize(
@@ -83,21 +85,23 @@ def test_openais_own_settings_are_honoured():
     ],
 )
 def test_structures_and_vllms_extras_are_honoured(body, expected):
-    assert ask(line(**body)).sampling == Sampling(**expected or body)
+    assert parse(line(**body)).sampling == Sampling(**expected or body)
 
 
 def test_a_logprobs_field_that_a_line_leaves_out_is_the_jobs():
     job = {"logprobs": True, "top_logprobs": 5}
-    assert ask(line(logprobs=True), **job).scoring == LogprobsConfig(**job)
-    assert ask(line(top_logprobs=2), **job).scoring == LogprobsConfig(logprobs=True, top_logprobs=2)
-    assert ask(line(logprobs=False), **job).scoring == LogprobsConfig()
+    assert parse(line(logprobs=True), **job).logprobs_config == LogprobsConfig(**job)
+    assert parse(line(top_logprobs=2), **job).logprobs_config == LogprobsConfig(
+        logprobs=True, top_logprobs=2
+    )
+    assert parse(line(logprobs=False), **job).logprobs_config == LogprobsConfig()
 
 
 def test_the_text_format_lifts_the_jobs_structure():
     job, text = Sampling(choices=["a"], seed=1), {"type": "text"}
-    assert ask(line(response_format=text), job).sampling == Sampling(seed=1)
-    assert ask(line(response_format=text, stop="x"), job).sampling == Sampling(seed=1, stop="x")
-    assert ask(line(seed=2), job).sampling == Sampling(choices=["a"], seed=2)
+    assert parse(line(response_format=text), job).sampling == Sampling(seed=1)
+    assert parse(line(response_format=text, stop="x"), job).sampling == Sampling(seed=1, stop="x")
+    assert parse(line(seed=2), job).sampling == Sampling(choices=["a"], seed=2)
 
 
 def test_the_url_decides_how_a_prompt_is_rendered():
@@ -180,9 +184,9 @@ def test_a_batch_runs_in_shards_and_exports_in_the_inputs_order(jobs):
         assert spelled == TOKENIZER.decode(row["token_ids"])
     (choice,) = Completion.model_validate(lines[1]["response"]["body"], strict=True).choices
     assert (choice.text, choice.finish_reason) == (rows[2]["completion"], "length")
-    scores = choice.logprobs
-    own = [top[token] for token, top in zip(scores.tokens, scores.top_logprobs, strict=True)]
-    assert own == scores.token_logprobs == rows[2]["logprobs"]
+    logprobs = choice.logprobs
+    own = [top[token] for token, top in zip(logprobs.tokens, logprobs.top_logprobs, strict=True)]
+    assert own == logprobs.token_logprobs == rows[2]["logprobs"]
     for choice in ChatCompletion.model_validate(lines[3]["response"]["body"]).choices:
         assert list(json.loads(choice.message.content).items()) == [("z", None), ("a", 1)]
         assert choice.logprobs is None

@@ -8,7 +8,7 @@ from batchspec.core.completion import Completion
 from batchspec.output.folder import OutputFolder
 from batchspec.output.transcripts import TranscriptReader
 from batchspec.text.detokenize import Detokenizer
-from batchspec.text.reasoning import Reasoning
+from batchspec.text.reasoning import ReasoningParser
 from running import read_rows
 from tiny_models import EOS, make_tokenizer, save_reciter
 
@@ -39,7 +39,7 @@ def test_thinking_is_told_from_the_answer(special, prompt, output, thinking, ans
     ids = tokenizer.encode(output, add_special_tokens=False)
     (text,) = Detokenizer(tokenizer).decode([ids])
     row = Completion(row_index=0, sample_index=0, text=text, token_ids=ids, finish_reason="stop")
-    reasoning = Reasoning(TAGS, tokenizer)
+    reasoning = ReasoningParser(TAGS, tokenizer)
     halves = reasoning.split(row, reasoning.start(tokenizer.encode(prompt)))
     assert halves == (thinking, text if answer is ... else answer)
 

@@ -109,8 +109,8 @@ def test_a_mistake_is_refused_before_the_model_loads(jobs, override, message):
 
 def test_logprob_columns_have_their_types_and_are_null_in_an_error_row(jobs):
     pq.write_table(pa.table({"prompt": ["a", None], "logprobs": [1, 2]}), "in.parquet")
-    scoring = ["output.logprobs=true", "output.top_logprobs=2", "output.prompt_logprobs=true"]
-    jobs.run(*scoring, "output.token_ids=true", "sampling.temperature=0")
+    logprobs = ["output.logprobs=true", "output.top_logprobs=2", "output.prompt_logprobs=true"]
+    jobs.run(*logprobs, "output.token_ids=true", "sampling.temperature=0")
     schema, floats = pq.read_schema(next(Path("out/data").iterdir())), pa.list_(pa.float32())
     types = {"logprobs": floats, "prompt_logprobs": floats, "top_logprobs": pa.list_(floats)}
     types["top_token_ids"] = pa.list_(pa.list_(pa.int32()))
@@ -121,7 +121,7 @@ def test_logprob_columns_have_their_types_and_are_null_in_an_error_row(jobs):
     first, *rest = good["prompt_logprobs"]
     assert first is None and len(rest) == good["prompt_tokens"] - 1 and max(rest) < 0
     assert [bad[name] for name in types] == [None] * 4 and bad["input_logprobs"] == 2
-    changed = jobs.run(*scoring, "output.top_logprobs=3", status=2)
+    changed = jobs.run(*logprobs, "output.top_logprobs=3", status=2)
     assert "output.top_logprobs was 2 and is now 3" in changed
 
 

@@ -12,7 +12,7 @@ from batchspec.config.job import JobConfig
 from batchspec.config.launcher import LocalLauncher
 from batchspec.core.errors import EXIT_REFUSED, BatchspecError, Incomplete
 from batchspec.job.interrupts import on_signal
-from batchspec.job.launch.placement import spans
+from batchspec.job.launch.environment import spans
 from batchspec.job.launch.plan import prepare_launch
 
 _POLL_SECONDS = 0.1

@@ -11,8 +11,8 @@ from batchspec.config.job import JobConfig
 from batchspec.config.job_file import job_file_text
 from batchspec.core.errors import BatchspecError
 from batchspec.job.job import Job
-from batchspec.job.launch.placement import ARRAY_TASK
-from batchspec.job.reading import Reading
+from batchspec.job.launch.environment import ARRAY_TASK
+from batchspec.job.preprocess import InputPreprocessor
 from batchspec.output.card.publish import Card
 from batchspec.output.folder import OutputFolder
 from batchspec.output.shards import Shard
@@ -59,10 +59,10 @@ def prepare_launch(
     from batchspec.models.quantization import with_precision
 
     spec = with_precision(read_spec(job.checkpoint), config.model)
-    reading = Reading(config, job, spec)
+    preprocessor = InputPreprocessor(config, job, spec)
     if manifest is None:
-        reading.try_first_rows()
-    prepare_drafter(config.drafter, spec, reading.tokenizer)
+        preprocessor.try_first_rows()
+    prepare_drafter(config.drafter, spec, preprocessor.tokenizer)
     job.checkpoint.weight_files()  # downloaded once, and by a node that has a network
     dtype = choose_dtype(job.dtype, spec, torch.device("cuda" if on_gpu else "cpu"))
     manifest = job.pin(str(dtype).removeprefix("torch."))

@@ -12,7 +12,7 @@ from batchspec.config.job import JobConfig
 from batchspec.config.launcher import SlurmLauncher
 from batchspec.core.errors import EXIT_INCOMPLETE, BatchspecError
 from batchspec.job.interrupts import on_signal
-from batchspec.job.launch.placement import spans
+from batchspec.job.launch.environment import spans
 from batchspec.job.launch.plan import prepare_launch
 
 _ARRAY_TASKS = 1000  # Slurm's default MaxArraySize admits no more

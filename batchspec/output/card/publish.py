@@ -115,7 +115,9 @@ class Card:
                 self._warned.add(type(error))
                 log.warning(
                     "%s is not updated: %s. Meanwhile, load_dataset finds every row in %s.",
-                    *(self._path, error, self._folder.data),
+                    self._path,
+                    error,
+                    self._folder.data,
                 )
 
 

@@ -15,10 +15,10 @@ from batchspec.output.manifest import Manifest
 from batchspec.text.openai_requests import TEXT_URL, body_of
 
 Json = dict[str, Any]
-_Scored = tuple[bytes, float]  # a token and its log-probability
-_KEPT = ("row_index", "sample_index", "prompt_tokens", "completion_tokens", "error")
-_RESULTS = (*_KEPT, "completion", "reasoning", "finish_reason")
-_SCORES = ("token_ids", "logprobs", "top_token_ids", "top_logprobs")
+_TokenLogprob = tuple[bytes, float]  # a token and its log-probability
+_COPIED = ("row_index", "sample_index", "prompt_tokens", "completion_tokens", "error")
+_RESULTS = (*_COPIED, "completion", "reasoning", "finish_reason")
+_LOGPROB_COLUMNS = ("token_ids", "logprobs", "top_token_ids", "top_logprobs")
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
@@ -34,11 +34,11 @@ class OpenAIResults:
         inputs = len(self._manifest.input.schema)  # they come first, under any names
         names = [name for name in batch.schema.names[inputs:] if name in _RESULTS]
         if {"token_ids", "logprobs"} <= set(batch.schema.names[inputs:]):
-            names += [name for name in batch.schema.names[inputs:] if name in _SCORES]
+            names += [name for name in batch.schema.names[inputs:] if name in _LOGPROB_COLUMNS]
         rows = batch.select(names).to_pylist()
         for row, request in zip(rows, self._requests(batch), strict=True):
             choice = None if row["error"] else self._choice(row, request["chat"])
-            yield request | {name: row[name] for name in _KEPT} | {"choice": choice}
+            yield request | {name: row[name] for name in _COPIED} | {"choice": choice}
 
     def line(self, samples: Sequence[Json]) -> Json:
         first = samples[0]
@@ -97,33 +97,33 @@ class OpenAIResults:
             text = {"text": row["completion"], **reasoning}
         logprobs = None
         if row.get("logprobs") is not None and row["token_ids"] is not None:
-            chosen = self._scored(row["token_ids"], row["logprobs"])
-            rivals = map(
-                self._scored, row.get("top_token_ids") or (), row.get("top_logprobs") or ()
+            chosen = self._token_logprobs(row["token_ids"], row["logprobs"])
+            alternatives = map(
+                self._token_logprobs, row.get("top_token_ids") or (), row.get("top_logprobs") or ()
             )
-            tops = list(rivals) or [[] for _ in chosen]
+            tops = list(alternatives) or [[] for _ in chosen]
             logprobs = (_chat_logprobs if chat else _text_logprobs)(chosen, tops)
         index, reason = row["sample_index"], row["finish_reason"]
         return {"index": index, **text, "logprobs": logprobs, "finish_reason": reason}
 
-    def _scored(self, tokens: list[int], logprobs: list[float]) -> list[_Scored]:
+    def _token_logprobs(self, tokens: list[int], logprobs: list[float]) -> list[_TokenLogprob]:
         known = self._token_bytes()  # a model's vocabulary may be padded beyond it
         pairs = zip(tokens, logprobs, strict=True)
         return [(known.get(token, b""), max(_LEAST_LOGPROB, logprob)) for token, logprob in pairs]
 
 
-def _chat_logprobs(chosen: list[_Scored], tops: list[list[_Scored]]) -> Json:
+def _chat_logprobs(chosen: list[_TokenLogprob], tops: list[list[_TokenLogprob]]) -> Json:
     def entry(token: bytes, logprob: float) -> Json:
         return {"token": token.decode(errors="replace"), "logprob": logprob, "bytes": list(token)}
 
     content = [
-        entry(*own) | {"top_logprobs": [entry(*rival) for rival in top]}
+        entry(*own) | {"top_logprobs": [entry(*alternative) for alternative in top]}
         for own, top in zip(chosen, tops, strict=True)
     ]
     return {"content": content}
 
 
-def _text_logprobs(chosen: list[_Scored], tops: list[list[_Scored]]) -> Json:
+def _text_logprobs(chosen: list[_TokenLogprob], tops: list[list[_TokenLogprob]]) -> Json:
     def name(token: bytes) -> str:
         """Names are keys here, so parts of characters must not all look alike."""
         try:

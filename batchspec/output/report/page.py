@@ -12,7 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from batchspec.output.card.summary import model_name, shown_settings
 from batchspec.output.manifest import Manifest
 from batchspec.output.report import charts
-from batchspec.output.report.samples import PER_REASON
+from batchspec.output.report.examples import PER_REASON
 from batchspec.output.report.survey import Survey
 
 # A browser would drop or hide control characters, so they are shown as their pictures.
@@ -65,7 +65,7 @@ def render_page(name: str, manifest: Manifest, expected: int | None, survey: Sur
         prompts=_lengths(survey.prompt_lengths),
         completions=_lengths(survey.completion_lengths),
         failures=sorted(survey.failures.items(), key=lambda item: -item[1].rows),
-        samples=survey.samples.rows(),
+        examples=survey.examples.rows(),
         per_reason=PER_REASON,
         settings={
             key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from batchspec.core.errors import error_code
 from batchspec.output.folder import open_part, read_footer
 from batchspec.output.report.cells import clipped
-from batchspec.output.report.samples import Samples
+from batchspec.output.report.examples import ExampleRows
 from batchspec.output.report.throughput import Throughput
 
 _COLUMNS = (
@@ -41,8 +41,8 @@ class Survey:
         # These leave out rows kept from an earlier job, which may have had another drafter.
         self.steps = self.drafts = 0
         self.steps_by_accepted = Counter[int]()
-        self.makers = defaultdict[str, set[str]](set)  # devices, drafters, libraries' versions
-        self.throughput, self.samples = Throughput(), Samples()
+        self.provenance = defaultdict[str, set[str]](set)  # devices, drafters, libraries' versions
+        self.throughput, self.examples = Throughput(), ExampleRows()
 
     def add(self, path: Path) -> None:
         with open_part(path) as part:
@@ -52,7 +52,7 @@ class Survey:
                 self._add_rows(batch)
                 if not kept:
                     self._add_steps(batch)
-                self.samples.offer(path, first, batch)
+                self.examples.offer(path, first, batch)
                 first += len(batch)
         self.parts += 1
         if kept:
@@ -85,10 +85,10 @@ class Survey:
 
     def _add_footer(self, footer: dict[str, Any]) -> None:
         self.throughput.add(footer)
-        makers = {"device": footer["gpu"], "drafter": footer["drafter"], **footer["versions"]}
-        for name, value in makers.items():
+        provenance = {"device": footer["gpu"], "drafter": footer["drafter"], **footer["versions"]}
+        for name, value in provenance.items():
             if value is not None:
-                self.makers[name].add(value)
+                self.provenance[name].add(value)
 
 
 def _counts(column: pa.Array) -> dict[Any, int]:

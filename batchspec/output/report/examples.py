@@ -24,7 +24,7 @@ class _Place(NamedTuple):
     position: int  # in the part
 
 
-class Samples:
+class ExampleRows:
     def __init__(self) -> None:
         self._places = defaultdict[str, list[_Place]](list)
 

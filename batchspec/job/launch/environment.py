@@ -1,7 +1,10 @@
 """Which shard this process runs: from the settings, else Slurm's array and the manifest."""
 
-from collections.abc import Iterable, Mapping
+import os
+import tempfile
+from collections.abc import Iterable, Mapping, MutableMapping
 from itertools import groupby
+from pathlib import Path
 
 from batchspec.core.errors import BatchspecError
 from batchspec.core.options import ShardOptions
@@ -43,6 +46,18 @@ def choose_shard(options: ShardOptions, recorded: int | None, env: Mapping[str, 
             f"{origin} is not one of the shards 0 to {count - 1} (shard.count={count})"
         )
     return Shard(index, count)
+
+
+def use_local_triton_cache(env: MutableMapping[str, str]) -> None:
+    """A requeued task keeps its job id, and so finds its kernels again on the same node."""
+    if env.get("TRITON_CACHE_DIR") or env.get("TRITON_HOME"):
+        return
+    root = Path(env.get("SLURM_TMPDIR") or tempfile.gettempdir(), f"batchspec-{os.getuid()}")
+    root.mkdir(mode=0o700, exist_ok=True)
+    owner = root.lstat()
+    if owner.st_uid != os.getuid() or owner.st_mode & 0o022:  # Triton runs the code it finds there
+        raise BatchspecError(f"other users can write to {root}; set TRITON_CACHE_DIR")
+    env["TRITON_CACHE_DIR"] = str(root / f"triton-{env.get('SLURM_JOB_ID', 'local')}")
 
 
 def spans(indices: Iterable[int]) -> str:

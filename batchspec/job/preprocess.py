@@ -10,19 +10,19 @@ from batchspec.config.job import JobConfig
 from batchspec.core.errors import BatchspecError, RowError, bad_settings, foreign_token
 from batchspec.core.sampling import check_token_ids
 from batchspec.core.work import Work
-from batchspec.job.error_guard import EVIDENCE_ROWS, ErrorGuard
-from batchspec.job.feed import Feed, Starts
+from batchspec.job.feed import Feed, StartDetector
 from batchspec.job.job import Job
+from batchspec.job.pipeline import EVIDENCE_ROWS, ErrorGuard
 from batchspec.output.schema import InputRow
 from batchspec.output.shards import Ledger
-from batchspec.text.reasoning import Reasoning
-from batchspec.text.truncation import Truncation
+from batchspec.text.encode import Truncation
+from batchspec.text.reasoning import ReasoningParser
 
 if TYPE_CHECKING:  # it imports torch
     from batchspec.models.spec import ModelSpec
 
 
-class Reading:
+class InputPreprocessor:
     def __init__(self, config: JobConfig, job: Job, spec: "ModelSpec") -> None:
         check_token_ids(config.sampling, spec.vocab)
         self._config, self._job, self._vocab = config, job, spec.vocab
@@ -32,12 +32,22 @@ class Reading:
         chat = config.prompt.encoder(self.tokenizer, None, self._context).chat
         self._truncation = _truncation(config, spec.context, chat, self.tokenizer.bos_token_id)
         tags = config.output.reasoning_tags
-        self._starts = Starts(Reasoning(tags, self.tokenizer), config.sampling) if tags else None
+        self._start_detector = (
+            StartDetector(ReasoningParser(tags, self.tokenizer), config.sampling) if tags else None
+        )
 
     def feed(self, ledger: Ledger, now: datetime | None) -> Feed:
         job = self._job
         encoder = self._config.prompt.encoder(self.tokenizer, now, self._context)
-        return Feed(job.source, job.plan, ledger, job.asks, encoder, self._truncation, self._starts)
+        return Feed(
+            job.source,
+            job.plan,
+            ledger,
+            job.parser,
+            encoder,
+            self._truncation,
+            self._start_detector,
+        )
 
     def first_rows(self, count: int) -> Iterator[Work[InputRow]]:
         bounds = (count, self._config.input.limit, self._job.plan.rows)
