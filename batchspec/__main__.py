@@ -11,7 +11,7 @@ from batchspec.core.errors import EXIT_INCOMPLETE, EXIT_REFUSED, BatchspecError,
 from batchspec.job.interrupts import exit_at_once, on_signal
 from batchspec.job.logs import log_to_terminal
 
-# Running the job again would not mend these.
+# Running the job again would not fix these errors, so they count as a refusal.
 _LASTING_ERRNOS = (
     errno.EACCES,
     errno.EROFS,
@@ -32,13 +32,14 @@ def main(arguments: Sequence[str]) -> int:
 
 def _run(arguments: Sequence[str]) -> int:
     try:
-        from batchspec.cli.dispatch import dispatch  # once the signal handlers are in place
+        # This slow import waits until the signal handlers are in place.
+        from batchspec.cli.dispatch import dispatch
 
         dispatch(arguments)
     except BatchspecError as error:
         log.error("error: %s", error)
         return EXIT_REFUSED
-    except (Incomplete, OSError) as error:  # a full disk, say
+    except (Incomplete, OSError) as error:  # An OSError may be a full disk, for example.
         if getattr(error, "errno", None) in _LASTING_ERRNOS:
             log.error("error: %s", error)
             return EXIT_REFUSED

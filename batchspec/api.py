@@ -18,7 +18,7 @@ from batchspec.engine.generation import Generation
 from batchspec.engine.runtime import Runtime
 from batchspec.text.encode import PromptEncoder
 
-if TYPE_CHECKING:  # it takes seconds to import
+if TYPE_CHECKING:  # Importing transformers takes seconds.
     from transformers import PreTrainedModel
 
 Item = TypeVar("Item")
@@ -212,7 +212,7 @@ class Engine:
         row_indices: Iterable[int] | None,
         encoder: PromptEncoder,
     ) -> Generator[tuple[int, Completion], None, None]:
-        """Completions, each with the position of its prompt."""
+        """Yields each completion with the position of its prompt."""
         self._check_idle()
         sampling = Sampling() if sampling is None else sampling
         if isinstance(sampling, Mapping | str) or not isinstance(sampling, Sampling | Iterable):
@@ -256,7 +256,7 @@ def _work(
     rows: Iterable[int] | None,
     encoder: PromptEncoder,
 ) -> Iterator[Work[int]]:
-    """Each is tagged with its prompt's position."""
+    """Yields the work for each prompt, tagged with the prompt's position."""
     shared = isinstance(sampling, Sampling)
     each = repeat(sampling) if isinstance(sampling, Sampling) else sampling
     for given, name in ((rows, "row_indices"), (each, "sampling settings")):

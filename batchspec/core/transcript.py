@@ -1,4 +1,4 @@
-"""A finished row as token ids: what the data side hands to training."""
+"""A finished row as token ids, which is the form in which training reads a job's output."""
 
 from dataclasses import dataclass
 
@@ -12,4 +12,4 @@ class Transcript:
     sample_index: int
     tokens: NDArray[np.int32]  # the prompt, then the completion
     prompt_tokens: int
-    capped: bool  # it ended at the length limit
+    capped: bool  # whether the completion ended at the length limit

@@ -17,8 +17,8 @@ class Work(Generic[Tag]):
     row_index: int
     samples: Sequence[int]  # the sample indices still to generate
     prompt: list[int] | RowError
-    tag: Tag  # returned with each completion, so that results are never joined by position
-    # The row's own, in place of the whole run's. `samples` stands for the sampling's `n`.
+    tag: Tag  # Each completion carries the tag back, so results are never joined by position.
+    # These are the row's own settings, which replace the run's. `samples` replaces `sampling.n`.
     sampling: Sampling | None = None
     logprobs_config: LogprobsConfig | None = None
 

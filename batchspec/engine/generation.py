@@ -15,7 +15,7 @@ from batchspec.engine.runtime import Runtime
 from batchspec.engine.sampling_params import ResolvedSampling, cached_resolver
 
 Tag = TypeVar("Tag")
-_UNSCORED = LogprobsConfig()
+_NO_LOGPROBS = LogprobsConfig()
 
 
 @dataclass(slots=True)
@@ -27,22 +27,26 @@ class _Sample(Generic[Tag]):
 
 
 class Generation(Generic[Tag]):
-    """One pass of work through a runtime. Its settings apply where the work has none."""
+    """Runs one stream of work through a runtime.
+
+    Its sampling and logprobs settings apply to work that has none of its own.
+    """
 
     def __init__(
         self, runtime: Runtime, sampling: Sampling, logprobs_config: LogprobsConfig
     ) -> None:
         self._loop, self._text = runtime.loop, runtime.detokenizer
         self._vocab, self._resolve = runtime.target.spec.vocab, cached_resolver(runtime)
-        self._resolved, self._logprobs_config = (
-            self._resolve(sampling),
-            self._checked(logprobs_config),
-        )
+        self._resolved = self._resolve(sampling)
+        self._logprobs_config = self._checked(logprobs_config)
         self._has_stops = False  # whether any request so far has stop strings
         self._open: dict[Request, _Sample[Tag]] = {}
 
     def run(self, source: Iterable[Work[Tag] | None]) -> Generator[Progress[Tag], None, None]:
-        """Yield once a step. The source is read as room appears; None means not ready yet."""
+        """Yield once per step, reading `source` only as the engine has room.
+
+        The source yields None when its next item is not ready yet.
+        """
         samples: Iterator[tuple[Work[Tag], int] | None] | None = _samples(source)
         try:
             while samples is not None or self._loop.busy:
@@ -75,16 +79,17 @@ class Generation(Generic[Tag]):
     def _add(self, work: Work[Tag], index: int) -> Request:
         prompt, resolved, logprobs_config = work.prompt, self._resolved, self._logprobs_config
         try:
-            resolved = self._resolve(work.sampling) if work.sampling else resolved
-            logprobs_config = (
-                self._checked(work.logprobs_config) if work.logprobs_config else logprobs_config
-            )
+            if work.sampling:
+                resolved = self._resolve(work.sampling)
+            if work.logprobs_config:
+                logprobs_config = self._checked(work.logprobs_config)
         except BatchspecError as error:
             prompt = bad_settings(error)
         request = resolved.request(
             [] if isinstance(prompt, RowError) else prompt, work.row_index, index
         )
-        request.scores = RequestLogprobs(logprobs_config) if logprobs_config != _UNSCORED else None
+        if logprobs_config != _NO_LOGPROBS:
+            request.scores = RequestLogprobs(logprobs_config)
         self._open[request] = _Sample(work, index, resolved)
         self._has_stops |= bool(resolved.stops)
         if isinstance(prompt, RowError):
@@ -130,7 +135,8 @@ def _text_tokens(request: Request) -> list[int]:
 
 def _completion(sample: _Sample[Tag], request: Request, text: str) -> Completion:
     assert request.finish_reason is not None
-    if request.error is not None:  # how far a failed request got depends on the engine's settings
+    # A failed request's output is dropped, since how far it got depends on the engine's settings.
+    if request.error is not None:
         return Completion(
             row_index=sample.work.row_index,
             sample_index=sample.index,
@@ -149,17 +155,17 @@ def _completion(sample: _Sample[Tag], request: Request, text: str) -> Completion
         num_steps=acceptance.steps,
         num_draft_tokens=acceptance.drafted,
         acceptance_histogram=list(acceptance.histogram),
-        **_scores(request),
+        **_logprob_fields(request),
     )
 
 
-def _scores(request: Request) -> dict[str, Any]:
+def _logprob_fields(request: Request) -> dict[str, Any]:
     fields: dict[str, Any] = {}
-    if scores := request.scores:
-        if scores.wanted.logprobs:
-            fields["logprobs"] = scores.chosen(len(request.output))
-        if scores.wanted.top_logprobs:
-            fields["top_token_ids"], fields["top_logprobs"] = scores.top(len(request.output))
-        if scores.wanted.prompt_logprobs:
-            fields["prompt_logprobs"] = [None, *scores.prompt]
+    if logprobs := request.scores:
+        if logprobs.wanted.logprobs:
+            fields["logprobs"] = logprobs.chosen(len(request.output))
+        if logprobs.wanted.top_logprobs:
+            fields["top_token_ids"], fields["top_logprobs"] = logprobs.top(len(request.output))
+        if logprobs.wanted.prompt_logprobs:
+            fields["prompt_logprobs"] = [None, *logprobs.prompt]
     return fields

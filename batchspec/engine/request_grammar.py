@@ -1,4 +1,4 @@
-"""Follows requests through their grammars, and says which tokens each node allows."""
+"""Tracks each request's state in its grammar, and fills the token bitmask of each node."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,23 +19,23 @@ def failure_of(matcher: LLMatcher) -> str:
 
 
 class GrammarState:
-    """One request's place in a grammar. Between steps it has read only tokens that were kept."""
+    """One request's state in a grammar. Between steps it has consumed only accepted tokens."""
 
     def __init__(self, start: LLMatcher, vocab: int) -> None:
-        self.words = -(-vocab // 32)  # of a mask
+        self.words = -(-vocab // 32)  # the int32 words in one bitmask
         self.matcher, self.read = start.deep_copy(), 0
-        self.failure: str | None = None  # why a node last allowed nothing
+        self.failure: str | None = None  # why the latest node that allowed no token did so
         self._start = start
 
     def walk(self, tree: "Tree", masks: NDArray[np.int32]) -> None:
-        """Fill a tree's masks one by one.
+        """Fill a tree's bitmasks, one node at a time.
 
-        A node on which the library gives up allows nothing. So the request fails only if it
-        gets there, as it would without drafts.
+        If llguidance fails at a node, that node allows no token. So the request fails only if it
+        reaches the node, as it would without drafts.
         """
         masks[tree.first : tree.first + 1 + len(tree.drafts)] = 0
         for node, ancestors in enumerate([0, *tree.ancestors], tree.first):
-            if self.matcher.is_error():  # which it never leaves
+            if self.matcher.is_error():  # A matcher never recovers from an error.
                 self.matcher = self._start.deep_copy()
                 self.matcher.consume_tokens(tree.output)
             path = [token for j, token in enumerate(tree.drafts) if ancestors >> j & 1]
@@ -50,7 +50,7 @@ class GrammarState:
 
 @dataclass(slots=True)
 class Tree:
-    """A request's nodes in one step."""
+    """A request's root and drafts in one step."""
 
     grammar: GrammarState
     output: list[int]
@@ -60,7 +60,7 @@ class Tree:
 
 
 class Masker:
-    """Shares a step's work among threads, wherever the drafts are a chain."""
+    """Fills a step's bitmasks, in parallel threads for all requests whose drafts do not branch."""
 
     def __init__(self) -> None:
         self._threads = LLExecutor()

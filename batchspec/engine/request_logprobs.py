@@ -1,4 +1,4 @@
-"""The log-probabilities that one request has collected."""
+"""The logprobs that one request has collected."""
 
 from array import array
 
@@ -9,18 +9,22 @@ from batchspec.core.options import LogprobsConfig
 
 
 class RequestLogprobs:
-    """Packed, since a Python object for each would take ten times the memory."""
+    """Holds logprobs in packed arrays, since Python floats would take ten times the memory."""
 
     def __init__(self, wanted: LogprobsConfig) -> None:
         self.wanted = wanted
         self.of_output = wanted.logprobs or wanted.top_logprobs > 0
-        self.prompt = array("f")  # from the prompt's second token on
+        self.prompt = array("f")  # prompt logprobs, from the prompt's second token on
         self._chosen, self._top_ids, self._top = array("f"), array("i"), array("f")
 
     def extend(
         self, chosen: NDArray[np.float32], top_ids: NDArray[np.int32], top: NDArray[np.float32]
     ) -> None:
-        """[tokens], and twice [tokens, at least as many as are wanted]."""
+        """Append a step's logprobs.
+
+        `chosen` is [tokens]. `top_ids` and `top` are [tokens, k], where k is at least the request's
+        `top_logprobs`.
+        """
         self._chosen.frombytes(chosen.tobytes())
         if count := self.wanted.top_logprobs:
             self._top_ids.frombytes(top_ids[:, :count].tobytes())

@@ -9,7 +9,7 @@ from batchspec_kernels.sampling.penalties import MOST_ENTRIES, Histories, Penalt
 VOCAB = 9001  # more than two blocks, and no whole number of mask words
 
 
-def test_penalties_match_their_ref(dtype):
+def test_penalties_match_their_reference(dtype):
     entries = torch.tensor([0, 3, 1536, 7])
     penalties = PenaltyTables(
         active=torch.tensor([1, 1, 1, 0]).int(),
@@ -27,11 +27,16 @@ def test_penalties_match_their_ref(dtype):
     histories = Histories(
         known, torch.tensor([700, 1200, 1300, 9]), torch.randint(0, 3, (16,)) * 230, ancestors
     )
-    rows, places = torch.arange(4).repeat_interleave(4), torch.arange(16)
-    positions = histories.lengths[rows] + places % 4
-    arguments = (torch.randn(16, VOCAB + 7).to(dtype)[:, :VOCAB], rows, places, positions)
-    ours, twin = (k.penalize(*arguments, histories, penalties) for k in (TRITON, REFERENCE))
-    torch.testing.assert_close(ours, twin, atol=1e-4, rtol=1e-5)
+    req_indices, batch_indices = torch.arange(4).repeat_interleave(4), torch.arange(16)
+    positions = histories.lengths[req_indices] + batch_indices % 4
+    arguments = (
+        torch.randn(16, VOCAB + 7).to(dtype)[:, :VOCAB],
+        req_indices,
+        batch_indices,
+        positions,
+    )
+    ours, reference = (k.penalize(*arguments, histories, penalties) for k in (TRITON, REFERENCE))
+    torch.testing.assert_close(ours, reference, atol=1e-4, rtol=1e-5)
     assert ours[4:8].isinf().any(1).tolist() == [True, True, False, False]
     assert not ours[12:].any()
 
@@ -50,19 +55,19 @@ def test_the_last_draft_of_the_widest_chain_counts_them_all():
         assert out.tolist() == [[0, 0, 0, 0, 0, -63, 0, 0]]
 
 
-def test_masks_match_their_ref(dtype):
+def test_masks_match_their_reference(dtype):
     logits = torch.randn(3, VOCAB + 7).to(dtype)
     masks = torch.randint(-(2**31), 2**31, (3, VOCAB // 32 + 3)).int()
-    ours, twin = logits.clone(), logits.clone()
-    for kernels, out in ((TRITON, ours), (REFERENCE, twin)):
+    ours, reference = logits.clone(), logits.clone()
+    for kernels, out in ((TRITON, ours), (REFERENCE, reference)):
         kernels.mask_logits(out[:, :VOCAB], masks, torch.tensor([1, 0, 1]).int())
-    assert torch.equal(ours, twin)
+    assert torch.equal(ours, reference)
     assert torch.equal(ours[1], logits[1])
     assert ours[0, :32].isfinite().tolist() == [bool(int(masks[0, 0]) >> t & 1) for t in range(32)]
 
 
 @pytest.mark.parametrize(("vocab", "top"), [(VOCAB, 0), (VOCAB, 12), (24, 24)])
-def test_scores_match_their_twin_ties_included(dtype, vocab, top):
+def test_logprobs_match_their_reference_ties_included(dtype, vocab, top):
     logits = (3 * torch.randn(3, vocab)).round().to(dtype)
     logits[0, 5::4096] = 20  # in one lane
     results = []

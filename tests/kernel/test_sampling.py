@@ -35,7 +35,7 @@ def sample(kernels, logits, settings):
 
 
 @pytest.mark.parametrize("vocab", [50, 9001] + [151936] * (DEVICE == "cuda"))
-def test_sample_matches_its_ref(dtype, vocab):
+def test_sample_matches_its_reference(dtype, vocab):
     nodes = len(SETTINGS) * (40 if DEVICE == "cuda" else 2)
     logits = (3 * torch.randn(nodes, vocab + 7)).to(dtype)[:, :vocab]
     logits[:, 3] = -torch.inf
@@ -43,26 +43,28 @@ def test_sample_matches_its_ref(dtype, vocab):
 
 
 @pytest.mark.parametrize(("vocab", "mapped"), [(3, False), (50, True), (9001, True), (9001, False)])
-def test_ranked_drafts_match_their_twin_and_start_with_the_targets_sample(dtype, vocab, mapped):
+def test_ranked_drafts_match_their_reference_and_start_with_the_targets_sample(
+    dtype, vocab, mapped
+):
     nodes = len(SETTINGS) * (10 if DEVICE == "cuda" else 1)
     logits = (3 * torch.randn(nodes, vocab + 7)).to(dtype)[:, :vocab]
     ids = torch.randperm(2 * vocab)[:vocab].sort().values if mapped else torch.arange(vocab)
     arguments = (logits, ids.int() if mapped else None, *noise(logits, SETTINGS), 5)
-    tokens, chances = TRITON.rank_drafts(*arguments)
-    twin_tokens, twin_chances = REFERENCE.rank_drafts(*arguments)
-    assert tokens.tolist() == twin_tokens.tolist()
-    torch.testing.assert_close(chances, twin_chances, atol=1e-3, rtol=1e-4)
+    tokens, logprobs = TRITON.rank_drafts(*arguments)
+    ref_tokens, ref_logprobs = REFERENCE.rank_drafts(*arguments)
+    assert tokens.tolist() == ref_tokens.tolist()
+    torch.testing.assert_close(logprobs, ref_logprobs, atol=1e-3, rtol=1e-4)
     whole = logits.new_full((nodes, 2 * vocab), -torch.inf).index_copy_(1, ids, logits)
     assert tokens[:, 0].tolist() == sample(REFERENCE, whole, SETTINGS).tolist()
 
 
-@pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "twin"])
+@pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "reference"])
 def test_greedy_drafts_are_the_top_tokens_with_their_probabilities(kernels):
     logits = torch.randn(2, 70)
-    tokens, chances = kernels.rank_drafts(logits, None, *noise(logits, SETTINGS[:1]), 4)
+    tokens, logprobs = kernels.rank_drafts(logits, None, *noise(logits, SETTINGS[:1]), 4)
     expected = logits.log_softmax(1).topk(4)
     assert tokens.tolist() == expected.indices.tolist()
-    torch.testing.assert_close(chances, expected.values)
+    torch.testing.assert_close(logprobs, expected.values)
 
 
 def test_top_k_is_exact_when_the_best_tokens_share_a_lane():
@@ -74,7 +76,7 @@ def test_top_k_is_exact_when_the_best_tokens_share_a_lane():
     assert set(tokens[0::3].tolist()) == {5, 4101}
 
 
-@pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "twin"])
+@pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "reference"])
 def test_greedy_ties_go_to_the_lowest_id(kernels):
     logits = torch.zeros(1, 9000)
     logits[0, [8000, 4100, 70]] = 1
@@ -82,14 +84,14 @@ def test_greedy_ties_go_to_the_lowest_id(kernels):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "twin"])
+@pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "reference"])
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_overflowed_logits_give_no_token(kernels, poison):
     logits = torch.randn(len(SETTINGS), 50)
     logits[:, 7] = poison
     assert set(sample(kernels, logits, SETTINGS).tolist()) == {NO_TOKEN}
-    tokens, chances = kernels.rank_drafts(logits, None, *noise(logits, SETTINGS), 2)
-    assert not tokens.any() and (chances == -torch.inf).all()
+    tokens, logprobs = kernels.rank_drafts(logits, None, *noise(logits, SETTINGS), 2)
+    assert not tokens.any() and (logprobs == -torch.inf).all()
 
 
 @pytest.mark.parametrize("axis", ["key", "position", "token"])
@@ -106,7 +108,7 @@ def test_keys_that_differ_only_in_their_high_half_get_unrelated_noise():
     assert stats.kstest(noise, "gumbel_r").pvalue > 0.001
 
 
-@pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "twin"])
+@pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "reference"])
 def test_the_unluckiest_noise_does_not_rule_a_token_out(kernels):
     # Found by search: one hash in 30 million is so large that its uniform value rounds to 1.
     key, zero, token = torch.tensor([48992483]), torch.tensor([0]), 7

@@ -29,6 +29,6 @@ def step(kernels, requests, num_proposers, width, budget):
 
 @pytest.mark.parametrize("budget", [0, 1, 11, 999])
 @pytest.mark.parametrize("shape", [(1, 1, 1), (9, 1, 8), (6, 2, 5), (2, 2, 63)])
-def test_selecting_and_tallying_match_their_twins(monkeypatch, shape, budget):
+def test_selecting_and_tallying_match_their_references(monkeypatch, shape, budget):
     monkeypatch.setattr(selection, "_BLOCK", 32)
     torch.testing.assert_close(step(TRITON, *shape, budget), step(REFERENCE, *shape, budget))

@@ -1,4 +1,4 @@
-"""The size of a chain or a tree, from the settings."""
+"""Derives the size of a draft chain or tree from the `drafter.*` settings."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ _AUTO_CHAIN, _AUTO_TREE, _AUTO_TREE_DEPTH = 5, 16, 6
 @dataclass(frozen=True)
 class TreeShape:
     max_drafts: int  # drafts proposed
-    top_k: int  # nodes expanded in a level, and children of each
+    top_k: int  # the nodes expanded in each level, and also the children of each
     depth: int
 
     @classmethod
@@ -21,7 +21,8 @@ class TreeShape:
     @classmethod
     def of(cls, options: DrafterOptions) -> "TreeShape":
         k, max_drafts, depth = options.top_k, options.tokens, options.depth
-        deepest = min(MAX_DRAFTS, 1 + MAX_DRAFTS // k)  # expanded nodes share one ancestor mask
+        # All expanded nodes must fit in one ancestor bit mask.
+        deepest = min(MAX_DRAFTS, 1 + MAX_DRAFTS // k)
         if depth == "auto":
             wanted = (_AUTO_CHAIN if k == 1 else _AUTO_TREE) if max_drafts == "auto" else max_drafts
             needed = 1 + -(-(wanted - k) // k**2)
@@ -43,5 +44,5 @@ class TreeShape:
 
     @property
     def slots(self) -> int:
-        """That the expanded nodes take in the drafter's cache."""
+        """The KV slots that expanding the tree needs in the drafter's cache."""
         return (self.depth - 1) * self.top_k

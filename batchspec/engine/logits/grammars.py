@@ -1,4 +1,4 @@
-"""Joins grammars to a model's vocabulary."""
+"""Compiles structured-output grammars against a model's vocabulary, with llguidance."""
 
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache, partial
@@ -12,7 +12,7 @@ from batchspec.engine.request_grammar import GrammarState, failure_of
 
 
 class Grammars:
-    """It takes about a second to build."""
+    """A cache of one model's compiled grammars. Indexing the vocabulary takes about a second."""
 
     def __init__(self, tokenizer: Any, vocab: int, eos_ids: Collection[int]) -> None:
         if not (ends := sorted(token for token in eos_ids if token < vocab)):
@@ -26,7 +26,7 @@ class Grammars:
     def _grammar_states(
         self, name: str, structure: str | Sequence[str]
     ) -> Callable[[], GrammarState]:
-        """What makes a guide for each request."""
+        """Compiles a grammar, and returns a factory that makes each request's state in it."""
         limits = LLParserLimits(verbose_errors=False)
         start = LLMatcher(self._tokenizer, grammar_of(name, structure), log_level=0, limits=limits)
         start.compute_bitmask()

@@ -8,12 +8,13 @@ from batchspec.layers.batch import Accepted, Drafts
 from batchspec_kernels import Kernels
 from batchspec_kernels.spec.select import COST_UNIT, Chosen, Offers
 
-_PRIOR_WEIGHT = 4.0  # observations that a drafter's guess is worth
-_HORIZON = 4096.0  # observations remembered per kind, so that estimates follow the job
+_PRIOR_WEIGHT = 4.0  # A drafter's prior counts as this many observations.
+# A confidence bucket remembers this many observations, so that its estimate follows the job.
+_MAX_OBSERVATIONS = 4096.0
 
 
 class DraftSelector:
-    """Holds the step's proposals, and what the job has shown about each kind of draft."""
+    """Holds the step's proposals, and calibrates each bucket's acceptance probability."""
 
     def __init__(
         self,
@@ -27,28 +28,29 @@ class DraftSelector:
             return priors.new_zeros(shape, dtype=torch.int64)
 
         self.chosen = Chosen(zeros(requests), zeros(3, requests, max_drafts))
-        self.proposed = zeros(
-            max_drafts, ACCEPT_PROB_BINS
-        )  # drafts by depth and chance, for the host
+        # The host reads these counts of drafts, by depth and by bin of acceptance probability.
+        self.proposed = zeros(max_drafts, ACCEPT_PROB_BINS)
         self._kernels = kernels
         self._offers = Offers(*(zeros(requests * num_proposers, max_drafts) for _ in range(4)))
-        # [kinds, 2]: drafts tried, and those that were right
-        self._guessed = _PRIOR_WEIGHT * torch.stack([torch.ones_like(priors), priors], 1).float()
-        self._seen = torch.zeros_like(self._guessed)
+        # Both counts are [buckets, 2]: the drafts tried, and those that were correct.
+        self._prior_counts = (
+            _PRIOR_WEIGHT * torch.stack([torch.ones_like(priors), priors], 1).float()
+        )
+        self._counts = torch.zeros_like(self._prior_counts)
         self._costs = self._bucket_costs().int()
 
     @property
-    def chances(self) -> Tensor:
-        """[kinds] calibrated."""
-        tried, right = (self._seen + self._guessed).unbind(1)
-        return right / tried
+    def accept_probs(self) -> Tensor:
+        """The calibrated acceptance probability of each confidence bucket, [buckets]."""
+        tried, correct = (self._counts + self._prior_counts).unbind(1)
+        return correct / tried
 
     def offer(self, drafts: Drafts) -> None:
         """Take the proposals for the step's first requests."""
-        lines = len(drafts.tokens)
-        self._offers.tokens[:lines] = drafts.tokens
-        self._offers.parents[:lines] = drafts.parents
-        self._offers.buckets[:lines] = drafts.buckets
+        proposals = len(drafts.tokens)
+        self._offers.tokens[:proposals] = drafts.tokens
+        self._offers.parents[:proposals] = drafts.parents
+        self._offers.buckets[:proposals] = drafts.buckets
 
     def select(self, limits: Tensor, budget: Tensor) -> None:
         """Choose at most `budget` drafts, and only among each request's first `limits`."""
@@ -57,14 +59,14 @@ class DraftSelector:
         )
 
     def learn(self, accepted: Accepted) -> None:
-        """Score each draft whose parent was reached, verified or not.
+        """Count each draft whose parent was reached as correct or not, even if it was not verified.
 
         The target's token after that parent is known either way, so the estimates keep improving
-        while the budget is zero, and for a rival that is never taken.
+        while the budget is zero, and for a proposer that never wins.
         """
-        self._kernels.tally_drafts(self._offers, accepted.tokens, accepted.counts, self._seen)
-        self._seen /= (self._seen[:, :1] / _HORIZON).clamp(min=1)
+        self._kernels.tally_drafts(self._offers, accepted.tokens, accepted.counts, self._counts)
+        self._counts /= (self._counts[:, :1] / _MAX_OBSERVATIONS).clamp(min=1)
         self._costs.copy_(self._bucket_costs())
 
     def _bucket_costs(self) -> Tensor:
-        return (-COST_UNIT * self.chances.log()).clamp(1, 7 * COST_UNIT)
+        return (-COST_UNIT * self.accept_probs.log()).clamp(1, 7 * COST_UNIT)

@@ -1,4 +1,7 @@
-"""Normalises logits and lists the largest. One program a node, so the batch changes no bit."""
+"""Computes each node's log-softmax normaliser and its top logprobs.
+
+One program handles one node, so the result does not depend on the rest of the batch.
+"""
 
 import torch
 import triton
@@ -29,42 +32,50 @@ def _top_logprobs(
 ):
     node, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     logits_ptr += node * STRIDE
-    peaks, holders = tl.full((BLOCK,), float("-inf"), tl.float32), lanes
+    lane_maxima, lane_tokens = tl.full((BLOCK,), float("-inf"), tl.float32), lanes
     for start in range(0, VOCAB, BLOCK):
         x = tl.load(logits_ptr + start + lanes, start + lanes < VOCAB, float("-inf")).to(tl.float32)
-        holders = tl.where(x > peaks, start + lanes, holders)
-        peaks = tl.where(x > peaks, x, peaks)
-    peak, mass = tl.max(peaks), tl.zeros((BLOCK,), tl.float32)
+        lane_tokens = tl.where(x > lane_maxima, start + lanes, lane_tokens)
+        lane_maxima = tl.where(x > lane_maxima, x, lane_maxima)
+    max_logit, sum_exp = tl.max(lane_maxima), tl.zeros((BLOCK,), tl.float32)
     for start in range(0, VOCAB, BLOCK):
         x = tl.load(logits_ptr + start + lanes, start + lanes < VOCAB, float("-inf")).to(tl.float32)
-        mass += tl.exp(x - peak)
-    normaliser = peak + tl.log(tl.sum(mass))
+        sum_exp += tl.exp(x - max_logit)
+    normaliser = max_logit + tl.log(tl.sum(sum_exp))
     tl.store(normalisers_ptr + node, normaliser)
 
-    for rank in range(top):  # only the lane that gave up its best is read again
-        best, token = _first_best(peaks, holders, VOCAB)
+    for rank in range(top):  # Each round reads again only the lane that held the last token.
+        best, token = _first_best(lane_maxima, lane_tokens, VOCAB)
         tl.store(ids_ptr + node * top_stride + rank, token)
         tl.store(logprobs_ptr + node * top_stride + rank, best - normaliser)
         others = token % BLOCK + BLOCK * tl.arange(0, DEPTH)
         y = tl.load(logits_ptr + others, others < VOCAB, float("-inf")).to(tl.float32)
         y = tl.where((y < best) | ((y == best) & (others > token)), y, float("-inf"))
         next_best, next_token = _first_best(y, others, VOCAB)
-        peaks = tl.where(lanes == token % BLOCK, next_best, peaks)
-        holders = tl.where(lanes == token % BLOCK, next_token, holders)
+        lane_maxima = tl.where(lanes == token % BLOCK, next_best, lane_maxima)
+        lane_tokens = tl.where(lanes == token % BLOCK, next_token, lane_tokens)
 
 
 def top_logprobs(
     logits: Tensor,  # [nodes, vocab]; nodes may be strided
-    ids: Tensor,  # [nodes, top] int32, and written: the likeliest tokens, of equals the lowest id
-    logprobs: Tensor,  # [nodes, top] fp32, and written; strided like `ids`
+    ids: Tensor,  # [nodes, top] int32 output: the likeliest tokens; a tie goes to the lowest id
+    logprobs: Tensor,  # [nodes, top] fp32 output, strided like `ids`
 ) -> Tensor:
-    """[nodes] what to subtract from a logit to get its log-probability."""
+    """Returns the log-sum-exp, [nodes]. A token's logprob is its logit minus that."""
     nodes, vocab = logits.shape
     normalisers = torch.empty(nodes, dtype=torch.float32, device=logits.device)
     block = lanes_for(vocab)
     _top_logprobs[(nodes,)](
-        *(logits, normalisers, ids, logprobs, ids.shape[1], ids.stride(0), logits.stride(0)),
-        *(vocab, block, max(2, triton.next_power_of_2(triton.cdiv(vocab, block)))),
+        logits,
+        normalisers,
+        ids,
+        logprobs,
+        ids.shape[1],
+        ids.stride(0),
+        logits.stride(0),
+        vocab,
+        block,
+        max(2, triton.next_power_of_2(triton.cdiv(vocab, block))),
         num_warps=16,
     )
     return normalisers

@@ -1,11 +1,11 @@
-"""Rules out the tokens that a grammar does not allow."""
+"""Applies a grammar's token bitmask: each token that it forbids gets a logit of -inf."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-_LOGITS = 4096  # handled at once
+_LOGITS = 4096  # logits per program
 
 
 @triton.jit
@@ -25,7 +25,7 @@ def _mask_logits(
 
 
 def mask_logits(
-    logits: Tensor,  # [nodes, vocab], and written; nodes may be strided
+    logits: Tensor,  # [nodes, vocab], changed in place; nodes may be strided
     masks: Tensor,  # [nodes, at least vocab / 32] int32: bit t % 32 of word t // 32 allows token t
     masked: Tensor,  # [nodes] int32; 0 leaves a node alone
 ) -> None:

@@ -22,7 +22,7 @@ def _mix(x):
 
 @triton.jit
 def _log(x):
-    """The hardware's, good to about 1e-7. The exact one would be half of the sampler's work."""
+    """The hardware's log, good to about 1e-7. An exact log would be half the sampler's work."""
     if _INTERPRETED:  # noqa: SIM108
         y = tl.log(x)
     else:
@@ -51,7 +51,7 @@ def _mix_ref(x: Tensor) -> Tensor:
 
 
 def gumbel_ref(key: Tensor, position: Tensor, token: Tensor) -> Tensor:
-    """The three arguments broadcast."""
+    """The reference for `gumbel`. Its three arguments broadcast against each other."""
     salt = _mix_ref(position.int() + 1)
     low = _mix_ref(key.int() + salt)
     high = _mix_ref((key >> 32).int() ^ salt)

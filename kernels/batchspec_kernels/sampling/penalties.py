@@ -1,4 +1,6 @@
-"""Biases and penalties, from each node's own history: its request's tokens, then its ancestors.
+"""The logits processor for logit bias and for repetition, presence and frequency penalties.
+
+Each node is penalised for its own history: its request's tokens, then its ancestor drafts.
 
 Nothing is kept between steps, so rejected drafts and preemption leave nothing to undo. The result
 is float32, because a small penalty would vanish in the rounding of a bfloat16 logit.
@@ -11,28 +13,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# A token's tally is one int32: its bias's entry, from 1; a bit for the prompt; its output count.
+# A token's tally is one int32. Bits 0-10 hold its entry in the bias table, counted from 1; bit 11
+# says that it is in the prompt; the bits above count it in the output.
 MOST_ENTRIES = 2047
 _ENTRY, _IN_PROMPT, _ONCE = (tl.constexpr(n) for n in (MOST_ENTRIES, 2048, 4096))
-_TOKENS, _LOGITS = 512, 4096  # handled at once
+_TOKENS, _LOGITS = 512, 4096  # history tokens per loop round, and logits per program
 
 
 @dataclass(frozen=True)
 class PenaltyTables:
-    """Each tensor has one entry for every row."""
+    """Every request's penalty settings. Each tensor is indexed by `req_index`."""
 
-    active: Tensor  # [max_requests] int32. Where it is 0, the others mean nothing.
+    active: Tensor  # [max_requests] int32; where it is 0, the other tables are undefined
     rates: Tensor  # [max_requests, 3] fp32: repetition, presence, frequency
-    sizes: (
-        Tensor  # [max_requests, 3] int32: the prompt's tokens, the first late position, the entries
-    )
-    ids: Tensor  # [max_requests, MOST_ENTRIES] int32, distinct in a row
-    biases: Tensor  # [max_requests, 2, MOST_ENTRIES] fp32: at early positions, and at late ones
+    # [max_requests, 3] int32: the prompt's length, the first position at which `min_tokens` is met,
+    # and the number of entries in `ids`.
+    sizes: Tensor
+    ids: Tensor  # [max_requests, MOST_ENTRIES] int32 biased tokens, distinct within a request
+    biases: Tensor  # [max_requests, 2, MOST_ENTRIES] fp32: before and after `min_tokens` is met
 
 
 @dataclass(frozen=True)
 class Histories:
-    """Where the tokens before a node are."""
+    """The tokens that precede a node: its request's known tokens, and the batch's drafts."""
 
     known: Tensor  # [max_requests, context] int32
     lengths: Tensor  # [max_requests]
@@ -44,7 +47,7 @@ class Histories:
 def _tally_history(
     tallies_ptr,
     req_indices_ptr,
-    places_ptr,
+    batch_indices_ptr,
     known_ptr,
     lengths_ptr,
     tokens_ptr,
@@ -68,7 +71,7 @@ def _tally_history(
             entry = start + tl.arange(0, BLOCK)
             biased = tl.load(ids_ptr + req_index * _ENTRY + entry, entry < entries, 0)
             tl.atomic_add(tallies + biased, entry + 1, entry < entries, sem="relaxed")
-        if tl.load(rates_ptr + req_index * 3) != 1:  # no other penalty counts the prompt
+        if tl.load(rates_ptr + req_index * 3) != 1:  # Only repetition counts the prompt.
             for start in range(0, prompt, BLOCK):
                 early = start + tl.arange(0, BLOCK)
                 read = tl.load(known + early, early < prompt, 0)
@@ -78,9 +81,10 @@ def _tally_history(
             written = tl.load(known + index, index < length, 0)
             tl.atomic_add(tallies + written, _ONCE, index < length, sem="relaxed")
 
-        place, draft = tl.load(places_ptr + node), tl.arange(0, 64).to(tl.int64)
-        on_path = (tl.load(ancestors_ptr + place) >> draft) & 1 != 0
-        first_draft = place - tl.max(tl.where(on_path, draft, 0))  # a node's own bit is its highest
+        batch_index, draft = tl.load(batch_indices_ptr + node), tl.arange(0, 64).to(tl.int64)
+        on_path = (tl.load(ancestors_ptr + batch_index) >> draft) & 1 != 0
+        # A node's own bit is the highest in its ancestor mask.
+        first_draft = batch_index - tl.max(tl.where(on_path, draft, 0))
         drafted = tl.load(tokens_ptr + first_draft + draft, on_path, 0)
         tl.atomic_add(tallies + drafted, _ONCE, on_path, sem="relaxed")
 
@@ -104,9 +108,8 @@ def _penalize(
     if tl.load(active_ptr + req_index) != 0:
         tally = tl.load(tallies_ptr + node * VOCAB + token, token < VOCAB, 0)
         x = tl.load(logits_ptr + node * STRIDE + token, token < VOCAB, 0).to(tl.float32)
-        late = (tl.load(positions_ptr + node) >= tl.load(sizes_ptr + req_index * 3 + 1)).to(
-            tl.int64
-        )
+        position = tl.load(positions_ptr + node)
+        late = (position >= tl.load(sizes_ptr + req_index * 3 + 1)).to(tl.int64)
         entry = tally & _ENTRY
         x += tl.load(biases_ptr + (req_index * 2 + late) * _ENTRY + entry - 1, entry > 0, 0.0)
         repetition = tl.load(rates_ptr + req_index * 3)
@@ -120,22 +123,42 @@ def _penalize(
 def penalize(
     logits: Tensor,  # [nodes, vocab]; nodes may be strided
     req_indices: Tensor,  # this and the next two are [nodes]
-    places: Tensor,  # in the flat batch
-    positions: Tensor,  # of the token to be drawn
+    batch_indices: Tensor,  # each node's index in the flat batch
+    positions: Tensor,  # the position of the token to be sampled
     histories: Histories,
     penalties: PenaltyTables,
 ) -> Tensor:
-    """The logits with their biases and then their penalties, or zeros in an inactive row."""
+    """Returns the biased and then penalised logits, or zeros for an inactive request."""
     nodes, vocab = logits.shape
     tallies = torch.zeros(nodes, vocab, dtype=torch.int32, device=logits.device)
-    common = (penalties.active, penalties.rates, penalties.sizes)
     _tally_history[(nodes,)](
-        *(tallies, req_indices, places, histories.known, histories.lengths, histories.tokens),
-        *(histories.ancestors, *common, penalties.ids, histories.known.stride(0), vocab, _TOKENS),
+        tallies,
+        req_indices,
+        batch_indices,
+        histories.known,
+        histories.lengths,
+        histories.tokens,
+        histories.ancestors,
+        penalties.active,
+        penalties.rates,
+        penalties.sizes,
+        penalties.ids,
+        histories.known.stride(0),
+        vocab,
+        _TOKENS,
     )
     _penalize[(nodes, triton.cdiv(vocab, _LOGITS))](
-        *(tallies, logits, req_indices, positions, *common, penalties.biases),
-        *(logits.stride(0), vocab, _LOGITS),
+        tallies,
+        logits,
+        req_indices,
+        positions,
+        penalties.active,
+        penalties.rates,
+        penalties.sizes,
+        penalties.biases,
+        logits.stride(0),
+        vocab,
+        _LOGITS,
         num_warps=8,
     )
     return tallies.view(torch.float32)
@@ -144,21 +167,21 @@ def penalize(
 def penalize_ref(
     logits: Tensor,
     req_indices: Tensor,
-    places: Tensor,
+    batch_indices: Tensor,
     positions: Tensor,
     histories: Histories,
     penalties: PenaltyTables,
 ) -> Tensor:
     out = torch.zeros_like(logits, dtype=torch.float32)
-    for node, (req_index, place) in enumerate(
-        zip(req_indices.tolist(), places.tolist(), strict=True)
+    for node, (req_index, batch_index) in enumerate(
+        zip(req_indices.tolist(), batch_indices.tolist(), strict=True)
     ):
         if not penalties.active[req_index]:
             continue
         repetition, presence, frequency = penalties.rates[req_index].tolist()
         prompt, late, entries = penalties.sizes[req_index].tolist()
-        mask = int(histories.ancestors[place])
-        path = [place + 1 - mask.bit_length() + j for j in range(64) if mask >> j & 1]
+        mask = int(histories.ancestors[batch_index])
+        path = [batch_index + 1 - mask.bit_length() + j for j in range(64) if mask >> j & 1]
         history = torch.cat(
             [histories.known[req_index, : histories.lengths[req_index]], histories.tokens[path]]
         )

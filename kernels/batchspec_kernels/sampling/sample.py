@@ -1,8 +1,9 @@
 """Gumbel-max sampling with temperature, min-p, top-k and top-p, without a sort.
 
 The filters apply in that order, as in vLLM, and each keeps ties. All three are thresholds on the
-logit. Min-p and top-k give theirs directly. Top-p's is never found: the winner is tested against
-the mass above it, and a loser is redrawn from the larger logits with the same noise.
+logit. The thresholds of min-p and top-k are computed directly. That of top-p is never computed: the
+sampled token is tested against the probability mass above it, and if it fails, the token is drawn
+again from the larger logits with the same noise.
 """
 
 from collections.abc import Iterator
@@ -14,8 +15,9 @@ from torch import Tensor
 
 from batchspec_kernels.sampling.noise import gumbel, gumbel_ref
 
-NO_TOKEN = -1  # sampled from logits that overflowed
-_REF_LOGITS = 2**17  # handled at once, so that the twin's many passes stay in the CPU's cache
+NO_TOKEN = -1  # The sampler returns this for logits that overflowed.
+# The reference takes this many logits at once, so that its many passes stay in the CPU's cache.
+_REF_LOGITS = 2**17
 
 
 @triton.jit
@@ -39,17 +41,17 @@ def _narrow(low, high, k, count, above, below):
 
 
 @triton.jit
-def _kth_largest(logits_ptr, lane_peaks, k, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+def _kth_largest(logits_ptr, lane_maxima, k, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
     # The k-th largest of the lanes' maxima is a lower bound that costs no memory traffic. It is
     # exact unless two of the top k share a lane, so one pass over the logits usually settles it.
     low = tl.full((), float("-inf"), tl.float32)
-    high = tl.max(lane_peaks)
+    high = tl.max(lane_maxima)
     while low < high:
-        over = lane_peaks > _pivot(low, high)
-        above = tl.where(over, lane_peaks, float("inf"))
-        below = tl.where(over, float("-inf"), lane_peaks)
+        over = lane_maxima > _pivot(low, high)
+        above = tl.where(over, lane_maxima, float("inf"))
+        below = tl.where(over, float("-inf"), lane_maxima)
         low, high = _narrow(low, high, k, over.to(tl.int32), above, below)
-    high = tl.max(lane_peaks)
+    high = tl.max(lane_maxima)
     pivot = low
     while low < high:
         count = tl.zeros((BLOCK,), tl.int32)
@@ -69,7 +71,7 @@ def _kth_largest(logits_ptr, lane_peaks, k, VOCAB: tl.constexpr, BLOCK: tl.const
 def _draw(
     logits_ptr, ids_ptr, floor, temperature, key, position, VOCAB: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """Among logits >= floor: the winner, and each lane's best noisy score and its column."""
+    """Samples among logits >= floor. Returns the winner, and each lane's best score and column."""
     best = tl.full((BLOCK,), float("-inf"), tl.float32)
     winner = tl.zeros((BLOCK,), tl.int32)
     for start in range(0, VOCAB, BLOCK):
@@ -89,7 +91,7 @@ def _draw(
 
 @triton.jit
 def best_column(scores, columns, VOCAB: tl.constexpr):
-    """The first column with the best score; -1 if that is not finite."""
+    """Returns the first column with the best score, or -1 if that score is not finite."""
     top = tl.max(scores)
     return tl.where(tl.abs(top) < float("inf"), tl.min(tl.where(scores == top, columns, VOCAB)), -1)
 
@@ -105,25 +107,25 @@ def filtered_draw(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """The draw whose winner passes every filter. `ids_ptr` maps columns to token ids, if needed."""
+    """Like `_draw`, but the winner passes every filter. An `ids_ptr` maps columns to token ids."""
     key = tl.load(keys_ptr + req_index)
     temperature = tl.load(settings_ptr + req_index * 4)
     top_k = tl.load(settings_ptr + req_index * 4 + 1)
     top_p = tl.load(settings_ptr + req_index * 4 + 2)
     min_p = tl.load(settings_ptr + req_index * 4 + 3)
 
-    peak = tl.full((), float("inf"), tl.float32)
+    max_logit = tl.full((), float("inf"), tl.float32)
     floor = tl.full((), float("-inf"), tl.float32)
     if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
-        lane_peaks = tl.full((BLOCK,), float("-inf"), tl.float32)
+        lane_maxima = tl.full((BLOCK,), float("-inf"), tl.float32)
         for start in range(0, VOCAB, BLOCK):
             x = _load(logits_ptr, start + tl.arange(0, BLOCK), VOCAB)
-            lane_peaks = tl.maximum(lane_peaks, x)
-        peak = tl.max(lane_peaks)
+            lane_maxima = tl.maximum(lane_maxima, x)
+        max_logit = tl.max(lane_maxima)
         if min_p > 0:
-            floor = peak + temperature * tl.log(min_p)
-        if (top_k > 0) & (top_k < VOCAB) & (peak < float("inf")):
-            floor = tl.maximum(floor, _kth_largest(logits_ptr, lane_peaks, top_k, VOCAB, BLOCK))
+            floor = max_logit + temperature * tl.log(min_p)
+        if (top_k > 0) & (top_k < VOCAB) & (max_logit < float("inf")):
+            floor = tl.maximum(floor, _kth_largest(logits_ptr, lane_maxima, top_k, VOCAB, BLOCK))
 
     winner, scores, columns = _draw(
         logits_ptr, ids_ptr, floor, temperature, key, position, VOCAB, BLOCK
@@ -134,14 +136,14 @@ def filtered_draw(
         mass = tl.zeros((BLOCK,), tl.float32)
         mass_above = tl.zeros((BLOCK,), tl.float32)
         next_level = tl.full((BLOCK,), float("inf"), tl.float32)
-        coldness = 1.0 / temperature
+        inv_temperature = 1.0 / temperature
         for start in range(0, VOCAB, BLOCK):
             x = _load(logits_ptr, start + tl.arange(0, BLOCK), VOCAB)
-            weight = tl.where(x >= floor, tl.exp((x - peak) * coldness), 0.0)
+            weight = tl.where(x >= floor, tl.exp((x - max_logit) * inv_temperature), 0.0)
             mass += weight
             mass_above += tl.where(x > level, weight, 0.0)
             next_level = tl.where(x > level, tl.minimum(next_level, x), next_level)
-        unsettled = (level < peak) & (tl.sum(mass_above) >= top_p * tl.sum(mass))
+        unsettled = (level < max_logit) & (tl.sum(mass_above) >= top_p * tl.sum(mass))
         if unsettled:
             winner, scores, columns = _draw(
                 logits_ptr, ids_ptr, tl.min(next_level), temperature, key, position, VOCAB, BLOCK
@@ -170,6 +172,7 @@ def _sample(
 
 
 def lanes_for(vocab: int) -> int:
+    """The block size of a sampling kernel. Lane i reads the columns i, i + lanes, and so on."""
     return min(4096, 1 << (vocab - 1).bit_length())
 
 
@@ -178,9 +181,9 @@ def sample(
     req_indices: Tensor,  # [nodes] index into `keys` and `settings`
     positions: Tensor,  # [nodes] position of the token being drawn
     keys: Tensor,  # [max_requests] int64 noise key
-    settings: Tensor,  # [max_requests, 4] fp32: temperature (0: greedy), top-k (0: off), top-p, min-p
+    settings: Tensor,  # [max_requests, 4]: temperature (0: greedy), top-k (0: off), top-p, min-p
 ) -> Tensor:
-    """One token per node, or NO_TOKEN where the logits hold NaN or +inf."""
+    """Samples one token for each node. It is NO_TOKEN where the logits hold NaN or +inf."""
     nodes, vocab = logits.shape
     out = torch.empty(nodes, dtype=torch.int64, device=logits.device)
     block = lanes_for(vocab)
@@ -204,7 +207,9 @@ def sample_ref(
 ) -> Tensor:
     out = torch.empty_like(req_indices)
     tokens = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
-    for nodes, (temperature, top_k, top_p, min_p) in alike(settings[req_indices], len(tokens)):
+    for nodes, (temperature, top_k, top_p, min_p) in group_by_settings(
+        settings[req_indices], len(tokens)
+    ):
         x = logits[nodes].float()
         finite = x.amax(1).isfinite()
         if temperature > 0:
@@ -214,8 +219,8 @@ def sample_ref(
     return out
 
 
-def alike(settings: Tensor, vocab: int) -> Iterator[tuple[Tensor, list[float]]]:
-    """Small groups of nodes that share their settings."""
+def group_by_settings(settings: Tensor, vocab: int) -> Iterator[tuple[Tensor, list[float]]]:
+    """Yields small groups of nodes that share their sampling settings, with those settings."""
     distinct, which = settings.unique(dim=0, return_inverse=True)
     for index, shared in enumerate(distinct.tolist()):
         for nodes in (which == index).nonzero()[:, 0].split(1 + _REF_LOGITS // vocab):
@@ -223,6 +228,7 @@ def alike(settings: Tensor, vocab: int) -> Iterator[tuple[Tensor, list[float]]]:
 
 
 def truncate(x: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
+    """Sets to -inf the logits that min-p, top-k and top-p remove."""
     if min_p > 0:
         x = x.where(((x - x.amax(1, keepdim=True)) / temperature).exp() >= min_p, -torch.inf)
     if 0 < top_k < x.shape[1]:

@@ -1,16 +1,17 @@
-"""A lossy hash table from recent tokens to the tokens that follow them.
+"""The n-gram proposer: a lossy hash table from recent tokens to the tokens that follow them.
 
 A context is looked up in 16 lanes: eight n-gram orders, each once in the request's own scope and
-once in the scope that all requests share. In each it has eight adjacent entries, the ways, and a
-token always votes in the same way. An entry is one int64, so a race between two writers loses a
-vote but never tears an entry:
+once in the scope that all requests share. The table is set-associative. In each lane a context has
+eight adjacent entries, its ways, and a given token always votes in the same way. An entry is one
+int64, so a race between two writers loses a vote but never tears an entry:
 
     tag (23 bits) | token (24) | votes (8) | seen (8)
 
 `votes` is a Boyer-Moore majority count for `token` among the `seen` tokens of its way.
 
-A draft is the best token by its share of a weighted mixture of the lanes, plus some of the target's
-noise. The weights were fitted to SmolLM2-135M's output on the benchmark's three text workloads.
+The draft is the token with the best score: its share of a weighted mixture of the lanes, plus part
+of the target's Gumbel noise. The weights were fitted to SmolLM2-135M's output on the benchmark's
+three text workloads.
 """
 
 import torch
@@ -21,7 +22,8 @@ from torch import Tensor
 from batchspec_kernels.sampling.noise import gumbel, gumbel_ref
 
 ORDERS = (1, 2, 3, 4, 6, 8, 12, 16)
-# A draft's kind: the scopes that agree with it (3), then a band of its estimated log odds (24).
+# A draft's confidence bucket has two parts: which scopes agree with it (own, shared or both), and
+# one of 24 bins of its estimated log odds.
 BUCKET_SHAPE = (3, 24)
 LOWEST_ODDS, BAND_ODDS = -5.0, 0.5
 _MULTIPLIER = 0x5851F42D4C957F2D
@@ -51,7 +53,7 @@ def _way(token):
 
 @triton.jit
 def _locate(context, lane, scope, SIZE: tl.constexpr):
-    """A context's first way, and its tag."""
+    """Returns the index of a context's first way, and the context's tag."""
     hashed = _mix(context + tl.where(lane < 8, _mix(scope + 1), 0))
     at = tl.minimum((hashed >> 8) & (SIZE // 2 - 1), SIZE // 2 - 8) + lane // 8 * (SIZE // 2)
     return at, (hashed >> 41) & 0x7FFFFF
@@ -91,7 +93,8 @@ def _record_ngrams(
         entry = tl.where(ours, entry, 0)
         token = (tl.load(history_ptr + index, index < end, 0).to(tl.int64) & 0xFFFFFF)[:, :, None]
         held, votes, seen = (entry >> 16) & 0xFFFFFF, (entry >> 8) & 255, entry & 255
-        full = (tl.max(seen, axis=2) == 255).to(tl.int64)[:, :, None]  # then all ways are halved
+        # When one way's count is full, the counts of all ways are halved.
+        full = (tl.max(seen, axis=2) == 255).to(tl.int64)[:, :, None]
         votes, seen = votes >> full, seen >> full
         voted = way == _way(token)
         keeps = ~voted | ((held != token) & (votes > 1))
@@ -122,16 +125,15 @@ def _continue_ngrams(
 ):
     request = tl.program_id(0)
     req_index = tl.load(req_indices_ptr + request)
-    scope, length, key = (
-        tl.load(scopes_ptr + req_index),
-        tl.load(lengths_ptr + req_index),
-        tl.load(keys_ptr + req_index),
-    )
-    warmth = tl.minimum(tl.load(settings_ptr + req_index * 4), 1.0)
+    scope = tl.load(scopes_ptr + req_index)
+    length = tl.load(lengths_ptr + req_index)
+    key = tl.load(keys_ptr + req_index)
+    noise_scale = tl.minimum(tl.load(settings_ptr + req_index * 4), 1.0)
     lane = tl.arange(0, 16)
     order = _orders(lane)
     log_trust = tl.where(lane < 8, 0.48 * lane, 2 * tl.maximum(lane - 13, 0) - 0.8)
-    age = lane  # of the token in each slot of `recent`; a new draft replaces the oldest
+    # `age` is the age of the token in each slot of `recent`. A new draft replaces the oldest.
+    age = lane
     recent = tl.load(history_ptr + req_index * history_stride + length - 1 - age, age < length, 0)
     limit = tl.load(limits_ptr + request).to(tl.int32)
     depth = tl.zeros((), tl.int32)
@@ -152,7 +154,7 @@ def _continue_ngrams(
             weight = trust[:, None] * (7 * votes + 3 * seen) // (10 * counted[:, None])
             same = token[:, None, :] == token[None, :, :]
             support = tl.sum(tl.where(same, weight[None, :, :], 0), axis=1)
-            noise = warmth * gumbel(key, length + depth, token)
+            noise = noise_scale * gumbel(key, length + depth, token)
             score = tl.where(seen > 0, tl.log(support + 1.0) + 0.45 * noise, float("-inf"))
             best = tl.max(tl.where(score == tl.max(score), token, 0))
             agrees = (seen > 0) & (token == best)
@@ -161,9 +163,9 @@ def _continue_ngrams(
             odds = tl.log((support + 1.0) / (tl.sum(trust) + 256 - support))
             odds = 0.95 * odds + 0.4 * noise + 0.1 * (lane % 8)[:, None]
             band = (tl.max(tl.where(agrees, odds, LOWEST)) - LOWEST) / BAND
-            kind = (own + 2 * shared - 1) * BANDS + tl.minimum(band.to(tl.int32), BANDS - 1)
+            bucket = (own + 2 * shared - 1) * BANDS + tl.minimum(band.to(tl.int32), BANDS - 1)
             tl.store(tokens_ptr + request * MAX_DRAFTS + depth, best)
-            tl.store(buckets_ptr + request * MAX_DRAFTS + depth, kind)
+            tl.store(buckets_ptr + request * MAX_DRAFTS + depth, bucket)
             age = (age + 1) % 16
             recent = tl.where(age == 0, best, recent)
             depth += 1
@@ -177,12 +179,12 @@ def record_ngrams(
     req_indices: Tensor,  # [requests]
     scopes: Tensor,  # [max_requests] a number that no other request has had
     own_from: Tensor,  # [requests] first position recorded in the request's scope
-    shared_from: Tensor,  # [requests] first one recorded in the shared scope too
+    shared_from: Tensor,  # [requests] first position recorded in the shared scope too
     ends: Tensor,  # [requests]
 ) -> None:
     """Vote for each token as the continuation of what precedes it.
 
-    Of several votes for one entry in one call, only one is sure to count.
+    If one call casts several votes for the same entry, only one of them is sure to count.
     """
     _record_ngrams[(len(req_indices),)](
         table,
@@ -209,14 +211,29 @@ def continue_ngrams(
     settings: Tensor,  # [max_requests, 4] as for `sample`
     max_drafts: int,
 ) -> tuple[Tensor, Tensor]:
-    """A chain of drafts per request: tokens and kinds, [requests, width]. Kind -1 is no draft."""
-    tokens, buckets = (
-        req_indices.new_zeros(len(req_indices), max_drafts),
-        req_indices.new_full((len(req_indices), max_drafts), -1),
-    )
+    """Proposes a chain of drafts for each request.
+
+    Returns tokens and confidence buckets, both [requests, max_drafts]. Bucket -1 marks no draft.
+    """
+    tokens = req_indices.new_zeros(len(req_indices), max_drafts)
+    buckets = torch.full_like(tokens, -1)
     _continue_ngrams[(len(req_indices),)](
-        *(table, history, req_indices, scopes, lengths, limits, keys, settings, tokens, buckets),
-        *(history.stride(0), len(table), max_drafts, BUCKET_SHAPE[1], LOWEST_ODDS, BAND_ODDS),
+        table,
+        history,
+        req_indices,
+        scopes,
+        lengths,
+        limits,
+        keys,
+        settings,
+        tokens,
+        buckets,
+        history.stride(0),
+        len(table),
+        max_drafts,
+        BUCKET_SHAPE[1],
+        LOWEST_ODDS,
+        BAND_ODDS,
         num_warps=1,
     )
     return tokens, buckets
@@ -232,7 +249,7 @@ def _lanes_ref(device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 def _recent_ref(history: Tensor, req_indices: Tensor, ends: Tensor) -> Tensor:
-    """[n, 16]: the tokens before `ends`, newest first."""
+    """Returns [n, 16]: the tokens before `ends`, newest first."""
     age = torch.arange(16, device=history.device)
     return history[req_indices[:, None], (ends[:, None] - 1 - age).clamp(min=0)].long()
 
@@ -288,15 +305,13 @@ def continue_ngrams_ref(
     settings: Tensor,
     max_drafts: int,
 ) -> tuple[Tensor, Tensor]:
-    tokens, buckets = (
-        req_indices.new_zeros(len(req_indices), max_drafts),
-        req_indices.new_full((len(req_indices), max_drafts), -1),
-    )
+    tokens = req_indices.new_zeros(len(req_indices), max_drafts)
+    buckets = torch.full_like(tokens, -1)
     lane, order = _lanes_ref(table.device)
     recent = _recent_ref(history, req_indices, lengths[req_indices])
-    warmth, rank = settings[req_indices, :1, None].clamp(max=1), lane % 8
+    noise_scale, rank = settings[req_indices, :1, None].clamp(max=1), lane % 8
     log_trust = torch.where(lane < 8, 0.48 * rank, 2 * (rank - 5).clamp(min=0) - 0.8)
-    going = torch.ones_like(req_indices, dtype=torch.bool)
+    active = torch.ones_like(req_indices, dtype=torch.bool)
     for depth in range(max_drafts):
         position = lengths[req_indices, None] + depth
         at, tag = _locate_ref(recent, scopes[req_indices], len(table))
@@ -304,14 +319,14 @@ def continue_ngrams_ref(
         entry = entry * ((entry >> 40 == tag[:, :, None]) & (order <= position)[:, :, None])
         token, votes, seen = (entry >> 16) & 0xFFFFFF, (entry >> 8) & 255, entry & 255
         total = seen.sum(2)
-        going &= total.any(1) & (depth < limits)
-        if not going.any():
+        active &= total.any(1) & (depth < limits)
+        if not active.any():
             break
         counted = total.clamp(min=1)
         trust = (256 * (log_trust + 0.3 * counted.log()).exp() + 0.5).long() * (total > 0)
         weight = trust[:, :, None] * (7 * votes + 3 * seen) // (10 * counted[:, :, None])
         support = ((token[:, :, None] == token[:, None]) * weight[:, None]).sum(2)
-        noise = warmth * gumbel_ref(keys[req_indices, None, None], position[:, :, None], token)
+        noise = noise_scale * gumbel_ref(keys[req_indices, None, None], position[:, :, None], token)
         score = (torch.log(support + 1.0) + 0.45 * noise).where(seen > 0, -torch.inf)
         best = (token * (score == score.amax((1, 2), keepdim=True))).amax((1, 2))
         agrees = (seen > 0) & (token == best[:, None, None])
@@ -319,7 +334,7 @@ def continue_ngrams_ref(
         odds = torch.log((support + 1.0) / (trust.sum(1)[:, None, None] + 256 - support))
         odds = (0.95 * odds + 0.4 * noise + 0.1 * rank[:, None]).where(agrees, LOWEST_ODDS)
         band = ((odds.amax((1, 2)) - LOWEST_ODDS) / BAND_ODDS).long().clamp(0, BUCKET_SHAPE[1] - 1)
-        kind = scope * BUCKET_SHAPE[1] + band
-        tokens[:, depth], buckets[:, depth] = best * going, kind.where(going, -1)
+        bucket = scope * BUCKET_SHAPE[1] + band
+        tokens[:, depth], buckets[:, depth] = best * active, bucket.where(active, -1)
         recent = torch.cat([best[:, None], recent[:, :-1]], dim=1)
     return tokens, buckets

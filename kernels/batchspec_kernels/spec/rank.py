@@ -1,10 +1,11 @@
-"""A drafter's best guesses at the target's sample, made with the target's noise and filters.
+"""Ranks a drafter's candidates for the target's sample, using the target's noise and filters.
 
-The first guess is what `sample` would draw from the draft logits. The others are the runners-up of
-that draw, at most one for each lane of the kernel, and may lie outside top-p.
+The first candidate is what `sample` would draw from the draft logits. The others are the runners-up
+of that draw, at most one for each lane of the kernel, and may lie outside top-p.
 
-A guess's chance is its softmax share of the noisy scores. The noise is known, so only the
-drafter's error in the logits is left to doubt, and a wide margin makes a guess nearly certain.
+A candidate's probability, which is the drafter's confidence in it, is the softmax of the noisy
+scores. The noise is known, so only the drafter's error in the logits is left to doubt, and a wide
+margin makes a candidate nearly certain.
 """
 
 import torch
@@ -13,7 +14,13 @@ import triton.language as tl
 from torch import Tensor
 
 from batchspec_kernels.sampling.noise import gumbel_ref
-from batchspec_kernels.sampling.sample import alike, best_column, filtered_draw, lanes_for, truncate
+from batchspec_kernels.sampling.sample import (
+    best_column,
+    filtered_draw,
+    group_by_settings,
+    lanes_for,
+    truncate,
+)
 
 
 @triton.jit
@@ -25,8 +32,8 @@ def _rank_drafts(
     keys_ptr,
     settings_ptr,
     tokens_ptr,
-    chances_ptr,
-    GUESSES: tl.constexpr,
+    logprobs_ptr,
+    CANDIDATES: tl.constexpr,
     STRIDE: tl.constexpr,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -45,13 +52,13 @@ def _rank_drafts(
     )
     scores = tl.where(winner >= 0, scores - tl.max(scores), float("-inf"))
     log_total = tl.log(tl.maximum(tl.sum(tl.exp(scores)), 1.0))
-    for guess in range(GUESSES):
+    for rank in range(CANDIDATES):
         column = best_column(scores, columns, VOCAB)
         token = tl.maximum(column, 0)
         if ids_ptr is not None:
             token = tl.load(ids_ptr + token)
-        tl.store(tokens_ptr + node * GUESSES + guess, tl.where(column >= 0, token, 0))
-        tl.store(chances_ptr + node * GUESSES + guess, tl.max(scores) - log_total)
+        tl.store(tokens_ptr + node * CANDIDATES + rank, tl.where(column >= 0, token, 0))
+        tl.store(logprobs_ptr + node * CANDIDATES + rank, tl.max(scores) - log_total)
         scores = tl.where(columns == column, float("-inf"), scores)
 
 
@@ -62,20 +69,31 @@ def rank_drafts(
     positions: Tensor,
     keys: Tensor,
     settings: Tensor,
-    guesses: int,
+    num_candidates: int,
 ) -> tuple[Tensor, Tensor]:
-    """Token ids and their log chances, both [nodes, guesses], best first.
+    """Returns the candidates' token ids and logprobs, both [nodes, num_candidates], best first.
 
-    Where the logits overflowed or the filters leave too few tokens, they are 0 and -inf.
+    Where the logits overflowed or the filters leave too few tokens, the id is 0 and the logprob
+    -inf.
     """
     nodes, vocab = logits.shape
-    tokens, chances = _outputs(logits, guesses)
+    tokens, logprobs = _outputs(logits, num_candidates)
     _rank_drafts[(nodes,)](
-        *(logits, ids, req_indices, positions, keys, settings, tokens, chances),
-        *(guesses, logits.stride(0), vocab, lanes_for(vocab)),
+        logits,
+        ids,
+        req_indices,
+        positions,
+        keys,
+        settings,
+        tokens,
+        logprobs,
+        num_candidates,
+        logits.stride(0),
+        vocab,
+        lanes_for(vocab),
         num_warps=16,
     )
-    return tokens, chances
+    return tokens, logprobs
 
 
 def rank_drafts_ref(
@@ -85,14 +103,16 @@ def rank_drafts_ref(
     positions: Tensor,
     keys: Tensor,
     settings: Tensor,
-    guesses: int,
+    num_candidates: int,
 ) -> tuple[Tensor, Tensor]:
     vocab, lanes = logits.shape[1], lanes_for(logits.shape[1])
     ids = torch.arange(vocab, dtype=torch.int32, device=logits.device) if ids is None else ids
-    tokens, chances = _outputs(logits, guesses)
+    tokens, logprobs = _outputs(logits, num_candidates)
     tokens.zero_()
-    chances.fill_(-torch.inf)
-    for nodes, (temperature, top_k, top_p, min_p) in alike(settings[req_indices], vocab):
+    logprobs.fill_(-torch.inf)
+    for nodes, (temperature, top_k, top_p, min_p) in group_by_settings(
+        settings[req_indices], vocab
+    ):
         x = logits[nodes].float()
         finite = x.amax(1, keepdim=True).isfinite()
         if temperature > 0:
@@ -107,12 +127,14 @@ def rank_drafts_ref(
         scores, block = padded.view(len(x), -1, lanes).max(1)
         columns, by_column = (block * lanes + torch.arange(lanes, device=x.device)).sort(1)
         shares = scores.gather(1, by_column).log_softmax(1).where(finite, -torch.inf)
-        best, order = (t[:, :guesses] for t in shares.sort(dim=1, descending=True, stable=True))
+        best, order = (
+            t[:, :num_candidates] for t in shares.sort(dim=1, descending=True, stable=True)
+        )
         picked = ids[columns.gather(1, order).clamp(max=vocab - 1)].long()
-        tokens[nodes, :lanes], chances[nodes, :lanes] = picked * (best > -torch.inf), best
-    return tokens, chances
+        tokens[nodes, :lanes], logprobs[nodes, :lanes] = picked * (best > -torch.inf), best
+    return tokens, logprobs
 
 
-def _outputs(logits: Tensor, guesses: int) -> tuple[Tensor, Tensor]:
-    shape = (len(logits), guesses)
+def _outputs(logits: Tensor, num_candidates: int) -> tuple[Tensor, Tensor]:
+    shape = (len(logits), num_candidates)
     return logits.new_empty(shape, dtype=torch.int64), logits.new_empty(shape, dtype=torch.float32)

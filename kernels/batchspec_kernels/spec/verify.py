@@ -1,4 +1,4 @@
-"""The verify walk: from the root, move to the child that holds the sampled token."""
+"""Verifies a draft tree: from the root, it follows the child that holds the sampled token."""
 
 import torch
 import triton
@@ -50,14 +50,23 @@ def verify(
     ancestors: Tensor,  # [tokens]
     max_drafts: int,  # no request has more drafts
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the emitted tokens [requests, width + 1], their counts, and the accepted paths.
+    """Returns the emitted tokens [requests, max_drafts + 1], their counts, and the accepted paths.
 
-    A path [requests, width + 1] lists the accepted drafts, one fewer than the tokens emitted.
+    The paths are [requests, max_drafts + 1]. A path lists the accepted drafts, which are one fewer
+    than the tokens emitted.
     """
     emitted, counts, paths = _outputs(roots, max_drafts)
     _verify[(len(roots),)](
-        *(samples, sample_starts, node_counts, roots, tokens, ancestors),
-        *(emitted, counts, paths, max_drafts),
+        samples,
+        sample_starts,
+        node_counts,
+        roots,
+        tokens,
+        ancestors,
+        emitted,
+        counts,
+        paths,
+        max_drafts,
         num_warps=1,
     )
     return emitted, counts, paths

@@ -115,4 +115,4 @@ def test_chances_follow_what_the_target_sampled_even_with_no_budget():
     tokens, counts = torch.tensor([[10, 0, 0, 0, 0], [0] * 5]), torch.tensor([1, 1])
     for _ in range(200):
         selector.learn(Accepted(tokens, counts, tokens, counts.bool()))
-    assert selector.chances.tolist() == pytest.approx([0.0, 0.5, 1.0], abs=0.02)
+    assert selector.accept_probs.tolist() == pytest.approx([0.0, 0.5, 1.0], abs=0.02)
