@@ -28,10 +28,11 @@ _TRANSIENT_ERRNOS = (errno.EIO, errno.ESTALE, errno.ENETDOWN, errno.ENETUNREACH,
 
 def transient_cause(error: BaseException) -> BaseException | None:
     """Returns the fault behind `error` that may pass by itself, or None if there is none."""
-    # `datasets` hides offline mode behind a ConnectionError that it raises `from None`.
-    if any(_is_named(cause, _SETUP_ERRORS) for cause in _chain(error, suppressed=True)):
+    chain = list(_chain(error))
+    # `datasets` drops the cause of its ConnectionError, and only names it in the message.
+    if any(name in repr(cause) for cause in chain for name in _SETUP_ERRORS):
         return None
-    return next(filter(_is_transient, _chain(error, suppressed=False)), None)
+    return next(filter(_is_transient, chain), None)
 
 
 def with_backoff(call: Callable[[], Result]) -> Result:
@@ -81,13 +82,12 @@ def _log_retry(state: tenacity.RetryCallState) -> None:
     log.warning("%s; trying again in %.0f s", problem, state.upcoming_sleep)
 
 
-def _chain(error: BaseException | None, suppressed: bool) -> Iterator[BaseException]:
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         yield error
-        hidden = error.__suppress_context__ and not suppressed
-        error = error.__cause__ or (None if hidden else error.__context__)
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
 
 
 def _is_transient(error: BaseException) -> bool:
@@ -96,12 +96,8 @@ def _is_transient(error: BaseException) -> bool:
     return (
         isinstance(error, TimeoutError | socket.gaierror)
         or (isinstance(error, OSError) and error.errno in _TRANSIENT_ERRNOS)
-        or _is_named(error, _NETWORK_ERRORS)
+        or any(kind.__name__ in _NETWORK_ERRORS for kind in type(error).__mro__)
     )
-
-
-def _is_named(error: BaseException, names: set[str]) -> bool:
-    return any(kind.__name__ in names for kind in type(error).__mro__)
 
 
 def _http_status(error: BaseException) -> int | None:
