@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
 from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.completion import Completion
 from batchspec.core.errors import BatchspecError
-from batchspec.core.options import Auto, DrafterOptions, EngineOptions, LogprobsConfig, ModelOptions
+from batchspec.core.options import DrafterOptions, EngineOptions, LogprobsConfig, ModelOptions
 from batchspec.core.sampling import Sampling
+from batchspec.core.schema import Auto
 from batchspec.core.work import Work
 from batchspec.engine.generation import Generation
 from batchspec.engine.runtime import Runtime

@@ -15,10 +15,10 @@ from batchspec.cli.train_drafter import train_drafter
 from batchspec.config.compose import compose_settings
 from batchspec.config.job import job_config, refuse_other_commands_keys
 from batchspec.config.keys import GROUPS, group_options
-from batchspec.config.launcher import LocalLauncher, SlurmLauncher
+from batchspec.config.options import LocalLauncher, SlurmLauncher
 from batchspec.config.train import train_config
 from batchspec.core.errors import BatchspecError
-from batchspec.core.options import check_choice
+from batchspec.core.schema import one_of
 from batchspec.job.launch.local import launch_local
 from batchspec.job.launch.slurm import launch_slurm
 from batchspec.job.pinning import installed_version
@@ -47,7 +47,7 @@ def dispatch(arguments: Sequence[str]) -> None:
     given = [argument for argument in arguments if argument not in ("-h", "--help")]
     settings = compose_settings(given)
     command = settings.pop("command")
-    check_choice("command", command, _COMMANDS)
+    one_of(*_COMMANDS).check("command", command)
     if not given or len(given) < len(arguments):
         _print_help(settings)
     elif command == "generate":

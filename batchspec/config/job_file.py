@@ -12,6 +12,7 @@ import yaml
 from batchspec.config.keys import (
     CONF,
     GROUPS,
+    REGEXES,
     SCHEMA,
     TEXT_LISTS,
     check_key,
@@ -37,7 +38,7 @@ class _Loader(yaml.SafeLoader):
     def construct_document(self, node: yaml.Node) -> Any:
         """YAML 1.1 would read the choice `yes` as true, and `007` as 7."""
         for key, value in _settings(node):
-            if key in {*TEXT_LISTS, "sampling.regex", SCHEMA} and value.tag != f"{_TAG}null":
+            if key in {*TEXT_LISTS, *REGEXES, SCHEMA} and value.tag != f"{_TAG}null":
                 _retag(value, text=key != SCHEMA)
         return super().construct_document(node)
 

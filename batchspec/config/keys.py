@@ -1,4 +1,4 @@
-"""The keys that exist, and which of them hold text."""
+"""The keys that exist, how their values are spelled, and hints for keys that do not exist."""
 
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
@@ -9,46 +9,27 @@ from typing import Any
 import yaml
 
 from batchspec.config.advice import advice_for_drafter, advice_for_key
+from batchspec.config.options import keys_with
 from batchspec.core.errors import BatchspecError
+from batchspec.core.schema import Syntax
 
 CONF = files("batchspec_conf")
-GROUPS = ("drafter", "launcher")  # blocks whose keys depend on their `kind`
+GROUPS = ("drafter", "launcher")  # The keys of these sections depend on their `kind`.
 
-# The user's own words. They bypass OmegaConf, which would read `${` as an interpolation.
-VERBATIM = frozenset({"prompt.template", "prompt.system", "sampling.stop"})
-# These bypass it too, and keep even `\${`, which means something else in a regular expression.
-TEXT_LISTS = frozenset({"sampling.choices", "output.reasoning_tags"})
-MAPPINGS = frozenset({"prompt.chat_template_kwargs", "sampling.columns", "sampling.logit_bias"})
-_EXACT = TEXT_LISTS | MAPPINGS | {"sampling.regex"}
-SCHEMA = "sampling.json_schema"  # exact as well, unless it is a path
-PATHS = frozenset(
-    {
-        "model.name",
-        "drafter.name",
-        "input.path",
-        "input.dataset",
-        "prompt.template_file",
-        "output.dir",
-        "output.keep_from",
-        "export.path",
-    }
-)
-# Keys whose values are strings even when they look like numbers.
-STRINGS = (
-    VERBATIM
-    | PATHS
-    | {
-        *("model.revision", "prompt.column", "input.subset", "input.split", "input.revision"),
-        *("input.format", "input.encoding", "input.delimiter"),
-        *("launcher.partition", "launcher.account", "launcher.memory"),
-    }
-)
+VERBATIM = keys_with(Syntax.VERBATIM)
+PATHS = keys_with(Syntax.PATH)
+STRINGS = keys_with(Syntax.TEXT, Syntax.PATH, Syntax.VERBATIM)
+REGEXES = keys_with(Syntax.REGEX)
+TEXT_LISTS = keys_with(Syntax.TEXT_LIST)
+MAPPINGS = keys_with(Syntax.MAPPING)
+SCHEMA = "sampling.json_schema"  # This key holds either JSON or a path.
 
 
 def is_exact(key: str, value: object) -> bool:
+    r"""Tells whether the value bypasses OmegaConf and keeps even `\${` as it was written."""
     if key == SCHEMA:
         return not isinstance(value, str) or value.lstrip().startswith("{")
-    return key in _EXACT
+    return key in REGEXES | TEXT_LISTS | MAPPINGS
 
 
 def split_entry(key: str) -> tuple[str, str | None]:

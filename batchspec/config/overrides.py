@@ -14,6 +14,7 @@ from batchspec.config.keys import (
     GROUPS,
     MAPPINGS,
     PATHS,
+    REGEXES,
     SCHEMA,
     STRINGS,
     TEXT_LISTS,
@@ -65,7 +66,7 @@ def _value(key: str, text: str) -> Any:
     """Hydra's grammar would drop a pattern's backslashes, read 007 as 7, and reject JSON."""
     if text == "null":
         return None
-    if key in ("sampling.regex", SCHEMA) or key.startswith("sampling.columns."):
+    if key in {*REGEXES, SCHEMA} or key.startswith("sampling.columns."):
         return _text(key, text)
     if key in TEXT_LISTS and re.fullmatch(rf"\[{_ITEM}(,{_ITEM})*\]", text, re.DOTALL):
         if r"\n" in text:

@@ -9,14 +9,8 @@ from typing import Any
 from batchspec.config.job import job_prompt_options, job_sampling
 from batchspec.config.keys import default_settings, flatten
 from batchspec.core.errors import BatchspecError
-from batchspec.core.options import (
-    MAX_ROWS,
-    EngineOptions,
-    ModelOptions,
-    TrainOptions,
-    check_whole,
-)
-from batchspec.inputs.options import delimiter_character
+from batchspec.core.options import EngineOptions, ModelOptions, TrainOptions
+from batchspec.inputs.options import DELIMITER, ROW_COUNT
 
 _OWN = ("model.", "engine.", "train.", "input.path", "input.limit", "output.dir")
 _OWN_DRAFTER = ("drafter.kind", "drafter.tokens")
@@ -62,7 +56,8 @@ def train_config(settings: Mapping[str, Any]) -> TrainConfig:
         raise BatchspecError("job=train_drafter reads and writes folders on a mounted filesystem")
     if settings["launcher"]["kind"] != "none":
         raise BatchspecError("job=train_drafter runs in this process; set launcher=none")
-    check_whole("input.limit", source["limit"], 0, MAX_ROWS, None)
+    if source["limit"] is not None:
+        ROW_COUNT.check("input.limit", source["limit"])
     train = TrainOptions.of(drafter["kind"], drafter["tokens"], settings["train"]["minutes"])
     return TrainConfig(
         source=Path(source["path"]),
@@ -89,7 +84,7 @@ def _generating_settings(settings: Mapping[str, Any], drafter: str) -> dict[str,
         "prompt": asdict(job_prompt_options(**settings["prompt"])),
     }
     if "input.delimiter" in others:
-        others["input.delimiter"] = delimiter_character(others["input.delimiter"])
+        others["input.delimiter"] = DELIMITER.check("input.delimiter", others["input.delimiter"])
     if others.pop("prompt.template_file", None):
         others["prompt.template"] = None  # the file's content takes its place below
     return others | {k: v for k, v in flatten(json.loads(json.dumps(stored))) if k in others}

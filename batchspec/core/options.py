@@ -1,95 +1,77 @@
-"""Validated groups of settings, shared by the command line and the API."""
+"""The groups of settings that the command line and the Python API share."""
 
 import math
-import re
 from dataclasses import dataclass, fields
 from functools import cache
 from importlib.resources import files
-from numbers import Integral
-from typing import Any, Literal
+from typing import Annotated, Any
 
 import yaml
 
 from batchspec.core.errors import BatchspecError
+from batchspec.core.schema import (
+    Auto,
+    Flag,
+    PathText,
+    Rule,
+    Syntax,
+    Text,
+    number,
+    one_of,
+    validate,
+    whole,
+)
 
-Auto = Literal["auto"]
-DTYPES = ("auto", "bfloat16", "float16", "float32")
 MAX_ROWS = 10**15
 MAX_SHARDS = 100_000
-MAX_DRAFTS = 63  # a draft's ancestors are the bits of a non-negative int64
+MAX_DRAFTS = 63  # A draft's ancestors are stored as the bits of a non-negative int64.
 MAX_TOP_LOGPROBS = 128
-_MAX_TOP_K = 16
 
-
-def check_choice(key: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise BatchspecError(f"{key} must be one of {', '.join(choices)}, not {value!r}")
-
-
-def check_flag(key: str, value: object) -> None:
-    if not isinstance(value, bool):
-        raise BatchspecError(f"{key} must be true or false, not {value!r}")
-
-
-def check_whole(key: str, value: Any, least: int, most: int, *unset: str | None) -> None:
-    """`unset` is the other value allowed, if any."""
-    whole = isinstance(value, Integral) and not isinstance(value, bool)
-    if value not in unset and not (whole and least <= value <= most):
-        either = "".join(f"{word or 'null'} or " for word in unset)
-        raise BatchspecError(
-            f"{key} must be {either}a whole number from {least} to {most}, not {value!r}"
-        )
+_DEVICE = Rule(
+    "auto, cpu, cuda or cuda:N", str, {"pattern": r"^(auto|cpu|cuda(:\d+)?)$"}, before=str
+)
+_MINUTES = number("a number above 0", gt=0, lt=math.inf)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LogprobsConfig:
     """Which of the model's log-probabilities to record. None of them changes the text."""
 
-    logprobs: bool = False
-    top_logprobs: int = 0
-    prompt_logprobs: bool = False
+    logprobs: Flag = False
+    top_logprobs: Annotated[int, whole(0, MAX_TOP_LOGPROBS)] = 0
+    prompt_logprobs: Flag = False
 
     def __post_init__(self) -> None:
-        check_flag("output.logprobs", self.logprobs)
-        check_whole("output.top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
-        check_flag("output.prompt_logprobs", self.prompt_logprobs)
+        validate(self, "output")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
-    name: str
-    revision: str | None = None
-    dtype: str = "auto"
-    quantization: str | None = None
-    kv_cache_dtype: str = "auto"
+    name: PathText
+    revision: Text | None = None
+    dtype: Annotated[str, one_of("auto", "bfloat16", "float16", "float32")] = "auto"
+    quantization: Annotated[str | None, one_of("fp8")] = None
+    kv_cache_dtype: Annotated[str, one_of("auto", "fp8")] = "auto"
 
     def __post_init__(self) -> None:
         if not self.name:
             raise BatchspecError("model.name is not set: give a Hub name or a folder")
-        check_choice("model.dtype", self.dtype, DTYPES)
-        if self.quantization is not None:
-            check_choice("model.quantization", self.quantization, ("fp8",))
-        check_choice("model.kv_cache_dtype", self.kv_cache_dtype, ("auto", "fp8"))
+        validate(self, "model")
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    device: str = "auto"
-    max_requests: int | Auto = "auto"
-    kv_cache_tokens: int | Auto = "auto"
+    device: Annotated[str, _DEVICE] = "auto"
+    max_requests: Annotated[int | Auto, whole(1, 16384, or_auto=True)] = "auto"
+    kv_cache_tokens: Annotated[int | Auto, whole(1, 2**31 - 1, or_auto=True)] = "auto"
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(self.device)):
-            raise BatchspecError(
-                f"engine.device must be auto, cpu, cuda or cuda:N, not {self.device!r}"
-            )
-        check_whole("engine.max_requests", self.max_requests, 1, 16384, "auto")
-        check_whole("engine.kv_cache_tokens", self.kv_cache_tokens, 1, 2**31 - 1, "auto")
+        validate(self, "engine")
 
 
 @cache
 def _drafter_keys() -> dict[str, frozenset[str]]:
-    """Each drafter, with the keys that its file in conf/drafter lists."""
+    """Maps each drafter to the keys that its file in conf/drafter lists."""
     configs = (files("batchspec_conf") / "drafter").iterdir()
     blocks = [yaml.safe_load(file.read_text()) for file in configs if file.name.endswith(".yaml")]
     return dict(sorted((block["kind"], frozenset(block)) for block in blocks))
@@ -98,19 +80,16 @@ def _drafter_keys() -> dict[str, frozenset[str]]:
 @dataclass(frozen=True, kw_only=True)
 class DrafterOptions:
     kind: str = "suffix"
-    name: Any = None  # a Hub name, a folder, or a transformers model in memory
-    tokens: int | Auto = "auto"
-    top_k: int = 1
-    depth: int | Auto = "auto"
-    suffix: bool = False
+    name: Annotated[Any, Syntax.PATH] = None  # The API also takes a transformers model in memory.
+    tokens: Annotated[int | Auto, whole(1, MAX_DRAFTS, or_auto=True)] = "auto"
+    top_k: Annotated[int, whole(1, 16)] = 1
+    depth: Annotated[int | Auto, whole(1, MAX_DRAFTS, or_auto=True)] = "auto"
+    suffix: Flag = False
 
     def __post_init__(self) -> None:
         takes = _drafter_keys()
-        check_choice("drafter", self.kind, tuple(takes))
-        check_whole("drafter.tokens", self.tokens, 1, MAX_DRAFTS, "auto")
-        check_whole("drafter.top_k", self.top_k, 1, _MAX_TOP_K)
-        check_whole("drafter.depth", self.depth, 1, MAX_DRAFTS, "auto")
-        check_flag("drafter.suffix", self.suffix)
+        one_of(*takes).check("drafter", self.kind)
+        validate(self, "drafter")
         if "name" in takes[self.kind] and self.name in (None, ""):
             raise BatchspecError(f"drafter={self.kind} needs its weights: set drafter.name")
         for field in fields(self):
@@ -125,27 +104,25 @@ class DrafterOptions:
 @dataclass(frozen=True)
 class TrainOptions:
     kind: str
-    drafts: int  # the length of the chains that are trained and measured
-    minutes: float
+    drafts: int  # Training and evaluation draft chains of this many tokens.
+    minutes: Annotated[float, _MINUTES]
+
+    def __post_init__(self) -> None:
+        validate(self, "train")
 
     @classmethod
     def of(cls, kind: str, tokens: Any, minutes: Any) -> "TrainOptions":
         if kind not in ("eagle", "glide"):
             raise BatchspecError(f"job=train_drafter trains drafter=eagle or glide, not {kind}")
-        check_whole("drafter.tokens", tokens, 1, 16, "auto")
-        minutes = 10 if minutes is None else minutes
-        if type(minutes) not in (int, float) or not 0 < minutes < math.inf:
-            raise BatchspecError(f"train.minutes must be a number above 0, not {minutes!r}")
-        return cls(kind, 4 if tokens == "auto" else tokens, minutes)
+        whole(1, 16, or_auto=True).check("drafter.tokens", tokens)
+        return cls(kind, 4 if tokens == "auto" else tokens, 10 if minutes is None else minutes)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ShardOptions:
-    index: int | None = None
-    count: int | None = None
-    offset: int = 0
+    index: Annotated[int | None, whole(0, MAX_SHARDS - 1)] = None
+    count: Annotated[int | None, whole(1, MAX_SHARDS)] = None
+    offset: Annotated[int, whole(-MAX_SHARDS, MAX_SHARDS)] = 0
 
     def __post_init__(self) -> None:
-        check_whole("shard.index", self.index, 0, MAX_SHARDS - 1, None)
-        check_whole("shard.count", self.count, 1, MAX_SHARDS, None)
-        check_whole("shard.offset", self.offset, -MAX_SHARDS, MAX_SHARDS)
+        validate(self, "shard")

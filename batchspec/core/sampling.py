@@ -2,146 +2,48 @@
 
 import hashlib
 import json
-import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Integral, Real
+from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from batchspec.core.errors import BatchspecError
-from batchspec.core.options import check_flag
+from batchspec.core.schema import (
+    NON_EMPTY,
+    Flag,
+    Rule,
+    Syntax,
+    list_to_tuple,
+    number,
+    refuse_bool,
+    validate,
+    whole,
+)
 
 _FILTERS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
-NEUTRAL = _FILTERS | {"repetition_penalty": 1.0}  # the settings that a model may suggest
+NEUTRAL = _FILTERS | {"repetition_penalty": 1.0}  # A generation config may set these.
 STRUCTURES = ("json_schema", "regex", "choices")
-_GREEDY_BELOW = 1e-5  # colder noise would vanish in the rounding of the logits
-_LEAST_TOP_P = 1e-30  # less would round to 0 in float32, and keep no token
-_MOST_BIASES, _MOST_STOP_IDS = 1024, 512
-
-_RULES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
-    "temperature": (Real, lambda x: 0 <= x <= 1e6, "a number from 0 (greedy) to 1e6"),
-    "top_k": (Integral, lambda x: -1 <= x < 2**31, "a whole number; 0 or -1 turns it off"),
-    "top_p": (Real, lambda x: 0 < x <= 1, "above 0 and at most 1"),
-    "min_p": (Real, lambda x: 0 <= x <= 1, "from 0 to 1"),
-    "max_tokens": (Integral, lambda x: x >= 1, "a whole number, at least 1"),
-    "min_tokens": (Integral, lambda x: 0 <= x < 2**30, "a whole number, at least 0"),
-    "n": (Integral, lambda x: 1 <= x < 2**31, "a whole number, at least 1"),
-    "seed": (Integral, lambda x: abs(x) < math.inf, "a whole number"),
-    "repetition_penalty": (Real, lambda x: 1e-6 <= x <= 1e6, "from 1e-6 to 1e6; 1 turns it off"),
-    "presence_penalty": (Real, lambda x: abs(x) <= 1e6, "a number from -1e6 to 1e6"),
-    "frequency_penalty": (Real, lambda x: abs(x) <= 1e6, "a number from -1e6 to 1e6"),
-}
+_GREEDY_BELOW = 1e-5  # At a lower temperature, the noise would vanish in the logits' rounding.
+_LEAST_TOP_P = 1e-30  # A smaller top_p could round to 0 in float32, and keep no token.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Sampling:
-    """Sampling settings, with vLLM's names and meanings.
-
-    `temperature`, `top_k`, `top_p`, `min_p` and `repetition_penalty`, when None, come from the
-    model's generation config, and are neutral where it is silent. `json_schema` is a mapping, JSON
-    text or a file's path, and is kept as JSON text.
-    """
-
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    max_tokens: int = 1024
-    n: int = 1
-    seed: int = 0
-    stop: str | Sequence[str] | None = ()
-    ignore_eos: bool = False
-    min_tokens: int = 0
-    stop_token_ids: Sequence[int] | None = ()
-    repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] | Mapping[str, float] | None = field(default=None, hash=False)
-    json_schema: Mapping[str, Any] | str | os.PathLike[str] | None = None
-    regex: str | None = None
-    choices: Sequence[str] | None = None
-
-    def __post_init__(self) -> None:
-        for name, (kind, holds, wanted) in _RULES.items():
-            value = getattr(self, name)
-            if value is None and name in NEUTRAL:
-                continue
-            if isinstance(value, bool) or not isinstance(value, kind) or not holds(value):
-                raise BatchspecError(f"sampling.{name} must be {wanted}, not {value!r}")
-        check_flag("sampling.ignore_eos", self.ignore_eos)
-        for name, read in _READERS.items():
-            object.__setattr__(self, name, read(getattr(self, name)))
-        if self.min_tokens > self.max_tokens:
-            raise BatchspecError(
-                f"sampling.min_tokens={self.min_tokens} is above max_tokens={self.max_tokens}"
-            )
-        structures = [name for name in STRUCTURES if getattr(self, name) is not None]
-        if len(structures) > 1:
-            raise BatchspecError(f"set sampling.{structures[0]} or {structures[1]}, not both")
-        for name in ("stop", "stop_token_ids", "ignore_eos", "min_tokens"):
-            if structures and getattr(self, name):
-                raise BatchspecError(
-                    f"sampling.{name} cannot be set with sampling.{structures[0]}, which decides "
-                    "where a completion may end"
-                )
-        if structure := structure_of(self):
-            from batchspec.core.structures import grammar_of  # it loads the grammar library
-
-            grammar_of(*structure)
+def _stop_tuple(given: object) -> object:
+    if isinstance(given, str):
+        return (given,)
+    return tuple(given) if isinstance(given, Sequence) else given
 
 
-def structure_of(sampling: Sampling) -> tuple[str, Any] | None:
-    """The setting that gives the output a structure, and its value."""
-    given = ((name, getattr(sampling, name)) for name in STRUCTURES)
-    return next(((name, value) for name, value in given if value is not None), None)
+def _token_id(key: object) -> object:
+    """JSON has only text keys, so a token id may arrive as its digits."""
+    if isinstance(key, str) and key.isdecimal() and len(key) < 20:
+        return int(key)
+    return refuse_bool(key)
 
 
-def _stop(given: object) -> tuple[str, ...]:
-    stop = [given] if isinstance(given, str) else [] if given is None else given
-    if not isinstance(stop, Sequence) or not all(isinstance(s, str) and s for s in stop):
-        raise BatchspecError(
-            f"sampling.stop must be a non-empty string or a list of them, not {given!r}"
-        )
-    return tuple(stop)
-
-
-def _is_token(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
-
-
-def _stop_token_ids(given: Any) -> tuple[int, ...]:
-    ids = [given] if _is_token(given) else [] if given is None else given
-    if not isinstance(ids, list | tuple) or not all(map(_is_token, ids)):
-        raise BatchspecError(f"sampling.stop_token_ids must be a list of token ids, not {given!r}")
-    if len(ids) > _MOST_STOP_IDS:
-        raise BatchspecError(f"sampling.stop_token_ids takes at most {_MOST_STOP_IDS} ids")
-    return tuple(map(int, ids))
-
-
-def _logit_bias(given: object) -> dict[int, float] | None:
-    if given is None:
-        return None
-    wanted = "sampling.logit_bias must map token ids to numbers from -1e6 to 1e6"
-    if not isinstance(given, Mapping):
-        raise BatchspecError(f"{wanted}, not {given!r}")
-    if len(given) > _MOST_BIASES:
-        raise BatchspecError(f"sampling.logit_bias takes at most {_MOST_BIASES} tokens")
-    biases = {}
-    for key, bias in given.items():  # JSON's keys are text
-        token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
-        is_number = isinstance(bias, Real) and not isinstance(bias, bool)
-        if not (_is_token(token) and is_number and abs(bias) <= 1e6):
-            raise BatchspecError(f"{wanted}, not {key!r} to {bias!r}")
-        biases[int(token)] = float(bias)
-    return biases or None
-
-
-def _json_schema(given: object) -> str | None:
-    """As text, because the order of the properties is the order in which they are written."""
-    if given is None:
-        return None
+def _schema_text(given: object) -> str:
+    """A schema is stored as text, because the model writes the properties in the schema's order."""
     is_text = isinstance(given, str) and given.lstrip().startswith("{")
     where, schema = "sampling.json_schema", given
     try:
@@ -157,34 +59,93 @@ def _json_schema(given: object) -> str | None:
         raise BatchspecError(f"cannot read {where}: {error}") from None
 
 
-def _regex(given: object) -> str | None:
-    if given is not None and not (isinstance(given, str) and given):
-        raise BatchspecError(f"sampling.regex must be a non-empty string, not {given!r}")
-    return given
+_TEMPERATURE = number("a number from 0 (greedy) to 1e6", ge=0, le=1e6)
+_TOP_K = number("a whole number; 0 or -1 turns it off", Integral, ge=-1, lt=2**31)
+_REPETITION_PENALTY = number("from 1e-6 to 1e6; 1 turns it off", ge=1e-6, le=1e6)
+_LOGIT_OFFSET = number("a number from -1e6 to 1e6", ge=-1e6, le=1e6)
+_TOKEN = replace(whole(0), after=int)
+_STOP = Rule("a non-empty string or a list of them", tuple, {}, (NON_EMPTY, ...), _stop_tuple)
+_STOP_TOKEN_IDS = Rule(
+    "a list of token ids",
+    tuple,
+    {"max_length": 512},
+    items=(_TOKEN, ...),
+    before=lambda given: (given,) if isinstance(given, Integral) else list_to_tuple(given),
+)
+_LOGIT_BIAS = Rule(
+    "a mapping of token ids to numbers from -1e6 to 1e6",
+    dict,
+    {"max_length": 1024},
+    items=(replace(_TOKEN, before=_token_id), replace(_LOGIT_OFFSET, after=float)),
+    before=lambda given: dict(given) if isinstance(given, Mapping) else given,
+    after=lambda biases: biases or None,
+)
+_CHOICES = Rule(
+    "a list of non-empty strings", tuple, {"min_length": 1}, (NON_EMPTY, ...), list_to_tuple
+)
 
 
-def _choices(given: object) -> tuple[str, ...] | None:
-    if given is None:
-        return None
-    choices = given if isinstance(given, list | tuple) else ()
-    if not choices or not all(isinstance(choice, str) and choice for choice in choices):
-        raise BatchspecError(f"sampling.choices must be a list of non-empty strings, not {given!r}")
-    return tuple(choices)
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """Sampling settings, with vLLM's names and meanings.
+
+    `temperature`, `top_k`, `top_p`, `min_p` and `repetition_penalty`, when None, come from the
+    model's generation config, and are neutral where it is silent. `json_schema` is a mapping, JSON
+    text or a file's path, and is kept as JSON text.
+    """
+
+    temperature: Annotated[float | None, _TEMPERATURE] = None
+    top_k: Annotated[int | None, _TOP_K] = None
+    top_p: Annotated[float | None, number("above 0 and at most 1", gt=0, le=1)] = None
+    min_p: Annotated[float | None, number("from 0 to 1", ge=0, le=1)] = None
+    max_tokens: Annotated[int, whole(1)] = 1024
+    n: Annotated[int, whole(1, 2**31 - 1)] = 1
+    seed: Annotated[int, number("a whole number", Integral)] = 0
+    stop: Annotated[str | Sequence[str] | None, _STOP, Syntax.VERBATIM] = ()
+    ignore_eos: Flag = False
+    min_tokens: Annotated[int, whole(0, 2**30 - 1)] = 0
+    stop_token_ids: Annotated[Sequence[int] | None, _STOP_TOKEN_IDS] = ()
+    repetition_penalty: Annotated[float | None, _REPETITION_PENALTY] = None
+    presence_penalty: Annotated[float, _LOGIT_OFFSET] = 0.0
+    frequency_penalty: Annotated[float, _LOGIT_OFFSET] = 0.0
+    logit_bias: Annotated[
+        Mapping[int, float] | Mapping[str, float] | None, _LOGIT_BIAS, Syntax.MAPPING
+    ] = field(default=None, hash=False)
+    json_schema: Mapping[str, Any] | str | os.PathLike[str] | None = None
+    regex: Annotated[str | None, NON_EMPTY, Syntax.REGEX] = None
+    choices: Annotated[Sequence[str] | None, _CHOICES, Syntax.TEXT_LIST] = None
+
+    def __post_init__(self) -> None:
+        validate(self, "sampling")
+        if self.json_schema is not None:
+            object.__setattr__(self, "json_schema", _schema_text(self.json_schema))
+        if self.min_tokens > self.max_tokens:
+            raise BatchspecError(
+                f"sampling.min_tokens={self.min_tokens} is above max_tokens={self.max_tokens}"
+            )
+        structures = [name for name in STRUCTURES if getattr(self, name) is not None]
+        if len(structures) > 1:
+            raise BatchspecError(f"set sampling.{structures[0]} or {structures[1]}, not both")
+        for name in ("stop", "stop_token_ids", "ignore_eos", "min_tokens"):
+            if structures and getattr(self, name):
+                raise BatchspecError(
+                    f"sampling.{name} cannot be set with sampling.{structures[0]}, which decides "
+                    "where a completion may end"
+                )
+        if structure := structure_of(self):
+            from batchspec.core.structures import grammar_of  # Importing it loads llguidance.
+
+            grammar_of(*structure)
 
 
-# Each checks a setting and returns its one stored form, which it also accepts.
-_READERS: dict[str, Callable[[Any], object]] = {
-    "stop": _stop,
-    "stop_token_ids": _stop_token_ids,
-    "logit_bias": _logit_bias,
-    "json_schema": _json_schema,
-    "regex": _regex,
-    "choices": _choices,
-}
+def structure_of(sampling: Sampling) -> tuple[str, Any] | None:
+    """Returns the name and value of the structured-output setting, if one is set."""
+    given = ((name, getattr(sampling, name)) for name in STRUCTURES)
+    return next(((name, value) for name, value in given if value is not None), None)
 
 
 def with_defaults(sampling: Sampling, generation_config: Mapping[str, Any]) -> Sampling:
-    """`sampling` with no setting left unset."""
+    """Fills each unset setting from the generation config, or else with its neutral value."""
     filled: dict[str, Any] = {}
     for name, neutral in NEUTRAL.items():
         choices = (getattr(sampling, name), generation_config.get(name), neutral)
@@ -201,7 +162,7 @@ def check_token_ids(sampling: Sampling, vocab: int) -> None:
 
 
 def kernel_settings(sampling: Sampling) -> tuple[float, float, float, float]:
-    """Temperature, top-k, top-p and min-p as the sampler takes them. None may be unset."""
+    """Returns temperature, top-k, top-p and min-p for the sampler. All four must be set."""
     temperature, top_k, top_p, min_p = (float(getattr(sampling, name)) for name in _FILTERS)
     return (
         temperature * (temperature >= _GREEDY_BELOW),
@@ -212,6 +173,6 @@ def kernel_settings(sampling: Sampling) -> tuple[float, float, float, float]:
 
 
 def noise_key(seed: int, row_index: int, sample_index: int) -> int:
-    """A signed 64-bit key. It is a hash because sums of the three would collide across rows."""
+    """Returns a signed 64-bit hash of the three, since their sums would collide across rows."""
     digest = hashlib.blake2b(b"%d,%d,%d" % (seed, row_index, sample_index), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchspec.core.errors import BatchspecError, RowError, bad_settings, prompt_too_long
-from batchspec.core.options import check_flag
+from batchspec.core.schema import FLAG
 from batchspec.text.chat_template import refuse_unread, template_arguments
 
 if TYPE_CHECKING:
@@ -61,8 +61,8 @@ class PromptEncoder:
         context: int | None = None,  # prompts that would fill it are errors
     ) -> None:
         for name, flag in (("chat", chat), ("add_special_tokens", add_special_tokens)):
-            check_flag(f"prompt.{name}", False if flag is None else flag)
-        check_flag("prompt.continue_final_message", continue_final_message)
+            FLAG.check(f"prompt.{name}", False if flag is None else flag)
+        FLAG.check("prompt.continue_final_message", continue_final_message)
         self._arguments = template_arguments(chat_template_kwargs, "prompt.chat_template_kwargs")
         self._continue = continue_final_message
         has_template = bool(tokenizer.chat_template)

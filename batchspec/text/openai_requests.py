@@ -9,8 +9,9 @@ from typing import Any
 import pyarrow as pa
 
 from batchspec.core.errors import BatchspecError, RowError, bad_settings
-from batchspec.core.options import MAX_TOP_LOGPROBS, LogprobsConfig, check_flag, check_whole
+from batchspec.core.options import MAX_TOP_LOGPROBS, LogprobsConfig
 from batchspec.core.sampling import STRUCTURES, Sampling
+from batchspec.core.schema import FLAG, whole
 from batchspec.text.chat_template import template_arguments
 from batchspec.text.encode import Chat, Raw
 from batchspec.text.row_requests import RowRequest
@@ -79,7 +80,7 @@ class OpenAIRequestParser:
             )
         body = body_of(text)
         self._note_model(body.pop("model", self._model))
-        check_whole("n", n := body.pop("n", self._samples), 1, 2**31 - 1)
+        whole(1, 2**31 - 1).check("n", n := body.pop("n", self._samples))
         if n > self._samples:
             raise BatchspecError(f"n is {n}, so the job needs sampling.n={n} or more")
         prompt = _chat(body) if url == CHAT_URL else _raw(body)
@@ -105,9 +106,9 @@ class OpenAIRequestParser:
     def _chat_logprobs(self, body: Body) -> LogprobsConfig | None:
         if not body.keys() & {"logprobs", "top_logprobs"}:
             return None
-        check_flag("logprobs", wanted := body.pop("logprobs", self._logprobs_config.logprobs))
+        FLAG.check("logprobs", wanted := body.pop("logprobs", self._logprobs_config.logprobs))
         top = body.pop("top_logprobs", self._logprobs_config.top_logprobs if wanted else 0)
-        check_whole("top_logprobs", top, 0, MAX_TOP_LOGPROBS)
+        whole(0, MAX_TOP_LOGPROBS).check("top_logprobs", top)
         if top and not wanted:
             raise BatchspecError("top_logprobs needs logprobs to be true")
         return replace(self._logprobs_config, logprobs=wanted, top_logprobs=top)
@@ -115,7 +116,7 @@ class OpenAIRequestParser:
     def _text_logprobs(self, body: Body) -> LogprobsConfig | None:
         if (top := body.pop("logprobs", None)) is None:
             return None
-        check_whole("logprobs", top, 0, MAX_TOP_LOGPROBS)
+        whole(0, MAX_TOP_LOGPROBS).check("logprobs", top)
         return replace(self._logprobs_config, logprobs=True, top_logprobs=top)
 
 
@@ -136,7 +137,7 @@ def _present(name: str, given: object) -> Body:
 def _flag(body: Body, name: str) -> bool | None:
     if name not in body:
         return None
-    check_flag(name, body[name])
+    FLAG.check(name, body[name])
     return bool(body.pop(name))
 
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 from batchspec.config.job import JobConfig
-from batchspec.config.launcher import LocalLauncher
+from batchspec.config.options import LocalLauncher
 from batchspec.core.errors import EXIT_REFUSED, BatchspecError, Incomplete
 from batchspec.job.interrupts import on_signal
 from batchspec.job.launch.environment import spans

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from batchspec.config.job import JobConfig
-from batchspec.config.launcher import SlurmLauncher
+from batchspec.config.options import SlurmLauncher
 from batchspec.core.errors import EXIT_INCOMPLETE, BatchspecError
 from batchspec.job.interrupts import on_signal
 from batchspec.job.launch.environment import spans
