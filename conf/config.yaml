@@ -59,7 +59,7 @@ sampling:
   choices: null
   columns: null
 
-# Every drafter allows these two at their defaults. Its own file lists the keys that it takes.
+# Every drafter accepts these two keys at their defaults. A drafter's file lists the keys it uses.
 drafter:
   name: null
   tokens: auto

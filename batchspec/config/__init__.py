@@ -1,1 +1,1 @@
-"""From the command line, through Hydra, to a validated and frozen `JobConfig`."""
+"""This package turns the command line and a job file into a validated, frozen `JobConfig`."""

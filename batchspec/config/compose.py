@@ -1,4 +1,4 @@
-"""Layers defaults, config groups, the job file and the command line, in that order.
+"""Merges the defaults, the config groups, the job file and the command line. Later ones win.
 
 Hydra's compose API is used rather than `@hydra.main`, which makes run folders named after the
 clock, cannot take a path as a job, and fails on Python 3.14.
@@ -30,7 +30,7 @@ from batchspec.core.errors import BatchspecError
 
 
 def compose_settings(arguments: Sequence[str]) -> dict[str, Any]:
-    """The complete tree of settings as plain values, with interpolations resolved."""
+    """Returns the complete tree of settings as plain values, with interpolations resolved."""
     overrides = parse_overrides(arguments)
     given = read_job(overrides.pop("job", "generate"))
     for group in GROUPS:
@@ -48,10 +48,11 @@ def compose_settings(arguments: Sequence[str]) -> dict[str, Any]:
     for group, _, name in (key.partition(".") for key in given):
         if group in GROUPS and name not in config[group]:
             raise BatchspecError(f"{group}.{name} does not apply to {group}={config[group].kind}")
-    OmegaConf.set_struct(config, False)  # the keys are checked, and a mapping's own are free
+    # The keys were checked above, and a mapping such as launcher.options may hold any entries.
+    OmegaConf.set_struct(config, False)
     try:
         for key in given.keys() - VERBATIM - exact.keys():
-            OmegaConf.update(config, key, _number_if_it_is(key, given[key]), merge=False)
+            OmegaConf.update(config, key, _parse_exponent(key, given[key]), merge=False)
         tree = cast(
             dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
         )
@@ -77,7 +78,7 @@ def compose_settings(arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def _with_entries(settings: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
-    """A whole mapping replaces the one below it, and a single entry is added to it."""
+    """Applies `layer`. A whole mapping replaces the earlier one, and a single entry joins it."""
     settings = settings | {key: value for key, value in layer.items() if not split_entry(key)[1]}
     for key, value in layer.items():
         mapping, entry = split_entry(key)
@@ -88,8 +89,8 @@ def _with_entries(settings: dict[str, Any], layer: dict[str, Any]) -> dict[str, 
     return settings
 
 
-def _number_if_it_is(key: str, value: Any) -> Any:
-    """YAML 1.1 reads 1e-3 as a string."""
+def _parse_exponent(key: str, value: Any) -> Any:
+    """Turns text such as 1e-3 into a number, since YAML 1.1 reads it as a string."""
     if isinstance(value, str) and key not in STRINGS | {SCHEMA} and "e" in value.lower():
         with suppress(ValueError):
             return float(value)
@@ -97,7 +98,7 @@ def _number_if_it_is(key: str, value: Any) -> Any:
 
 
 def _unescape(value: Any) -> Any:
-    r"""People who know Hydra write `\${` for a literal `${`."""
+    r"""Turns `\${` into `${`, since Hydra's users escape it even where they need not."""
     if isinstance(value, list):
         return [_unescape(item) if isinstance(item, str) else item for item in value]
     return value.replace(r"\${", "${") if isinstance(value, str) else value

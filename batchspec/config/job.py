@@ -19,11 +19,13 @@ from batchspec.text.row_settings import setting_columns
 
 log = logging.getLogger(__name__)
 
+# Each of these keys belongs to one command, and every other command refuses it.
 _OTHER_COMMANDS = {
     "train.minutes": "train_drafter",
     "preview.rows": "preview",
     "export.path": "export",
 }
+# Each line of an OpenAI batch file decides these for itself.
 _NOT_FOR_OPENAI = (
     *("prompt.column", "prompt.template", "prompt.template_file", "prompt.chat"),
     *("prompt.add_special_tokens", "sampling.columns"),

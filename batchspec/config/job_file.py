@@ -1,4 +1,4 @@
-"""Job files: one that ships in `conf/job`, or a user's plain YAML file."""
+"""Reads and writes job files, which either ship in `conf/job` or are a user's plain YAML."""
 
 import os
 import re
@@ -36,7 +36,7 @@ _JSON_SCALARS = {
 
 class _Loader(yaml.SafeLoader):
     def construct_document(self, node: yaml.Node) -> Any:
-        """YAML 1.1 would read the choice `yes` as true, and `007` as 7."""
+        """Keeps text as text, where YAML 1.1 would read the choice `yes` as true and `007` as 7."""
         for key, value in _settings(node):
             if key in {*TEXT_LISTS, *REGEXES, SCHEMA} and value.tag != f"{_TAG}null":
                 _retag(value, text=key != SCHEMA)
@@ -57,7 +57,7 @@ def _settings(node: yaml.Node, prefix: str = "") -> Iterator[tuple[str, yaml.Nod
 
 
 def _retag(node: yaml.Node, text: bool) -> None:
-    """Unquoted scalars become text: all of them, or those that JSON has no other meaning for."""
+    """Makes unquoted scalars strings. Unless `text`, JSON's numbers, booleans and null stay."""
     if isinstance(node, yaml.MappingNode):
         for key, value in node.value:
             _retag(key, text=True)
@@ -71,7 +71,7 @@ def _retag(node: yaml.Node, text: bool) -> None:
 
 
 def _whole_number(loader: _Loader, node: yaml.ScalarNode) -> int:
-    decimal = re.fullmatch(r"[-+]?\d+", node.value)  # YAML 1.1 reads 010 as 8
+    decimal = re.fullmatch(r"[-+]?\d+", node.value)  # YAML 1.1 would read 010 as octal.
     return int(node.value) if decimal else loader.construct_yaml_int(node)
 
 
@@ -80,7 +80,7 @@ _Loader.add_constructor(f"{_TAG}timestamp", lambda loader, node: node.value)
 
 
 def read_job(job: str) -> dict[str, Any]:
-    """The job's settings by dotted key. A group's option, however chosen, is its `kind`."""
+    """Returns the job's settings by dotted key. A group's chosen option is under `GROUP.kind`."""
     shipped = group_options("job")
     source = CONF / "job" / f"{job}.yaml" if job in shipped else Path(os.path.expanduser(job))
     if not source.is_file():
@@ -91,7 +91,7 @@ def read_job(job: str) -> dict[str, Any]:
         tree = yaml.load(source.read_bytes(), _Loader)
     except (OSError, ValueError, yaml.YAMLError, RecursionError) as error:
         cause = str(error).replace('in "<byte string>", ', "in ")
-        hint = f"\n{_TEMPLATE_HINT}" if "{{" in cause else ""  # the cause quotes its line
+        hint = f"\n{_TEMPLATE_HINT}" if "{{" in cause else ""  # YAML quotes the faulty line.
         raise BatchspecError(f"cannot read the job file {job}: {cause}{hint}") from None
     if not isinstance(tree, dict):
         raise BatchspecError(f"the job file {job} must hold a mapping of settings")
@@ -112,7 +112,7 @@ def read_job(job: str) -> dict[str, Any]:
 
 
 def job_file_text(settings: dict[str, Any]) -> str:
-    """A job file that gives back these settings, whose interpolations are already resolved."""
+    """Returns a job file that reads back as these settings, which are already interpolated."""
 
     def escape(value: Any) -> Any:
         if isinstance(value, dict):
@@ -126,7 +126,7 @@ def job_file_text(settings: dict[str, Any]) -> str:
 
 
 def _defaults_list(entries: object, job: str) -> dict[str, Any]:
-    """Hydra's way to choose a group's option: `defaults: [override /drafter: model]`."""
+    """Reads Hydra's way to choose a group's option, `defaults: [override /drafter: model]`."""
     settings = {}
     for entry in entries if isinstance(entries, list) else [entries]:
         if entry == "_self_":

@@ -8,7 +8,6 @@ from typing import Any
 
 import yaml
 
-from batchspec.config.advice import advice_for_drafter, advice_for_key
 from batchspec.config.options import keys_with
 from batchspec.core.errors import BatchspecError
 from batchspec.core.schema import Syntax
@@ -23,6 +22,35 @@ REGEXES = keys_with(Syntax.REGEX)
 TEXT_LISTS = keys_with(Syntax.TEXT_LIST)
 MAPPINGS = keys_with(Syntax.MAPPING)
 SCHEMA = "sampling.json_schema"  # This key holds either JSON or a path.
+
+_ONE_GPU = "A model runs on one GPU; launcher=local runs a shard on each."
+_DRAFTERS = "Use drafter=, drafter.name and drafter.tokens."
+# These sentences answer someone who writes a key as vLLM or another tool would take it.
+_ADVICE = {
+    "dataset": "Use input.dataset.",
+    "input": "Use input.path.",
+    "input_file": "Use input.path.",
+    "model": "Use model.name.",
+    "output": "Use output.dir.",
+    "output.path": "Use output.dir.",
+    "output_dir": "Use output.dir.",
+    "output_file": "Use output.dir; job=export then writes an OpenAI batch file.",
+    "overwrite": "A job only resumes: delete its output.dir, or name another.",
+    "resume": "Running a job again resumes it.",
+    "batch_size": "Use engine.max_requests.",
+    "max_num_seqs": "Use engine.max_requests.",
+    "gpu_memory_utilization": "The KV cache takes the free memory, or engine.kv_cache_tokens.",
+    "max_model_len": "The context is the model's own; prompt.truncate shortens long prompts.",
+    "max_new_tokens": "Use sampling.max_tokens.",
+    "tensor_parallel_size": _ONE_GPU,
+    "pipeline_parallel_size": _ONE_GPU,
+    "data_parallel_size": _ONE_GPU,
+    "trust_remote_code": "Code from a model's repository is never run.",
+    "enable_prefix_caching": "Prefixes are always cached.",
+    "speculative_config": _DRAFTERS,
+    "num_speculative_tokens": _DRAFTERS,
+}
+_DRAFTER_NAMES = {"ngram": "suffix", "eagle3": "eagle", "draft_model": "model", "dspark": "dflash"}
 
 
 def is_exact(key: str, value: object) -> bool:
@@ -45,13 +73,13 @@ def group_options(group: str) -> list[str]:
 
 @cache
 def known_keys() -> tuple[str, ...]:
-    """Every dotted key, under any choice of groups."""
+    """Returns every dotted key that exists under some drafter or launcher."""
     choices = ({group: option} for group in GROUPS for option in group_options(group))
     return tuple({key: None for choice in choices for key in default_settings(**choice)})
 
 
 def default_settings(**options: str) -> dict[str, Any]:
-    """By dotted key: the defaults outside the groups, and those of these groups' options."""
+    """Returns the defaults by dotted key, with those of each chosen drafter or launcher."""
     tree = yaml.safe_load((CONF / "config.yaml").read_text())
     del tree["defaults"]
     for group, option in options.items():
@@ -75,8 +103,8 @@ def check_key(key: str, where: str) -> None:
 
 
 def key_hint(key: str) -> str:
-    """A sentence that points from a name that is no key to what was probably meant."""
-    if advice := advice_for_key(key):
+    """Returns a sentence that suggests what an unknown key was meant to be."""
+    if advice := _ADVICE.get(key) or _ADVICE.get(key.rpartition(".")[2]):
         return advice
     inside = [known for known in known_keys() if known.startswith(f"{key}.")]
     same_name = [known for known in known_keys() if known.split(".")[-1] == key.split(".")[-1]]
@@ -87,9 +115,9 @@ def key_hint(key: str) -> str:
 def check_option(group: str, option: object) -> str:
     options = group_options(group)
     if option not in options:
-        advice = group == "drafter" and advice_for_drafter(option)
+        nearest = group == "drafter" and _DRAFTER_NAMES.get(str(option))
         raise BatchspecError(
             f"{group} must be one of {', '.join(options)}, not {option!r}"
-            + (f". {advice}" if advice else "")
+            + (f". The nearest is drafter={nearest}." if nearest else "")
         )
     return str(option)

@@ -184,16 +184,17 @@ _SECTIONS: tuple[tuple[str, Any], ...] = (
     ("launcher", LocalLauncher),
     ("launcher", SlurmLauncher),
 )
-_HINTS = {f"{section}.{f.name}": f.type for section, cls in _SECTIONS for f in fields(cls)} | {
-    # No class stores these three keys.
+KEY_TYPES = {f"{section}.{f.name}": f.type for section, cls in _SECTIONS for f in fields(cls)} | {
+    # No option class has a field for these keys.
     "prompt.template_file": PathText,
     "sampling.columns": Annotated[Mapping[str, str], Syntax.MAPPING],
     "export.path": PathText,
+    "train.minutes": float | None,
 }
 
 
 def keys_with(*syntaxes: Syntax) -> frozenset[str]:
     """Returns the dotted keys whose fields are annotated with one of these syntaxes."""
     return frozenset(
-        key for key, hint in _HINTS.items() if any(part in syntaxes for part in hint_parts(hint))
+        key for key, hint in KEY_TYPES.items() if any(part in syntaxes for part in hint_parts(hint))
     )

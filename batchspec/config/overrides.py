@@ -52,9 +52,9 @@ def _form_hint(argument: str) -> str:
 
 
 def _job(text: str, earlier: str | None) -> str:
-    """Often a path, which the grammar would reject for a comma or an accent."""
+    """Reads `job=` without Hydra's grammar, which rejects a path with a comma or an accent."""
     job = text.strip("'\"")
-    if earlier not in (None, "generate", job):  # `generate` sets nothing that could be lost
+    if earlier not in (None, "generate", job):  # job=generate has no settings to lose.
         raise BatchspecError(
             f"job={job} would replace job={earlier}. To run another command on a job file, write "
             "it as in job=my_job.yaml command=preview"
@@ -63,7 +63,7 @@ def _job(text: str, earlier: str | None) -> str:
 
 
 def _value(key: str, text: str) -> Any:
-    """Hydra's grammar would drop a pattern's backslashes, read 007 as 7, and reject JSON."""
+    """Parses one value, bypassing Hydra where it would drop backslashes or reject JSON."""
     if text == "null":
         return None
     if key in {*REGEXES, SCHEMA} or key.startswith("sampling.columns."):
@@ -83,7 +83,8 @@ def _text(key: str, text: str) -> Any:
 
 
 def _parsed(key: str, text: str) -> Any:
-    if key in PATHS and text.startswith("~"):  # neither bash nor Hydra takes it after a dotted key
+    # bash does not expand ~ after a dotted key, and Hydra's grammar rejects it.
+    if key in PATHS and text.startswith("~"):
         return text
     hint = f"""Quote it for Hydra as well as for the shell: '{key}="..."', or use a job file."""
     if text.startswith('"') and text.count('"') > 2:
@@ -96,7 +97,7 @@ def _parsed(key: str, text: str) -> Any:
     if override.is_sweep_override() or (key in STRINGS and isinstance(value, dict)):
         raise BatchspecError(f"Hydra reads the value of {key}, {text!r}, as several. {hint}")
     if key in STRINGS and isinstance(value, bool | int | float):
-        return text  # 007 stays 007
+        return text  # Hydra would turn the text 007 into 7.
     if key == "sampling.stop" and re.search(r"\\[nrt]", text):
         raise BatchspecError(
             r"On the command line \n stays two characters, so this sampling.stop would not match a "

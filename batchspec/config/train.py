@@ -12,6 +12,7 @@ from batchspec.core.errors import BatchspecError
 from batchspec.core.options import EngineOptions, ModelOptions, TrainOptions
 from batchspec.inputs.options import DELIMITER, ROW_COUNT
 
+# Training reads the keys with these prefixes itself. The others describe the source job.
 _OWN = ("model.", "engine.", "train.", "input.path", "input.limit", "output.dir")
 _OWN_DRAFTER = ("drafter.kind", "drafter.tokens")
 
@@ -24,18 +25,21 @@ class TrainConfig:
     engine: EngineOptions
     train: TrainOptions
     _model: Mapping[str, Any]
-    # By dotted key: settings meant for generating that are not at their defaults.
+    # These are the generation settings that differ from their defaults, by dotted key.
     _others: Mapping[str, Any]
 
     def model(self, name: str, revision: str | None) -> ModelOptions:
-        """The arguments are the job's, which apply unless another model is named."""
+        """Returns the source job's model, given by the arguments, unless model.name differs."""
         given = dict(self._model)
         if given["name"] in (None, name):
             given |= {"name": name, "revision": given["revision"] or revision}
         return ModelOptions(**given)
 
     def refuse_others(self, pinned: Mapping[str, Any]) -> None:
-        """A job's own file may be reused for training: its settings agree with its manifest."""
+        """Refuses generation settings that differ from the source job's manifest.
+
+        Those that agree are allowed, so that the job's own file can be reused for training.
+        """
         for key, value in self._others.items():
             if key not in pinned or key == "output.keep_from":
                 raise BatchspecError(f"{key} does not apply to job=train_drafter; leave it unset")
@@ -71,7 +75,7 @@ def train_config(settings: Mapping[str, Any]) -> TrainConfig:
 
 
 def _generating_settings(settings: Mapping[str, Any], drafter: str) -> dict[str, Any]:
-    """Those that are set but are not training's own, in the form that a manifest records."""
+    """Returns the generation settings that were changed, in the form that a manifest records."""
     defaults = default_settings(drafter=drafter, launcher="none")
     others = {
         key: value
@@ -86,5 +90,5 @@ def _generating_settings(settings: Mapping[str, Any], drafter: str) -> dict[str,
     if "input.delimiter" in others:
         others["input.delimiter"] = DELIMITER.check("input.delimiter", others["input.delimiter"])
     if others.pop("prompt.template_file", None):
-        others["prompt.template"] = None  # the file's content takes its place below
+        others["prompt.template"] = None  # The file's text replaces this None below.
     return others | {k: v for k, v in flatten(json.loads(json.dumps(stored))) if k in others}

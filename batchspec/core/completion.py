@@ -20,7 +20,7 @@ class Completion:
     num_steps: int = 0
     num_draft_tokens: int = 0
     acceptance_histogram: list[int] = field(default_factory=list)
-    # None unless asked for, and in an error row.
+    # These four are None unless they were requested, and always in an error row.
     logprobs: list[float] | None = None
     top_token_ids: list[list[int]] | None = None
     top_logprobs: list[list[float]] | None = None
@@ -36,7 +36,7 @@ class Completion:
 
     @property
     def num_accepted_draft_tokens(self) -> int:
-        return sum(kept * steps for kept, steps in enumerate(self.acceptance_histogram))
+        return sum(accepted * steps for accepted, steps in enumerate(self.acceptance_histogram))
 
     @property
     def mean_acceptance_length(self) -> float | None:

@@ -3,8 +3,8 @@
 import re
 
 EXIT_REFUSED = 2
-EXIT_INCOMPLETE = 75  # EX_TEMPFAIL
-_LONGEST_CAUSE = 400  # it may quote a cell of any size
+EXIT_INCOMPLETE = 75  # This is EX_TEMPFAIL in sysexits.h.
+_LONGEST_CAUSE = 400  # A message is cut here, since it may quote a cell of any size.
 
 
 class BatchspecError(ValueError):
@@ -27,8 +27,9 @@ def error_code(error: str) -> str:
 
 
 def bad_settings(refusal: BatchspecError) -> RowError:
-    """What would refuse a whole job fails only the row whose own setting it is."""
-    text = re.sub(r"sampling\.(?!n=)", "", str(refusal))  # the row's own, not the job's keys
+    """Turns the refusal of a per-row setting into an error of that row, not of the job."""
+    # A row's settings have no `sampling.` prefix. Advice to set the job's sampling.n keeps it.
+    text = re.sub(r"sampling\.(?!n=)", "", str(refusal))
     cut = "..." * (len(text) > _LONGEST_CAUSE)
     return RowError(f"bad_settings: {text[:_LONGEST_CAUSE]}{cut}")
 
@@ -38,7 +39,7 @@ def prompt_too_long(size: str, context: int) -> RowError:
 
 
 def foreign_token(prompt: list[int], vocab: int) -> RowError | None:
-    """The error of a prompt that has an id which the model lacks."""
+    """Returns an error if the prompt holds a token id outside the vocabulary."""
     if min(prompt) >= 0 and max(prompt) < vocab:
         return None
     return RowError(f"bad_prompt: a token id is outside the vocabulary of {vocab}")

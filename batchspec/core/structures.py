@@ -1,4 +1,4 @@
-"""From a JSON schema, a regular expression or a list of choices to an llguidance grammar."""
+"""Compiles a JSON schema, a regular expression or a list of choices to an llguidance grammar."""
 
 import json
 import re
@@ -10,18 +10,20 @@ from llguidance import LLMatcher, regex_to_lark
 
 from batchspec.core.errors import BatchspecError
 
-# By default, text that the grammar dictates must be spelled as the tokenizer would spell it. That
-# can be an EOS, an added token, or other text after normalisation.
+# By default, llguidance forces the tokenizer's own tokens for text that the grammar dictates. Those
+# can be an EOS, an added token, or different text after normalisation, so forcing is turned off.
 _HEADER = '%llguidance {"no_forcing": true}\nstart: '
-# They replace a schema's own `x-guidance`. Whitespace is fixed, so a model cannot loop on it.
+# These options replace a schema's `x-guidance`. Whitespace is fixed, so a model cannot loop on it.
 _JSON = {
     "whitespace_flexible": False,
     "item_separator": ", ",
     "key_separator": ": ",
-    "json_allowed_escapes": 'nrbtf\\"',  # with \u, an extra key could spell a typed one
+    # With \u escapes, an additional property could repeat a declared one's name and evade its type.
+    "json_allowed_escapes": 'nrbtf\\"',
 }
-_ABOUT_OUR_GRAMMAR = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*", re.DOTALL)
-_EXACT = 2**53  # llguidance holds a schema's numbers as doubles
+# llguidance's errors point into the generated grammar, which the user never sees.
+_GRAMMAR_LOCATION = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*", re.DOTALL)
+_FLOAT_INTEGER_LIMIT = 2**53  # llguidance holds a schema's numbers as doubles.
 
 
 @lru_cache(256)
@@ -45,14 +47,14 @@ def grammar_of(name: str, structure: str | Sequence[str]) -> str:
 
 
 def unsupported(name: str, problem: str) -> BatchspecError:
-    problem = _ABOUT_OUR_GRAMMAR.sub("", problem)
-    if "coerce_one_of" in problem:  # its advice names an option that could give invalid rows
+    problem = _GRAMMAR_LOCATION.sub("", problem)
+    if "coerce_one_of" in problem:  # llguidance suggests this option, which allows invalid output.
         problem = "oneOf needs alternatives that plainly exclude each other; use anyOf"
     return BatchspecError(f"sampling.{name} is not supported: {problem.strip()}")
 
 
 def _enforceable(schema: dict[str, Any]) -> dict[str, Any]:
-    """Refuses what llguidance would accept and then not hold to."""
+    """Refuses the schema keywords that llguidance would accept but fail to enforce."""
 
     def numbers(*keys: str) -> list[float]:
         values = (schema.get(key) for key in keys)
@@ -62,7 +64,7 @@ def _enforceable(schema: dict[str, Any]) -> dict[str, Any]:
     forced: list[float] = [abs(x) for x in numbers("const", "enum") if isinstance(x, int)]
     forced += numbers("minimum", "exclusiveMinimum")
     forced += [-x for x in numbers("maximum", "exclusiveMaximum")]
-    if max(forced, default=0) >= _EXACT:
+    if max(forced, default=0) >= _FLOAT_INTEGER_LIMIT:
         raise ValueError("it requires a number of 2**53 or more, which would be rounded")
     required = schema["required"] if isinstance(schema.get("required"), list) else []
     if max(numbers("minProperties"), default=0) > max(1, len(required)):

@@ -8,6 +8,6 @@ sampling:
   temperature: 0
   max_tokens: 64
 
-# A fixed width, so that drafts show in the statistics whether or not they pay on this machine.
+# The number of draft tokens is fixed, so that the statistics show drafts even where they are slower.
 drafter:
   tokens: 3
