@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from typing import BinaryIO
+from io import BufferedIOBase
+from typing import BinaryIO, cast
 
 _BLOCK = 64 * 1024
 
@@ -13,15 +14,12 @@ def digest(content: object) -> str:
 
 
 def whole_digest(file: BinaryIO) -> str:
-    """It never seeks, so any server can provide the file."""
-    state = hashlib.sha256()
-    while block := file.read(16 * _BLOCK):
-        state.update(block)
-    return state.hexdigest()[:32]
+    """Hashes a newly opened file without seeking, which a server may not allow."""
+    return hashlib.file_digest(cast(BufferedIOBase, file), "sha256").hexdigest()[:32]
 
 
 def sampled_digest(file: BinaryIO, size: int, blocks: int) -> str:
-    """Of the whole file if it has at most `blocks` blocks, else of that many, evenly spread."""
+    """Hashes the size and `blocks` evenly spread blocks, or the whole file if it has no more."""
     state = hashlib.sha256(b"%d" % size)
     if size <= blocks * _BLOCK:
         starts = list(range(0, size, _BLOCK))

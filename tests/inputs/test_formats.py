@@ -1,8 +1,13 @@
 """Each kind of file, as people save it and as it gets damaged."""
 
+import bz2
 import gzip
+import io
 import json
+import lzma
 import tracemalloc
+import zipfile
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -72,6 +77,47 @@ def test_every_text_format_reads_alike_however_it_is_saved(way):
         assert rows_of(write(name + suffix, SAVED[way](text))) == ROWS, name
     plain = write(f"a.txt{suffix}", SAVED[way]('007\n\n "é", b\x0cc \n'))
     assert prompts_of(plain) == ["007", ' "é", b\x0cc ']
+
+
+COMPRESSORS = {
+    ".gz": partial(pa.compress, codec="gzip", asbytes=True),
+    ".zst": partial(pa.compress, codec="zstd", asbytes=True),
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
+}
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_compression_is_told_from_the_content_whatever_the_name(suffix):
+    compress, text = COMPRESSORS[suffix], CSV.encode()
+    assert rows_of(write(f"a.csv{suffix}", compress(text))) == ROWS
+    assert rows_of(write("a.csv", compress(text))) == ROWS
+    assert rows_of(write(f"a.csv{suffix}", text)) == ROWS
+    assert rows_of(write(f"a.csv{suffix}", compress(text[:15]) + compress(text[15:]))) == ROWS
+    assert "ended before" in refusal(write(f"a.csv{suffix}", compress(text)[:-9]))
+
+
+def test_a_binary_file_under_a_text_name_is_refused():
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as file:
+        file.writestr("a.csv", CSV)
+    assert "application/zip" in (message := refusal(write("a.csv", archive.getvalue())))
+    assert "Excel" in message and refusal("a.csv", encoding="cp1252") == message
+    pq.write_table(pa.Table.from_pylist(ROWS), "a.txt")
+    assert "parquet" in refusal("a.txt")
+    lines = ["%PDF-1.7 starts a PDF", "\x1b[1mbold\x1b[0m"]
+    assert prompts_of(write("a.txt", "\n".join(lines))) == lines
+
+
+@pytest.mark.parametrize(
+    ("codec", "invalid", "rows_before"),
+    [("utf-8", b"\xff", 1), ("utf-8", b"\xff", 20), ("utf-16-be", b"\xdc\0", 5)],
+)
+def test_invalid_bytes_after_a_byte_order_mark_spoil_one_row(codec, invalid, rows_before):
+    before = '\ufeff"prompt",id\n' + "a,1\n" * rows_before
+    write("a.csv", before.encode(codec) + invalid + ",2\nc,3\n".encode(codec))
+    *good, bad, last = prompts_of("a.csv")
+    assert (good, last) == (["a"] * rows_before, "c") and "bytes that are not utf-" in bad
 
 
 def test_utf_16_without_a_mark_is_told_from_utf_8_with_a_nul():
@@ -158,12 +204,10 @@ def test_an_option_that_cannot_work_is_refused(name, options, message):
         ("a.jsonl", "", "has no rows"),
         ("a.jsonl", CSV, "no row of the input can be read as jsonl"),
         ("a.jsonl.gz", gzip.compress(json_lines(ROWS).encode(), mtime=0)[:-9], "ended before"),
-        ("a.jsonl.zst", b"\x28\xb5\x2f\xfd....", "zstd"),
         ("a.json", '[\n{"prompt": "a"},\n{"prompt": b}]', "line 3: invalid JSON"),
         ("a.json", '[{"prompt": "a"}', "ends before its array does"),
         ("a.json", '[{"prompt": "a"} {}]', "a comma or ] is missing"),
         ("a.json", '[{"prompt": "a"}]\n[]', "line 2: more follows the array"),
-        ("a.csv", b"PK\x03\x04....", "Excel"),
         ("a.csv", "prompt,prompt\na,b\n", "two columns named 'prompt'"),
         ("a.csv", 'id,prompt\n1,"a\nb "c" d\ne"\n', "line 2: a quote is not closed"),
         ("a.parquet", CSV, "a.parquet"),

@@ -24,7 +24,7 @@ SUFFIXES = {
     ".tsv": "tsv",
     ".txt": "text",
 }
-# Only gzip is read. The others count as data so that they are refused, not passed over.
+# A zip archive is not read. It counts as data so that it is refused, not skipped.
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".zip")
 
 

@@ -1,15 +1,16 @@
-"""From a file's bytes to its lines: gzip, the encoding, line ends and the limit on length."""
+"""From a file's bytes to its lines: compression, encoding, line ends and the limit on length."""
 
 import codecs
-import gzip
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from io import TextIOWrapper
-from typing import BinaryIO, cast
+from io import BufferedReader, TextIOWrapper
+from typing import Any, BinaryIO, cast
+
+import chardet
+from xopen import xopen
 
 from batchspec.core.errors import BatchspecError, RowError
 from batchspec.inputs.formats.batching import Record
-from batchspec.inputs.formats.peek import peek
 from batchspec.inputs.formats.protocol import MAX_ROW_SIZE, TOO_LARGE
 from batchspec.inputs.options import InputOptions
 
@@ -20,15 +21,11 @@ _INVALID = "\udcff"
 _MARK_INVALID = "batchspec.mark_invalid"
 codecs.register_error(_MARK_INVALID, lambda error: (_INVALID, cast(UnicodeDecodeError, error).end))
 
-_BOMS = ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")  # UTF-32's begins as UTF-16's
-_NOT_TEXT = {
-    b"\x28\xb5\x2f\xfd": "it is compressed with zstd; decompress it, or use gzip",
-    b"\xfd7zXZ\x00": "it is compressed with xz; decompress it, or use gzip",
-    b"BZh91AY&SY": "it is compressed with bzip2; decompress it, or use gzip",
-    b"PK\x03\x04": "it is a zip archive or an Excel workbook; unpack it, or save it as CSV",
-    b"\xd0\xcf\x11\xe0": "it is an Office document; save it as CSV",
-    b"PAR1\x15": "it is a Parquet file; set input.format=parquet",
-}
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")  # chardet's answers for a byte-order mark
+_UNICODE = (*_MARKED, "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+# chardet rules out an encoding at its first invalid byte, even after a byte-order mark. The sample
+# is short so that a damaged row further on cannot change the answer.
+_SAMPLE_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -45,19 +42,12 @@ class TextFile:
     """Every line end reads as a line feed."""
 
     def __init__(self, file: BinaryIO, options: InputOptions) -> None:
-        head, stream = peek(file)
-        if head.startswith(b"\x1f\x8b"):
-            head, stream = peek(gzip.GzipFile(fileobj=stream))
-        for magic, problem in _NOT_TEXT.items():
-            if head.startswith(magic):
-                raise BatchspecError(problem)
-        marked = next((name for name in _BOMS if head.startswith("\ufeff".encode(name))), None)
-        self._encoding = _encoding(head, marked, options.encoding)
-        self._guessed = marked is None and options.encoding is None
-        self._valid = self._invalid = 0  # rows that are not plain ASCII
-        if marked:
-            stream.read(len("\ufeff".encode(marked)))
-        self.text = TextIOWrapper(stream, self._encoding, _MARK_INVALID)
+        decompressed = xopen(cast(BinaryIO, _Unnamed(_buffered(file))), "rb", threads=0)
+        stream = _buffered(decompressed)
+        codec, declared = _choose_codec(stream.peek(), options.encoding)
+        self.text = TextIOWrapper(stream, codec, _MARK_INVALID)
+        self._encoding, self._guessed = codec.removesuffix("-sig"), not declared
+        self._valid = self._invalid = 0  # These count only the rows that are not plain ASCII.
         self.skipped = 0
         while self.skipped < (options.skip_lines or 0):
             if not self._line():
@@ -118,31 +108,43 @@ def line_records(lines: Iterable[Line]) -> Iterator[Record[str | LongLine]]:
             yield number, len(line), line.removeprefix("\ufeff").removesuffix("\n")
 
 
-def _encoding(head: bytes, marked: str | None, given: str | None) -> str:
-    if given is None:
-        return marked or _wide_encoding(head) or "utf-8"
-    name = codecs.lookup(given).name.removesuffix("-sig")
-    if marked and not marked.startswith(name):
-        raise BatchspecError(f"input.encoding is {given}, but its byte-order mark says {marked}")
-    if name in ("utf-16", "utf-32"):  # these leave the byte order open
-        return marked or max(f"{name}-le", f"{name}-be", key=lambda e: _ascii_count(head, e))
-    return name
+class _Unnamed(BufferedReader):
+    """Hides a file's name, so that xopen tells the compression from the content alone."""
+
+    name = None
 
 
-def _wide_encoding(head: bytes) -> str | None:
-    """UTF-16 or UTF-32 without a mark shows in the zero bytes of its ASCII characters."""
-    if not (zeros := head.count(0)):
-        return None
-    for name in ("utf-32-le", "utf-32-be"):
-        if "\ufffd" not in head.decode(name, "replace")[:-1]:
-            return name
-    name = max("utf-16-le", "utf-16-be", key=lambda e: _ascii_count(head, e))
-    mostly_ascii = 8 * _ascii_count(head, name) >= len(head)
-    # Text in other scripts has few zeros, but one beside each line end. A stray NUL has not.
-    line_ends = head.decode(name, "replace").count("\n")
-    other_script = 0 < line_ends <= zeros and 4 * line_ends > head.count(b"\n")
-    return name if mostly_ascii or other_script else None
+def _buffered(stream: Any) -> BufferedReader:
+    """A reader on top of this one gets full blocks, however few bytes a server sends at once."""
+    return BufferedReader(stream, 2**16)
 
 
-def _ascii_count(head: bytes, encoding: str) -> int:
-    return len(head.decode(encoding, "ignore").replace("\0", "").encode("ascii", "ignore"))
+def _choose_codec(head: bytes, given: str | None) -> tuple[str, bool]:
+    """Returns the codec, and whether the user or a byte-order mark declared it."""
+    found = chardet.detect(
+        head,
+        max_bytes=_SAMPLE_BYTES,
+        include_encodings=_UNICODE,
+        no_match_encoding="utf-8",
+        compat_names=False,
+    )
+    # chardet also calls text binary if it has control characters or begins like a magic number.
+    is_binary = found["encoding"] is None and b"\0" in head
+    if is_binary and (given is None or found["mime_type"] != "application/octet-stream"):
+        raise BatchspecError(
+            f"it looks like {found['mime_type']}, not text. Unpack an archive, save an Excel "
+            "workbook as CSV, or set input.format; if it is text, set input.encoding"
+        )
+    codec = found["encoding"] or "utf-8"
+    if codec in _MARKED:
+        if given and _first_character(head, given) != _first_character(head, codec):
+            raise BatchspecError(f"input.encoding is {given}, but its byte-order mark says {codec}")
+        return codec, True
+    if given and not codec.startswith(name := codecs.lookup(given).name):
+        codec = f"{name}-le" if name in ("utf-16", "utf-32") else name
+    # A mark is dropped even where invalid bytes made chardet ignore it.
+    return "utf-8-sig" if codec == "utf-8" else codec, given is not None
+
+
+def _first_character(head: bytes, codec: str) -> str:
+    return head[:8].decode(codec, "replace").lstrip("\ufeff")[:1]
