@@ -13,9 +13,13 @@ from batchspec.cli.preview import preview
 from batchspec.cli.status import status
 from batchspec.cli.train_drafter import train_drafter
 from batchspec.config.compose import compose_settings
-from batchspec.config.job import job_config, refuse_other_commands_keys
+from batchspec.config.job import (
+    LocalLauncher,
+    SlurmLauncher,
+    job_config,
+    refuse_other_commands_keys,
+)
 from batchspec.config.keys import GROUPS, group_options
-from batchspec.config.options import LocalLauncher, SlurmLauncher
 from batchspec.config.train import train_config
 from batchspec.core.errors import BatchspecError
 from batchspec.core.schema import one_of

@@ -8,8 +8,9 @@ from dataclasses import asdict
 from typing import Any
 
 from batchspec.config.job import JobConfig, job_config
-from batchspec.config.options import PreviewOptions
 from batchspec.core.errors import RowError
+from batchspec.core.options import MAX_ROWS
+from batchspec.core.schema import whole
 from batchspec.core.work import Work
 from batchspec.job.job import Job
 from batchspec.job.preprocess import InputPreprocessor
@@ -23,7 +24,8 @@ _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def preview(settings: dict[str, Any]) -> None:
-    count = PreviewOptions(**settings["preview"]).rows
+    if (count := settings["preview"]["rows"]) is not None:
+        whole(1, MAX_ROWS).check("preview.rows", count)
     # A given output.dir matters only in that its files are not input.
     output = settings["output"] | {"dir": settings["output"]["dir"] or os.devnull}
     config = job_config(settings | {"output": output, "preview": {"rows": None}})

@@ -1,18 +1,38 @@
 """A job's settings, validated once."""
 
 import logging
+import math
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from batchspec.config.keys import flatten
-from batchspec.config.options import LocalLauncher, OutputOptions, SlurmLauncher, launcher_options
 from batchspec.core.errors import BatchspecError
-from batchspec.core.options import DrafterOptions, EngineOptions, ModelOptions, ShardOptions
+from batchspec.core.options import (
+    MAX_SHARDS,
+    DrafterOptions,
+    EngineOptions,
+    LogprobsConfig,
+    ModelOptions,
+    ShardOptions,
+)
 from batchspec.core.sampling import Sampling
+from batchspec.core.schema import (
+    NON_EMPTY,
+    Auto,
+    Flag,
+    PathText,
+    Rule,
+    Syntax,
+    Text,
+    number,
+    one_of,
+    tuple_of,
+    validate,
+    whole,
+)
 from batchspec.inputs.options import InputOptions
 from batchspec.text.options import PromptOptions
 from batchspec.text.row_settings import setting_columns
@@ -30,10 +50,113 @@ _NOT_FOR_OPENAI = (
     *("prompt.column", "prompt.template", "prompt.template_file", "prompt.chat"),
     *("prompt.add_special_tokens", "sampling.columns"),
 )
+_REDO_REASONS = ("error", "length")
+_THINK_TAGS = ("<think>", "</think>")
+# The launcher sets these sbatch options, because requeueing and one task per shard depend on them.
+_RESERVED = {
+    "array",
+    "signal",
+    "ntasks",
+    "ntasks-per-node",
+    "nodes",
+    "output",
+    "error",
+    "no-requeue",
+}
+_TAGS = tuple_of(
+    f"an opening tag and another that closes it, like {list(_THINK_TAGS)}",
+    NON_EMPTY,
+    holds=lambda tags: len(tags) == len(set(tags)) == 2,
+)
+_REDO = tuple_of("error, length or a list of them", one_of(*_REDO_REASONS), single=str)
+_DEVICE = Rule("cpu or cuda:N", str, {"pattern": r"^(cpu|cuda:\d+)$"})
+_DEVICES = Rule(
+    "auto or a list like [cuda:0,cuda:1]", list, {"min_length": 1}, (_DEVICE,), or_auto=True
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputOptions(LogprobsConfig):
+    dir: PathText
+    flush_seconds: Annotated[float, number("a number from 0", ge=0, lt=math.inf)]
+    token_ids: Flag
+    reasoning: Flag
+    # The tags are None unless `reasoning` is set.
+    reasoning_tags: Annotated[tuple[str, str] | None, _TAGS, Syntax.TEXT_LIST]
+    max_error_rate: Annotated[float, number("from 0 to 1", ge=0, le=1)]
+    keep_from: PathText | None
+    # Rows with these finish reasons are generated again. It is None unless `keep_from` is set.
+    redo: Annotated[tuple[str, ...] | None, _REDO]
+
+    def __post_init__(self) -> None:
+        if not self.dir:
+            raise BatchspecError("output.dir is not set: name a folder for the results")
+        if "://" in self.dir:
+            raise BatchspecError(f"output.dir must be on a mounted filesystem, not {self.dir}")
+        validate(self, "output")
+        if self.reasoning:
+            object.__setattr__(self, "reasoning_tags", self.reasoning_tags or _THINK_TAGS)
+        elif self.reasoning_tags is not None:
+            raise BatchspecError("output.reasoning_tags needs output.reasoning=true")
+        if self.keep_from is None:
+            if self.redo is not None:
+                raise BatchspecError("output.redo needs output.keep_from, the earlier job's folder")
+        elif Path(self.keep_from).resolve() == self.path.resolve():
+            raise BatchspecError("output.keep_from must be another folder than output.dir")
+        else:
+            reasons = _REDO_REASONS if self.redo is None else self.redo
+            object.__setattr__(self, "redo", tuple(sorted(set(reasons))))
+
+    @property
+    def logprobs_config(self) -> LogprobsConfig:
+        return LogprobsConfig(**{f.name: getattr(self, f.name) for f in fields(LogprobsConfig)})
+
+    @property
+    def path(self) -> Path:
+        return Path(self.dir)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalLauncher:
+    devices: Annotated[Sequence[str] | Auto, _DEVICES]
+
+    def __post_init__(self) -> None:
+        validate(self, "launcher")
+        gpus = [device for device in self.devices if device.startswith("cuda")]
+        if gpus and len(set(gpus)) < len(self.devices):
+            raise BatchspecError("launcher.devices must be different GPUs, or all cpu")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlurmLauncher:
+    partition: Text | None
+    account: Text | None
+    minutes: Annotated[int, whole(1, 10**6)]
+    gpus: Annotated[int, whole(0, 1)]
+    cpus: Annotated[int, whole(1, 1024)]
+    memory: Text | None
+    parallel: Annotated[int | None, whole(1, MAX_SHARDS)]
+    warning_seconds: Annotated[int, whole(1, 65535)]
+    max_requeues: Annotated[int, whole(0, 10**6)]
+    options: Annotated[Mapping[str, Any], Rule("a mapping, like {constraint:h100}", Mapping)]
+
+    def __post_init__(self) -> None:
+        validate(self, "launcher")
+        if self.warning_seconds >= 60 * self.minutes:
+            raise BatchspecError("launcher.warning_seconds must be shorter than launcher.minutes")
+        given = {"partition": self.partition, "account": self.account, "mem": self.memory}
+        for name, value in (given | dict(self.options)).items():
+            # Each option becomes one line of a batch script.
+            if not re.fullmatch(r"[a-z][a-z_-]*", str(name)) or re.search(r"[\r\n]", str(value)):
+                raise BatchspecError(f"launcher: {name}={value!r} is not an sbatch option")
+            if name.replace("_", "-") in _RESERVED:
+                raise BatchspecError(f"launcher.options cannot set {name}: the launcher sets it")
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobConfig:
+    """Each field that is a dataclass gives the schema of the section with its name."""
+
     model: ModelOptions
     input: InputOptions
     prompt: PromptOptions
@@ -46,18 +169,21 @@ class JobConfig:
     launcher: LocalLauncher | SlurmLauncher | None
 
 
+def _is_set(settings: Mapping[str, Any], key: str) -> bool:
+    section, name = key.split(".")
+    return settings[section][name] is not None
+
+
 def refuse_other_commands_keys(settings: Mapping[str, Any], command: str) -> None:
-    flat = dict(flatten(settings))
     for key, owner in _OTHER_COMMANDS.items():
-        if owner != command and flat[key] is not None:
+        if owner != command and _is_set(settings, key):
             raise BatchspecError(f"{key} applies only to job={owner}")
 
 
 def job_config(settings: Mapping[str, Any]) -> JobConfig:
     refuse_other_commands_keys(settings, "generate")
-    flat = dict(flatten(settings))
-    for key in _NOT_FOR_OPENAI if flat["input.format"] == "openai" else ():
-        if flat[key] is not None:
+    for key in _NOT_FOR_OPENAI if settings["input"]["format"] == "openai" else ():
+        if _is_set(settings, key):
             raise BatchspecError(f"{key} does not apply to input.format=openai: each line decides")
     sampling, columns = job_sampling(**settings["sampling"])
     return JobConfig(
@@ -70,8 +196,14 @@ def job_config(settings: Mapping[str, Any]) -> JobConfig:
         engine=EngineOptions(**settings["engine"]),
         shard=ShardOptions(**settings["shard"]),
         output=OutputOptions(**settings["output"]),
-        launcher=launcher_options(**settings["launcher"]),
+        launcher=_launcher(**settings["launcher"]),
     )
+
+
+def _launcher(kind: str, **settings: Any) -> LocalLauncher | SlurmLauncher | None:
+    if kind == "none":
+        return None
+    return LocalLauncher(**settings) if kind == "local" else SlurmLauncher(**settings)
 
 
 def job_sampling(columns: object, **settings: Any) -> tuple[Sampling, dict[str, str]]:

@@ -1,26 +1,43 @@
 """The keys that exist, how their values are spelled, and hints for keys that do not exist."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
 from difflib import get_close_matches
 from functools import cache
 from importlib.resources import files
-from typing import Any
+from typing import Annotated, Any, get_args
 
 import yaml
 
-from batchspec.config.options import keys_with
+from batchspec.config.job import JobConfig
 from batchspec.core.errors import BatchspecError
-from batchspec.core.schema import Syntax
+from batchspec.core.schema import PathText, Syntax, hint_parts
 
 CONF = files("batchspec_conf")
 GROUPS = ("drafter", "launcher")  # The keys of these sections depend on their `kind`.
 
-VERBATIM = keys_with(Syntax.VERBATIM)
-PATHS = keys_with(Syntax.PATH)
-STRINGS = keys_with(Syntax.TEXT, Syntax.PATH, Syntax.VERBATIM)
-REGEXES = keys_with(Syntax.REGEX)
-TEXT_LISTS = keys_with(Syntax.TEXT_LIST)
-MAPPINGS = keys_with(Syntax.MAPPING)
+KEY_TYPES: dict[str, Any] = {
+    f"{section.name}.{field.name}": field.type
+    for section in fields(JobConfig)
+    for options in filter(is_dataclass, (section.type, *get_args(section.type)))
+    for field in fields(options)
+} | {  # No option class has a field for these keys.
+    "prompt.template_file": PathText,
+    "sampling.columns": Annotated[Mapping[str, str], Syntax.MAPPING],
+    "export.path": PathText,
+}
+
+
+def _keys_with(syntax: Syntax) -> set[str]:
+    return {key for key, hint in KEY_TYPES.items() if syntax in hint_parts(hint)}
+
+
+VERBATIM = _keys_with(Syntax.VERBATIM)
+PATHS = _keys_with(Syntax.PATH)
+STRINGS = _keys_with(Syntax.TEXT) | PATHS | VERBATIM
+REGEXES = _keys_with(Syntax.REGEX)
+TEXT_LISTS = _keys_with(Syntax.TEXT_LIST)
+MAPPINGS = _keys_with(Syntax.MAPPING)
 SCHEMA = "sampling.json_schema"  # This key holds either JSON or a path.
 
 _ONE_GPU = "A model runs on one GPU; launcher=local runs a shard on each."

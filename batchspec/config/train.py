@@ -10,7 +10,7 @@ from batchspec.config.job import job_prompt_options, job_sampling
 from batchspec.config.keys import default_settings, flatten
 from batchspec.core.errors import BatchspecError
 from batchspec.core.options import EngineOptions, ModelOptions, TrainOptions
-from batchspec.inputs.options import DELIMITER, ROW_COUNT
+from batchspec.inputs.options import DELIMITER, InputOptions
 
 # Training reads the keys with these prefixes itself. The others describe the source job.
 _OWN = ("model.", "engine.", "train.", "input.path", "input.limit", "output.dir")
@@ -60,12 +60,10 @@ def train_config(settings: Mapping[str, Any]) -> TrainConfig:
         raise BatchspecError("job=train_drafter reads and writes folders on a mounted filesystem")
     if settings["launcher"]["kind"] != "none":
         raise BatchspecError("job=train_drafter runs in this process; set launcher=none")
-    if source["limit"] is not None:
-        ROW_COUNT.check("input.limit", source["limit"])
     train = TrainOptions.of(drafter["kind"], drafter["tokens"], settings["train"]["minutes"])
     return TrainConfig(
         source=Path(source["path"]),
-        limit=source["limit"],
+        limit=InputOptions(path=source["path"], limit=source["limit"]).limit,
         output=Path(output["dir"]),
         engine=EngineOptions(**settings["engine"]),
         train=train,

@@ -30,7 +30,6 @@ MAX_TOP_LOGPROBS = 128
 _DEVICE = Rule(
     "auto, cpu, cuda or cuda:N", str, {"pattern": r"^(auto|cpu|cuda(:\d+)?)$"}, before=str
 )
-_MINUTES = number("a number above 0", gt=0, lt=math.inf)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +104,7 @@ class DrafterOptions:
 class TrainOptions:
     kind: str
     drafts: int  # Training and evaluation draft chains of this many tokens.
-    minutes: Annotated[float, _MINUTES]
+    minutes: Annotated[float, number("a number above 0", gt=0, lt=math.inf)]
 
     def __post_init__(self) -> None:
         validate(self, "train")

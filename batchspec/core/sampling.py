@@ -10,17 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from batchspec.core.errors import BatchspecError
-from batchspec.core.schema import (
-    NON_EMPTY,
-    Flag,
-    Rule,
-    Syntax,
-    list_to_tuple,
-    number,
-    refuse_bool,
-    validate,
-    whole,
-)
+from batchspec.core.schema import NON_EMPTY, Flag, Rule, Syntax, number, tuple_of, validate, whole
 
 _FILTERS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 NEUTRAL = _FILTERS | {"repetition_penalty": 1.0}  # A generation config may set these.
@@ -29,17 +19,9 @@ _GREEDY_BELOW = 1e-5  # At a lower temperature, the noise would vanish in the lo
 _LEAST_TOP_P = 1e-30  # A smaller top_p could round to 0 in float32, and keep no token.
 
 
-def _stop_tuple(given: object) -> object:
-    if isinstance(given, str):
-        return (given,)
-    return tuple(given) if isinstance(given, Sequence) else given
-
-
 def _token_id(key: object) -> object:
     """JSON has only text keys, so a token id may arrive as its digits."""
-    if isinstance(key, str) and key.isdecimal() and len(key) < 20:
-        return int(key)
-    return refuse_bool(key)
+    return int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
 
 
 def _schema_text(given: object) -> str:
@@ -64,14 +46,9 @@ _TOP_K = number("a whole number; 0 or -1 turns it off", Integral, ge=-1, lt=2**3
 _REPETITION_PENALTY = number("from 1e-6 to 1e6; 1 turns it off", ge=1e-6, le=1e6)
 _LOGIT_OFFSET = number("a number from -1e6 to 1e6", ge=-1e6, le=1e6)
 _TOKEN = replace(whole(0), after=int)
-_STOP = Rule("a non-empty string or a list of them", tuple, {}, (NON_EMPTY, ...), _stop_tuple)
-_STOP_TOKEN_IDS = Rule(
-    "a list of token ids",
-    tuple,
-    {"max_length": 512},
-    items=(_TOKEN, ...),
-    before=lambda given: (given,) if isinstance(given, Integral) else list_to_tuple(given),
-)
+_STOP = tuple_of("a non-empty string or a list of them", NON_EMPTY, single=str, many=Sequence)
+_STOP_IDS = tuple_of("a list of token ids", _TOKEN, single=Integral, limits={"max_length": 512})
+_CHOICES = tuple_of("a list of non-empty strings", NON_EMPTY, limits={"min_length": 1})
 _LOGIT_BIAS = Rule(
     "a mapping of token ids to numbers from -1e6 to 1e6",
     dict,
@@ -79,9 +56,6 @@ _LOGIT_BIAS = Rule(
     items=(replace(_TOKEN, before=_token_id), replace(_LOGIT_OFFSET, after=float)),
     before=lambda given: dict(given) if isinstance(given, Mapping) else given,
     after=lambda biases: biases or None,
-)
-_CHOICES = Rule(
-    "a list of non-empty strings", tuple, {"min_length": 1}, (NON_EMPTY, ...), list_to_tuple
 )
 
 
@@ -104,7 +78,7 @@ class Sampling:
     stop: Annotated[str | Sequence[str] | None, _STOP, Syntax.VERBATIM] = ()
     ignore_eos: Flag = False
     min_tokens: Annotated[int, whole(0, 2**30 - 1)] = 0
-    stop_token_ids: Annotated[Sequence[int] | None, _STOP_TOKEN_IDS] = ()
+    stop_token_ids: Annotated[Sequence[int] | None, _STOP_IDS] = ()
     repetition_penalty: Annotated[float | None, _REPETITION_PENALTY] = None
     presence_penalty: Annotated[float, _LOGIT_OFFSET] = 0.0
     frequency_penalty: Annotated[float, _LOGIT_OFFSET] = 0.0

@@ -5,12 +5,12 @@ and its `Syntax` how the command line and a job file spell them.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, replace
 from enum import Enum, auto
 from functools import cache, cached_property
 from numbers import Integral, Real
 from types import NoneType
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, cast, get_args
 
 from batchspec.core.errors import BatchspecError
 
@@ -26,77 +26,71 @@ class Syntax(Enum):
     MAPPING = auto()  # The value may be JSON, and `key.entry=value` sets one entry.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rule:
-    """A pydantic type, and the words that describe it to the user.
+    """A pydantic type, and the words that follow "must be" when a value does not fit it.
 
-    The type is built on first use, since importing pydantic would triple the time that
-    `import batchspec` takes. A class is only checked with isinstance, so that a number is stored as
-    it was given: a manifest that pinned 1 never sees 1.0.
+    The type is built on first use, since importing pydantic would triple the time of
+    `import batchspec`. A plain class is only checked with isinstance, so a number is stored as it
+    was given, and a manifest that pinned 1 never meets 1.0.
     """
 
-    allowed: str  # These words follow "must be" in the error message.
-    kind: Any  # This is a class or a Literal; with `items`, it is tuple or dict.
-    limits: Mapping[str, Any] = field(default_factory=dict, hash=False)  # `Field` takes these.
-    items: tuple[Any, ...] = ()
-    before: Callable[[Any], Any] | None = None
-    after: Callable[[Any], Any] | None = None
+    allowed: str
+    kind: Any
+    limits: Mapping[str, Any] = field(default_factory=dict)  # These go to pydantic's `Field`.
+    items: tuple[Any, ...] = ()  # These rules are the type arguments of a container.
+    before: Callable[[Any], Any] = lambda given: given
+    holds: Callable[[Any], bool] = lambda value: True
+    after: Callable[[Any], Any] = lambda value: value
     or_auto: bool = False
 
     @property
     def annotation(self) -> Any:
         from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf
 
-        kind, steps = self.kind, [Field(**self.limits)]
+        kind = self.kind
         if self.items:
             kind = kind[tuple(getattr(item, "annotation", item) for item in self.items)]
         elif isinstance(kind, type):
-            steps.insert(0, InstanceOf())  # type: ignore[type-arg]
-        steps += [BeforeValidator(self.before)] if self.before else []
-        steps += [AfterValidator(self.after)] if self.after else []
+            kind = cast(Any, InstanceOf)[kind]
+        steps = Field(**self.limits), BeforeValidator(self.before), AfterValidator(self._finish)
         checked: Any = Annotated[kind, *steps]
         return checked | Auto if self.or_auto else checked
 
+    def _finish(self, value: Any) -> Any:
+        if not self.holds(value):
+            raise ValueError(self.allowed)
+        return self.after(value)
+
     @cached_property
-    def _adapter(self) -> Any:
+    def _validator(self) -> Any:
         from pydantic import TypeAdapter
 
-        return TypeAdapter(self.annotation, config={"strict": True})
+        return TypeAdapter(self.annotation, config={"strict": True}).validator
 
     def check(self, key: str, value: Any) -> Any:
         """Returns the form in which `value` is stored, or raises a BatchspecError naming `key`."""
-        from pydantic import ValidationError
-
         try:
-            return self._adapter.validate_python(value)
-        except ValidationError as refusal:
-            raise self._translate(key, value, refusal.errors()[0]) from None
-
-    def _translate(self, key: str, value: Any, error: Mapping[str, Any]) -> BatchspecError:
+            return self._validator.validate_python(value)
+        except ValueError as refusal:  # pydantic's ValidationError is a ValueError.
+            error, given = cast(Any, refusal).errors()[0], repr(value)
         if error["type"] == "too_long":
-            return BatchspecError(f"{key} takes at most {error['ctx']['max_length']} items")
-        given = repr(value)
+            raise BatchspecError(f"{key} takes at most {error['ctx']['max_length']} items")
         if self.kind is dict and error["loc"]:  # A long mapping would hide its faulty entry.
             entries = (pair for pair in value.items() if any(x is error["input"] for x in pair))
             given = "{!r} to {!r}".format(*next(entries))
-        return BatchspecError(f"{key} must be {self.allowed}, not {given}")
+        raise BatchspecError(f"{key} must be {self.allowed}, not {given}")
 
 
-def refuse_bool(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("Python counts true and false as numbers, but a user does not")
-    return value
-
-
-def number(allowed: str, kind: type = Real, **limits: float) -> Rule:
-    return Rule(allowed, kind, limits, before=refuse_bool)
+def number(allowed: str, kind: type = Real, **limits: float | None) -> Rule:
+    return Rule(allowed, kind, limits, holds=lambda value: not isinstance(value, bool))
 
 
 @cache
 def whole(least: int, most: int | None = None, *, or_auto: bool = False) -> Rule:
     span = f", at least {least}" if most is None else f" from {least} to {most}"
-    allowed, limits = f"{'auto or ' * or_auto}a whole number{span}", {"ge": least, "le": most}
-    return Rule(allowed, Integral, limits, before=refuse_bool, or_auto=or_auto)
+    rule = number(f"{'auto or ' * or_auto}a whole number{span}", Integral, ge=least, le=most)
+    return replace(rule, or_auto=or_auto)
 
 
 @cache
@@ -104,13 +98,19 @@ def one_of(*choices: str) -> Rule:
     return Rule(f"one of {', '.join(choices)}", Literal[choices])
 
 
-def list_to_tuple(value: object) -> object:
-    return tuple(value) if isinstance(value, list) else value
+def tuple_of(allowed: str, item: Rule, *, single: Any = (), many: Any = list, **rest: Any) -> Rule:
+    """A value of type `many` is taken as a tuple too, and one of type `single` as its only item."""
+
+    def to_tuple(given: Any) -> Any:
+        if isinstance(given, single):
+            return (given,)
+        return tuple(given) if isinstance(given, many) else given
+
+    return Rule(allowed, tuple, items=(item, ...), before=to_tuple, **rest)
 
 
 FLAG = Rule("true or false", bool)
 NON_EMPTY = Rule("a non-empty string", str, {"min_length": 1})
-
 Auto = Literal["auto"]
 Flag = Annotated[bool, FLAG]
 Text = Annotated[str, Syntax.TEXT]
@@ -126,7 +126,6 @@ def hint_parts(hint: Any) -> Iterator[Any]:
 
 @cache
 def _rules(cls: Any) -> list[tuple[str, Rule, Any, bool]]:
-    """Lists each field that has a rule: its name, rule and default, and whether it may be None."""
     return [
         (each.name, part, each.default, NoneType in hint_parts(each.type))
         for each in fields(cls)

@@ -14,27 +14,19 @@ FILE_OPTIONS = ("format", "encoding", "delimiter", "skip_lines")
 _DELIMITER_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "pipe": "|"}
 
 
-def _text_encoding(name: str) -> str:
+def _is_text_encoding(name: str) -> bool:
     try:
-        io.TextIOWrapper(io.BytesIO(), name)
-    except LookupError as error:
-        raise ValueError(error) from None
-    return name
+        return bool(io.TextIOWrapper(io.BytesIO(), name))
+    except LookupError:
+        return False
 
 
-def _delimiter_character(name: str) -> str:
-    delimiter = _DELIMITER_NAMES.get(name, name)
-    if len(delimiter) != 1 or delimiter in '"\r\n':
-        raise ValueError("a CSV reader cannot split at it")
-    return delimiter
-
-
-ROW_COUNT = whole(0, MAX_ROWS)
-_ENCODING = Rule("the name of a text encoding, such as utf-8 or cp1252", str, after=_text_encoding)
+_ENCODING = Rule("a text encoding's name, such as utf-8 or cp1252", str, holds=_is_text_encoding)
 DELIMITER = Rule(
     "comma, semicolon, tab, pipe or one character other than a quote",
     str,
-    after=_delimiter_character,
+    before=lambda given: _DELIMITER_NAMES.get(str(given), given),
+    holds=lambda character: len(character) == 1 and character not in '"\r\n',
 )
 
 
@@ -45,11 +37,11 @@ class InputOptions:
     subset: Text | None = None
     split: Text | None = None
     revision: Text | None = None
-    limit: Annotated[int | None, ROW_COUNT] = None
+    limit: Annotated[int | None, whole(0, MAX_ROWS)] = None
     format: Annotated[Text | None, one_of(*FORMATS)] = None
     encoding: Annotated[Text | None, _ENCODING] = None
     delimiter: Annotated[Text | None, DELIMITER] = None
-    skip_lines: Annotated[int | None, ROW_COUNT] = None
+    skip_lines: Annotated[int | None, whole(0, MAX_ROWS)] = None
 
     def __post_init__(self) -> None:
         if bool(self.path) == bool(self.dataset):

@@ -10,13 +10,12 @@ import pytest
 
 from batchspec import BatchspecError, Sampling
 from batchspec.config import keys
-from batchspec.config.options import KEY_TYPES
 from batchspec.core.options import EngineOptions
 
 
 def test_the_schema_and_the_config_files_have_the_same_keys():
-    chosen_by_file = {"command", "launcher.kind"}
-    assert KEY_TYPES.keys() == set(keys.known_keys()) - chosen_by_file
+    outside_generation = {"command", "launcher.kind", "preview.rows", "train.minutes"}
+    assert keys.KEY_TYPES.keys() == set(keys.known_keys()) - outside_generation
 
 
 def test_a_number_is_stored_as_it_was_given():

@@ -182,7 +182,7 @@ def test_options_work_on_every_text_format():
     ("name", "options", "message"),
     [
         ("a.csv", {"format": "xlsx"}, "input.format must be one of"),
-        ("a.csv", {"encoding": "base64"}, "must be the name of a text encoding"),
+        ("a.csv", {"encoding": "base64"}, "must be a text encoding's name"),
         ("a.csv", {"encoding": "cp1252"}, "byte-order mark says utf-8"),
         ("a.csv", {"delimiter": ";;"}, "input.delimiter must be"),
         ("a.csv", {"skip_lines": -1}, "input.skip_lines must be"),

@@ -154,7 +154,7 @@ def test_one_command_runs_a_shard_process_for_each_device(jobs):
 
 
 def test_each_process_sees_one_of_the_visible_gpus(monkeypatch):
-    from batchspec.config.options import LocalLauncher
+    from batchspec.config.job import LocalLauncher
     from batchspec.job.launch.local import _environments
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,GPU-ab,6")

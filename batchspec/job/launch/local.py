@@ -8,8 +8,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
-from batchspec.config.job import JobConfig
-from batchspec.config.options import LocalLauncher
+from batchspec.config.job import JobConfig, LocalLauncher
 from batchspec.core.errors import EXIT_REFUSED, BatchspecError, Incomplete
 from batchspec.job.interrupts import on_signal
 from batchspec.job.launch.environment import spans

@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from batchspec.config.job import JobConfig
-from batchspec.config.options import SlurmLauncher
+from batchspec.config.job import JobConfig, SlurmLauncher
 from batchspec.core.errors import EXIT_INCOMPLETE, BatchspecError
 from batchspec.job.interrupts import on_signal
 from batchspec.job.launch.environment import spans
