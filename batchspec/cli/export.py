@@ -26,14 +26,15 @@ _FIRST_BYTES = b'{"id": "batch_req_'
 
 
 def export(folder: OutputFolder, manifest: Manifest, path: str | None, model: str | None) -> None:
-    """`model` says where the job's model lies, if it has moved."""
+    """Write the export file. `model` says where the job's model is, if it has moved."""
     target = folder.path / EXPORT if path is None else Path(path)
-    status(folder, manifest)  # raises unless the job is complete
+    status(folder, manifest)  # This raises unless the job is complete.
     _check_target(target, folder)
     _warn_of_omissions(manifest)
     results = OpenAIResults(manifest, lambda: _token_bytes(manifest, model))
     rows, failed = 0, 0
-    scratch = folder.staging if path is None else target.parent  # on the target's filesystem
+    # The staged file must be on the target's filesystem, so that it can be renamed.
+    scratch = folder.staging if path is None else target.parent
     scratch.mkdir(exist_ok=True)
     staged = staging_path(scratch, f".{target.name}")
     try:
@@ -87,7 +88,7 @@ def _check_target(target: Path, folder: OutputFolder) -> None:
 
 def _warn_of_omissions(manifest: Manifest) -> None:
     pinned = manifest.pinned
-    if pinned["input.format"] == "openai":  # every line that asked for them has them
+    if pinned["input.format"] == "openai":  # Every line that requested logprobs has them.
         return
     has_logprobs = pinned["output.logprobs"] or pinned["output.top_logprobs"]
     if has_logprobs and not (pinned["output.token_ids"] and pinned["output.logprobs"]):

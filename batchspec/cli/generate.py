@@ -30,7 +30,8 @@ def generate(config: JobConfig) -> None:
     finished = manifest is not None and not folder.committed(manifest, shard).missing
     job = Job(config, folder, manifest, shard, finished)
     if manifest and finished:
-        Card(folder, manifest).settle()  # the task that finished it may have been killed first
+        # The task that finished the shard may have been killed before it wrote the dataset card.
+        Card(folder, manifest).settle()
         print(f"{name} is already complete in {folder.data}")
         return
     use_local_triton_cache(os.environ)
@@ -60,7 +61,8 @@ def generate(config: JobConfig) -> None:
 
     committed = folder.committed(manifest, shard)
     if job.earlier is not None:
-        origin = Path(str(config.output.keep_from)).resolve().name  # its path may be private
+        # Only the folder's name is recorded, since its path may be private.
+        origin = Path(str(config.output.keep_from)).resolve().name
         with writer(committed.next_part, kept_from=origin) as copier:
             for table in job.earlier.reusable_rows(committed.ledger, config.output.redo or ()):
                 copier.add_table(table)

@@ -21,7 +21,7 @@ class HeadFolder:
         self.path = path
 
     def config(self) -> dict[str, Any] | None:
-        """None if a head may be written here. Nothing that is there is ever replaced."""
+        """The saved head's config, or None if a head may be written here. Nothing is replaced."""
         if self.path.exists() and not self.path.is_dir():
             raise BatchspecError(f"output.dir={self.path} is a file")
         names = set(os.listdir(self.path)) if self.path.exists() else set()
@@ -36,17 +36,17 @@ class HeadFolder:
         return None
 
     def create(self) -> None:
-        """Fails now if saving would fail for want of permission."""
+        """Create the folder, and fail now if saving would later fail for lack of permission."""
         self.path.mkdir(parents=True, exist_ok=True)
         os.rmdir(tempfile.mkdtemp(dir=self.path, prefix=_STAGED))
 
     def save(self, config: dict[str, Any], write_weights: Callable[[Path], None]) -> None:
-        """Does nothing if another run has saved a head meanwhile."""
+        """Save the head, unless another run has saved one here meanwhile."""
         with tempfile.TemporaryDirectory(dir=self.path, prefix=_STAGED) as staging:
             weights, settings = Path(staging, _WEIGHTS), Path(staging, _CONFIG)
             try:
                 write_weights(weights)
-            except SafetensorError as error:  # a full disk, say
+            except SafetensorError as error:  # The disk may be full, for example.
                 raise Incomplete(f"cannot write the head in {self.path}: {error}") from error
             settings.write_text(json.dumps(config, indent=2), "utf-8")
             weights.chmod(settings.stat().st_mode)  # safetensors ignores the umask

@@ -19,7 +19,7 @@ from batchspec.output.schema import InputRow
 from batchspec.output.shards import Shard
 
 _ROWS = 5
-# Control characters but the tab and the newline, and those that reorder a line.
+# These are escaped: control characters other than tab and newline, and those that reorder a line.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
@@ -29,7 +29,7 @@ def preview(settings: dict[str, Any]) -> None:
     # A given output.dir matters only in that its files are not input.
     output = settings["output"] | {"dir": settings["output"]["dir"] or os.devnull}
     config = job_config(settings | {"output": output, "preview": {"rows": None}})
-    # As a new job with nothing to generate, it opens neither a manifest nor output.keep_from.
+    # With no manifest and `finished`, the job opens no earlier output, not even output.keep_from.
     job = Job(config, OutputFolder(config.output.path), None, Shard(0, 1), finished=True)
 
     from batchspec.models.families import read_spec  # imports torch, which takes seconds

@@ -29,5 +29,6 @@ def report(folder: OutputFolder, manifest: Manifest) -> None:
     with staged_bytes(page, folder.staging, path.name) as staged:
         staged.replace(path)
     if complete:
-        Card(folder, manifest).settle()  # the last task may have been killed before it could
+        # The last task may have been killed before it wrote the dataset card.
+        Card(folder, manifest).settle()
     print(path)

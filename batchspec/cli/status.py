@@ -12,14 +12,15 @@ from batchspec.output.manifest import Manifest
 
 
 def status(folder: OutputFolder, manifest: Manifest) -> None:
-    """Returns only if the whole job is complete."""
+    """Print each shard's progress, and raise unless the whole job is complete."""
     parts, foreign = folder.list_parts()
     count = len(manifest.shards)
     foreign += [folder.part_path(s, parts[s][0]).name for s in parts if s >= count]
     problems = [f"{folder.data / name} is not a part of this job" for name in foreign]
 
     shards = []
-    for shard in manifest.shards:  # one ledger at a time: together they hold a byte for every row
+    # Only one ledger is held at a time, since together they take a byte for every row.
+    for shard in manifest.shards:
         committed = folder.committed(manifest, shard, parts[shard.index])
         shards.append(_ShardStatus(committed))
         if repeats := committed.ledger.repeats:
@@ -34,7 +35,8 @@ def status(folder: OutputFolder, manifest: Manifest) -> None:
         array = f" To resubmit the unfinished shards: --array={spans(unfinished)}"
         print(f"No row is repeated.{array if count > 1 else ''}")
         raise Incomplete(f"{len(unfinished)} of {count} shards are unfinished")
-    Card(folder, manifest).settle()  # the last task may have been killed before it could
+    # The last task may have been killed before it wrote the dataset card.
+    Card(folder, manifest).settle()
     print("Complete: no row is missing or repeated.")
 
 

@@ -19,8 +19,8 @@ from batchspec.output.transcripts import TranscriptReader
 
 log = logging.getLogger(__name__)
 
-_REPORT = "batchspec"  # the block of the head's config
-# More tokens than the smallest models get through in a minute; reading further would be wasted.
+_REPORT = "batchspec"  # the key of the training report in the head's config
+# Even the smallest models train on fewer tokens a minute, so reading more would be wasted.
 _TOKENS_A_MINUTE = {"cuda": 8_000_000, "cpu": 100_000}
 _TOKENS_READ = (500_000, 200_000_000)
 
@@ -97,7 +97,10 @@ def train_drafter(config: TrainConfig) -> None:
 
 
 def _check_model(checkpoint: Checkpoint, manifest: Manifest, source: OutputFolder) -> None:
-    """Labels come from the target itself, so another model's text serves if its tokens do."""
+    """Refuse a model whose tokenizer or chat template is not the job's.
+
+    Other weights only get a warning, because the labels come from the target itself.
+    """
     now = pinned_files(checkpoint) | pinned_weights(checkpoint)
     changed = {key for key, value in now.items() if value != manifest.pinned[key]}
     if changed & {"model.tokenizer", "model.chat_template"}:

@@ -24,19 +24,20 @@ _BURST_ROWS = 16
 
 @dataclass(frozen=True)
 class StartDetector:
-    """Tells whether each completion starts in its thinking, while the prompt is still at hand."""
+    """Decides whether a completion starts in its thinking, while its prompt is still at hand."""
 
     reasoning: ReasoningParser
-    sampling: Sampling  # the job's
+    sampling: Sampling  # the job's settings, for rows without their own
 
     def detect(self, request: RowRequest, prompt: list[int], continued: str) -> Start:
         if structure_of(request.sampling or self.sampling):
-            return Start.ANSWER  # or it would not stay valid
+            # Structured output is never split, since that would make it invalid.
+            return Start.ANSWER
         return self.reasoning.start(prompt, continued)
 
 
 class Feed:
-    """Iterates over lists of work. Progress comes from the ledger, never from a reader's state."""
+    """Yields batches of work. The ledger, never a reader's state, says which rows are left."""
 
     def __init__(
         self,
@@ -51,7 +52,8 @@ class Feed:
         self._source, self._plan, self._ledger = source, plan, ledger
         self._parser, self._encoder, self._truncation = parser, encoder, truncation
         self._start_detector = start_detector
-        self.stream_length: int | None = None  # set if a stream ends before the shard's rows do
+        # This is set if the input is a stream that ends before the shard's rows do.
+        self.stream_length: int | None = None
 
     def __iter__(self) -> Iterator[list[Work[InputRow]]]:
         end = 0

@@ -23,7 +23,9 @@ class _Handler:
 
 @contextmanager
 def on_signal(handle: Callable[[signal.Signals], None]) -> Iterator[None]:
-    """Once it has had a signal, `handle` stays until the outermost such block ends.
+    """Call `handle` for each stop signal that arrives within the block.
+
+    Once it has had a signal, `handle` stays in place until the outermost such block ends.
 
     A shard gets one signal twice, from Slurm or the terminal and again from its launcher, and the
     repeat must not cut an orderly ending short.
@@ -39,6 +41,6 @@ def on_signal(handle: Callable[[signal.Signals], None]) -> Iterator[None]:
 
 
 def exit_at_once(received: signal.Signals) -> None:
-    """For when no finished row waits to be committed. The output is safe at any instant."""
+    """The handler for when no finished row awaits a commit. Exiting never damages the output."""
     os.write(sys.stderr.fileno(), f"batchspec: stopped by {received.name}; run it again\n".encode())
     os._exit(EXIT_INCOMPLETE)

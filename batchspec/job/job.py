@@ -1,4 +1,4 @@
-"""A job's settings joined to its output folder: a new job is planned, a resumed one checked."""
+"""Joins a job's settings to its output folder: it plans a new job, or checks a resumed one."""
 
 import logging
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ _MOST_NAMED = 8
 
 
 class Job:
-    """Cheap checks come first, and nothing is written until `pin`."""
+    """A validated job. Its cheap checks come first, and nothing is written until `pin`."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class Job:
         folder: OutputFolder,
         manifest: Manifest | None,
         shard: Shard,
-        finished: bool,  # nothing is left to generate, so the model and earlier job may be gone
+        finished: bool,  # If no row is left, the model and the earlier job may be gone.
     ) -> None:
         self._config, self._folder, self._manifest = config, folder, manifest
         self._settings = pinned_settings(config, shard.count)
@@ -64,7 +64,11 @@ class Job:
         return Checkpoint.find(model.name, model.revision)
 
     def _model_now(self, manifest: Manifest, finished: bool) -> dict[str, Any]:
-        """Of a finished job's own model, only as much as is still there."""
+        """The model's pinned values as they are now.
+
+        A finished job's own model may have been deleted, so only what can still be read is
+        returned.
+        """
         now: dict[str, Any] = {}
         try:
             now |= pinned_model(self._config, self.checkpoint)
@@ -88,10 +92,11 @@ class Job:
         output, truncating = self._config.output, self._config.prompt.truncate is not None
         token_ids, logprobs_config = output.token_ids, output.logprobs_config
         tags = output.reasoning_tags
-        if self._config.input.format == "openai":  # any line may ask for these
+        if self._config.input.format == "openai":  # Any line may request logprobs.
             token_ids = True
             logprobs_config = replace(logprobs_config, logprobs=True, top_logprobs=1)
-        # The writer's own tokenizer, loaded with the first row: a finished job may have no model.
+        # The writer thread needs its own tokenizer. It is loaded with the first row, because a
+        # finished job's model may be gone.
         reasoning = (
             cache(lambda: ReasoningParser(tags, self.checkpoint.tokenizer())) if tags else None
         )
@@ -103,7 +108,7 @@ class Job:
         return earlier
 
     def pin(self, dtype: str) -> Manifest:
-        """Call it once the job is known to be able to run, so that a mistake pins nothing."""
+        """Write the manifest. Call this once the job can surely run, so a mistake pins nothing."""
         self._folder.create()
         if self._manifest:
             return self._manifest

@@ -6,13 +6,16 @@ import sys
 from logging.handlers import MemoryHandler
 from pathlib import Path
 
-TO_FILE_ONLY = {"file_only": True}  # as a log call's `extra`
+TO_FILE_ONLY = {"file_only": True}  # Pass this as a log call's `extra`.
 _LOG = logging.getLogger("batchspec")
 _FORMAT = logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S")
 
 
 def log_to_terminal() -> None:
-    """Call it before the Hub's client is imported, which reads its settings then."""
+    """Log to standard error.
+
+    Call this before huggingface_hub is imported, since it reads its settings on import.
+    """
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     terminal = logging.StreamHandler(sys.stderr)

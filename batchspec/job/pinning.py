@@ -1,4 +1,4 @@
-"""The settings and files that a job's text depends on, as the manifest records them."""
+"""What a job's text depends on: pinned settings and files, and the libraries' versions."""
 
 from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
@@ -17,19 +17,23 @@ _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "tekken.json"),
     *("special_tokens_map.json", "added_tokens.json"),
 )
-_WEIGHT_BLOCKS = 256  # a file; hashing all of a large model would slow every start
+# This many blocks of each weight file are hashed; hashing all of it would slow every start.
+_WEIGHT_BLOCKS = 256
 _LIBRARIES = ("batchspec", "torch", "triton", "transformers", "tokenizers", "pyarrow")
 
 
 def job_checkpoint(manifest: Manifest) -> Checkpoint:
-    """At its recorded commit, since a branch may move; without asking the Hub, if it is cached."""
+    """The job's model at its pinned commit, since a branch may move.
+
+    The Hub is not contacted if that commit is cached.
+    """
     name, commit = manifest.model, manifest.pinned["model.revision"]
     cached = Checkpoint.cached(name, commit, manifest.model_files) if commit else None
     return cached or Checkpoint.find(name, commit)
 
 
 def pinned_settings(config: JobConfig, shard_count: int) -> dict[str, Any]:
-    """What can be pinned without looking at the model."""
+    """The settings that can be pinned without reading the model."""
     source = asdict(config.input)
     del source["path"]  # files are pinned by content, so they may move
     return {
@@ -52,7 +56,7 @@ def pinned_settings(config: JobConfig, shard_count: int) -> dict[str, Any]:
 
 
 def pinned_model(config: JobConfig, checkpoint: Checkpoint) -> dict[str, Any]:
-    """All but the weights and the dtype."""
+    """The pinned values that depend on the model, except for its weights and dtype."""
     generation = checkpoint.read_json("generation_config.json")
     sampling = asdict(with_defaults(config.sampling, generation))
     files = pinned_files(checkpoint)
@@ -90,14 +94,15 @@ def pinned_weights(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def installed_version(library: str) -> str | None:
+    """A library's version, read without importing it."""
     try:
         return version(library)
-    except PackageNotFoundError:  # run from a checkout
+    except PackageNotFoundError:  # batchspec itself may be run from a checkout.
         return None
 
 
 def library_versions() -> dict[str, str | None]:
-    """Of the libraries that a part's footer records."""
+    """The versions that each part's footer records."""
     return {library: installed_version(library) for library in _LIBRARIES}
 
 

@@ -1,4 +1,4 @@
-"""Three threads: one reads and tokenizes, one drives the engine, and the caller's writes.
+"""A shard's three threads: one reads and tokenizes, one drives the engine, and one writes.
 
 The writer is the main thread, where signals arrive. So finished rows are committed on time and on
 a signal, however long a step or a read takes.
@@ -30,11 +30,14 @@ _WRITE_BEHIND_STEPS = 4096
 # The engine gives up the GIL in every PyTorch call. At Python's default of 5 ms, a busy reader or
 # writer would make it wait that long to get it back, dozens of times a step.
 _SWITCH_SECONDS = 1e-4
-EVIDENCE_ROWS = 200  # a run of bad rows at the start of a good input must not stop the job
-_FEWEST_ROWS = 20  # in a smaller job, error rows are easy enough to read
+# The guard waits for this many rows, so a bad patch at the start does not stop a good job.
+EVIDENCE_ROWS = 200
+_FEWEST_ROWS = 20  # A smaller job is never stopped: its error rows are easy to read.
 
 
 class ErrorGuard:
+    """Stops a job whose rows nearly all fail, before it fills a cluster's queue with errors."""
+
     def __init__(
         self, max_rate: float, job_rows: int, samples: int = 1, rows: int = 0, errors: int = 0
     ) -> None:
@@ -45,7 +48,8 @@ class ErrorGuard:
         self._examples: dict[str, str] = {}
 
     def check(self, outcomes: Iterable[tuple[int, str | None]], running: int = 0) -> None:
-        """Count finished rows, each a row index and its error.
+        """Count finished rows, given as pairs of row index and error, and raise if too many
+        fail.
 
         Running rows count as good: errors come at once, while completions take many steps.
         """
@@ -79,7 +83,7 @@ class _Producer(Generic[Item]):
         threading.Thread(target=self._produce, args=(items,), daemon=True).start()
 
     def get(self, timeout: float) -> Item | None:
-        """None if nothing came in time."""
+        """The next item, or None if none came in time."""
         try:
             entry = self._queue.get(timeout=max(0, timeout))
         except Empty:
@@ -120,7 +124,7 @@ def run_pipeline(
     received: list[signal.Signals] = []
     interval = sys.getswitchinterval()
     sys.setswitchinterval(_SWITCH_SECONDS)
-    gc.freeze()  # a full collection over torch's and transformers' objects would stall many steps
+    gc.freeze()  # A full collection over torch's and transformers' objects would stall many steps.
     try:
         with on_signal(received.append):
             engine = _Producer(_drive(feed, steps, stop), _WRITE_BEHIND_STEPS, stop)
@@ -142,8 +146,11 @@ def _write(
     guard: ErrorGuard,
     received: list[signal.Signals],
 ) -> BaseException | None:
-    """Returns what stopped the engine early. The writer's and the guard's errors are raised."""
-    steps_left = None  # after a signal: those that had already ended
+    """Write the engine's results, and return the exception that stopped it early, if any.
+
+    Errors of the writer and of the guard are raised instead.
+    """
+    steps_left = None  # After a signal, only the steps that had already ended are written.
     while steps_left != 0:
         try:
             progress = engine.get(min(_POLL_SECONDS, writer.seconds_left))

@@ -1,4 +1,4 @@
-"""A job's way from input rows to token ids, and a trial of it on the first rows."""
+"""Sets up a job's conversion of input rows to token ids, and tries it on the first rows."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,7 +18,7 @@ from batchspec.output.shards import Ledger
 from batchspec.text.encode import Truncation
 from batchspec.text.reasoning import ReasoningParser
 
-if TYPE_CHECKING:  # it imports torch
+if TYPE_CHECKING:  # This module imports torch.
     from batchspec.models.spec import ModelSpec
 
 
@@ -26,7 +26,8 @@ class InputPreprocessor:
     def __init__(self, config: JobConfig, job: Job, spec: "ModelSpec") -> None:
         check_token_ids(config.sampling, spec.vocab)
         self._config, self._job, self._vocab = config, job, spec.vocab
-        self.tokenizer = job.checkpoint.tokenizer()  # not the engine's: they are not thread-safe
+        # Tokenizers are not thread-safe, so the reader does not share the engine's.
+        self.tokenizer = job.checkpoint.tokenizer()
         # The encoder must let a long prompt through if it is to be truncated.
         self._context = None if config.prompt.truncate else spec.context
         chat = config.prompt.encoder(self.tokenizer, None, self._context).chat

@@ -1,4 +1,4 @@
-"""A bar on a terminal, plain lines in a log or pipe, and the closing summary."""
+"""Reports progress: a bar on a terminal, plain lines in a log or pipe, and a closing summary."""
 
 import logging
 import sys
@@ -12,7 +12,9 @@ from batchspec.job.logs import TO_FILE_ONLY
 
 log = logging.getLogger(__name__)
 
-_LINE_SECONDS = 10.0  # or a twentieth of the time so far, so that long jobs keep short logs
+# A line is logged every twentieth of the time so far, within these bounds, so that long jobs keep
+# short logs.
+_LINE_SECONDS = 10.0
 _MAX_LINE_SECONDS = 300.0
 
 

@@ -1,4 +1,4 @@
-"""Publishing a file exactly once, without locks, which may be local to a node."""
+"""Publishes a file exactly once. It uses no locks, since a lock may be local to one node."""
 
 import errno
 import os
@@ -11,12 +11,12 @@ from batchspec.core.errors import BatchspecError
 
 
 def staging_path(folder: Path, prefix: str) -> Path:
-    """A name that no other task uses."""
+    """A temporary path that no other task uses."""
     return folder / f"{prefix}.{uuid.uuid4().hex}.tmp"
 
 
 def publish(staged: Path, target: Path) -> bool:
-    """Give a finished file its name, durably. False if another task took the name first.
+    """Durably give a finished file its name. Returns False if another task took the name first.
 
     A rename would overwrite the other task's file; a hard link fails instead.
     """
@@ -47,8 +47,10 @@ def publish_text(text: str, staging: Path, target: Path) -> bool:
 
 @contextmanager
 def staged_bytes(content: bytes, staging: Path, prefix: str) -> Iterator[Path]:
-    """A synced file, ready to be renamed over another. It is removed if it was not."""
-    staging.mkdir(exist_ok=True)  # people may delete it between runs
+    """Yields a synced temporary file to rename over another, and removes it if it is not
+    renamed.
+    """
+    staging.mkdir(exist_ok=True)  # A user may have deleted the folder between runs.
     staged = staging_path(staging, prefix)
     try:
         staged.write_bytes(content)
@@ -65,7 +67,7 @@ def replace_durably(staged: Path, target: Path) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    """As far as it can be done: some network mounts cannot, and a parent may be unreadable."""
+    """Sync a folder if possible: some network mounts cannot, and a parent may be unreadable."""
     try:
         _sync(folder)
     except OSError as error:

@@ -33,7 +33,7 @@ class Committed:
     ledger: Ledger
     footers: list[dict[str, Any]]
     next_part: int
-    counted: bool  # false for a stream whose end no task has seen
+    counted: bool  # whether the row count is known; it is not until a stream's end is seen
 
     def total(self, count: str) -> int:
         return sum(footer.get(count, 0) for footer in self.footers)
@@ -52,7 +52,8 @@ class OutputFolder:
         file = self.path / MANIFEST
         if self.path.exists() and not self.path.is_dir():
             raise BatchspecError(f"output.dir={self.path} is a file")
-        # Listed first: a part is only ever committed after the manifest.
+        # The parts are listed before the manifest is read. A part is only ever committed after the
+        # manifest, so parts that were listed without one cannot be a concurrent task's.
         occupied = self.data.is_dir() and any(self.data.iterdir())
         try:
             return Manifest.from_json(file.read_bytes(), str(file))
@@ -130,7 +131,7 @@ class OutputFolder:
 
 
 def read_footer(part: pq.ParquetFile) -> dict[str, Any]:
-    """Empty if another tool has rewritten the part."""
+    """A part's batchspec metadata, which is empty if another tool has rewritten the part."""
     return dict(json.loads((part.metadata.metadata or {}).get(FOOTER_KEY, "{}")))
 
 

@@ -1,4 +1,4 @@
-"""What a job's output depends on. The first task writes it, and it never changes."""
+"""The manifest records what a job's output depends on. The first task writes it, once."""
 
 import json
 from collections.abc import Mapping
@@ -18,11 +18,14 @@ _LONGEST_SHOWN = 100  # characters of a setting's value
 
 @dataclass(frozen=True)
 class Manifest:
-    created: datetime  # also the date that chat templates see, so that resumes render alike
-    model: str  # this and the revision as they were given; `pinned` has what they resolved to
+    created: datetime  # Chat templates see this date, so a resumed job renders alike.
+    # The model and revision are as the user gave them; `pinned` has what they resolved to.
+    model: str
     model_revision: str | None
-    model_files: list[str]  # all but the weights; a task that has them need not ask the Hub
-    pinned: dict[str, Any]  # by dotted key; a run that differs in any of these is refused
+    # These are all of the model's files but the weights. A task that has them cached need not
+    # contact the Hub.
+    model_files: list[str]
+    pinned: dict[str, Any]  # Settings by dotted key. A run that differs in any is refused.
     input: InputPlan
 
     @property
@@ -32,7 +35,7 @@ class Manifest:
 
     @property
     def samples(self) -> int:
-        """The output rows for each input row."""
+        """The number of output rows for each input row."""
         return int(self.pinned["sampling.n"])
 
     @property
@@ -40,12 +43,12 @@ class Manifest:
         return Sampling(**{f.name: self.pinned[f"sampling.{f.name}"] for f in fields(Sampling)})
 
     def rows_of(self, shard: Shard, streamed: int | None = None) -> range:
-        """`streamed` is a stream's length, once a task has seen its end."""
+        """A shard's input rows. `streamed` is a stream's length, once a task has seen its end."""
         limits = [n for n in (self.pinned["input.limit"], streamed) if n is not None]
         return shard.rows(self.input.rows, min(limits, default=None))
 
     def job_rows(self, streamed: int | None) -> int:
-        """The input rows of all shards; only an upper bound until a stream's end is seen."""
+        """The whole job's count of input rows; an upper bound until a stream's end is seen."""
         return len(self.rows_of(Shard(0, 1), streamed))
 
     def differences(self, settings: Mapping[str, Any]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Copies an earlier job's good rows into a new one, which then generates only the others."""
+"""Reuses an earlier job's rows in a new job (`output.keep_from`), which generates only the rest."""
 
 from collections.abc import Iterator, Sequence
 
@@ -25,11 +25,13 @@ class EarlierJob:
                 f"the job in {folder.path} read another input: {difference}. "
                 "New rows need a job of their own."
             )
-        self.identity = f"the job of {manifest.created.isoformat()}"  # wherever it is moved
+        # The creation time identifies the job even if its folder is moved.
+        self.identity = f"the job of {manifest.created.isoformat()}"
         for path in folder.parts()[:1]:
             with open_part(path) as part:
                 names, inputs = part.schema_arrow.names, len(plan.schema)
-            renamed = set(names[:inputs]) - set(schema.names[:inputs])  # by a new result column
+            # A new result column can force an input column to be renamed.
+            renamed = set(names[:inputs]) - set(schema.names[:inputs])
             if lost := renamed or set(names) - set(schema.names):
                 raise BatchspecError(
                     f"the column {min(lost)} of {folder.path} would be lost; keep that job's "
@@ -42,7 +44,11 @@ class EarlierJob:
                 )
 
     def reusable_rows(self, ledger: Ledger, redo: Sequence[str]) -> Iterator[pa.Table]:
-        """Rows that the ledger lacks, in the new schema. Each is entered as it is yielded."""
+        """Yields the rows that the ledger lacks, in the new schema, and adds them to the
+        ledger.
+
+        Rows whose finish reason is in `redo` are left out.
+        """
         for path in self._folder.parts():
             with open_part(path) as part:
                 least, most = read_footer(part).get("row_index", (0, ledger.rows.stop))

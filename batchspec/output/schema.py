@@ -33,9 +33,9 @@ _NO_LOGPROBS = LogprobsConfig()
 @dataclass(frozen=True, slots=True)
 class InputRow:
     values: pa.RecordBatch  # one row
-    size: int  # its share of its batch's bytes
+    size: int  # the row's share of its input batch's bytes
     truncated_tokens: int
-    start: Start = Start.ANSWER  # matters only with `output.reasoning`
+    start: Start = Start.ANSWER  # where the completion begins; used only with `output.reasoning`
 
 
 class OutputColumns:
@@ -76,9 +76,9 @@ class OutputColumns:
         self.schema = pa.schema(fields + self._results)
 
     def table(self, rows: Sequence[InputRow], completions: Sequence[Completion]) -> pa.Table:
-        """`rows` holds each completion's input row. The result shares no memory with them."""
+        """Join each completion to its input row in `rows`. The table shares no memory with them."""
         columns = pa.Table.from_batches([row.values for row in rows]).combine_chunks().columns
-        if len(rows) == 1:  # nothing was combined, so this is still a view of a whole batch
+        if len(rows) == 1:  # A single row is not copied above, and is still a view of its batch.
             columns = [pa.concat_arrays(column.chunks) for column in columns]
         known: dict[str, Sequence[object]] = {
             "truncated_tokens": [row.truncated_tokens for row in rows],

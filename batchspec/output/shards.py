@@ -14,7 +14,7 @@ class Shard:
     count: int
 
     def rows(self, planned: int | None, limit: int | None) -> range:
-        """An equal, contiguous share of a counted input; every `count`-th row of a stream."""
+        """The shard's rows: a contiguous share of a counted input, or a stride through a stream."""
         limit = MAX_ROWS if limit is None else limit
         if planned is None:
             return range(self.index, limit, self.count)
@@ -23,13 +23,14 @@ class Shard:
 
 
 class Ledger:
-    """Whether each (row, sample) of a shard has been committed: one byte each."""
+    """Records which (row, sample) pairs of a shard are committed, in one byte each."""
 
     def __init__(self, rows: range, samples: int) -> None:
         self.rows, self.samples = rows, samples
-        self.strays = 0  # committed rows that are not this shard's
+        self.strays = 0  # the number of committed rows that are not this shard's
         self.repeats = 0
-        self._done = np.zeros((0, samples), np.bool_)  # grows, as a stream's length is unknown
+        # The array grows on demand, since a stream's length is unknown.
+        self._done = np.zeros((0, samples), np.bool_)
 
     @property
     def done(self) -> int:
@@ -63,7 +64,7 @@ class Ledger:
         return first < end and (end > len(self._done) or not self._done[first:end].all())
 
     def pending(self, start: int, stop: int) -> list[tuple[int, list[int] | range]]:
-        """Those rows, each with the samples that it lacks."""
+        """The shard's unfinished rows in [start, stop), each with the samples that it lacks."""
         first, end = self._places(start, stop)
         every = range(self.samples)
         known = self._done[first:end].tolist()

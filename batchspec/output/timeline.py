@@ -1,4 +1,4 @@
-"""Tokens generated over time, in a record whose size does not depend on how long that is."""
+"""Records tokens generated over time, in a bounded size however long the time is."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ _FIRST_SECONDS = 2**-4
 
 
 class Timeline:
-    """Equal bins from `started`. They double in width whenever there would be too many."""
+    """Equal time bins from `started`, which double in width whenever there would be too many."""
 
     def __init__(self, started: float) -> None:
         self.started = started
@@ -24,6 +24,6 @@ class Timeline:
         self._tokens[place] += tokens
 
     def footer_fields(self) -> dict[str, Any]:
-        """Empty for a part during which no step ended, such as one of copied rows."""
+        """The footer's timeline, which is absent if no step ended, as in a part of reused rows."""
         timeline = {"seconds": self._seconds, "tokens": self._tokens}
         return {"timeline": timeline} if self._tokens else {}

@@ -54,7 +54,10 @@ class TranscriptReader:
         self._encoder = options.encoder(tokenizer, manifest.created, context=None)
 
     def read(self, most_tokens: int, limit: int | None) -> list[Transcript]:
-        """Rows below `limit` that did not fail, from many parts, until there are enough."""
+        """Read rows from many parts until they hold `most_tokens` tokens.
+
+        Rows that failed, and rows whose index is `limit` or more, are skipped.
+        """
         transcripts: list[Transcript] = []
         tokens = lost = 0
         for batch in self._batches(MAX_ROWS if limit is None else limit):
@@ -78,7 +81,7 @@ class TranscriptReader:
         return transcripts
 
     def _batches(self, limit: int) -> Iterator[pa.RecordBatch]:
-        """From the parts in turn, since a part holds neighbouring rows, which may be alike."""
+        """Yields a batch from each part in turn, since one part's rows may all be similar."""
         parts = self._folder.parts()
         random.Random(0).shuffle(parts)
         for start in range(0, len(parts), _OPEN_PARTS):
@@ -88,8 +91,11 @@ class TranscriptReader:
     def _prompts_of(
         self, batch: pa.RecordBatch, rows: list[dict[str, Any]]
     ) -> list[list[int] | None]:
-        """Each row's prompt, if a reading of its columns gives one of the recorded length."""
-        # By position: a column whose name clashed with a result's was renamed.
+        """Each row's prompt, or None if its columns do not give one of the recorded length.
+
+        A JSON column is tried both decoded and as it is stored.
+        """
+        # Columns are taken by position, because one whose name clashed with a result's was renamed.
         candidates = [batch.columns[: len(self._inputs)]]
         if any(isinstance(dtype, JsonColumn) for dtype in self._inputs.types):
             candidates.insert(0, list(map(unstored, candidates[0], self._inputs.types)))
@@ -119,7 +125,8 @@ class TranscriptReader:
             texts = [row["completion"] or "" for row in lacking]
             encoded = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
             for row, ids in zip(lacking, encoded, strict=True):
-                # The text lacks the token that ended it. A last token counts only as a position.
+                # The text lacks the stop token. Training uses only the position of a last token, so
+                # any id can stand in for it.
                 ended = row["finish_reason"] == "stop" and len(ids) < row["completion_tokens"]
                 row["token_ids"] = ids + [self._tokenizer.eos_token_id or 0] * ended
 

@@ -19,9 +19,10 @@ from batchspec.output.manifest import FORMAT_VERSION
 from batchspec.output.schema import InputRow, OutputColumns
 from batchspec.output.timeline import Timeline
 
-# Sizes are of Arrow data in memory. They bound memory, and keep 32-bit string offsets safe.
-_LOOSE_ROWS = 256
-_LOOSE_BYTES = 16 * 2**20
+# These sizes measure Arrow data in memory. They bound memory, and keep 32-bit string offsets from
+# overflowing.
+_BUFFER_ROWS = 256
+_BUFFER_BYTES = 16 * 2**20
 _ROW_GROUP_BYTES = 16 * 2**20
 PART_BYTES = 2**30
 
@@ -34,13 +35,13 @@ class PartWriter:
         shard: int,
         next_part: int,
         flush_seconds: float,
-        provenance: Mapping[str, object],  # goes into every footer
+        provenance: Mapping[str, object],  # This goes into every part's footer.
         after_commit: Callable[[], None] = lambda: None,
     ) -> None:
         self._folder, self._columns, self._shard, self._number = folder, columns, shard, next_part
         self._flush_seconds, self._provenance = flush_seconds, provenance
-        self._loose: list[tuple[InputRow, Completion]] = []
-        self._loose_bytes = 0
+        self._buffer: list[tuple[InputRow, Completion]] = []
+        self._buffer_bytes = 0
         self._group: list[pa.Table] = []
         self._group_bytes = 0
         self._part: _StagedPart | None = None
@@ -49,7 +50,7 @@ class PartWriter:
 
     @property
     def seconds_left(self) -> float:
-        """Until a commit must begin. A tenth of the allowance is kept for the commit itself."""
+        """The time until a commit must begin. A tenth of `flush_seconds` is left for the commit."""
         if self._oldest is None:
             return float("inf")
         return self._oldest + 0.9 * self._flush_seconds - time.monotonic()
@@ -59,13 +60,13 @@ class PartWriter:
 
     def add(self, row: InputRow, completion: Completion) -> None:
         self._oldest = self._oldest or time.monotonic()
-        self._loose.append((row, completion))
-        self._loose_bytes += row.size + 8 * _numbers_in(completion)
-        if len(self._loose) >= _LOOSE_ROWS or self._loose_bytes >= _LOOSE_BYTES:
-            self._gather()
+        self._buffer.append((row, completion))
+        self._buffer_bytes += row.size + 8 * _numbers_in(completion)
+        if len(self._buffer) >= _BUFFER_ROWS or self._buffer_bytes >= _BUFFER_BYTES:
+            self._flush_buffer()
 
     def add_table(self, table: pa.Table) -> None:
-        """Rows that already have the output's schema."""
+        """Add rows that already have the output's schema."""
         self._oldest = self._oldest or time.monotonic()
         self._group.append(table)
         self._group_bytes += table.nbytes
@@ -73,8 +74,8 @@ class PartWriter:
             self.commit()
 
     def commit(self) -> None:
-        if self._loose:
-            self._gather()
+        if self._buffer:
+            self._flush_buffer()
         if self._group:
             self._write_group()
         if (part := self._part) is None:
@@ -100,9 +101,9 @@ class PartWriter:
         if self._part is not None:
             self._part.discard()
 
-    def _gather(self) -> None:
-        rows, completions = zip(*self._loose, strict=True)
-        self._loose, self._loose_bytes = [], 0
+    def _flush_buffer(self) -> None:
+        rows, completions = zip(*self._buffer, strict=True)
+        self._buffer, self._buffer_bytes = [], 0
         self.add_table(self._columns.table(rows, completions))
 
     def _write_group(self) -> "_StagedPart":
@@ -133,7 +134,7 @@ class _StagedPart:
         self.path, self.size = path, 0
         self._writer = pq.ParquetWriter(path, schema, compression="zstd")
         self._totals = dict.fromkeys(("rows", "errors", "capped", "completion_tokens"), 0)
-        self._row_indices: list[int] = []  # the least and the greatest
+        self._row_indices: list[int] = []  # the least and the greatest row index
 
     def write(self, table: pa.Table) -> None:
         self._writer.write_table(table)

@@ -1,4 +1,4 @@
-"""The names that a model's chat template may be given."""
+"""Checks the keyword arguments that a user gives to a model's chat template."""
 
 import json
 import re
@@ -10,7 +10,8 @@ from jinja2 import Environment, TemplateError, meta
 
 from batchspec.core.errors import BatchspecError
 
-# The parameters of `apply_chat_template`, and what it or the encoder passes to the template.
+# These are the parameters of `apply_chat_template`, and the names that it or the encoder passes to
+# the template.
 _RESERVED = frozenset(
     {
         *("self", "conversation", "conversations", "messages", "tools", "documents"),
@@ -20,11 +21,12 @@ _RESERVED = frozenset(
         *("raise_exception", "strftime_now", "fixed_clock"),
     }
 )
-_GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # transformers' own
+# transformers adds this tag to Jinja, which cannot parse it alone.
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
 
 
 def template_arguments(given: object, key: str) -> dict[str, Any]:
-    """The checks that need no template."""
+    """Validate chat template arguments, as far as is possible without the template."""
     if given is None:
         return {}
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):

@@ -1,4 +1,4 @@
-"""From output tokens to text."""
+"""From output tokens to text: detokenization, stop strings, and the bytes of single tokens."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -22,7 +22,8 @@ class Detokenizer:
         vocab = tokenizer.get_vocab()
         # SentencePiece drops a text's first space, so outputs are decoded behind a word.
         self._anchor = [vocab["▁a"]] if "▁a" in vocab else []
-        # It also spells rare characters as byte tokens, and one stray byte spoils their whole run.
+        # SentencePiece also spells rare characters as byte tokens, and one stray byte makes their
+        # whole run undecodable.
         names = {f"<0x{byte:02X}>": byte for byte in range(256)}
         self._bytes = {vocab[name]: byte for name, byte in names.items() if name in vocab}
 
@@ -41,11 +42,14 @@ class Detokenizer:
         return [t.lstrip(" ").removeprefix("a") for t in texts] if self._anchor else list(texts)
 
     def tail(self, tokens: list[int], size: int) -> list[int]:
-        """Enough of the last tokens to hold the text's last `size` bytes: each has at least one."""
+        """The last visible tokens, enough to hold the text's last `size` bytes.
+
+        Each visible token has at least one byte.
+        """
         return list(islice(self._visible(reversed(tokens)), size + _CHARACTER_BYTES))[::-1]
 
     def _whole_characters(self, tokens: list[int]) -> list[int]:
-        """Without the byte tokens of a character that is cut off at either end."""
+        """Drop the byte tokens of a character that is cut off at either end."""
         start, end = 0, len(tokens)
         while start < end and self._bytes.get(tokens[start], 0) >> 6 == 0b10:
             start += 1
@@ -61,21 +65,24 @@ class Detokenizer:
 
 
 class StopStrings:
+    """Searches for stop strings in output that is still growing."""
+
     def __init__(self, stops: Sequence[str], text: Detokenizer) -> None:
         self._stops, self._text = stops, text
         self._size = max((len(stop.encode()) for stop in stops), default=0)
         self._endings = {stop[-1] for stop in stops} | {"\N{REPLACEMENT CHARACTER}"}
-        self._suspect: dict[int, bool] = {}  # whether a token could complete a stop string
+        self._suspect: dict[int, bool] = {}  # by token: whether it could complete a stop string
 
     def __bool__(self) -> bool:
         return bool(self._stops)
 
     def find(self, tokens: list[int], checked: int, least: int = 0) -> int | None:
-        """The fewest tokens that hold a stop string, given that the first `checked` do not.
+        """The length of the shortest prefix that holds a stop string, or None.
 
-        One that ends within the first `least` tokens does not count.
-        Every prefix is judged on its own, so the answer does not depend on how the tokens were
-        grouped into steps. The three tests go from the cheapest to the exact one.
+        The first `checked` tokens are known to hold none. A stop string that ends within the first
+        `least` tokens does not count. Every prefix is judged on its own, so the answer does not
+        depend on how the tokens were grouped into steps. The three tests go from the cheapest to
+        the exact one.
         """
         for end in range(max(checked, least) + 1, len(tokens) + 1):
             if (
@@ -87,7 +94,10 @@ class StopStrings:
         return None
 
     def cut(self, text: str, exempt: list[int]) -> str:
-        """`exempt` is the text's first tokens, in which no stop string ends it."""
+        """Cut the text at its first stop string, ignoring any that end within `exempt`.
+
+        `exempt` is the text's first tokens.
+        """
         return text[: min(self._starts(text, exempt), default=len(text))]
 
     def _starts(self, text: str, exempt: list[int] | None) -> list[int]:
@@ -99,8 +109,8 @@ class StopStrings:
 
     def _could_complete(self, token: int) -> bool:
         if token not in self._suspect:
-            # Twice, to show what a decoder puts between tokens. Part of a character gives nothing,
-            # or the replacement character.
+            # The token is decoded twice over, to show what the decoder puts between tokens. Part of
+            # a character decodes to nothing, or to the replacement character.
             (text,) = self._text.decode([[token, token]])
             self._suspect[token] = not text or not self._endings.isdisjoint(text)
         return self._suspect[token]
@@ -112,7 +122,7 @@ class StopStrings:
 
 def token_bytes(tokenizer: "PreTrainedTokenizerBase") -> dict[int, bytes]:
     """The bytes that each token id stands for, which need not be whole characters."""
-    from transformers.convert_slow_tokenizer import bytes_to_unicode  # a slow import
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     added = {id_: token.content.encode() for id_, token in tokenizer.added_tokens_decoder.items()}
     names = {id_: name for name, id_ in tokenizer.get_vocab().items() if id_ not in added}

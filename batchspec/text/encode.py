@@ -36,7 +36,7 @@ class Chat:
     messages: Sequence[object]
     arguments: Mapping[str, Any] = field(default_factory=dict)
     continue_final_message: bool | None = None
-    add_generation_prompt: bool = True  # unless a message is continued
+    add_generation_prompt: bool = True  # It is ignored when the final message is continued.
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +58,7 @@ class PromptEncoder:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
         now: datetime | None = None,  # the date that chat templates see, instead of the clock's
-        context: int | None = None,  # prompts that would fill it are errors
+        context: int | None = None,  # A prompt that would fill this context is an error.
     ) -> None:
         for name, flag in (("chat", chat), ("add_special_tokens", add_special_tokens)):
             FLAG.check(f"prompt.{name}", False if flag is None else flag)
@@ -94,7 +94,7 @@ class PromptEncoder:
             self._template_names = {"chat_template": _FIXED_CLOCK + template, "fixed_clock": clock}
 
     def encode(self, prompts: Sequence[object]) -> list[list[int] | RowError]:
-        """An unusable prompt gives a RowError. One that is a RowError already passes through."""
+        """Tokenize each prompt. An unusable one gives a RowError, and a RowError passes through."""
         rendered = [self._render_or_fail(prompt) for prompt in prompts]
         usual = self._add_special_tokens
         special = [p.add_special_tokens if isinstance(p, Raw) else usual for p in prompts]
@@ -105,7 +105,7 @@ class PromptEncoder:
         return [self._check_length(r) if isinstance(r, list) else r for r in results]
 
     def continued(self, prompt: Any) -> str:
-        """Of a prompt that could be encoded, the message that its completion continues, if any."""
+        """The text of the message that a valid prompt's completion continues, or "" if none."""
         if isinstance(prompt, Raw):
             return ""
         chat = prompt if isinstance(prompt, Chat) else Chat(prompt)
@@ -143,7 +143,7 @@ class PromptEncoder:
                     _FREE_CHARACTERS, _TOKEN_CHARACTERS * self._context
                 ):
                     raise prompt_too_long(f"{len(rendered)} characters", self._context)
-                rendered.encode()  # a lone surrogate would fail the tokenizer's whole batch
+                rendered.encode()  # A lone surrogate would fail the tokenizer's whole batch.
         except UnicodeEncodeError as error:
             return RowError(f"bad_prompt: {error}")
         except RowError as error:
@@ -212,16 +212,19 @@ class PromptEncoder:
                 **{**self._arguments, **chat.arguments},
                 **self._template_names,
             )
-        except Exception as error:  # the template is the model's own program
+        # The template is the model's own program, and may raise anything.
+        except Exception as error:
             raise RowError(f"bad_messages: the chat template failed: {error}") from None
         return list(rendered) if escapes else str(rendered)
 
 
 @dataclass(frozen=True)
 class Truncation:
-    side: str  # where tokens are removed
-    tokens: int  # how many remain
-    bos: int | None  # kept even when cutting from the left
+    """Shortens a prompt that is too long, for `prompt.truncate`."""
+
+    side: str  # the side from which tokens are removed
+    tokens: int  # the number of tokens that remain
+    bos: int | None  # This first token is kept even when cutting from the left.
 
     def __call__(self, prompt: list[int]) -> list[int]:
         if len(prompt) <= self.tokens:

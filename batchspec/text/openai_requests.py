@@ -20,18 +20,19 @@ from batchspec.text.row_settings import SETTINGS, SamplingOverrides
 log = logging.getLogger(__name__)
 
 CHAT_URL, TEXT_URL = "/v1/chat/completions", "/v1/completions"
-Body = dict[str, Any]  # each reader pops what it honours, so that what is left can be refused
+# Each helper pops the keys that it honours from the body, so that the rest can be refused.
+Body = dict[str, Any]
 
 _SAME_NAME = [name for name in SETTINGS if name not in STRUCTURES]
 _STRUCTURE_KEYS = {"json": "json_schema", "regex": "regex", "choice": "choices"}
 _ANY_OBJECT = {"type": "object"}
-# For a server's accounts, queues and caches. No value of theirs changes a response.
+# These keys serve a server's accounts, queues and caches. They never change a response.
 _BOOKKEEPING = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"),
     *("prompt_cache_options", "prompt_cache_retention", "request_id", "priority", "cache_salt"),
-    "parallel_tool_calls",  # there are no tools
+    "parallel_tool_calls",  # It has no effect, since tools are not supported.
 )
-# Unsupported, but these values ask for nothing.
+# These keys are not supported, but are accepted with the values that make them do nothing.
 _NO_OP_VALUES: dict[str, list[object]] = {
     "stream": [False],
     "echo": [False],
@@ -55,7 +56,7 @@ _NO_OP_VALUES: dict[str, list[object]] = {
 
 class OpenAIRequestParser:
     def __init__(self, model: str, sampling: Sampling, logprobs_config: LogprobsConfig) -> None:
-        """What a line leaves out, or sets to null, is the job's."""
+        """The job's settings apply wherever a line omits a key or sets it to null."""
         self._model, self._samples, self._logprobs_config = model, sampling.n, logprobs_config
         self._overrides = SamplingOverrides(sampling)
         self._plain = replace(sampling, json_schema=None, regex=None, choices=None)
@@ -92,7 +93,7 @@ class OpenAIRequestParser:
         for name, value in body.items():
             if name not in _BOOKKEEPING and value not in _NO_OP_VALUES.get(name, ()):
                 raise BatchspecError(f"{name}={json.dumps(value)[:80]} is not supported for {url}")
-        if has_format:  # even `text` replaces the job's structure
+        if has_format:  # Even the `text` format replaces the job's structured output.
             return RowRequest(
                 prompt, self._plain_overrides.of(settings) or self._plain, logprobs_config
             )
@@ -121,7 +122,10 @@ class OpenAIRequestParser:
 
 
 def body_of(text: str | None) -> Body:
-    """Without its nulls. Empty for a malformed line, whose fault the reader has noted."""
+    """Parse a body and drop its nulls.
+
+    A malformed body gives an empty one, since the input reader has already recorded the error.
+    """
     try:
         return _present("body", json.loads(text or ""))
     except (ValueError, RecursionError):
@@ -161,8 +165,8 @@ def _chat(body: Body) -> Chat:
 
 def _message(message: object, index: int) -> object:
     if not isinstance(message, dict):
-        return message  # the encoder names the fault
-    if message.get("role") == "developer":  # open models' templates know it by its older name
+        return message  # The encoder will report the error.
+    if message.get("role") == "developer":  # Open models' templates know only the older name.
         message["role"] = "system"
     if isinstance(parts := message.get("content"), list):
         for part in parts:
@@ -213,7 +217,7 @@ def _structure(body: Body) -> Body:
 
 
 def _schema(response_format: object) -> object:
-    """`strict` is not read: a schema is always enforced."""
+    """The JSON schema of a `response_format`. `strict` is not read: schemas are always enforced."""
     given = _present("response_format", response_format)
     kind = given.pop("type", None)
     if kind in ("text", "json_object") and not given:

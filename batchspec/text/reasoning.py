@@ -10,12 +10,12 @@ from batchspec.text.detokenize import Detokenizer
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_BLANK_TOKENS = 8  # at most, between a tag and the end of a prompt
-_BEFORE_ANSWER = re.compile(r"\s*\n|[ \t]*")  # the first line keeps its indentation
+_BLANK_TOKENS = 8  # At most this many blank tokens lie between a tag and the prompt's end.
+_BEFORE_ANSWER = re.compile(r"\s*\n|[ \t]*")  # The answer's first line keeps its indent.
 
 
 class Start(IntEnum):
-    """What a completion's first token belongs to."""
+    """The section, thinking or answer, in which a completion begins."""
 
     EITHER = 0
     THINKING = 1
@@ -29,7 +29,10 @@ class ReasoningParser:
         self._tail = max(len(tag.encode()) for tag in tags) + _BLANK_TOKENS
 
     def start(self, prompt: list[int], continued: str = "") -> Start:
-        """Only the prompt's end and a continued message count: a question may mention the tags."""
+        """The section in which this prompt's completion begins.
+
+        Only the prompt's end and a continued message count, since a question may mention the tags.
+        """
         known = [token for token in prompt[-self._tail :] if 0 <= token < self._size]
         end = str(self._tokenizer.decode(known, clean_up_tokenization_spaces=False)).rstrip()
         if end.endswith(self._close) or self._close in continued:
@@ -39,7 +42,7 @@ class ReasoningParser:
         return Start.EITHER
 
     def split(self, completion: Completion, start: Start) -> tuple[str | None, str | None]:
-        """The thinking, None if there was none, and the answer."""
+        """Returns the thinking, or None if there was none, and the answer."""
         text = completion.text
         if text is None or start == Start.ANSWER:
             return None, text
@@ -64,7 +67,7 @@ class ReasoningParser:
         )
 
     def _find(self, tag: str, completion: Completion) -> tuple[int, int] | None:
-        """Where the tag first lies in the text. A special token takes no room there."""
+        """The span of the tag's first occurrence in the text. A special token's span is empty."""
         if (token := self._text.special_ids.get(tag)) is None:
             at = (completion.text or "").find(tag)
             return None if at < 0 else (at, at + len(tag))

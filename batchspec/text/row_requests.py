@@ -1,4 +1,4 @@
-"""What an input row asks for: a prompt, and perhaps settings of its own."""
+"""Parses input rows into requests: a prompt, and any settings of the row's own."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,8 +17,8 @@ from batchspec.text.template import TemplatePrompts
 
 @dataclass(frozen=True, slots=True)
 class RowRequest:
-    prompt: object  # for the encoder, or a RowError
-    sampling: Sampling | None = None  # None for the job's
+    prompt: object  # what `PromptEncoder` takes, or a RowError
+    sampling: Sampling | None = None  # None means the job's settings, here and below.
     logprobs_config: LogprobsConfig | None = None
 
 
@@ -27,13 +27,13 @@ class RequestParser(Protocol):
 
 
 class ColumnRequestParser:
-    """For any input but an OpenAI batch, whose lines `OpenAIRequestParser` reads."""
+    """Parses rows by their columns. An OpenAI batch has `OpenAIRequestParser` instead."""
 
     def __init__(
         self,
         prompt: PromptOptions,
         sampling: Sampling,
-        columns: Mapping[str, str],  # by setting
+        columns: Mapping[str, str],  # the column that holds each per-row setting
         schema: pa.Schema,
     ) -> None:
         self._prompts = (

@@ -1,4 +1,4 @@
-"""A row's own sampling settings."""
+"""Reads the sampling settings that a row sets for itself."""
 
 import json
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ _REMEMBERED = 1024
 
 
 def setting_columns(given: object) -> dict[str, str]:
-    """Checks `sampling.columns`. A null entry is dropped, which undoes a job file's."""
+    """Checks `sampling.columns`. Null entries are dropped, so null can undo a job file's entry."""
     if given is None:
         return {}
     if not isinstance(given, Mapping):
@@ -44,17 +44,18 @@ def setting_columns(given: object) -> dict[str, str]:
 
 
 class SamplingOverrides:
-    """The job's sampling with a row's values in it. Rows with equal values share one object."""
+    """Applies a row's values to the job's sampling. Rows with equal values share one result."""
 
     def __init__(self, sampling: Sampling) -> None:
         self._sampling = sampling
         self._known: dict[str, Sampling] = {}
 
     def of(self, values: Mapping[str, object]) -> Sampling | None:
-        """None if the row sets nothing. Raises RowError."""
+        """The row's sampling, or None if it sets nothing. A bad value raises RowError."""
         if not (own := {name: value for name, value in values.items() if value is not None}):
             return None
-        key = repr(own)  # unlike ==, it tells true from 1, and one order of properties from another
+        # Unlike ==, repr tells true from 1, and one order of a schema's properties from another.
+        key = repr(own)
         if key not in self._known:
             if len(self._known) == _REMEMBERED:
                 self._known.clear()
@@ -66,12 +67,14 @@ class SamplingOverrides:
 
     def _with(self, own: dict[str, Any]) -> Sampling:
         own |= {name: _whole(own[name]) for name in _WHOLE if name in own}
-        if isinstance(schema := own.get("json_schema"), str):  # Sampling would open it as a path
+        # `Sampling` would take a string for the path of a file.
+        if isinstance(schema := own.get("json_schema"), str):
             own["json_schema"] = schema = _from_json("json_schema", schema)
         if not isinstance(schema, Mapping | None):
             raise BatchspecError(f"json_schema must be a JSON object, not {schema!r}")
         if own.keys() & STRUCTURES:
-            own = dict.fromkeys(STRUCTURES) | own  # it replaces the job's, of whichever kind
+            # A row's structured output replaces the job's, whichever setting holds either.
+            own = dict.fromkeys(STRUCTURES) | own
         return replace(self._sampling, **own)
 
 
@@ -99,7 +102,7 @@ class ColumnSettings:
 
 
 def _setting(name: str, cell: object, dtype: pa.DataType) -> object:
-    """Every cell of a CSV file is text, and an empty one is its null."""
+    """Convert a cell to a setting's value. CSV cells are all text, and an empty one is null."""
     if isinstance(cell, RowError):
         raise cell
     if not isinstance(cell, str):
@@ -121,14 +124,17 @@ def _setting(name: str, cell: object, dtype: pa.DataType) -> object:
 def _from_json(name: str, text: str) -> object:
     try:
         value = json.loads(text)
-        json.dumps(value, ensure_ascii=False).encode()  # half of a surrogate pair is not text
+        json.dumps(value, ensure_ascii=False).encode()  # This refuses a lone surrogate.
     except (ValueError, RecursionError) as error:
         raise BatchspecError(f"{name} cannot be read as JSON ({error}): {text!r}") from None
     return value
 
 
 def _as_written(value: Any, dtype: pa.DataType) -> object:
-    """Arrow gives a map as pairs, and fills a struct with the keys that only other rows have."""
+    """Restore a nested value to the form in which it was written.
+
+    Arrow gives a map as pairs, and fills a struct with the keys that only other rows have.
+    """
     if value is None:
         return None
     if pa.types.is_map(dtype):
@@ -142,7 +148,7 @@ def _as_written(value: Any, dtype: pa.DataType) -> object:
 
 
 def _whole(value: object) -> object:
-    """pandas turns a column of integers into floats as soon as one is missing."""
+    """Turn whole floats into integers: pandas stores integers as floats if one is missing."""
     if isinstance(value, list):
         return [_whole(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -15,12 +15,12 @@ log = logging.getLogger(__name__)
 
 
 def template_columns(template: str) -> list[str]:
-    """The columns that it names, directly or through `row`."""
+    """The columns that a template names, directly or through `row`."""
     return sorted(_names(template) - {"row"} | _row_keys(template))
 
 
 class TemplatePrompts:
-    """A row's values are data to the template. They are never evaluated."""
+    """Renders a prompt for each row. The row's values are data, and are never evaluated."""
 
     def __init__(self, template: str, schema: pa.Schema) -> None:
         names = _names(template)
@@ -47,7 +47,8 @@ class TemplatePrompts:
                 return value
         try:
             return self._template.render(row | {"row": row} if self._whole_row else row)
-        except Exception as error:  # the template is the user's own program
+        # The template is the user's own program, and may raise anything.
+        except Exception as error:
             return RowError(f"template_error: {error}")
 
 

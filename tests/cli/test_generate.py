@@ -12,12 +12,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import faults
-from batchspec import Completion, Engine, Sampling
+from batchspec import Engine, Sampling
 from batchspec.engine.loop import Loop
 from batchspec.job import progress
-from batchspec.output import writer
-from batchspec.output.folder import OutputFolder
-from batchspec.output.schema import InputRow, OutputColumns
 from running import read_rows, texts, write_prompts
 
 RESULT_COLUMNS = [
@@ -119,25 +116,3 @@ def test_the_demo_shows_completions_and_accepts_drafts(tmp_path):
     assert "Paris" in printed.stdout
     assert "%|" not in printed.stderr  # no library draws a bar into a pipe
     assert sum(row["num_accepted_draft_tokens"] for row in read_rows(tmp_path / "out")) > 0
-
-
-@pytest.mark.parametrize(
-    "logprobs",
-    [
-        {"logprobs": [0.0] * 500},
-        {"prompt_logprobs": [0.0] * 500},
-        {"top_token_ids": [[0] * 5] * 50, "top_logprobs": [[0.0] * 5] * 50},
-    ],
-)
-def test_logprobs_count_towards_the_rows_that_the_writer_holds_loose(
-    tmp_path, monkeypatch, logprobs
-):
-    monkeypatch.setattr(writer, "_LOOSE_BYTES", 8 * 500 * 3)
-    row, tables = pa.record_batch({"id": [0]}), []
-    columns = OutputColumns(row.schema, False, False)
-    parts = writer.PartWriter(OutputFolder(tmp_path), columns, 0, 0, 300, {})
-    monkeypatch.setattr(parts, "add_table", tables.append)
-    for index in range(7):
-        completion = Completion(row_index=index, sample_index=0, finish_reason="stop", **logprobs)
-        parts.add(InputRow(row, 0, 0), completion)
-    assert [len(table) for table in tables] == [3, 3]

@@ -33,8 +33,8 @@ def parts(out="out"):
     return sorted(Path(out, "data").glob("*"))
 
 
-# The folder and its manifest take 12 moments, a part 14, and the card after each of them 5.
-# So these cover all three, and a part after a part.
+# Creating the folder and its manifest has 12 kill points, a part 14, and the dataset card after
+# each of them 5. So these points cover all three, and a part after a part.
 @pytest.mark.parametrize(
     ("fault", "status", "moments"),
     [

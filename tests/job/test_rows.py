@@ -7,11 +7,6 @@ import pyarrow.dataset
 import pyarrow.parquet as pq
 import pytest
 
-from batchspec.core.completion import Completion
-from batchspec.output import writer
-from batchspec.output.folder import OutputFolder
-from batchspec.output.schema import InputRow, OutputColumns
-from batchspec.text.encode import Truncation
 from running import read_rows, texts, write_prompts
 
 TOO_LONG = "x" * 300
@@ -65,14 +60,6 @@ def test_failures_that_only_the_engine_sees_stop_the_job_early_too(jobs):
 def test_a_bad_patch_at_the_start_does_not_stop_the_job(jobs):
     write([None] * 150 + ["fine"] * 100)
     assert "250 rows, 150 errors" in jobs.run("sampling.max_tokens=2")
-
-
-@pytest.mark.parametrize(
-    ("side", "kept"), [("left", [0, 7, 8, 9]), ("middle", [0, 1, 8, 9]), ("right", [0, 1, 2, 3])]
-)
-def test_which_tokens_truncation_keeps(side, kept):
-    assert Truncation(side, 4, bos=0)(list(range(10))) == kept
-    assert Truncation(side, 10, bos=0)(list(range(10))) == list(range(10))
 
 
 def test_truncation_is_opt_in_and_recorded(jobs):
@@ -134,20 +121,6 @@ def test_every_reader_opens_the_data_folder(jobs, tmp_path):
         loaded.to_list(),
     ):
         assert sorted(rows, key=lambda row: row["row_index"]) == read_rows()
-
-
-def test_over_two_gigabytes_of_strings_are_flushed_by_size(tmp_path):
-    folder, row = OutputFolder(tmp_path), pa.record_batch({"document": ["x" * 10**6]})
-    folder.create()
-    with writer.PartWriter(folder, OutputColumns(row.schema, False, False), 0, 0, 300, {}) as parts:
-        for index in range(2200):
-            completion = Completion(row_index=index, sample_index=0, text="", finish_reason="stop")
-            parts.add(InputRow(row, row.nbytes, 0), completion)
-        parts.commit()
-    footers = [pq.read_metadata(part) for part in folder.parts()]
-    groups = [f.row_group(i).num_rows for f in footers for i in range(f.num_row_groups)]
-    assert (len(footers), sum(groups)) == (3, 2200)
-    assert max(groups) < 40
 
 
 def test_one_bad_row_with_many_samples_or_one_small_bad_shard_does_not_stop_the_job(jobs):

@@ -13,9 +13,9 @@ from faults import wait_for
 from running import texts, write_prompts
 
 SCRIPT = Path(__file__).parents[2] / "jobs" / "array.sbatch"
-# Long enough to be caught in the middle.
+# This job is long enough for a test to interrupt it.
 JOB = ["sampling.max_tokens=60", "sampling.ignore_eos=true", "drafter=none", "engine.device=cpu"]
-# For the runs that no test interrupts.
+# These settings are for the runs that no test interrupts.
 AT_ONCE = ["engine.max_requests=200", "engine.kv_cache_tokens=32768"]
 
 pytestmark = [

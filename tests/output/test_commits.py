@@ -1,4 +1,4 @@
-"""What keeps rows exactly once where a kill cannot show it: power cuts, races and full disks."""
+"""Rows are committed exactly once through power cuts, races and full disks."""
 
 import errno
 import os
@@ -101,7 +101,7 @@ def test_rows_that_keep_arriving_do_not_put_off_the_commit(folder, monkeypatch):
 
 def test_a_footer_bounds_the_rows_of_all_row_groups(folder, monkeypatch):
     """A job that keeps rows skips the parts whose bounds miss its shard."""
-    monkeypatch.setattr(writer, "_LOOSE_ROWS", 1)
+    monkeypatch.setattr(writer, "_BUFFER_ROWS", 1)
     monkeypatch.setattr(writer, "_ROW_GROUP_BYTES", 1)
     with part_writer(folder) as parts:
         for index in (9, 2, 5):

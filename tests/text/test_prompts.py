@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from batchspec import BatchspecError
-from batchspec.text.encode import PromptEncoder
+from batchspec.text.encode import PromptEncoder, Truncation
 from batchspec.text.template import TemplatePrompts
 from tiny_models import BOS, make_tokenizer
 
@@ -129,3 +129,11 @@ def test_only_an_assistants_message_is_continued():
     assert shown == "<s>[user]hi<|end|>[assistant]Well, "
     for prompt in ("hi", CHAT, [5]):
         assert "continue_final_message" in str(encode(prompt, continue_final_message=True))
+
+
+@pytest.mark.parametrize(
+    ("side", "kept"), [("left", [0, 7, 8, 9]), ("middle", [0, 1, 8, 9]), ("right", [0, 1, 2, 3])]
+)
+def test_which_tokens_truncation_keeps(side, kept):
+    assert Truncation(side, 4, bos=0)(list(range(10))) == kept
+    assert Truncation(side, 10, bos=0)(list(range(10))) == list(range(10))

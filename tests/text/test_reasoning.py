@@ -46,7 +46,7 @@ def test_thinking_is_told_from_the_answer(special, prompt, output, thinking, ans
 
 @pytest.fixture(scope="module")
 def thinker(tmp_path_factory):
-    """It writes `(ab)cd`, from wherever in that the prompt ends."""
+    """A model that writes `(ab)cd`, continuing from wherever in that text the prompt ends."""
     ids = make_tokenizer().encode("(ab)cd", add_special_tokens=False)
     return save_reciter(tmp_path_factory.mktemp("thinker"), [*ids, EOS])
 

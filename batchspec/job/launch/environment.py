@@ -1,4 +1,4 @@
-"""Which shard this process runs: from the settings, else Slurm's array and the manifest."""
+"""What a task takes from its environment: the shard that it runs, and its Triton cache."""
 
 import os
 import tempfile
@@ -14,7 +14,11 @@ ARRAY_TASK = "SLURM_ARRAY_TASK_ID"
 
 
 def choose_shard(options: ShardOptions, recorded: int | None, env: Mapping[str, str]) -> Shard:
-    """`recorded` is the manifest's shard count. Slurm's describes only the latest submission."""
+    """Choose this task's shard from the settings, or else from Slurm's array and the manifest.
+
+    `recorded` is the manifest's shard count. It takes precedence over the array's size, which
+    describes only the latest submission.
+    """
     in_array = ARRAY_TASK in env
     count = options.count or recorded
     if options.offset and (options.index is not None or not in_array):
@@ -31,10 +35,8 @@ def choose_shard(options: ShardOptions, recorded: int | None, env: Mapping[str, 
         index, origin = options.index, f"shard.index={options.index}"
     elif in_array:
         task = _number(env, ARRAY_TASK) or 0
-        index, origin = (
-            task + options.offset,
-            f"array task {task} with shard.offset={options.offset}",
-        )
+        index = task + options.offset
+        origin = f"array task {task} with shard.offset={options.offset}"
     elif count == 1:
         index, origin = 0, ""
     else:
@@ -49,7 +51,11 @@ def choose_shard(options: ShardOptions, recorded: int | None, env: Mapping[str, 
 
 
 def use_local_triton_cache(env: MutableMapping[str, str]) -> None:
-    """A requeued task keeps its job id, and so finds its kernels again on the same node."""
+    """Keep Triton's compiled kernels off a shared home folder, where concurrent writers
+    collide.
+
+    A requeued task keeps its job id, and so finds its kernels again on the same node.
+    """
     if env.get("TRITON_CACHE_DIR") or env.get("TRITON_HOME"):
         return
     root = Path(env.get("SLURM_TMPDIR") or tempfile.gettempdir(), f"batchspec-{os.getuid()}")
@@ -61,7 +67,7 @@ def use_local_triton_cache(env: MutableMapping[str, str]) -> None:
 
 
 def spans(indices: Iterable[int]) -> str:
-    """Shards in the notation of Slurm's `--array`: 0-2,7"""
+    """Format shard indices as Slurm's `--array` does, such as 0-2,7."""
     runs = ([i for _, i in run] for _, run in groupby(enumerate(indices), lambda p: p[1] - p[0]))
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 

@@ -61,7 +61,7 @@ def launch_local(config: JobConfig, settings: Mapping[str, Any], launcher: Local
 
 
 def _environments(launcher: LocalLauncher) -> Iterator[dict[str, str]]:
-    """Each process sees one GPU, so that it cannot take memory on another."""
+    """Each process's environment. It sees one GPU, so it cannot take memory on another."""
     if "cpu" in launcher.devices:
         threads = max(1, len(os.sched_getaffinity(0)) // len(launcher.devices))
         for _ in launcher.devices:

@@ -21,13 +21,13 @@ from batchspec.output.shards import Shard
 @dataclass(frozen=True)
 class Launch:
     folder: OutputFolder
-    commands: dict[int, list[str]]  # by unfinished shard
+    commands: dict[int, list[str]]  # the command line of each unfinished shard
 
 
 def prepare_launch(
     config: JobConfig, settings: Mapping[str, Any], default_count: int | None, on_gpu: bool
 ) -> Launch:
-    """`settings` is the tree that `config` was made from."""
+    """Check and pin the job. `settings` is the composed tree that `config` was made from."""
     if config.shard.index is not None or config.shard.offset or ARRAY_TASK in os.environ:
         raise BatchspecError(
             "a launcher chooses the shards itself: set no shard.index or shard.offset, and do not "
@@ -63,7 +63,7 @@ def prepare_launch(
     if manifest is None:
         preprocessor.try_first_rows()
     prepare_drafter(config.drafter, spec, preprocessor.tokenizer)
-    job.checkpoint.weight_files()  # downloaded once, and by a node that has a network
+    job.checkpoint.weight_files()  # This downloads the weights once, on a node with a network.
     dtype = choose_dtype(job.dtype, spec, torch.device("cuda" if on_gpu else "cpu"))
     manifest = job.pin(str(dtype).removeprefix("torch."))
 

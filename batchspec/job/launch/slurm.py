@@ -30,7 +30,7 @@ def launch_slurm(config: JobConfig, settings: Mapping[str, Any], launcher: Slurm
     on_gpu = launcher.gpus > 0 and config.engine.device != "cpu"
     launch = prepare_launch(config, settings, None, on_gpu)
     shards = list(launch.commands)
-    # Options in `additional_parameters` replace those above them.
+    # Options in `additional_parameters` override the named arguments of `update_parameters`.
     options = {name.replace("-", "_"): value for name, value in launcher.options.items()}
     for start in range(0, len(shards), _ARRAY_TASKS):
         group = shards[start : start + _ARRAY_TASKS]
@@ -59,7 +59,8 @@ def launch_slurm(config: JobConfig, settings: Mapping[str, Any], launcher: Slurm
 
 
 def run_task(command: list[str], max_requeues: int) -> None:
-    """Runs on the node. The shard is a child, so that a warning at any stage ends in a requeue.
+    """Run a shard on its node, as a child process, so that a warning at any stage can requeue
+    it.
 
     submitit's own handler would requeue at once, without waiting for the shard to commit.
     """
@@ -85,7 +86,7 @@ def run_task(command: list[str], max_requeues: int) -> None:
 
 
 def _own_job() -> str:
-    """An array's last task has the array's own id, which would name every task."""
+    """This task's id for `scontrol`. The job id of an array's last task would name every task."""
     if "SLURM_ARRAY_JOB_ID" in os.environ:
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     return os.environ["SLURM_JOB_ID"]

@@ -1,7 +1,7 @@
 """Keeps README.md, the dataset card, current while any number of tasks write it without locks.
 
 A card either names a shard that is unfinished or holds the whole job's counts. A task that has
-named a shard looks at it again before it exits. So the last card written is never a stale one.
+named a shard checks that shard again before it exits. So the last card written is never stale.
 """
 
 import hashlib
@@ -26,7 +26,8 @@ from batchspec.output.shards import Shard
 log = logging.getLogger(__name__)
 
 _COUNTS = ("rows", "errors", "capped", "completion_tokens")
-# The last line. Its checksum, of all that comes before, tells our cards from people's.
+# The seal is the card's last line. Its checksum covers all that precedes it, and so tells a
+# generated card from one that a person wrote or edited.
 _SEAL = re.compile(rb"<!-- batchspec: ([\w ]+); an edited card is left alone; (\w+) -->\n\Z")
 
 
@@ -36,7 +37,7 @@ class _NotOurs(Exception):
 
 
 class Card:
-    """Its methods warn and return if they fail: no row depends on the card."""
+    """A job's dataset card. Its methods only warn if they fail, since no row depends on it."""
 
     def __init__(self, folder: OutputFolder, manifest: Manifest) -> None:
         self._folder, self._manifest = folder, manifest
@@ -44,12 +45,14 @@ class Card:
         self._warned: set[type[Exception]] = set()
 
     def mark_unfinished(self, shard: int) -> None:
-        """For a task at work on `shard`, which must `settle` as it ends. It reads no part."""
+        """Name `shard` as unfinished, reading no part. The caller must `settle` as it ends."""
         with self._warning():
             self._write(f"shard {shard}", None)
 
     def settle(self) -> None:
-        """Write the counts if the job is complete. The search ends at one unfinished shard."""
+        """Write the counts if the job is complete, or else name the first unfinished shard
+        found.
+        """
         with self._warning():
             written = None
             while True:
@@ -84,7 +87,7 @@ class Card:
         return total
 
     def _state(self) -> str | None:
-        """None if there is no card."""
+        """The state that the card's seal records, or None if there is no card."""
         try:
             content = self._path.read_bytes()
         except FileNotFoundError:
@@ -102,7 +105,7 @@ class Card:
         content = text.encode(errors="backslashreplace")
         content += _checksum(content) + b" -->\n"
         with staged_bytes(content, self._folder.staging, self._path.name) as staged:
-            self._state()  # as late as can be, to miss no edit
+            self._state()  # This checks for a person's edit at the last possible moment.
             staged.replace(self._path)
         sync_folder(self._folder.path)
 
@@ -131,7 +134,8 @@ def _part_counts(path: Path) -> dict[str, int]:
         kept = {"kept": rows if "kept_from" in footer else 0}
         if footer.get("rows") == rows:
             return {name: footer[name] for name in _COUNTS} | kept
-        table = part.read(["finish_reason", "completion_tokens"])  # another tool has rewritten it
+        # A part without a matching footer was rewritten by another tool, so its rows are counted.
+        table = part.read(["finish_reason", "completion_tokens"])
         reasons = Counter(table["finish_reason"].to_pylist())
         tokens = pc.sum(table["completion_tokens"], min_count=0).as_py()
         counts = (rows, reasons["error"], reasons["length"], tokens)

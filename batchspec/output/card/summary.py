@@ -1,11 +1,11 @@
-"""A job's manifest as the card and the report show it to people."""
+"""Summarises a job's manifest for people, as the dataset card and the report show it."""
 
 from pathlib import PurePath
 from typing import Any
 
 from batchspec.output.manifest import Manifest
 
-# The other model keys are digests.
+# Only these model keys are shown, since the others are digests.
 _MODEL_KEYS = ("model.revision", "model.dtype", "model.quantization", "model.kv_cache_dtype")
 
 
@@ -18,7 +18,7 @@ def model_name(manifest: Manifest) -> str:
 
 
 def shown_settings(manifest: Manifest) -> dict[str, Any]:
-    """By dotted key, a group's keys together. Those that are unset are left out."""
+    """The settings that are set, by dotted key, with each group's keys together."""
     settings = {"model.name": model_name(manifest)} | {
         key: value
         for key, value in manifest.pinned.items()
@@ -33,5 +33,5 @@ def shown_settings(manifest: Manifest) -> dict[str, Any]:
 
 
 def _folder_name(path: str) -> str:
-    """A local path means nothing on another machine, and may be private."""
+    """The last part of a local path: the rest means nothing elsewhere, and may be private."""
     return PurePath(path).name or path

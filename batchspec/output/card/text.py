@@ -14,7 +14,8 @@ from batchspec.output.card.summary import is_hub_model, shown_settings
 from batchspec.output.manifest import Manifest
 
 _POWERS = ("1K", "10K", "100K", "1M", "10M", "100M", "1B", "10B", "100B", "1T")
-_SIZES = ("n<1K", *(f"{low}<n<{high}" for low, high in pairwise(_POWERS)), "n>1T")  # the Hub's
+# These are the Hub's size categories.
+_SIZES = ("n<1K", *(f"{low}<n<{high}" for low, high in pairwise(_POWERS)), "n>1T")
 _LONG_TEXT = 60
 
 _INTRODUCTION = """\
@@ -29,7 +30,7 @@ _INCOMPLETE = """\
 
 
 def card_text(manifest: Manifest, counts: Counter[str] | None) -> str:
-    """`counts` are the whole job's; None while it is incomplete."""
+    """Render the card. `counts` are the whole job's, or None while it is incomplete."""
     sections = [
         f"---\n{_yaml(_metadata(manifest, counts))}\n---",
         _INTRODUCTION.format(date=manifest.created.date()),

@@ -23,7 +23,7 @@ _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lac
 
 
 class OpenAIResults:
-    """Samples are converted one by one, in any order, and a row's samples then make its line."""
+    """Converts samples one by one, in any order, and then joins a row's samples into its line."""
 
     def __init__(self, manifest: Manifest, token_bytes: Callable[[], Mapping[int, bytes]]) -> None:
         """`token_bytes` is called only if a row has log-probabilities."""
@@ -31,7 +31,8 @@ class OpenAIResults:
         self._job = digest(manifest.created.isoformat())[:12]
 
     def samples(self, batch: pa.RecordBatch) -> Iterator[Json]:
-        inputs = len(self._manifest.input.schema)  # they come first, under any names
+        # The input's columns come first, under any names.
+        inputs = len(self._manifest.input.schema)
         names = [name for name in batch.schema.names[inputs:] if name in _RESULTS]
         if {"token_ids", "logprobs"} <= set(batch.schema.names[inputs:]):
             names += [name for name in batch.schema.names[inputs:] if name in _LOGPROB_COLUMNS]
@@ -59,7 +60,7 @@ class OpenAIResults:
         }
 
     def _requests(self, batch: pa.RecordBatch) -> Iterator[Json]:
-        """Of each row's line: its name, its endpoint, and its choices if it gave their number."""
+        """Yields each row's `custom_id`, whether it is a chat, and its own `n` if it set one."""
         pinned = self._manifest.pinned
         if pinned["input.format"] == "openai":
             for line in batch.select(["custom_id", "url", "body"]).to_pylist():
@@ -107,7 +108,7 @@ class OpenAIResults:
         return {"index": index, **text, "logprobs": logprobs, "finish_reason": reason}
 
     def _token_logprobs(self, tokens: list[int], logprobs: list[float]) -> list[_TokenLogprob]:
-        known = self._token_bytes()  # a model's vocabulary may be padded beyond it
+        known = self._token_bytes()  # A model's padded vocabulary has ids that are not here.
         pairs = zip(tokens, logprobs, strict=True)
         return [(known.get(token, b""), max(_LEAST_LOGPROB, logprob)) for token, logprob in pairs]
 
@@ -125,7 +126,7 @@ def _chat_logprobs(chosen: list[_TokenLogprob], tops: list[list[_TokenLogprob]])
 
 def _text_logprobs(chosen: list[_TokenLogprob], tops: list[list[_TokenLogprob]]) -> Json:
     def name(token: bytes) -> str:
-        """Names are keys here, so parts of characters must not all look alike."""
+        """A token's text. It is a key, so distinct partial characters must get distinct names."""
         try:
             return token.decode()
         except UnicodeDecodeError:

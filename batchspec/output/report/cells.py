@@ -1,4 +1,4 @@
-"""A value of any Arrow type as a text of bounded length."""
+"""Shows a value of any Arrow type as a text of bounded length."""
 
 import json
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ _SHOWN_BYTES = 16
 
 
 def clipped(text: str, characters: int) -> str:
-    """Keeps both ends, since an answer comes last."""
+    """Shorten a text by cutting its middle, since a completion's answer comes last."""
     if len(text) <= characters:
         return text
     half = characters // 2
@@ -45,7 +45,7 @@ def _nested(value: pa.Scalar, room: int) -> str:
     if isinstance(value, pa.StructScalar):
         fields = ((f"{field.name}: ", value[i]) for i, field in enumerate(value.type))
         return f"{{{_items(fields, len(value), room)}}}"
-    if isinstance(value, pa.ListScalar):  # maps too
+    if isinstance(value, pa.ListScalar):  # A map is a list scalar too.
         items = (("", item) for item in value.values[:_SHOWN_ITEMS])
         return f"[{_items(items, len(value), room)}]"
     try:

@@ -21,11 +21,11 @@ class Bar:
 
 @dataclass(frozen=True)
 class Chart:
-    bars: list[Bar]  # of equal widths
+    bars: list[Bar]  # All bars have the same width.
     x_title: str
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
-    marks: list[float] = field(default_factory=list)  # upright lines
+    marks: list[float] = field(default_factory=list)  # the positions of vertical lines
 
 
 def throughput_chart(rates: Rates) -> Chart:
@@ -48,7 +48,7 @@ def throughput_chart(rates: Rates) -> Chart:
 
 
 def acceptance_chart(steps_by_accepted: Counter[int]) -> Chart:
-    """Bar k is the share of steps with drafts that kept k of them or more."""
+    """Bar k is the share of the steps with drafts that accepted at least k of them."""
     total, deepest = steps_by_accepted.total(), max(max(steps_by_accepted), 1)
     reached = [*accumulate(steps_by_accepted[k] for k in range(deepest, 0, -1))][::-1]
     shares = [100 * steps / total for steps in reached]
@@ -107,7 +107,7 @@ def _whole_step(least: float) -> int:
 
 
 def _labelled(ticks: _Ticks, unit: str = "") -> list[tuple[float, str]]:
-    """One axis has one suffix: the largest that leaves no label more than one decimal."""
+    """Label an axis's ticks with one suffix, the largest that leaves at most one decimal."""
     values = [value for _, value in ticks]
     suffix, size = next(
         (suffix, size)

@@ -1,4 +1,7 @@
-"""A few rows of each finish reason, chosen by a hash of their indices and not by their parts."""
+"""Picks a few example rows of each finish reason, by a hash of their row and sample indices.
+
+So the choice does not depend on how the rows are divided into parts.
+"""
 
 from collections import defaultdict
 from pathlib import Path
@@ -21,7 +24,7 @@ class _Place(NamedTuple):
     rank: int
     indices: tuple[int, int]
     path: Path
-    position: int  # in the part
+    position: int  # the row's position in the part
 
 
 class ExampleRows:
@@ -29,7 +32,7 @@ class ExampleRows:
         self._places = defaultdict[str, list[_Place]](list)
 
     def offer(self, path: Path, first: int, batch: pa.RecordBatch) -> None:
-        """`batch` starts at position `first` of the part."""
+        """Consider the rows of `batch`, which starts at position `first` of the part at `path`."""
         rows, samples = indices(batch)
         ranks = _mixed(_mixed(rows.astype(np.uint64)) + samples.astype(np.uint64))
         for reason in batch["finish_reason"].unique().to_pylist():
@@ -41,7 +44,7 @@ class ExampleRows:
             self._places[reason] = sorted(self._places[reason] + offered)[:PER_REASON]
 
     def rows(self) -> list[dict[str, str | None]]:
-        """Good rows first, each column as text to show."""
+        """The chosen rows, successful ones first, with each column as text to show."""
         return [
             _read(place)
             for reason in get_args(FinishReason)

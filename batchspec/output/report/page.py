@@ -18,7 +18,8 @@ from batchspec.output.report.survey import Survey
 # A browser would drop or hide control characters, so they are shown as their pictures.
 _VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n\r"}
 
-# Columns that a sample row folds away: this job's, and those of a job whose output it read.
+# An example row folds these columns away. They may be this job's, or those of a job whose output it
+# read as input.
 _STATISTIC = re.compile(
     r"(input_)*((prompt|completion|truncated|num_draft|num_accepted_draft)_tokens|num_(spec_)?steps"
     r"|mean_acceptance_length|draft_acceptance_rate|acceptance_histogram"
@@ -37,7 +38,7 @@ class _Lengths:
 
 
 def render_page(name: str, manifest: Manifest, expected: int | None, survey: Survey) -> bytes:
-    """`expected` is the count of rows in the complete job, if it is known."""
+    """Render the report. `expected` is the complete job's count of rows, if it is known."""
     environment = Environment(
         loader=PackageLoader("batchspec.output.report", ""),
         autoescape=True,
@@ -87,14 +88,14 @@ def _lengths(rows_by_length: Counter[int]) -> _Lengths | None:
 
 
 def _brief(number: float) -> str:
-    """Short enough for a tile."""
+    """Format a number briefly enough for one of the page's summary tiles."""
     if number < 1e7:
         return f"{number:,.0f}"
     return f"{number / 1e6:,.1f}M" if number < 1e9 else f"{number / 1e9:,.2f}B"
 
 
 def _share(part: int, whole: int) -> str:
-    """Never rounded to none or to all."""
+    """Format a percentage, without ever rounding it to 0% or 100%."""
     share = part / whole
     return "<0.1%" if 0 < share < 0.001 else ">99.9%" if 0.999 < share < 1 else f"{share:.1%}"
 

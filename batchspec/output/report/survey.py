@@ -1,4 +1,4 @@
-"""One pass over a job's parts. What it keeps grows with the count of parts, never of rows."""
+"""Gathers the report's statistics in one pass, in memory that grows with parts, never with rows."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -35,10 +35,10 @@ class Survey:
     def __init__(self) -> None:
         self.parts = self.kept_rows = 0
         self.reasons = Counter[str]()
-        # Rows by length, without error rows.
+        # These count rows by length, leaving out error rows.
         self.prompt_lengths, self.completion_lengths = Counter[int](), Counter[int]()
         self.failures = defaultdict[str, Failures](Failures)
-        # These leave out rows kept from an earlier job, which may have had another drafter.
+        # The step counts leave out rows reused from an earlier job, whose drafter may differ.
         self.steps = self.drafts = 0
         self.steps_by_accepted = Counter[int]()
         self.provenance = defaultdict[str, set[str]](set)  # devices, drafters, libraries' versions

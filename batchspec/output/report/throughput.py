@@ -1,4 +1,4 @@
-"""The whole job's rate over time, from its parts' footers."""
+"""Computes the whole job's throughput over time from its parts' footers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ _INSTANT = 1e-3
 
 @dataclass(frozen=True)
 class Rates:
-    """On a clock that stops whenever no task is running."""
+    """Throughput over running time, which leaves out the periods when no task was running."""
 
     seconds: float
     tokens_per_second: NDArray[np.float64]  # in equal bins
-    pauses: list[float]  # where the clock stopped
+    pauses: list[float]  # the running times at which the job was paused
     paused_seconds: float
 
 
@@ -31,7 +31,7 @@ class _Part:
 
 class Throughput:
     def __init__(self) -> None:
-        self.coarse_parts = 0  # those without a timeline
+        self.coarse_parts = 0  # the number of parts without a timeline
         self._parts: list[_Part] = []
 
     def add(self, footer: Mapping[str, Any]) -> None:
