@@ -160,11 +160,8 @@ class AutoBudget:
                 return Drafting(depth, self._best(shape, stats.histogram(requests, depth), 0.0)[1])
         for stats in self._stats:
             for depth in stats.depths:
-                histogram, seconds = (
-                    stats.histogram(requests, depth),
-                    stats.seconds(requests, depth),
-                )
-                rate, tokens = self._best(shape, histogram, seconds)
+                histogram = stats.histogram(requests, depth)
+                rate, tokens = self._best(shape, histogram, stats.seconds(requests, depth))
                 if rate > best:
                     best, choice = rate, Drafting(depth, tokens)
         return choice
@@ -184,12 +181,11 @@ class AutoBudget:
         for stats in self._stats:
             for depth in stats.depths if stats.is_timed(requests) else ():
                 histogram = stats.histogram(requests, depth)
-                seconds = (
-                    plain + stats.seconds(requests, depth) + token_seconds * histogram.cumsum()
-                )
+                drafts = histogram.cumsum()
+                seconds = plain + stats.seconds(requests, depth) + token_seconds * drafts
                 rates = (requests + (histogram * _ACCEPT_PROBS).cumsum()) / seconds
                 if rates.max() > best:
-                    best, room = rates.max(), histogram.cumsum()[rates.argmax()] / requests
+                    best, room = rates.max(), drafts[rates.argmax()] / requests
         return room
 
     def _best(

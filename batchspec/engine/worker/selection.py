@@ -33,9 +33,8 @@ class DraftSelector:
         self._kernels = kernels
         self._offers = Offers(*(zeros(requests * num_proposers, max_drafts) for _ in range(4)))
         # Both counts are [buckets, 2]: the drafts tried, and those that were correct.
-        self._prior_counts = (
-            _PRIOR_WEIGHT * torch.stack([torch.ones_like(priors), priors], 1).float()
-        )
+        one_observation = torch.stack([torch.ones_like(priors), priors], 1).float()
+        self._prior_counts = _PRIOR_WEIGHT * one_observation
         self._counts = torch.zeros_like(self._prior_counts)
         self._costs = self._bucket_costs().int()
 

@@ -119,9 +119,9 @@ def _continue_ngrams(
     history_stride,
     SIZE: tl.constexpr,
     MAX_DRAFTS: tl.constexpr,
-    BANDS: tl.constexpr,
+    BINS: tl.constexpr,
     LOWEST: tl.constexpr,
-    BAND: tl.constexpr,
+    BIN_WIDTH: tl.constexpr,
 ):
     request = tl.program_id(0)
     req_index = tl.load(req_indices_ptr + request)
@@ -162,8 +162,8 @@ def _continue_ngrams(
             shared = tl.max((agrees & (lane >= 8)[:, None]).to(tl.int32))
             odds = tl.log((support + 1.0) / (tl.sum(trust) + 256 - support))
             odds = 0.95 * odds + 0.4 * noise + 0.1 * (lane % 8)[:, None]
-            band = (tl.max(tl.where(agrees, odds, LOWEST)) - LOWEST) / BAND
-            bucket = (own + 2 * shared - 1) * BANDS + tl.minimum(band.to(tl.int32), BANDS - 1)
+            odds_bin = (tl.max(tl.where(agrees, odds, LOWEST)) - LOWEST) / BIN_WIDTH
+            bucket = (own + 2 * shared - 1) * BINS + tl.minimum(odds_bin.to(tl.int32), BINS - 1)
             tl.store(tokens_ptr + request * MAX_DRAFTS + depth, best)
             tl.store(buckets_ptr + request * MAX_DRAFTS + depth, bucket)
             age = (age + 1) % 16
@@ -333,8 +333,10 @@ def continue_ngrams_ref(
         scope = agrees[:, :8].any((1, 2)) + 2 * agrees[:, 8:].any((1, 2)) - 1
         odds = torch.log((support + 1.0) / (trust.sum(1)[:, None, None] + 256 - support))
         odds = (0.95 * odds + 0.4 * noise + 0.1 * rank[:, None]).where(agrees, LOWEST_ODDS)
-        band = ((odds.amax((1, 2)) - LOWEST_ODDS) / BAND_ODDS).long().clamp(0, BUCKET_SHAPE[1] - 1)
-        bucket = scope * BUCKET_SHAPE[1] + band
+        odds_bin = (
+            ((odds.amax((1, 2)) - LOWEST_ODDS) / BAND_ODDS).long().clamp(0, BUCKET_SHAPE[1] - 1)
+        )
+        bucket = scope * BUCKET_SHAPE[1] + odds_bin
         tokens[:, depth], buckets[:, depth] = best * active, bucket.where(active, -1)
         recent = torch.cat([best[:, None], recent[:, :-1]], dim=1)
     return tokens, buckets

@@ -116,9 +116,8 @@ def rank_drafts_ref(
         x = logits[nodes].float()
         finite = x.amax(1, keepdim=True).isfinite()
         if temperature > 0:
-            noise = temperature * gumbel_ref(
-                keys[req_indices[nodes], None], positions[nodes, None], ids
-            )
+            key, position = keys[req_indices[nodes], None], positions[nodes, None]
+            noise = temperature * gumbel_ref(key, position, ids)
             x = truncate(x, temperature, int(top_k), 1, min_p)
             winner = (truncate(x, temperature, 0, top_p, 0) + noise).amax(1, keepdim=True)
             last_loser = x.where(x + noise > winner, -torch.inf).amax(1, keepdim=True)

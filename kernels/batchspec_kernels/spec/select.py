@@ -86,11 +86,8 @@ def _cost_drafts(
         tl.store(ancestors_ptr + at, tl.where(missing, 0, masks), column < MAX_DRAFTS)
         expected = tl.sum((tl.exp(-costs.to(tl.float32) / UNIT) * 1024).to(tl.int32))
         if (expected > best_expected) | (proposer == 0):
-            best_expected, best_proposal, best_costs = (
-                expected,
-                request * PROPOSERS + proposer,
-                costs,
-            )
+            best_expected, best_costs = expected, costs
+            best_proposal = request * PROPOSERS + proposer
             levels = (tl.sum(members, axis=1) - 1) * (proposer == 0)
     tl.store(costs_ptr + request * MAX_DRAFTS + column, best_costs, column < MAX_DRAFTS)
     tl.store(winners_ptr + request, best_proposal)
@@ -159,11 +156,8 @@ def select_drafts(
     """
     requests, (num_proposals, max_drafts) = len(limits), offers.tokens.shape
     costs = bucket_costs.new_empty(requests, max_drafts)
-    winners, cut, block = (
-        bucket_costs.new_empty(requests),
-        limits.new_empty(1),
-        _columns(max_drafts),
-    )
+    winners, cut = bucket_costs.new_empty(requests), limits.new_empty(1)
+    block = _columns(max_drafts)
     _cost_drafts[(requests,)](
         offers.parents,
         offers.buckets,
@@ -206,10 +200,8 @@ def select_drafts_ref(
     proposed: Tensor,
 ) -> None:
     requests, (num_proposals, max_drafts) = len(limits), offers.tokens.shape
-    num_proposers, column = (
-        num_proposals // requests,
-        torch.arange(max_drafts, device=limits.device),
-    )
+    num_proposers = num_proposals // requests
+    column = torch.arange(max_drafts, device=limits.device)
     offered = (offers.buckets >= 0) & (column < limits.repeat_interleave(num_proposers)[:, None])
     members = _lineage(offers.parents)
     exists = ~(members & ~offered[:, None]).any(2)
@@ -218,9 +210,8 @@ def select_drafts_ref(
     accept_probs = (-costs / COST_UNIT).exp() * exists
     proposer = (accept_probs * 1024).long().sum(1).view(requests, num_proposers).argmax(1)
     winner = torch.arange(requests, device=limits.device) * num_proposers + proposer
-    members, exists, accept_probs, depths = (
-        t[winner] for t in (members, exists, accept_probs, members.sum(2))
-    )
+    members, exists, accept_probs = members[winner], exists[winner], accept_probs[winner]
+    depths = members.sum(2)
 
     order = costs[winner].where(exists, _NONE).flatten().argsort(stable=True)
     picked = (order.argsort() < budget).view_as(exists) & exists
