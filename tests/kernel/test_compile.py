@@ -13,5 +13,5 @@ def test_every_kernel_compiles_for_hopper():
     result = subprocess.run([sys.executable, script], env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     names = {field.name for field in fields(Kernels)} - {"select_drafts", "quantize_norm"}
-    names |= {"score_drafts", "find_cut", "pack_drafts", "tally_history", "matmul", "gated_matmul"}
+    names |= {"cost_drafts", "find_cut", "pack_drafts", "tally_history", "matmul", "gated_matmul"}
     assert set(result.stdout.split()) == {f"_{name}" for name in names}
