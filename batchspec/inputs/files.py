@@ -13,7 +13,7 @@ from batchspec.core.errors import BatchspecError, Incomplete
 from batchspec.core.retry import reading, with_backoff
 from batchspec.inputs.columns import conform, folded
 from batchspec.inputs.formats import open_format
-from batchspec.inputs.formats.protocol import Chunk, Scan, Wanted
+from batchspec.inputs.formats.base import Chunk, Scan, Wanted
 from batchspec.inputs.listing import Listing
 from batchspec.inputs.options import InputOptions
 from batchspec.inputs.plan import InputFile, InputPlan

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from batchspec.inputs.json_column import stored_type
+from batchspec.inputs.columns import stored_type
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Protocol
 
 from fsspec.implementations.local import LocalFileSystem
 
-from batchspec.inputs.dataset_source import DatasetSource
+from batchspec.inputs.dataset import DatasetSource
 from batchspec.inputs.files import Files
-from batchspec.inputs.formats.protocol import Chunk, Wanted
+from batchspec.inputs.formats.base import Chunk, Wanted
 from batchspec.inputs.listing import is_saved_dataset, list_files
 from batchspec.inputs.options import InputOptions
 from batchspec.inputs.plan import InputPlan

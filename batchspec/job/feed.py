@@ -8,7 +8,7 @@ import pyarrow as pa
 from batchspec.core.errors import RowError
 from batchspec.core.sampling import Sampling, structure_of
 from batchspec.core.work import Work
-from batchspec.inputs.formats.protocol import Chunk
+from batchspec.inputs.formats.base import Chunk
 from batchspec.inputs.plan import InputPlan
 from batchspec.inputs.source import Source
 from batchspec.output.schema import InputRow

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from batchspec.core.completion import Completion
 from batchspec.core.options import LogprobsConfig
-from batchspec.inputs.json_column import stored, stored_type
+from batchspec.inputs.columns import stored, stored_type
 from batchspec.text.reasoning import ReasoningParser, Start
 
 _RESULT_FIELDS = [

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from batchspec.core.options import MAX_ROWS, LogprobsConfig
 from batchspec.core.transcript import Transcript
-from batchspec.inputs.json_column import JsonColumn, unstored
+from batchspec.inputs.columns import JsonColumn, unstored
 from batchspec.output.folder import OutputFolder, open_part, read_footer
 from batchspec.output.manifest import Manifest
 from batchspec.text.encode import Truncation

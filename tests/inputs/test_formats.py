@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from batchspec.inputs.formats import json_rows
-from batchspec.inputs.formats.protocol import BATCH_BYTES, MAX_DEPTH, MAX_ROW_SIZE
+from batchspec.inputs.formats import json as json_format
+from batchspec.inputs.formats.base import BATCH_BYTES, MAX_DEPTH, MAX_ROW_SIZE
 from input_files import (
     chunks_of,
     json_lines,
@@ -376,8 +376,8 @@ def test_a_file_is_never_held_whole(name):
 
 def test_unwanted_rows_are_not_parsed(monkeypatch):
     source = source_of(write("a.jsonl", json_lines({"prompt": str(i)} for i in range(5000))))
-    plan, parsed, decode = source.plan(), [], json_rows._decode
-    monkeypatch.setattr(json_rows, "_decode", lambda text: parsed.append(text) or decode(text))
+    plan, parsed, decode = source.plan(), [], json_format._decode
+    monkeypatch.setattr(json_format, "_decode", lambda text: parsed.append(text) or decode(text))
     (chunk,) = source.read(plan, lambda start, stop: start <= 3000 < stop)
     assert chunk.batch["prompt"][3000 - chunk.start].as_py() == "3000"
     assert len(parsed) == len(chunk.batch)

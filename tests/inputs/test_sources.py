@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchspec.core.errors import BatchspecError, Incomplete
-from batchspec.inputs.formats.json_rows import JsonRows
+from batchspec.inputs.formats.json import JsonRows
 from input_files import chunks_of, json_lines, prompts_of, refusal, rows_of, source_of, write
 from running import read_rows, write_prompts
 from servers import DROP, FileServer

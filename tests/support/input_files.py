@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from batchspec.core.errors import BatchspecError
-from batchspec.inputs.json_column import stored, stored_type
+from batchspec.inputs.columns import stored, stored_type
 from batchspec.inputs.options import InputOptions
 from batchspec.inputs.plan import InputPlan
 from batchspec.inputs.source import open_source

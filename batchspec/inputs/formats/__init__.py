@@ -4,13 +4,12 @@ import posixpath
 from collections.abc import Sequence
 from typing import Any
 
-from batchspec.inputs.formats.arrow import Arrow
-from batchspec.inputs.formats.delimited import Delimited
-from batchspec.inputs.formats.json_rows import JsonRows
-from batchspec.inputs.formats.openai_lines import OpenAILines
-from batchspec.inputs.formats.parquet import Parquet
-from batchspec.inputs.formats.plain_text import PlainText
-from batchspec.inputs.formats.protocol import FileFormat
+from batchspec.inputs.formats.arrow import Arrow, Parquet
+from batchspec.inputs.formats.base import FileFormat
+from batchspec.inputs.formats.csv import Delimited
+from batchspec.inputs.formats.json import JsonRows
+from batchspec.inputs.formats.openai import OpenAILines
+from batchspec.inputs.formats.text import PlainText
 from batchspec.inputs.options import InputOptions
 
 SUFFIXES = {

@@ -4,7 +4,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from batchspec.inputs.json_column import JsonColumn
+from batchspec.inputs.columns import JsonColumn
 
 # Past these, a column is stored as JSON text. Objects keyed by data would otherwise grow the schema
 # with every row, and Parquet readers refuse deep schemas.

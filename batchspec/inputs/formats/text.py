@@ -1,17 +1,30 @@
-"""From a file's bytes to its lines: compression, encoding, line ends and the limit on length."""
+"""Reads a file's bytes as lines of text, and defines the formats that have one row a line."""
 
 import codecs
-from collections.abc import Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from io import BufferedReader, TextIOWrapper
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, ClassVar, cast
 
 import chardet
+import pyarrow as pa
 from xopen import xopen
 
+from batchspec.core.digests import whole_digest
 from batchspec.core.errors import BatchspecError, RowError
-from batchspec.inputs.formats.batching import Record
-from batchspec.inputs.formats.protocol import MAX_ROW_SIZE, TOO_LARGE
+from batchspec.inputs.formats.base import (
+    MAX_ROW_SIZE,
+    TOO_LARGE,
+    Chunk,
+    Record,
+    Scan,
+    Tally,
+    Wanted,
+    parse_all,
+    parse_wanted,
+)
 from batchspec.inputs.options import InputOptions
 
 BLANK = " \t\n\x0b\x0c\xa0\ufeff\x1a"  # Ctrl-Z ends some DOS files
@@ -148,3 +161,43 @@ def _choose_codec(head: bytes, given: str | None) -> tuple[str, bool]:
 
 def _first_character(head: bytes, codec: str) -> str:
     return head[:8].decode(codec, "replace").lstrip("\ufeff")[:1]
+
+
+class Lines(ABC):
+    seeks = False
+    columns: ClassVar[pa.Schema]
+
+    def __init__(self, options: InputOptions) -> None:
+        self._options = options
+
+    def fingerprint(self, file: BinaryIO, size: int) -> str:
+        return whole_digest(file)
+
+    def scan(self, file: BinaryIO) -> Scan[None]:
+        text, tally = TextFile(file, self._options), Tally()
+        for _ in parse_all(line_records(text.lines()), partial(self._check, text), tally):
+            pass
+        text.confirm_encoding(tally.rows)
+        return Scan(tally, self.columns.names, None)
+
+    def schema(self, files: Iterable[tuple[str, None]]) -> pa.Schema:
+        return self.columns
+
+    @abstractmethod
+    def _check(self, text: TextFile, raw: str | LongLine) -> None:
+        """Raises RowError for a malformed line."""
+
+
+class PlainText(Lines):
+    columns = pa.schema({"prompt": pa.string()})
+
+    def _check(self, text: TextFile, raw: str | LongLine) -> None:
+        text.checked(raw)
+
+    def read(self, file: BinaryIO, schema: pa.Schema, wanted: Wanted) -> Iterator[Chunk]:
+        text = TextFile(file, self._options)
+        return parse_wanted(line_records(text.lines()), wanted, text.checked, _prompt_batch)
+
+
+def _prompt_batch(prompts: Sequence[str | None]) -> pa.RecordBatch:
+    return pa.record_batch([prompts], schema=PlainText.columns)

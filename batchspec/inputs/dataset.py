@@ -1,4 +1,4 @@
-"""A `datasets` name: its Parquet files at a pinned revision if it has them, else a stream."""
+"""Reads `input.dataset`: its Parquet files at a pinned commit if it has any, else a stream."""
 
 import logging
 import os
@@ -9,15 +9,14 @@ from typing import Any
 
 import fsspec
 import pyarrow as pa
+from fsspec.spec import AbstractBufferedFile
 
 from batchspec.core.digests import digest, whole_digest
 from batchspec.core.errors import BatchspecError
 from batchspec.core.retry import reading, with_backoff
 from batchspec.inputs.columns import conform, unify
 from batchspec.inputs.files import Files
-from batchspec.inputs.formats.batching import rebatch
-from batchspec.inputs.formats.protocol import BATCH_ROWS, Chunk, Wanted
-from batchspec.inputs.hub_file import open_hub_file
+from batchspec.inputs.formats.base import BATCH_ROWS, Chunk, Wanted, rebatch
 from batchspec.inputs.listing import Listing
 from batchspec.inputs.options import InputOptions
 from batchspec.inputs.plan import InputPlan
@@ -99,7 +98,7 @@ class DatasetSource:
 
     def _hub_files(self, commit: str, folder: str, sizes: dict[str, int]) -> Files:
         def open_file(name: str, seeks: bool) -> Any:
-            return open_hub_file(self._name, commit, posixpath.join(folder, name), sizes[name])
+            return _open_hub_file(self._name, commit, posixpath.join(folder, name), sizes[name])
 
         listing = Listing(posixpath.join(self._name, folder), sizes, "parquet", open_file)
         return Files(listing, self._options, self._columns, version=commit)
@@ -164,3 +163,32 @@ def _sizes(root: str, paths: list[str]) -> dict[str, int]:
     fs, base = fsspec.url_to_fs(root)
     names = [path.removeprefix(root).lstrip("/") for path in paths]
     return with_backoff(lambda: {name: int(fs.size(f"{base}/{name}")) for name in names})
+
+
+def _open_hub_file(dataset: str, commit: str, path: str, size: int) -> Any:
+    from huggingface_hub import constants, hf_hub_url, try_to_load_from_cache
+
+    cached = try_to_load_from_cache(dataset, path, revision=commit, repo_type="dataset")
+    if isinstance(cached, str):
+        return open(cached, "rb")
+    if constants.HF_HUB_OFFLINE:
+        raise FileNotFoundError("it is not in the Hugging Face cache, and HF_HUB_OFFLINE is set")
+    url = hf_hub_url(dataset, path, repo_type="dataset", revision=commit)
+    return _HubFile(None, url, size=size)
+
+
+class _HubFile(AbstractBufferedFile):  # type: ignore[misc]
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return with_backoff(lambda: self._get(start, min(end, self.size)))
+
+    def _get(self, start: int, end: int) -> bytes:
+        from huggingface_hub import constants, get_session
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}"}
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        response = get_session().get(self.path, headers=headers, timeout=timeout)
+        response.raise_for_status()
+        if len(response.content) != end - start:
+            raise OSError(f"asked for {end - start} bytes and got {len(response.content)}")
+        return response.content

@@ -1,4 +1,4 @@
-"""OpenAI's batch files. Bodies differ, and the order of their keys matters, so they stay text."""
+"""OpenAI batch files. A body stays JSON text, since bodies differ and their key order matters."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -7,11 +7,9 @@ from typing import BinaryIO
 import pyarrow as pa
 
 from batchspec.core.errors import RowError
-from batchspec.inputs.formats.batching import parse_wanted
-from batchspec.inputs.formats.json_rows import Row, parse_object
-from batchspec.inputs.formats.lines import Lines
-from batchspec.inputs.formats.protocol import Chunk, Wanted
-from batchspec.inputs.formats.text_file import LongLine, TextFile, line_records
+from batchspec.inputs.formats.base import Chunk, Wanted, parse_wanted
+from batchspec.inputs.formats.json import Row, parse_object
+from batchspec.inputs.formats.text import Lines, LongLine, TextFile, line_records
 
 _KINDS = {"custom_id": str, "method": str, "url": str, "body": dict}
 _SCHEMA = pa.schema(dict.fromkeys(_KINDS, pa.string()))
