@@ -25,9 +25,9 @@ PICKLED_WEIGHTS = "pytorch_model.bin"
 
 @dataclass(frozen=True)
 class Checkpoint:
-    name: str  # as the user gave it
+    name: str  # It is spelled as the user gave it.
     folder: Path
-    commit: str | None  # None for a local folder
+    commit: str | None  # A local folder has None.
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> "Checkpoint":
@@ -49,7 +49,7 @@ class Checkpoint:
 
     @classmethod
     def cached(cls, name: str, commit: str, files: Iterable[str]) -> "Checkpoint | None":
-        """The checkpoint, without a call to the Hub, if the cache has these of its files."""
+        """Finds the checkpoint without a call to the Hub, if the cache has all of `files`."""
         paths = [try_to_load_from_cache(name, file, revision=commit) for file in files]
         if not paths or not all(isinstance(path, str) for path in paths):
             return None
@@ -59,7 +59,7 @@ class Checkpoint:
         return sorted({path.name for pattern in _SMALL_FILES for path in self.folder.glob(pattern)})
 
     def read_json(self, file: str) -> dict[str, Any]:
-        """The file's content, empty if the checkpoint has no such file."""
+        """Parses a JSON file of the checkpoint. A missing file reads as an empty object."""
         path = self.folder / file
         try:
             content = json.loads(path.read_bytes()) if path.is_file() else {}
@@ -70,7 +70,7 @@ class Checkpoint:
         return content
 
     def weight_files(self, pickled: bool = False) -> list[Path]:
-        """Safetensors files; with `pickled`, or else the one file that `torch.save` wrote."""
+        """Fetches the safetensors files. With `pickled`, pytorch_model.bin may replace them."""
         index = self.read_json(_INDEX).get("weight_map", {})
         if not isinstance(index, dict) or not all(isinstance(n, str) for n in index.values()):
             raise BatchspecError(f"{self.folder / _INDEX} does not map tensors to files")
@@ -87,7 +87,7 @@ class Checkpoint:
         raise BatchspecError(f"{self.name} has no {missing}{advice}")
 
     def config(self) -> "PreTrainedConfig":
-        from transformers import CONFIG_MAPPING, AutoConfig  # takes seconds
+        from transformers import CONFIG_MAPPING, AutoConfig  # The import takes seconds.
 
         if (family := self.read_json("config.json").get("model_type")) not in CONFIG_MAPPING:
             raise BatchspecError(
@@ -98,7 +98,7 @@ class Checkpoint:
             config: PreTrainedConfig = AutoConfig.from_pretrained(
                 self.folder, trust_remote_code=False
             )
-        except Exception as error:  # config validation has its own hierarchy of errors
+        except Exception as error:  # Config validation has its own hierarchy of errors.
             raise BatchspecError(f"cannot read the config of {self.name}: {error}") from error
         return config
 
@@ -107,7 +107,7 @@ class Checkpoint:
         return any((self.folder / name).is_file() for name in _TOKENIZER_FILES)
 
     def tokenizer(self) -> "PreTrainedTokenizerBase":
-        from transformers import AutoTokenizer  # takes seconds, which a refused job need not wait
+        from transformers import AutoTokenizer  # A refused job skips this slow import.
 
         if not self.has_tokenizer:
             raise BatchspecError(f"{self.name} has no tokenizer files")
@@ -115,7 +115,7 @@ class Checkpoint:
             # Whether mistral-common happens to be installed must not change the prompts.
             options = {"mistral_format": False} if (self.folder / "tekken.json").is_file() else {}
             return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False, **options)
-        except Exception as error:  # the tokenizers library raises plain Exceptions
+        except Exception as error:  # The tokenizers library raises plain Exceptions.
             raise BatchspecError(f"cannot load the tokenizer of {self.name}: {error}") from error
 
 
@@ -132,7 +132,7 @@ def _download(name: str, revision: str | None, patterns: list[str], **options: A
             snapshot_download, name, revision=revision, allow_patterns=patterns, **options
         )
         return Path(with_backoff(fetch))
-    except Exception as error:  # the Hub client's errors differ by version and HTTP library
+    except Exception as error:  # The Hub client's errors differ by version and HTTP library.
         if cause := transient_cause(error):
             raise Incomplete(
                 f"model {name!r} is not a folder, and the Hub is busy or unreachable: "

@@ -13,7 +13,7 @@ def digest(content: object) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def whole_digest(file: BinaryIO) -> str:
+def file_digest(file: BinaryIO) -> str:
     """Hashes a newly opened file without seeking, which a server may not allow."""
     return hashlib.file_digest(cast(BufferedIOBase, file), "sha256").hexdigest()[:32]
 

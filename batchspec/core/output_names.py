@@ -1,4 +1,4 @@
-"""What a job puts in its output folder. A listing of input must tell these from data."""
+"""The names of the entries in a job's output folder, which a listing of its input leaves out."""
 
 MANIFEST, REPORT, EXPORT = "manifest.json", "report.html", "openai_output.jsonl"
 OWN_ENTRIES = ("data", "staging", "logs", MANIFEST, REPORT, EXPORT)

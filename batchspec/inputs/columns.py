@@ -11,42 +11,45 @@ import pyarrow.parquet as pq
 from batchspec.core.errors import BatchspecError, RowError
 
 
-def unify(files: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
-    """The schema that holds every file's. Each column is nullable, since some rows may lack it."""
+def unify_schemas(files: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
+    """Merges the files' schemas. Each column is nullable, since some rows may lack it."""
     known = pa.schema([])
     for source, schema in files:
         if repeated := [name for name, count in Counter(schema.names).items() if count > 1]:
             raise BatchspecError(f"{source} has two columns named {repeated[0]!r}")
-        own = pa.schema(zip(_spelled(schema.names, known), map(decoded, schema.types), strict=True))
+        own = pa.schema(
+            zip(_respell(schema.names, known), map(decoded_type, schema.types), strict=True)
+        )
         try:
             known = pa.unify_schemas([known, own], promote_options="permissive")
         except pa.ArrowException as error:
             raise BatchspecError(f"{source} disagrees with the files before it: {error}") from None
-    return _as_stored(known)
+    return _round_trip(known)
 
 
 def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """Casts a batch to the unified schema, with nulls for the columns that it lacks."""
     if batch.schema == schema:
         return batch
-    own = dict(zip(_spelled(batch.schema.names, schema), batch.columns, strict=True))
+    own = dict(zip(_respell(batch.schema.names, schema), batch.columns, strict=True))
     columns = [
         own[f.name].cast(f.type) if f.name in own else pa.nulls(len(batch), f.type) for f in schema
     ]
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
-def decoded(kind: pa.DataType, dictionaries: bool = True) -> pa.DataType:
-    """The type without views and, if asked, dictionaries, at any depth.
+def decoded_type(kind: pa.DataType, dictionaries: bool = True) -> pa.DataType:
+    """Replaces view types and, if asked, dictionaries by plain types, at any depth.
 
     Arrow can neither filter views nor write nested ones. Rows from many dictionaries meet in one
     part, where their indices could overflow.
     """
 
     def inner(field: pa.Field) -> pa.Field:
-        return field.with_type(decoded(field.type, dictionaries))
+        return field.with_type(decoded_type(field.type, dictionaries))
 
     if pa.types.is_dictionary(kind):
-        values = decoded(kind.value_type, dictionaries)
+        values = decoded_type(kind.value_type, dictionaries)
         return values if dictionaries else pa.dictionary(kind.index_type, values)
     if pa.types.is_struct(kind):
         return pa.struct(map(inner, kind))
@@ -62,18 +65,22 @@ def decoded(kind: pa.DataType, dictionaries: bool = True) -> pa.DataType:
 
 
 def decode(column: pa.Array) -> pa.Array:
-    """In two steps, since a dictionary of views cannot be looked up."""
-    return column.cast(decoded(column.type, dictionaries=False)).cast(decoded(column.type))
+    """Casts to the decoded type in two steps, since Arrow cannot look up a dictionary of views."""
+    without_views = column.cast(decoded_type(column.type, dictionaries=False))
+    return without_views.cast(decoded_type(column.type))
 
 
-def folded(name: str) -> str:
-    """Names that fold alike mean one column, unless a file has both."""
+def normalize_name(name: str) -> str:
+    """Names that normalize alike refer to the same column, unless one file has both."""
     return name.strip().casefold()
 
 
 def find_column(name: str, columns: Sequence[str], user: str, hint: str = "") -> str:
-    """The column called `name`, in any letter case if that leaves no doubt."""
-    similar = [c for c in columns if folded(c) == folded(name)]
+    """Finds the column `name`, in another letter case if only one matches.
+
+    `user` is the setting that names the column, for the error message.
+    """
+    similar = [c for c in columns if normalize_name(c) == normalize_name(name)]
     if name in columns or len(similar) == 1:
         return name if name in columns else similar[0]
     if similar:
@@ -86,26 +93,29 @@ def find_column(name: str, columns: Sequence[str], user: str, hint: str = "") ->
 
 
 def column_values(column: pa.Array) -> list[object]:
-    """A cell that Python cannot hold gives a RowError."""
+    """Converts a column to Python values, with a RowError for each cell that has none."""
     try:
         return list(column.to_pylist())
-    except (ValueError, OverflowError) as error:  # invalid UTF-8, or a date that Python lacks
+    except (ValueError, OverflowError) as error:  # Invalid UTF-8 or a huge date raises these.
         if len(column) == 1:
             return [RowError(f"bad_row: {error}")]
         return [value for i in range(len(column)) for value in column_values(column.slice(i, 1))]
 
 
-def _spelled(names: list[str], known: pa.Schema) -> list[str]:
-    exact, counts = set(known.names), Counter(map(folded, names))
-    spellings = {folded(name): name for name in reversed(known.names)}
+def _respell(names: list[str], known: pa.Schema) -> list[str]:
+    """Respells each name as `known` has it, where they differ only in case or padding."""
+    exact, counts = set(known.names), Counter(map(normalize_name, names))
+    spellings = {normalize_name(name): name for name in reversed(known.names)}
     return [
-        name if name in exact or counts[folded(name)] > 1 else spellings.get(folded(name), name)
+        name
+        if name in exact or counts[normalize_name(name)] > 1
+        else spellings.get(normalize_name(name), name)
         for name in names
     ]
 
 
-def _as_stored(schema: pa.Schema) -> pa.Schema:
-    """As later tasks will read it from the manifest. The parts must be able to hold it too."""
+def _round_trip(schema: pa.Schema) -> pa.Schema:
+    """Checks that Parquet can hold the schema, and returns it as the manifest reads it back."""
     try:
         pq.ParquetWriter(pa.BufferOutputStream(), schema).close()
         return pa.ipc.read_schema(schema.serialize())
@@ -114,8 +124,15 @@ def _as_stored(schema: pa.Schema) -> pa.Schema:
 
 
 class JsonColumn(pa.ExtensionType):  # type: ignore[misc]
+    """The type of a column of JSON values that no Arrow type holds exactly.
+
+    One type for all rows would let one row change another's prompt: 1 would become 1.0 beside a
+    float, and an object would gain its neighbours' keys. So such values travel as JSON text, read
+    back in Python as they were written, and take the common type only in the output.
+    """
+
     def __init__(self, output: pa.DataType) -> None:
-        self.output = output  # string if the values have no type in common
+        self.output = output  # It is string if the values have no common type.
         super().__init__(pa.string(), "batchspec.json")
 
     def array(self, values: Iterable[object]) -> pa.Array:
@@ -138,7 +155,7 @@ class _JsonValue(pa.ExtensionScalar):  # type: ignore[misc]
         return None if self.value is None else json.loads(self.value.as_py())
 
 
-pa.register_extension_type(JsonColumn(pa.string()))  # so that a manifest's schema reads back
+pa.register_extension_type(JsonColumn(pa.string()))  # A manifest's schema may name this type.
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -147,7 +164,7 @@ def stored_type(kind: pa.DataType) -> pa.DataType:
 
 
 def stored(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
-    """An input column as the output holds it."""
+    """Converts an input column to the type that it has in the output."""
     if not isinstance(kind := column.type, JsonColumn):
         return column
     values = column.to_pylist()
@@ -157,14 +174,15 @@ def stored(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
 
 
 def unstored(column: pa.Array, kind: pa.DataType) -> pa.Array:
-    """A guess at the input column of type `kind` that the output holds as `column`.
+    """Converts an output column back to the input type `kind`: a lossy inverse of `stored`.
 
-    It undoes what one type for all rows does to most values, and spoils those that really were so.
+    Whole floats become integers, null fields are dropped and JSON text is parsed. That restores
+    most values, but a true 1.0 becomes 1.
     """
     if not isinstance(kind, JsonColumn):
         return column
     values = column.to_pylist()
-    return kind.array(map(_parsed if kind.output == pa.string() else _lean, values))
+    return kind.array(map(_parsed if kind.output == pa.string() else _narrow, values))
 
 
 def _parsed(text: str | None) -> object:
@@ -174,9 +192,9 @@ def _parsed(text: str | None) -> object:
         return text
 
 
-def _lean(value: object) -> object:
+def _narrow(value: object) -> object:
     if isinstance(value, dict):
-        return {key: _lean(item) for key, item in value.items() if item is not None}
+        return {key: _narrow(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
-        return [_lean(item) for item in value]
+        return [_narrow(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value

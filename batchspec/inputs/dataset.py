@@ -11,11 +11,11 @@ import fsspec
 import pyarrow as pa
 from fsspec.spec import AbstractBufferedFile
 
-from batchspec.core.digests import digest, whole_digest
+from batchspec.core.digests import digest, file_digest
 from batchspec.core.errors import BatchspecError
 from batchspec.core.retry import reading, with_backoff
-from batchspec.inputs.columns import conform, unify
-from batchspec.inputs.files import Files
+from batchspec.inputs.columns import conform, unify_schemas
+from batchspec.inputs.files import FileSource
 from batchspec.inputs.formats.base import BATCH_ROWS, Chunk, Wanted, rebatch
 from batchspec.inputs.listing import Listing
 from batchspec.inputs.options import InputOptions
@@ -49,7 +49,7 @@ class DatasetSource:
                 raise BatchspecError("it has no rows")
             # A column that is null so far is most likely text.
             fields = [f.with_type(pa.string()) if f.type == pa.null() else f for f in first.schema]
-            schema = unify([(self._name, pa.schema(fields))])
+            schema = unify_schemas([(self._name, pa.schema(fields))])
             dates = [f.name for f in schema if pa.types.is_timestamp(f.type)]
             if dates and builder.name == "json" and builder.config.features is None:
                 log.warning(
@@ -58,7 +58,7 @@ class DatasetSource:
             return InputPlan(schema, None, commit, fingerprint=self._fingerprint(paths))
 
     def differences(self, plan: InputPlan, rows: range) -> list[str]:
-        if not self._local:  # the pinned commit cannot change
+        if not self._local:  # The pinned commit cannot change.
             return []
         with reading(self._setting):
             *_, paths = self._resolve(None)
@@ -87,26 +87,26 @@ class DatasetSource:
             yield from rebatch(batches, start, lambda start, stop: True)
             start += len(table)
 
-    def _local_files(self, paths: list[str]) -> Files:
+    def _local_files(self, paths: list[str]) -> FileSource:
         root = _common_root(paths)
 
         def open_file(name: str, seeks: bool) -> Any:
             return open(posixpath.join(root, name), "rb")
 
         listing = Listing(root, _sizes(root, paths), "parquet", open_file)
-        return Files(listing, self._options, self._columns)
+        return FileSource(listing, self._options, self._columns)
 
-    def _hub_files(self, commit: str, folder: str, sizes: dict[str, int]) -> Files:
+    def _hub_files(self, commit: str, folder: str, sizes: dict[str, int]) -> FileSource:
         def open_file(name: str, seeks: bool) -> Any:
             return _open_hub_file(self._name, commit, posixpath.join(folder, name), sizes[name])
 
         listing = Listing(posixpath.join(self._name, folder), sizes, "parquet", open_file)
-        return Files(listing, self._options, self._columns, version=commit)
+        return FileSource(listing, self._options, self._columns, version=commit)
 
     def _commit(self) -> str:
         from huggingface_hub import HfApi, constants
 
-        if constants.HF_HUB_OFFLINE:  # the cache cannot tell whether it has all of a split's files
+        if constants.HF_HUB_OFFLINE:  # The cache cannot tell whether it has all of a split's files.
             raise BatchspecError(
                 "HF_HUB_OFFLINE is set, and a job's first task needs the Hub to list the files. "
                 "Download the dataset, and give its folder as input.dataset"
@@ -115,7 +115,7 @@ class DatasetSource:
         return str(with_backoff(lambda: HfApi().dataset_info(self._name, revision=revision)).sha)
 
     def _resolve(self, commit: str | None) -> tuple[Any, str, list[str]]:
-        """The builder, the split, and the split's files."""
+        """Returns the `datasets` builder, the split's name and the paths of its files."""
         try:
             import datasets
         except ImportError:
@@ -147,7 +147,7 @@ class DatasetSource:
         digests = []
         for path in paths:
             with open(path, "rb") as file:
-                digests.append(whole_digest(file))
+                digests.append(file_digest(file))
         return digest(digests)
 
 
@@ -166,6 +166,11 @@ def _sizes(root: str, paths: list[str]) -> dict[str, int]:
 
 
 def _open_hub_file(dataset: str, commit: str, path: str, size: int) -> Any:
+    """Opens one file of a Hub dataset at a pinned commit, without a call to the Hub's API.
+
+    The Hub limits API calls far more than downloads, and its own filesystem makes some in every
+    task. They are needless here, since the manifest has each file's name and size.
+    """
     from huggingface_hub import constants, hf_hub_url, try_to_load_from_cache
 
     cached = try_to_load_from_cache(dataset, path, revision=commit, repo_type="dataset")

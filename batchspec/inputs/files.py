@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from batchspec.core.errors import BatchspecError, Incomplete
 from batchspec.core.retry import reading, with_backoff
-from batchspec.inputs.columns import conform, folded
+from batchspec.inputs.columns import conform, normalize_name
 from batchspec.inputs.formats import open_format
 from batchspec.inputs.formats.base import Chunk, Scan, Wanted
 from batchspec.inputs.listing import Listing
@@ -20,17 +20,23 @@ from batchspec.inputs.plan import InputFile, InputPlan
 
 log = logging.getLogger(__name__)
 
-_PLANNING_THREADS = 8  # planning waits for storage, not for the CPU
-_Stamp = tuple[int, int] | None  # a local file's size and time of modification
+_PLANNING_THREADS = 8  # Planning waits for storage, not for the CPU.
+_Stamp = tuple[int, int] | None  # A local file has (size, mtime), and a remote file has None.
 
 
-class Files:
+class FileSource:
+    """A source whose rows are in files.
+
+    `columns` are the columns that the prompt needs. Files that cannot change, such as those of a
+    Hub commit, have a `version`, which stands in for their fingerprints.
+    """
+
     def __init__(
         self,
         listing: Listing,
         options: InputOptions,
-        columns: Sequence[str],  # those that the prompt needs
-        version: str | None = None,  # of files that cannot change; it stands for their fingerprints
+        columns: Sequence[str],
+        version: str | None = None,
     ) -> None:
         self._listing, self._columns, self._version = listing, columns, version
         self._format = open_format(listing.format, options, columns)
@@ -92,10 +98,10 @@ class Files:
         _, fingerprint = self._fingerprint(name)
         with self._open(name) as file:
             scan = self._format.scan(file)
-        return InputFile(name, self._listing.sizes[name], scan.tally.rows, fingerprint), scan
+        return InputFile(name, self._listing.sizes[name], scan.counts.rows, fingerprint), scan
 
     def _fingerprint(self, name: str) -> tuple[_Stamp, str]:
-        """Computed once a run, unless the file is seen to be modified."""
+        """Hashes a file once a run, and again only if its size or mtime changes."""
         if self._version is not None:
             return None, self._version
         with self._open(name) as file:
@@ -106,13 +112,15 @@ class Files:
         return known
 
     def _report_malformed(self, scans: dict[str, Scan[Any]]) -> None:
-        tallies = {name: scan.tally for name, scan in scans.items() if scan.tally.malformed}
-        if not tallies:
+        counts_by_file = {
+            name: scan.counts for name, scan in scans.items() if scan.counts.malformed
+        }
+        if not counts_by_file:
             return
-        name, tally = next(iter(tallies.items()))
-        first = f"{self._path(name)}, {tally.first_fault}"
-        malformed = sum(tally.malformed for tally in tallies.values())
-        if malformed == sum(scan.tally.rows for scan in scans.values()):
+        name, counts = next(iter(counts_by_file.items()))
+        first = f"{self._path(name)}, {counts.first_fault}"
+        malformed = sum(counts.malformed for counts in counts_by_file.values())
+        if malformed == sum(scan.counts.rows for scan in scans.values()):
             raise BatchspecError(
                 f"no row of the input can be read as {self._listing.format} "
                 f"(input.format sets another). The first: {first}"
@@ -122,10 +130,14 @@ class Files:
         )
 
     def _refuse_strays(self, scans: dict[str, Scan[Any]]) -> None:
-        """A file without any of the prompt's columns, among files with them, is not data."""
-        needed = set(map(folded, self._columns))
-        named = {name: scan.names for name, scan in scans.items() if scan.tally.rows and scan.names}
-        strays = [name for name, own in named.items() if needed.isdisjoint(map(folded, own))]
+        """Refuses a file that has none of the prompt's columns, if other files have them."""
+        needed = set(map(normalize_name, self._columns))
+        named = {
+            name: scan.names for name, scan in scans.items() if scan.counts.rows and scan.names
+        }
+        strays = [
+            name for name, own in named.items() if needed.isdisjoint(map(normalize_name, own))
+        ]
         if 0 < len(strays) < len(named):
             raise BatchspecError(
                 f"{self._path(strays[0])} has the columns {list(named[strays[0]])}, and none of "
@@ -145,12 +157,13 @@ class Files:
 def _stamp(file: BinaryIO) -> _Stamp:
     try:
         status = os.fstat(file.fileno())
-    except (AttributeError, OSError):  # not a local file
+    except (AttributeError, OSError):  # The file is not local.
         return None
     return status.st_size, status.st_mtime_ns
 
 
 def _overlapping(plan: InputPlan, wanted: Wanted) -> Iterator[tuple[int, InputFile]]:
+    """Yields each file that holds a wanted row, with the index of its first row."""
     first = 0
     for file in plan.files or ():
         if file.rows and wanted(first, first + file.rows):

@@ -1,4 +1,4 @@
-"""Which files `input.path` names, in which order, and what format they have."""
+"""Finds the files that `input.path` names, their order and their format."""
 
 import json
 import logging
@@ -32,10 +32,10 @@ _SIDE_FILE = re.compile(
 
 @dataclass(frozen=True)
 class Listing:
-    root: str  # for messages
-    sizes: dict[str, int]  # by name relative to the root, in reading order
+    root: str  # Only messages use it.
+    sizes: dict[str, int]  # The keys are paths relative to the root, in reading order.
     format: str
-    open: Callable[[str, bool], BinaryIO]  # given a name, and whether the reader seeks
+    open: Callable[[str, bool], BinaryIO]  # It takes a name, and whether the reader seeks.
 
 
 def list_files(options: InputOptions, output: Path) -> Listing:
@@ -53,11 +53,11 @@ def is_saved_dataset(fs: fsspec.AbstractFileSystem, folder: str) -> bool:
 def _list(path: str, options: InputOptions, output: Path) -> Listing:
     try:
         fs, base = fsspec.url_to_fs(path)
-    except ImportError as error:  # its message names the package
+    except ImportError as error:  # Its message names the missing package.
         extra = ", and the extra batchspec[http] brings it" * path.startswith("http")
         raise BatchspecError(f"{error}; fsspec needs that for this kind of URL{extra}") from None
     if path.startswith(("http://", "https://")):
-        return _download(fs, path, options)
+        return _list_url(fs, path, options)
     base = base.rstrip("/") or base
     if fs.isdir(base) and is_saved_dataset(fs, base):
         return _saved_dataset(fs, base, options)
@@ -67,13 +67,13 @@ def _list(path: str, options: InputOptions, output: Path) -> Listing:
     return Listing(root, sizes, kind, _opener(fs, root))
 
 
-def _download(fs: fsspec.AbstractFileSystem, url: str, options: InputOptions) -> Listing:
-    """A web server has no folders, and a query may change, as a signed URL's does."""
+def _list_url(fs: fsspec.AbstractFileSystem, url: str, options: InputOptions) -> Listing:
+    """Lists the one file at a URL. Its name omits the query, which changes in a signed URL."""
     _refuse_split(options)
     root, name = posixpath.split(urlsplit(url)._replace(query="", fragment="").geturl())
     try:
         size = fs.info(url)["size"] or 0
-    except FileNotFoundError as error:  # fsspec's name for every failure
+    except FileNotFoundError as error:  # fsspec raises this for every kind of failure.
         raise OSError(str(error.__cause__ or error)) from error
 
     def open_url(name: str, seeks: bool) -> Any:
@@ -101,7 +101,7 @@ def _saved_dataset(fs: fsspec.AbstractFileSystem, root: str, options: InputOptio
 def _find(
     fs: fsspec.AbstractFileSystem, base: str, options: InputOptions, output: Path
 ) -> tuple[str, dict[str, Any], str]:
-    """The root, each file's details by name, and the format."""
+    """Returns the root folder, fsspec's details of each data file by name, and the format."""
     if fs.isfile(base):
         root, name = posixpath.split(base)
         return root, {name: fs.info(base)}, _format_of_file(name, options)
@@ -175,7 +175,7 @@ def _is_same(output: Path, fs: fsspec.AbstractFileSystem, folder: str) -> bool:
 
 
 def _own_output(output: Path, fs: fsspec.AbstractFileSystem, root: str) -> Callable[[str], bool]:
-    """Whether a name under `root` belongs to this job's output."""
+    """Returns a test of whether a name under `root` belongs to this job's output."""
     if not isinstance(fs, LocalFileSystem):
         return lambda name: False
     output, folder = output.resolve(), Path(root).resolve()

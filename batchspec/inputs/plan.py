@@ -11,7 +11,7 @@ from batchspec.inputs.columns import stored_type
 
 @dataclass(frozen=True)
 class InputFile:
-    name: str  # relative to the input's root, which may move between runs
+    name: str  # It is relative to the input's root, which may move between runs.
     size: int
     rows: int
     fingerprint: str
@@ -20,18 +20,18 @@ class InputFile:
 @dataclass(frozen=True)
 class InputPlan:
     schema: pa.Schema
-    files: tuple[InputFile, ...] | None  # None for a stream, which cannot be counted
-    # For `input.dataset`: the commit that the name resolved to, and its Parquet files' folder.
+    files: tuple[InputFile, ...] | None  # A stream, which cannot be counted, has None.
+    # A Hub dataset records the commit that its name resolved to, and its Parquet files' folder.
     commit: str | None = None
     root: str | None = None
-    fingerprint: str | None = None  # of a stream's local files
+    fingerprint: str | None = None  # Only a stream of local files has one.
 
     @property
     def rows(self) -> int | None:
         return None if self.files is None else sum(file.rows for file in self.files)
 
     def difference(self, other: "InputPlan") -> str | None:
-        """Why `other`, the caller's own, numbers rows otherwise. File names are no matter."""
+        """Says how the current job's plan, `other`, differs from this one, ignoring file names."""
         if not self.schema.equals(other.schema):
             return (
                 f"the columns {self.schema.names} and {other.schema.names} differ in name or type"
@@ -52,7 +52,7 @@ class InputPlan:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            # For people; only "schema" is read back.
+            # "columns" is for people to read; only "schema" is read back.
             "columns": {field.name: str(stored_type(field.type)) for field in self.schema},
             "schema": base64.b64encode(self.schema.serialize()).decode(),
             "files": None if self.files is None else [asdict(file) for file in self.files],

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchspec.core.errors import BatchspecError, Incomplete
-from batchspec.inputs.formats.json import JsonRows
+from batchspec.inputs.formats.json import Json
 from input_files import chunks_of, json_lines, prompts_of, refusal, rows_of, source_of, write
 from running import read_rows, write_prompts
 from servers import DROP, FileServer
@@ -141,8 +141,8 @@ def test_any_edit_is_a_difference_and_a_file_is_hashed_once_a_run(monkeypatch):
     text = lines(*[f"{i:0999}" for i in range(3000)])
     write("in/a.jsonl", text)
     write("in/b.jsonl", lines("b"))
-    plan, hashed, fingerprint = source_of("in").plan(), [], JsonRows.fingerprint
-    monkeypatch.setattr(JsonRows, "fingerprint", lambda *a: hashed.append(1) or fingerprint(*a))
+    plan, hashed, fingerprint = source_of("in").plan(), [], Json.fingerprint
+    monkeypatch.setattr(Json, "fingerprint", lambda *a: hashed.append(1) or fingerprint(*a))
     source = source_of("in")
     assert source.differences(plan, range(3001)) == []
     assert sum(len(chunk.batch) for chunk in source.read(plan, everything)) == 3001
@@ -217,6 +217,8 @@ def test_http_urls(server):
     assert prompts_of(f"{server.url}/a.parquet") == ["row 0", "row 1"]
     server.ranges = False
     assert prompts_of(f"{server.url}/a.jsonl.gz?signature=1") == ["a", "b"]
+    server.files["/a.txt.zst"] = pa.compress(b"a\nb\n", "zstd", asbytes=True)
+    assert prompts_of(f"{server.url}/a.txt.zst") == ["a", "b"]
     assert "404" in refusal(f"{server.url}/missing.csv")
 
 

@@ -1,4 +1,4 @@
-"""One module for each kind of input file."""
+"""Chooses the reader for each format of input file."""
 
 import posixpath
 from collections.abc import Sequence
@@ -6,9 +6,9 @@ from typing import Any
 
 from batchspec.inputs.formats.arrow import Arrow, Parquet
 from batchspec.inputs.formats.base import FileFormat
-from batchspec.inputs.formats.csv import Delimited
-from batchspec.inputs.formats.json import JsonRows
-from batchspec.inputs.formats.openai import OpenAILines
+from batchspec.inputs.formats.csv import Csv
+from batchspec.inputs.formats.json import Json
+from batchspec.inputs.formats.openai import OpenAIBatch
 from batchspec.inputs.formats.text import PlainText
 from batchspec.inputs.options import InputOptions
 
@@ -33,15 +33,15 @@ def format_name(file_name: str) -> str | None:
 
 
 def open_format(name: str, options: InputOptions, columns: Sequence[str]) -> FileFormat[Any]:
-    """`columns` are those that the prompt needs."""
+    """`columns` are the columns that the prompt needs, which help to find a CSV header."""
     if name in ("csv", "tsv"):
-        return Delimited(options, columns)
+        return Csv(options, columns)
     reason = f"does not apply to {name} input; if that is not the format, set input.format"
     options.refuse("delimiter", reason=reason)
     if name in ("json", "jsonl"):
-        return JsonRows(options, lines_only=name == "jsonl")
+        return Json(options, lines_only=name == "jsonl")
     if name == "openai":
-        return OpenAILines(options)
+        return OpenAIBatch(options)
     if name == "text":
         return PlainText(options)
     options.refuse("encoding", "skip_lines", reason=reason)

@@ -6,14 +6,14 @@ from typing import BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchspec.core.digests import digest, sampled_digest, whole_digest
-from batchspec.inputs.columns import unify
+from batchspec.core.digests import digest, file_digest, sampled_digest
+from batchspec.inputs.columns import unify_schemas
 from batchspec.inputs.formats.base import (
     BATCH_BYTES,
     DECODED_ROWS,
     Chunk,
+    RowCounts,
     Scan,
-    Tally,
     Wanted,
     rebatch,
 )
@@ -22,6 +22,8 @@ _FILE_MAGIC = b"ARROW1"
 
 
 class Parquet:
+    """Planning reads only footers, and a shard reads only its own row groups."""
+
     seeks = True
 
     def fingerprint(self, file: BinaryIO, size: int) -> str:
@@ -35,13 +37,13 @@ class Parquet:
     def scan(self, file: BinaryIO) -> Scan[pa.Schema]:
         parquet = pq.ParquetFile(file)
         schema = parquet.schema_arrow
-        return Scan(Tally(parquet.metadata.num_rows), schema.names, schema)
+        return Scan(RowCounts(parquet.metadata.num_rows), schema.names, schema)
 
     def schema(self, files: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
-        return unify(files)
+        return unify_schemas(files)
 
     def read(self, file: BinaryIO, schema: pa.Schema, wanted: Wanted) -> Iterator[Chunk]:
-        # Buffered reads, so that a file with one huge row group is still never held whole.
+        # Reads are buffered, so that even a file with one huge row group is never held whole.
         parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         end = 0
         for index in range(parquet.num_row_groups):
@@ -52,7 +54,8 @@ class Parquet:
             fitting = BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)
             rows = max(1, min(DECODED_ROWS, fitting))
             batches = parquet.iter_batches(rows, [index], use_threads=False)
-            while not wanted(start, min(start + rows, end)):  # cheaper than measuring them
+            # Unwanted batches are skipped here, since `rebatch` would measure each of them.
+            while not wanted(start, min(start + rows, end)):
                 start += len(next(batches))
             for chunk in rebatch(batches, start, wanted):
                 yield chunk
@@ -61,17 +64,19 @@ class Parquet:
 
 
 class Arrow:
+    """Reads Arrow IPC files, and the IPC streams that `save_to_disk` writes."""
+
     seeks = True
 
     def fingerprint(self, file: BinaryIO, size: int) -> str:
-        return whole_digest(file)
+        return file_digest(file)
 
     def scan(self, file: BinaryIO) -> Scan[pa.Schema]:
         schema, batches = _open_ipc(file)
-        return Scan(Tally(sum(map(len, batches))), schema.names, schema)
+        return Scan(RowCounts(sum(map(len, batches))), schema.names, schema)
 
     def schema(self, files: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
-        return unify(files)
+        return unify_schemas(files)
 
     def read(self, file: BinaryIO, schema: pa.Schema, wanted: Wanted) -> Iterator[Chunk]:
         start = 0

@@ -7,39 +7,38 @@ from typing import BinaryIO, Generic, Protocol, TypeVar
 import pyarrow as pa
 
 from batchspec.core.errors import RowError
-from batchspec.inputs.columns import decode, decoded
+from batchspec.inputs.columns import decode, decoded_type
 
 BATCH_ROWS = 256
-BATCH_BYTES = 4 * 2**20  # a running request keeps its row's whole batch alive
-MAX_ROW_SIZE = 64 * 2**20  # characters of a text file, or bytes of Arrow data
+BATCH_BYTES = 4 * 2**20  # A running request keeps its row's whole batch alive.
+MAX_ROW_SIZE = 64 * 2**20  # It counts characters of a text file, or bytes of Arrow data.
 MAX_DEPTH = 64
 MAX_COLUMNS = 10_000
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_SIZE // 2**20} MiB"
 
-Wanted = Callable[[int, int], bool]  # whether any row in [start, stop) is still to do
-Types = TypeVar("Types")  # what a format knows about one file's columns
+Wanted = Callable[[int, int], bool]  # It tells whether any row in [start, stop) is still to do.
+Types = TypeVar("Types")  # It is what a format learns about one file's columns.
 
-# A dictionary can make encoded rows any number of times smaller than they are. So they are decoded
-# a few at a time, and measured.
+# Dictionary encoding can shrink rows by any factor, so only this many are decoded at a time.
 DECODED_ROWS = 16
 
 Raw = TypeVar("Raw")
 Row = TypeVar("Row")
-# A row of a text file, found but not parsed: its first line's number, its size, and its content.
+# A record is an unparsed row of a text file: its first line's number, its size and its content.
 Record = tuple[int, int, Raw]
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Consecutive input rows."""
+    """Holds consecutive input rows. `faults` has each unreadable row's error, by its offset."""
 
     start: int
     batch: pa.RecordBatch
-    faults: Mapping[int, str] = field(default_factory=dict)  # unreadable rows, by offset in `batch`
+    faults: Mapping[int, str] = field(default_factory=dict)
 
 
 @dataclass
-class Tally:
+class RowCounts:
     rows: int = 0
     malformed: int = 0
     first_fault: str | None = None
@@ -47,7 +46,9 @@ class Tally:
 
 @dataclass(frozen=True)
 class Scan(Generic[Types]):
-    tally: Tally
+    """Holds what planning learned from one file."""
+
+    counts: RowCounts
     names: Sequence[str]
     types: Types
 
@@ -57,7 +58,7 @@ class FileFormat(Protocol[Types]):
 
     @property
     def seeks(self) -> bool:
-        """False if it reads a file from front to back only."""
+        """Is false if the format reads a file only from front to back."""
         ...
 
     def fingerprint(self, file: BinaryIO, size: int) -> str: ...
@@ -65,25 +66,25 @@ class FileFormat(Protocol[Types]):
     def scan(self, file: BinaryIO) -> Scan[Types]: ...
 
     def schema(self, files: Iterable[tuple[str, Types]]) -> pa.Schema:
-        """One schema for all the files, which are given by name."""
+        """Returns one schema for all the files, given each one's name and column types."""
         ...
 
     def read(self, file: BinaryIO, schema: pa.Schema, wanted: Wanted) -> Iterator[Chunk]:
-        """At least the wanted rows, numbered from the start of the file."""
+        """Yields at least the wanted rows, numbered from the start of the file."""
         ...
 
 
 def parse_all(
-    records: Iterable[Record[Raw]], parse: Callable[[Raw], Row], tally: Tally
+    records: Iterable[Record[Raw]], parse: Callable[[Raw], Row], counts: RowCounts
 ) -> Iterator[Row]:
-    """The rows that are well formed. `tally` counts them all."""
+    """Yields the well-formed rows, and counts every row in `counts`."""
     for line, _, raw in records:
-        tally.rows += 1
+        counts.rows += 1
         try:
             yield parse(raw)
         except RowError as error:
-            tally.malformed += 1
-            tally.first_fault = tally.first_fault or f"line {line}: {error}"
+            counts.malformed += 1
+            counts.first_fault = counts.first_fault or f"line {line}: {error}"
 
 
 def parse_wanted(
@@ -92,7 +93,10 @@ def parse_wanted(
     parse: Callable[[Raw], Row],
     build: Callable[[Sequence[Row | None]], pa.RecordBatch],
 ) -> Iterator[Chunk]:
-    """A record for which `parse` raises RowError is None to `build`, and a fault in its chunk."""
+    """Parses only the batches that hold a wanted row.
+
+    Where `parse` raises RowError, `build` gets None for the row and the chunk records the fault.
+    """
     start = 0
     for group in _groups(records):
         if wanted(start, start + len(group)):
@@ -138,7 +142,7 @@ def _groups(records: Iterable[Record[Raw]]) -> Iterator[list[Record[Raw]]]:
 
 def _decoded(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     for batch in batches:
-        if all(kind == decoded(kind) for kind in batch.schema.types):
+        if all(kind == decoded_type(kind) for kind in batch.schema.types):
             yield batch
             continue
         for first in range(0, len(batch), DECODED_ROWS):
@@ -157,7 +161,7 @@ def _pieces(batch: pa.RecordBatch) -> Iterator[tuple[pa.RecordBatch, int]]:
 
 def _joined(start: int, pieces: list[pa.RecordBatch], size: int) -> Chunk:
     names = pieces[0].schema.names
-    if size > MAX_ROW_SIZE:  # only a single row can be over BATCH_BYTES
+    if size > MAX_ROW_SIZE:  # Only a batch of one row can exceed BATCH_BYTES.
         nulls = [pa.nulls(1, kind) for kind in pieces[0].schema.types]
         return Chunk(start, pa.record_batch(nulls, names=names), {0: f"bad_row: {TOO_LARGE}"})
     columns = [pa.concat_arrays([piece[i] for piece in pieces]) for i in range(len(names))]

@@ -11,17 +11,17 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
-from batchspec.core.digests import whole_digest
+from batchspec.core.digests import file_digest
 from batchspec.core.errors import BatchspecError, RowError
-from batchspec.inputs.columns import folded, unify
+from batchspec.inputs.columns import normalize_name, unify_schemas
 from batchspec.inputs.formats.base import (
     MAX_COLUMNS,
     MAX_ROW_SIZE,
     TOO_LARGE,
     Chunk,
     Record,
+    RowCounts,
     Scan,
-    Tally,
     Wanted,
     parse_all,
     parse_wanted,
@@ -31,13 +31,13 @@ from batchspec.inputs.options import InputOptions
 
 log = logging.getLogger(__name__)
 
-_MAX_LINES = 10**6  # of a row; short lines take far more memory than their size
+_MAX_LINES = 10**6  # It bounds a row, since short lines take far more memory than their size.
 _SAMPLE_LINES = 100
 _SAMPLE_SIZE = 2**20
-Cells = list[str] | str  # or, for a row that cannot be split, the reason
+Cells = list[str] | str  # A row that cannot be split has the reason in place of its cells.
 
 _DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\uffff"  # a noncharacter: with one column, a comma is part of the cell
+_NO_DELIMITER = "\uffff"  # A one-column file uses this noncharacter, so commas stay in cells.
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*\n?', re.IGNORECASE)
 _TITLE_LINES = 3
 
@@ -46,7 +46,7 @@ _TITLE_LINES = 3
 class Header:
     delimiter: str
     cells: list[str]
-    start: int  # it takes up lines[start:stop]
+    start: int  # The header takes up lines[start:stop].
     stop: int
 
     @property
@@ -58,7 +58,7 @@ class Header:
         return sum(map(bool, self.names))
 
 
-class Delimited:
+class Csv:
     seeks = False
 
     def __init__(self, options: InputOptions, needed: Sequence[str]) -> None:
@@ -67,25 +67,25 @@ class Delimited:
         csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_SIZE))
 
     def fingerprint(self, file: BinaryIO, size: int) -> str:
-        return whole_digest(file)
+        return file_digest(file)
 
     def scan(self, file: BinaryIO) -> Scan[pa.Schema]:
-        text, tally = TextFile(file, self._options), Tally()
+        text, counts = TextFile(file, self._options), RowCounts()
         if (table := self._table(text)) is None:
-            return Scan(tally, [], pa.schema([]))
+            return Scan(counts, [], pa.schema([]))
         if table.title:
             log.info("passing over the text above a header, from %r", table.title[:80])
         # Spreadsheets save empty columns beside the table.
         unused = {i for i, name in enumerate(table.header.names) if not name}
-        for cells in parse_all(table.records(), table.parse, tally):
+        for cells in parse_all(table.records(), table.parse, counts):
             if unused:
                 unused = {i for i in unused if not cells[i].strip(BLANK)}
-        text.confirm_encoding(tally.rows)
+        text.confirm_encoding(counts.rows)
         names = [name for i, name in enumerate(table.names) if i not in unused]
-        return Scan(tally, names, pa.schema((name, pa.string()) for name in names))
+        return Scan(counts, names, pa.schema((name, pa.string()) for name in names))
 
     def schema(self, files: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
-        return unify(files)
+        return unify_schemas(files)
 
     def read(self, file: BinaryIO, schema: pa.Schema, wanted: Wanted) -> Iterator[Chunk]:
         if table := self._table(TextFile(file, self._options)):
@@ -114,7 +114,7 @@ class _Table:
         self, text: TextFile, header: Header, sample: list[str], body: Iterator[Line]
     ) -> None:
         self._text, self.header, self._body = text, header, body
-        self._returned: deque[Line] = deque()  # lines that an unclosed quote took in
+        self._returned: deque[Line] = deque()  # Lines swallowed by a bad quote are read again.
         self._written = header.names
         if len(self._written) > MAX_COLUMNS:
             raise BatchspecError(f"it has more than {MAX_COLUMNS:,} columns")
@@ -157,7 +157,7 @@ class _Table:
                 raise RowError(f"it has {len(cells)} cells, but the header has {self._least}")
             cells = (cells + [""] * width)[:width]
         if width > 1 and [cells[0].lstrip("\ufeff"), *cells[1:]] == self.header.cells:
-            raise RowError("it repeats the header")  # as in files joined with `cat`
+            raise RowError("it repeats the header")  # Files joined with `cat` do this.
         return cells
 
     def batch(self, rows: Sequence[list[str] | None]) -> pa.RecordBatch:
@@ -169,7 +169,7 @@ class _Table:
         return self._returned.popleft() if self._returned else next(self._body, None)
 
     def _quoted(self, number: int, first: str) -> Record[Cells] | None:
-        """The row that starts with the line `first`. None if it is blank."""
+        """Reads the row that starts with the line `first`, or returns None if it is blank."""
         taken: list[Line] = []
         size = len(first)
 
@@ -187,7 +187,8 @@ class _Table:
             cells = self._split(lines())
         except csv.Error as error:
             if self.header.delimiter == "\t" and "expected after" in str(error) and not taken:
-                return number, size, first.removesuffix("\n").split("\t")  # a TSV without quoting
+                # Many TSV files use no quoting, so their quotes are plain text.
+                return number, size, first.removesuffix("\n").split("\t")
             self._resume_after(number, taken)
             return number, 0, "a quote is not closed, or text follows a closing quote"
         if size > MAX_ROW_SIZE:
@@ -199,7 +200,7 @@ class _Table:
     def _resume_after(self, number: int, taken: list[Line]) -> None:
         """Gives back the lines after a broken row's first, if they are plainly rows themselves."""
         following = [line for _, line in taken[:_SAMPLE_LINES] if line != "\n"]
-        if not all(map(self._is_row, following[:-1] or following)):  # the last may open a quote
+        if not all(map(self._is_row, following[:-1] or following)):  # The last may open a quote.
             raise BatchspecError(
                 f"line {number}: a quote is not closed properly within the limit of "
                 f"{MAX_ROW_SIZE // 2**20} MiB a row, so it is unclear where the next row starts. "
@@ -208,7 +209,7 @@ class _Table:
         self._returned.extendleft(reversed(taken))
 
     def _is_row(self, line: str | LongLine) -> bool:
-        if isinstance(line, LongLine) or len(self.names) == 1:  # any text would pass for a row
+        if isinstance(line, LongLine) or len(self.names) == 1:  # Any text would pass for a row.
             return False
         return self._least <= len(self._split([line], strict=False)) <= len(self.names)
 
@@ -223,7 +224,10 @@ class _Table:
 def find_header(
     lines: Sequence[str], first_number: int, options: InputOptions, needed: Sequence[str]
 ) -> Header | None:
-    """None if every line is blank. `needed` are the prompt's columns: the best evidence."""
+    """Finds the header and the delimiter in a file's first lines, or None if all are blank.
+
+    `needed` are the prompt's columns. A row that names them is the likeliest header.
+    """
     first = next((i for i, line in enumerate(lines) if line.strip(BLANK)), 0)
     delimiter = options.delimiter
     if lines and (declared := _SEP_LINE.fullmatch(lines[first])):
@@ -232,7 +236,7 @@ def find_header(
     if not readings:
         return None
 
-    wanted = set(map(folded, needed))
+    wanted = set(map(normalize_name, needed))
     fixed = options.skip_lines is not None
     guesses = [(rows, rows[0] if fixed else _likeliest(rows, wanted)) for rows in readings]
 
@@ -242,9 +246,9 @@ def find_header(
         return _matches(header, wanted), len(header.cells) > 1, alike
 
     rows, header = max(guesses, key=evidence)
-    rivals = [_rival(header, rows, wanted)]
+    others = [_other_header(header, rows, wanted)]
     if len(header.cells) == 1 and not delimiter:
-        rivals += [_rival(header, other, wanted) for other in readings]
+        others += [_other_header(header, other, wanted) for other in readings]
         header = Header(_NO_DELIMITER, header.cells, header.start, header.stop)
     elif tied := [
         other.delimiter
@@ -254,8 +258,8 @@ def find_header(
         raise BatchspecError(
             f"its delimiter could be {header.delimiter!r} or {tied[0]!r}; set input.delimiter"
         )
-    if not fixed and (rival := next(filter(None, rivals), None)):
-        upper, lower = sorted(first_number + row.start for row in (header, rival))
+    if not fixed and (second := next(filter(None, others), None)):
+        upper, lower = sorted(first_number + row.start for row in (header, second))
         raise BatchspecError(
             f"its header could be line {upper} or line {lower}; set input.skip_lines to the number "
             f"of lines above it ({upper - 1} or {lower - 1})"
@@ -264,7 +268,7 @@ def find_header(
 
 
 def _rows(lines: Sequence[str], delimiter: str) -> list[Header]:
-    """Each row that is not blank, as a possible header."""
+    """Returns each row that is not blank as a candidate header."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ")
     rows, start = [], 0
     for cells in reader:
@@ -275,7 +279,7 @@ def _rows(lines: Sequence[str], delimiter: str) -> list[Header]:
 
 
 def _matches(row: Header, wanted: set[str]) -> int:
-    return len(wanted.intersection(map(folded, row.names)))
+    return len(wanted.intersection(map(normalize_name, row.names)))
 
 
 def _likeliest(rows: list[Header], wanted: set[str]) -> Header:
@@ -287,8 +291,8 @@ def _likeliest(rows: list[Header], wanted: set[str]) -> Header:
     return next((row for row in rows if row.width > 1), rows[0]) if usual > 1 else rows[0]
 
 
-def _rival(header: Header, rows: list[Header], wanted: set[str]) -> Header | None:
-    """Another row that may be the header. Taking the wrong one would drop or invent rows."""
+def _other_header(header: Header, rows: list[Header], wanted: set[str]) -> Header | None:
+    """Finds another row that may be the header, since the wrong one would drop or invent rows."""
     above = [row for row in rows if row.start < header.start]
     # A title can look like a row only where the table is as narrow, or a blank line parts them.
     set_apart = above and (header.width == 1 or above[-1].stop < header.start)

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from batchspec.core.digests import whole_digest
+from batchspec.core.digests import file_digest
 from batchspec.core.errors import BatchspecError, RowError
 from batchspec.inputs.columns import JsonColumn
 from batchspec.inputs.formats.base import (
@@ -20,8 +20,8 @@ from batchspec.inputs.formats.base import (
     TOO_LARGE,
     Chunk,
     Record,
+    RowCounts,
     Scan,
-    Tally,
     Wanted,
     parse_all,
     parse_wanted,
@@ -39,30 +39,30 @@ _KINDS = {list: "an array", str: "a string", bool: "true or false", type(None): 
 _TOO_DEEP = f"the row is nested more deeply than the limit of {MAX_DEPTH} levels"
 
 _BLOCK = 2**16
-_TOKEN = 16  # a number, literal or escape that the buffer cuts short fails this near its end
+_TOKEN = 16  # A token that the buffer cuts short fails within this many characters of its end.
 _NOT_BLANK = re.compile(f"[^{BLANK}]")
-# It only finds where a value ends. Faults that leave that clear are the row's own.
-_skim = json.JSONDecoder(parse_int=len, parse_float=len, strict=False).raw_decode
+# This lenient decoder only finds where a value ends, so that other faults spoil only their row.
+_find_end = json.JSONDecoder(parse_int=len, parse_float=len, strict=False).raw_decode
 
 
-class JsonRows:
+class Json:
     seeks = False
 
     def __init__(self, options: InputOptions, lines_only: bool) -> None:
         self._options, self._lines_only = options, lines_only
 
     def fingerprint(self, file: BinaryIO, size: int) -> str:
-        return whole_digest(file)
+        return file_digest(file)
 
     def scan(self, file: BinaryIO) -> Scan[dict[str, ColumnType]]:
-        text, tally = TextFile(file, self._options), Tally()
+        text, counts = TextFile(file, self._options), RowCounts()
         columns: dict[str, ColumnType] = defaultdict(ColumnType)
-        for row in parse_all(self._records(text), partial(parse_object, text), tally):
+        for row in parse_all(self._records(text), partial(parse_object, text), counts):
             for key, value in row.items():
                 columns[key].add(value)
             _check_width(columns)
-        text.confirm_encoding(tally.rows)
-        return Scan(tally, list(columns), columns)
+        text.confirm_encoding(counts.rows)
+        return Scan(counts, list(columns), columns)
 
     def schema(self, files: Iterable[tuple[str, dict[str, ColumnType]]]) -> pa.Schema:
         columns: dict[str, ColumnType] = defaultdict(ColumnType)
@@ -89,10 +89,10 @@ class JsonRows:
         head = text.text.read(2**16)
         first, second, *_ = [line for line in head.split("\n") if line.strip(BLANK)] + ["", ""]
         first = first.strip(BLANK)
-        if self._lines_only:  # under that name, only what cannot be a malformed first line
+        if self._lines_only:  # A JSONL file is a document only if it plainly holds an array.
             is_array = first == "[" or (first.startswith("[{") and not second)
             is_document = is_array and self._options.format is None
-        else:  # an object that is spread over lines goes on with a key, not with the next row
+        else:  # The second line of an indented object starts with a key, not with the next row.
             spread = not first.endswith("}") and second.lstrip().startswith('"')
             is_document = first.startswith("[") or (first.startswith("{") and spread)
         if is_document:
@@ -109,7 +109,7 @@ def parse_object(file: TextFile, raw: str | LongLine) -> Row:
     except json.JSONDecodeError as error:
         problem = error.msg.removesuffix(" at")
         raise RowError(f"invalid JSON: {problem} at character {error.pos + 1}") from None
-    except ValueError:  # Python's own limit on the digits of an integer
+    except ValueError:  # Python limits the digits of an integer.
         raise RowError("it has a number with thousands of digits") from None
     if not isinstance(row, dict):
         raise RowError(f"expected a JSON object, not {_KINDS.get(type(row), 'a number')}")
@@ -157,7 +157,7 @@ def _batch(schema: pa.Schema, rows: Sequence[Row | None]) -> pa.RecordBatch:
 
 
 class _JsonDocument:
-    """A top-level array, or values one after another.
+    """Finds the rows in a top-level array or a sequence of values, holding about one at a time.
 
     After a syntax error nothing says where the next row starts, so the file is refused.
     """
@@ -196,7 +196,7 @@ class _JsonDocument:
     def _value(self) -> Record[str]:
         while True:
             try:
-                end = _skim(self._buffer, self._at)[1]
+                end = _find_end(self._buffer, self._at)[1]
             except RecursionError:
                 raise self._refusal(_TOO_DEEP) from None
             except json.JSONDecodeError as error:

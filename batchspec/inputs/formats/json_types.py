@@ -17,19 +17,19 @@ class _NoCommonType(Exception):
     pass
 
 
-class _Shape:
-    """What has been seen at one place in a column's values."""
+class _TypeNode:
+    """Records the Python types seen at one path within a column's values."""
 
     __slots__ = ("fields", "greatest", "item", "kinds", "least")
 
     def __init__(self) -> None:
         self.kinds: set[type] = set()
-        self.least = self.greatest = 0  # of the integers
-        self.item: _Shape | None = None
-        self.fields: dict[str, _Shape] = {}
+        self.least = self.greatest = 0  # These bound the integers seen.
+        self.item: _TypeNode | None = None
+        self.fields: dict[str, _TypeNode] = {}
 
     def arrow_type(self) -> pa.DataType:
-        bound = 2**53 if float in self.kinds else 2**63  # past it, an integer would change
+        bound = 2**53 if float in self.kinds else 2**63  # The type would change a larger integer.
         if self.least < -bound or self.greatest >= bound:
             raise _NoCommonType
         if self.kinds == {int, float}:
@@ -42,18 +42,18 @@ class _Shape:
             # Parquet has no empty struct, and DuckDB no fields that differ only in case.
             if not 0 < len(self.fields) == len({key.lower() for key in self.fields if key}):
                 raise _NoCommonType
-            return pa.struct({key: shape.arrow_type() for key, shape in self.fields.items()})
+            return pa.struct({key: node.arrow_type() for key, node in self.fields.items()})
         return _SCALARS[next(iter(self.kinds), str)]
 
     def is_exact(self) -> bool:
-        """Whether values read back from `arrow_type` as they were written."""
+        """Tells whether values read back from `arrow_type` as they were written."""
         plain = len(self.kinds) <= 1 and dict not in self.kinds
         return plain and (self.item is None or self.item.is_exact())
 
 
 class ColumnType:
     def __init__(self) -> None:
-        self._root: _Shape | None = _Shape()  # None once it is too wide or too deep for a type
+        self._root: _TypeNode | None = _TypeNode()  # It becomes None if too wide or too deep.
         self._fields = 0
 
     def add(self, value: object) -> None:
@@ -72,7 +72,7 @@ class ColumnType:
             self._root = None
 
     def arrow_type(self) -> pa.DataType | None:
-        """None if the values have no type in common."""
+        """Returns None if the values have no type in common."""
         if self._root is None:
             return None
         try:
@@ -81,40 +81,41 @@ class ColumnType:
             return None
         return kind if self._root.is_exact() else JsonColumn(kind)
 
-    def _add(self, shape: _Shape, value: Any, depth: int) -> None:
+    def _add(self, node: _TypeNode, value: Any, depth: int) -> None:
         if value is None:
             return
-        shape.kinds.add(kind := type(value))
+        node.kinds.add(kind := type(value))
         if kind is int:
-            if value > shape.greatest:
-                shape.greatest = value
-            elif value < shape.least:
-                shape.least = value
+            if value > node.greatest:
+                node.greatest = value
+            elif value < node.least:
+                node.least = value
         elif kind is dict or kind is list:
             if depth == _MAX_TYPED_DEPTH:
                 raise _NoCommonType
             if kind is dict:
                 for key, item in value.items():
-                    self._add(shape.fields.get(key) or self._new_field(shape, key), item, depth + 1)
+                    self._add(node.fields.get(key) or self._new_field(node, key), item, depth + 1)
                 return
-            shape.item = shape.item or _Shape()
-            if len(value) > 2 and set(map(type, value)) in ({int}, {float}):  # token ids, say
+            node.item = node.item or _TypeNode()
+            # Only the extremes matter in a list of numbers, such as token ids.
+            if len(value) > 2 and set(map(type, value)) in ({int}, {float}):
                 value = min(value), max(value)
             for item in value:
-                self._add(shape.item, item, depth + 1)
+                self._add(node.item, item, depth + 1)
 
-    def _merge(self, shape: _Shape, other: _Shape) -> None:
-        shape.kinds |= other.kinds
-        shape.least = min(shape.least, other.least)
-        shape.greatest = max(shape.greatest, other.greatest)
+    def _merge(self, node: _TypeNode, other: _TypeNode) -> None:
+        node.kinds |= other.kinds
+        node.least = min(node.least, other.least)
+        node.greatest = max(node.greatest, other.greatest)
         if other.item is not None:
-            shape.item = shape.item or _Shape()
-            self._merge(shape.item, other.item)
+            node.item = node.item or _TypeNode()
+            self._merge(node.item, other.item)
         for key, field in other.fields.items():
-            self._merge(shape.fields.get(key) or self._new_field(shape, key), field)
+            self._merge(node.fields.get(key) or self._new_field(node, key), field)
 
-    def _new_field(self, shape: _Shape, key: str) -> _Shape:
+    def _new_field(self, node: _TypeNode, key: str) -> _TypeNode:
         self._fields += 1
         if self._fields > _MAX_FIELDS:
             raise _NoCommonType
-        return shape.fields.setdefault(key, _Shape())
+        return node.fields.setdefault(key, _TypeNode())

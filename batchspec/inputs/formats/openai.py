@@ -9,13 +9,13 @@ import pyarrow as pa
 from batchspec.core.errors import RowError
 from batchspec.inputs.formats.base import Chunk, Wanted, parse_wanted
 from batchspec.inputs.formats.json import Row, parse_object
-from batchspec.inputs.formats.text import Lines, LongLine, TextFile, line_records
+from batchspec.inputs.formats.text import LineFormat, LongLine, TextFile, line_records
 
 _KINDS = {"custom_id": str, "method": str, "url": str, "body": dict}
 _SCHEMA = pa.schema(dict.fromkeys(_KINDS, pa.string()))
 
 
-class OpenAILines(Lines):
+class OpenAIBatch(LineFormat):
     columns = _SCHEMA
 
     def _check(self, text: TextFile, raw: str | LongLine) -> None:
@@ -25,7 +25,7 @@ class OpenAILines(Lines):
     def read(self, file: BinaryIO, schema: pa.Schema, wanted: Wanted) -> Iterator[Chunk]:
         """An object with the wrong keys keeps its columns, so that its error has a custom_id."""
         text = TextFile(file, self._options)
-        faults: dict[int, str] = {}  # of the batch last built
+        faults: dict[int, str] = {}  # They belong to the batch that was built last.
 
         def build(rows: Sequence[Row | None]) -> pa.RecordBatch:
             faults.clear()

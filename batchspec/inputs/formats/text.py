@@ -12,29 +12,29 @@ import chardet
 import pyarrow as pa
 from xopen import xopen
 
-from batchspec.core.digests import whole_digest
+from batchspec.core.digests import file_digest
 from batchspec.core.errors import BatchspecError, RowError
 from batchspec.inputs.formats.base import (
     MAX_ROW_SIZE,
     TOO_LARGE,
     Chunk,
     Record,
+    RowCounts,
     Scan,
-    Tally,
     Wanted,
     parse_all,
     parse_wanted,
 )
 from batchspec.inputs.options import InputOptions
 
-BLANK = " \t\n\x0b\x0c\xa0\ufeff\x1a"  # Ctrl-Z ends some DOS files
+BLANK = " \t\n\x0b\x0c\xa0\ufeff\x1a"  # Ctrl-Z ends some DOS files.
 
 # Invalid bytes decode to a lone surrogate, which valid text never holds, and so spoil one row.
 _INVALID = "\udcff"
 _MARK_INVALID = "batchspec.mark_invalid"
 codecs.register_error(_MARK_INVALID, lambda error: (_INVALID, cast(UnicodeDecodeError, error).end))
 
-_MARKED = ("utf-8-sig", "utf-16", "utf-32")  # chardet's answers for a byte-order mark
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")  # chardet gives these for a byte-order mark.
 _UNICODE = (*_MARKED, "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 # chardet rules out an encoding at its first invalid byte, even after a byte-order mark. The sample
 # is short so that a damaged row further on cannot change the answer.
@@ -48,11 +48,11 @@ class LongLine:
     quotes: int
 
 
-Line = tuple[int, str | LongLine]  # its number from 1, and its text with its line end
+Line = tuple[int, str | LongLine]  # Numbers start at 1, and the text keeps its line end.
 
 
 class TextFile:
-    """Every line end reads as a line feed."""
+    """A decompressed and decoded file, in which every line end reads as a line feed."""
 
     def __init__(self, file: BinaryIO, options: InputOptions) -> None:
         decompressed = xopen(cast(BinaryIO, _Unnamed(_buffered(file))), "rb", threads=0)
@@ -70,7 +70,7 @@ class TextFile:
             self.skipped += 1
 
     def lines(self, read: str = "") -> Iterator[Line]:
-        """`read` is what the caller has already taken from `text`."""
+        """Yields the numbered lines. `read` is what the caller has already taken from `text`."""
         *whole, begun = read.split("\n")
         yield from enumerate((f"{line}\n" for line in whole), self.skipped + 1)
         number = self.skipped + len(whole)
@@ -79,7 +79,7 @@ class TextFile:
             yield number, line
 
     def checked(self, row: str | LongLine) -> str:
-        """The text of a row that is within the limit and had valid bytes."""
+        """Returns a row's text, or raises RowError if it is too long or had invalid bytes."""
         if isinstance(row, LongLine):
             raise RowError(TOO_LARGE)
         if not row.isascii():
@@ -93,7 +93,7 @@ class TextFile:
         return row
 
     def confirm_encoding(self, rows: int) -> None:
-        """Call it once every row is checked: it tells a few damaged rows from a wrong guess."""
+        """Refuses a guessed encoding if too many rows were invalid. Call it after the last row."""
         if self._guessed and self._invalid > max(2, self._valid, rows // 100):
             raise BatchspecError(
                 f"{self._invalid:,} of its {rows:,} rows are not {self._encoding}. Set "
@@ -112,7 +112,7 @@ class TextFile:
 
 
 def line_records(lines: Iterable[Line]) -> Iterator[Record[str | LongLine]]:
-    """A row for each line that is not blank."""
+    """Yields a record for each line that is not blank."""
     for number, line in lines:
         if isinstance(line, LongLine):
             yield number, 0, line
@@ -163,7 +163,9 @@ def _first_character(head: bytes, codec: str) -> str:
     return head[:8].decode(codec, "replace").lstrip("\ufeff")[:1]
 
 
-class Lines(ABC):
+class LineFormat(ABC):
+    """The base of the formats that have one row a line and a fixed set of columns."""
+
     seeks = False
     columns: ClassVar[pa.Schema]
 
@@ -171,14 +173,14 @@ class Lines(ABC):
         self._options = options
 
     def fingerprint(self, file: BinaryIO, size: int) -> str:
-        return whole_digest(file)
+        return file_digest(file)
 
     def scan(self, file: BinaryIO) -> Scan[None]:
-        text, tally = TextFile(file, self._options), Tally()
-        for _ in parse_all(line_records(text.lines()), partial(self._check, text), tally):
+        text, counts = TextFile(file, self._options), RowCounts()
+        for _ in parse_all(line_records(text.lines()), partial(self._check, text), counts):
             pass
-        text.confirm_encoding(tally.rows)
-        return Scan(tally, self.columns.names, None)
+        text.confirm_encoding(counts.rows)
+        return Scan(counts, self.columns.names, None)
 
     def schema(self, files: Iterable[tuple[str, None]]) -> pa.Schema:
         return self.columns
@@ -188,7 +190,9 @@ class Lines(ABC):
         """Raises RowError for a malformed line."""
 
 
-class PlainText(Lines):
+class PlainText(LineFormat):
+    """Each line is one prompt."""
+
     columns = pa.schema({"prompt": pa.string()})
 
     def _check(self, text: TextFile, raw: str | LongLine) -> None:
