@@ -29,6 +29,7 @@ def generate(config: JobConfig) -> None:
     name = f"shard {shard.index} of {shard.count}"
     finished = manifest is not None and not folder.committed(manifest, shard).missing
     job = Job(config, folder, manifest, shard, finished)
+    config = job.config
     if manifest and finished:
         # The task that finished the shard may have been killed before it wrote the dataset card.
         Card(folder, manifest).settle()
@@ -41,7 +42,7 @@ def generate(config: JobConfig) -> None:
     from batchspec.engine.runtime import Runtime
     from batchspec.models.families import read_spec
 
-    preprocessor = InputPreprocessor(config, job, read_spec(job.checkpoint))
+    preprocessor = InputPreprocessor(job, read_spec(job.checkpoint))
     if manifest is None:
         preprocessor.try_first_rows()
     model = replace(config.model, dtype=job.dtype)

@@ -35,7 +35,7 @@ def preview(settings: dict[str, Any]) -> None:
     from batchspec.models.families import read_spec  # imports torch, which takes seconds
 
     spec = read_spec(job.checkpoint)
-    preprocessor = InputPreprocessor(config, job, spec)
+    preprocessor = InputPreprocessor(job, spec)
     shown = failed = 0
     for work in preprocessor.first_rows(count or _ROWS):
         prompt = work.prompt

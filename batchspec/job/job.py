@@ -12,7 +12,13 @@ from batchspec.config.job import JobConfig
 from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.errors import BatchspecError
 from batchspec.inputs.source import open_source
-from batchspec.job.pinning import job_checkpoint, pinned_model, pinned_settings, pinned_weights
+from batchspec.job.pinning import (
+    job_checkpoint,
+    pinned_model,
+    pinned_settings,
+    pinned_weights,
+    resumed_config,
+)
 from batchspec.output.folder import OutputFolder
 from batchspec.output.manifest import Manifest
 from batchspec.output.reuse import EarlierJob
@@ -38,7 +44,8 @@ class Job:
         shard: Shard,
         finished: bool,  # If no row is left, the model and the earlier job may be gone.
     ) -> None:
-        self._config, self._folder, self._manifest = config, folder, manifest
+        config = resumed_config(config, manifest) if manifest else config
+        self.config, self._folder, self._manifest = config, folder, manifest
         self._settings = pinned_settings(config, shard.count)
         self.dtype = config.model.dtype
         if manifest:
@@ -58,7 +65,7 @@ class Job:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        manifest, model = self._manifest, self._config.model
+        manifest, model = self._manifest, self.config.model
         if manifest and (manifest.model, manifest.model_revision) == (model.name, model.revision):
             return job_checkpoint(manifest)
         return Checkpoint.find(model.name, model.revision)
@@ -71,15 +78,15 @@ class Job:
         """
         now: dict[str, Any] = {}
         try:
-            now |= pinned_model(self._config, self.checkpoint)
+            now |= pinned_model(self.config, self.checkpoint)
             now |= pinned_weights(self.checkpoint)
         except BatchspecError:
-            if not finished or manifest.model != self._config.model.name:
+            if not finished or manifest.model != self.config.model.name:
                 raise
         return now
 
     def _parser(self) -> RequestParser:
-        config = self._config
+        config = self.config
         if config.input.format == "openai":
             return OpenAIRequestParser(
                 config.model.name, config.sampling, config.output.logprobs_config
@@ -89,10 +96,10 @@ class Job:
         )
 
     def _columns(self) -> OutputColumns:
-        output, truncating = self._config.output, self._config.prompt.truncate is not None
+        output, truncating = self.config.output, self.config.prompt.truncate is not None
         token_ids, logprobs_config = output.token_ids, output.logprobs_config
         tags = output.reasoning_tags
-        if self._config.input.format == "openai":  # Any line may request logprobs.
+        if self.config.input.format == "openai":  # Any line may request logprobs.
             token_ids = True
             logprobs_config = replace(logprobs_config, logprobs=True, top_logprobs=1)
         # The writer thread needs its own tokenizer. It is loaded with the first row, because a
@@ -112,9 +119,9 @@ class Job:
         self._folder.create()
         if self._manifest:
             return self._manifest
-        pinned = self._settings | pinned_model(self._config, self.checkpoint)
+        pinned = self._settings | pinned_model(self.config, self.checkpoint)
         pinned |= pinned_weights(self.checkpoint) | {"model.dtype": dtype}
-        model = self._config.model
+        model = self.config.model
         files = self.checkpoint.small_files()
         ours = Manifest(datetime.now(UTC), model.name, model.revision, files, pinned, self.plan)
         manifest = self._folder.publish_manifest(ours)
@@ -126,7 +133,7 @@ class Job:
     def _refuse_changes(
         self, manifest: Manifest, now: Mapping[str, Any], input_changes: list[str]
     ) -> None:
-        changes, name = manifest.differences(now), self._config.model.name
+        changes, name = manifest.differences(now), self.config.model.name
         if manifest.model != name and any(change.startswith("model.") for change in changes):
             changes.insert(0, f"model.name was {manifest.model!r} and is now {name!r}")
         if changes := changes + input_changes:

@@ -1,12 +1,13 @@
 """What a job's text depends on: pinned settings and files, and the libraries' versions."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from batchspec.config.job import JobConfig
+from batchspec.config.keys import default_settings
 from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.digests import digest, sampled_digest
 from batchspec.core.errors import BatchspecError
@@ -30,6 +31,22 @@ def job_checkpoint(manifest: Manifest) -> Checkpoint:
     name, commit = manifest.model, manifest.pinned["model.revision"]
     cached = Checkpoint.cached(name, commit, manifest.model_files) if commit else None
     return cached or Checkpoint.find(name, commit)
+
+
+def resumed_config(config: JobConfig, manifest: Manifest) -> JobConfig:
+    """Gives each setting that is newer than the job the value with which the job began.
+
+    A setting that the user has changed from its default stays, and is then refused if it differs.
+    """
+    defaults = default_settings() if manifest.implied else {}
+    for key in manifest.implied:
+        section, name = key.split(".")
+        options: Any = getattr(config, section, None)
+        if hasattr(options, name) and (
+            key not in defaults or getattr(options, name) == defaults[key]
+        ):
+            config = replace(config, **{section: replace(options, **{name: manifest.pinned[key]})})
+    return config
 
 
 def pinned_settings(config: JobConfig, shard_count: int) -> dict[str, Any]:

@@ -23,7 +23,8 @@ if TYPE_CHECKING:  # This module imports torch.
 
 
 class InputPreprocessor:
-    def __init__(self, config: JobConfig, job: Job, spec: "ModelSpec") -> None:
+    def __init__(self, job: Job, spec: "ModelSpec") -> None:
+        config = job.config
         check_token_ids(config.sampling, spec.vocab)
         self._config, self._job, self._vocab = config, job, spec.vocab
         # Tokenizers are not thread-safe, so the reader does not share the engine's.

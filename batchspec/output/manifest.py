@@ -11,7 +11,12 @@ from batchspec.core.sampling import Sampling
 from batchspec.inputs.plan import InputPlan
 from batchspec.output.shards import Shard
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# Each key that was pinned after the first release is listed here, with the value that gives the
+# behaviour of a job whose manifest lacks it. This is not always the key's default for a new job.
+ADDED_KEYS: dict[str, Any] = {
+    "prompt.version": 1,
+}
 _DIGESTS = ("model.config", "model.tokenizer", "model.chat_template", "model.weights")
 _LONGEST_SHOWN = 100  # characters of a setting's value
 
@@ -27,6 +32,8 @@ class Manifest:
     model_files: list[str]
     pinned: dict[str, Any]  # Settings by dotted key. A run that differs in any is refused.
     input: InputPlan
+    # The stored manifest lacks these keys, so `pinned` has their values from `ADDED_KEYS`.
+    implied: frozenset[str] = frozenset()
 
     @property
     def shards(self) -> list[Shard]:
@@ -74,20 +81,22 @@ class Manifest:
     def from_json(cls, text: bytes, where: str) -> "Manifest":
         try:
             content = json.loads(text)
-            if (version := content["format_version"]) == FORMAT_VERSION:
+            if (version := content["format_version"]) in range(1, FORMAT_VERSION + 1):
+                implied = {k: v for k, v in ADDED_KEYS.items() if k not in content["pinned"]}
                 return cls(
                     created=datetime.fromisoformat(content["created"]),
                     model=content["model"],
                     model_revision=content["model_revision"],
                     model_files=content["model_files"],
-                    pinned=content["pinned"],
+                    pinned=content["pinned"] | implied,
                     input=InputPlan.from_json(content["input"]),
+                    implied=frozenset(implied),
                 )
         except (ValueError, KeyError, TypeError, OSError) as error:
             raise BatchspecError(f"{where} is not a batchspec manifest: {error!r}") from error
         raise BatchspecError(
-            f"{where} has format version {version}, and this release reads {FORMAT_VERSION}; "
-            "upgrade batchspec"
+            f"{where} has format version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}; upgrade batchspec"
         )
 
 

@@ -26,6 +26,9 @@ class PromptOptions:
     add_special_tokens: Flag | None = None
     truncate: Annotated[str | None, one_of(*SIDES)] = None
     max_tokens: Annotated[int | None, whole(2, 2**31 - 1)] = None
+    # This is the version of the rules that turn rows into prompts and tokens into answers. It is
+    # pinned, but no key sets it: a job keeps the rules of the release that started it.
+    version: int = 2
 
     def __post_init__(self) -> None:
         validate(self, "prompt")

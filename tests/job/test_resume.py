@@ -223,8 +223,8 @@ def test_a_folder_of_other_files_or_of_a_later_format_is_left_alone(jobs):
     write_prompts("other/data/mine.parquet")
     assert "no manifest.json" in jobs.run("output.dir=other", status=2)
     jobs.run()
-    edit_json("out/manifest.json", format_version=2)
-    assert "format version 2" in jobs.run(status=2)
+    edit_json("out/manifest.json", format_version=99)
+    assert "format version 99" in jobs.run(status=2)
 
 
 def test_a_stream_interrupted_twice_yields_every_row_once(jobs):

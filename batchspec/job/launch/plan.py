@@ -59,7 +59,7 @@ def prepare_launch(
     from batchspec.models.quantization import with_precision
 
     spec = with_precision(read_spec(job.checkpoint), config.model)
-    preprocessor = InputPreprocessor(config, job, spec)
+    preprocessor = InputPreprocessor(job, spec)
     if manifest is None:
         preprocessor.try_first_rows()
     prepare_drafter(config.drafter, spec, preprocessor.tokenizer)

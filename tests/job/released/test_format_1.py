@@ -4,12 +4,14 @@ format_1/ was written by release 0.1.0 and is never rewritten. `finished` and `i
 job.yaml, the second without three rows of shard 1; `head` was trained on the first.
 """
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 
 from batchspec import Engine, Sampling
+from batchspec.output.folder import OutputFolder
 from cards import card_counts
 from running import read_rows
 
@@ -38,6 +40,14 @@ def test_an_interrupted_job_resumes_to_the_rows_of_the_finished_one(jobs):
         assert [ours[name] for name in FIXED] == [theirs[name] for name in FIXED]
         assert ours["logprobs"] == pytest.approx(theirs["logprobs"], abs=1e-3)
     assert card_counts("interrupted") == card_counts("finished")
+
+
+def test_every_key_that_a_new_job_pins_has_a_value_for_an_old_job(jobs):
+    jobs.main("job=job.yaml", "shard.index=0")
+    new, old = (OutputFolder(Path(name)).manifest().pinned for name in ("out", "interrupted"))
+    assert {key for key, value in new.items() if value is not None} <= old.keys()
+    assert (old["prompt.version"], new["prompt.version"]) == (1, 2)
+    assert json.loads(Path("out/manifest.json").read_text())["format_version"] == 2
 
 
 def test_a_finished_job_is_complete_and_has_a_report(jobs):
