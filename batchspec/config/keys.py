@@ -21,6 +21,7 @@ KEY_TYPES: dict[str, Any] = {
     for section in fields(JobConfig)
     for options in filter(is_dataclass, (section.type, *get_args(section.type)))
     for field in fields(options)
+    if field.metadata.get("settable", True)
 } | {  # No option class has a field for these keys.
     "prompt.template_file": PathText,
     "sampling.columns": Annotated[Mapping[str, str], Syntax.MAPPING],

@@ -42,9 +42,9 @@ def resumed_config(config: JobConfig, manifest: Manifest) -> JobConfig:
     for key in manifest.implied:
         section, name = key.split(".")
         options: Any = getattr(config, section, None)
-        if hasattr(options, name) and (
-            key not in defaults or getattr(options, name) == defaults[key]
-        ):
+        if not hasattr(options, name):  # The value is measured, as a digest is, and not set.
+            continue
+        if key not in defaults or getattr(options, name) == defaults[key]:
             config = replace(config, **{section: replace(options, **{name: manifest.pinned[key]})})
     return config
 

@@ -1,7 +1,7 @@
 """How a job's rows become prompts: the settings under `prompt`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -28,7 +28,7 @@ class PromptOptions:
     max_tokens: Annotated[int | None, whole(2, 2**31 - 1)] = None
     # This is the version of the rules that turn rows into prompts and tokens into answers. It is
     # pinned, but no key sets it: a job keeps the rules of the release that started it.
-    version: int = 2
+    version: int = field(default=2, metadata={"settable": False})
 
     def __post_init__(self) -> None:
         validate(self, "prompt")
