@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -33,7 +33,8 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
         return batch
     own = dict(zip(_respell(batch.schema.names, schema), batch.columns, strict=True))
     columns = [
-        own[f.name].cast(f.type) if f.name in own else pa.nulls(len(batch), f.type) for f in schema
+        _cast(own[f.name], f.type) if f.name in own else pa.nulls(len(batch), f.type)
+        for f in schema
     ]
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
@@ -45,12 +46,23 @@ def decoded_type(kind: pa.DataType, dictionaries: bool = True) -> pa.DataType:
     part, where their indices could overflow.
     """
 
-    def inner(field: pa.Field) -> pa.Field:
-        return field.with_type(decoded_type(field.type, dictionaries))
+    def decoded(leaf: pa.DataType) -> pa.DataType:
+        if pa.types.is_dictionary(leaf):
+            values = decoded_type(leaf.value_type, dictionaries)
+            return values if dictionaries else pa.dictionary(leaf.index_type, values)
+        if pa.types.is_string_view(leaf):
+            return pa.string()
+        return pa.binary() if pa.types.is_binary_view(leaf) else leaf
 
-    if pa.types.is_dictionary(kind):
-        values = decoded_type(kind.value_type, dictionaries)
-        return values if dictionaries else pa.dictionary(kind.index_type, values)
+    return _map_leaves(kind, decoded)
+
+
+def _map_leaves(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    """Applies `change` to each type within `kind` that is not a struct, a map or a list."""
+
+    def inner(field: pa.Field) -> pa.Field:
+        return field.with_type(_map_leaves(field.type, change))
+
     if pa.types.is_struct(kind):
         return pa.struct(map(inner, kind))
     if pa.types.is_map(kind):
@@ -59,9 +71,18 @@ def decoded_type(kind: pa.DataType, dictionaries: bool = True) -> pa.DataType:
         return pa.large_list(inner(kind.value_field))
     if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
         return pa.list_(inner(kind.value_field), getattr(kind, "list_size", -1))
-    if pa.types.is_string_view(kind):
-        return pa.string()
-    return pa.binary() if pa.types.is_binary_view(kind) else kind
+    return change(kind)
+
+
+def _cast(column: pa.Array | pa.ChunkedArray, kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
+    """Casts by way of the storage type, since Arrow has no cast between two JSON types."""
+
+    def storage(leaf: pa.DataType) -> pa.DataType:
+        return leaf.storage_type if isinstance(leaf, JsonColumn | pa.JsonType) else leaf
+
+    if column.type == kind:
+        return column
+    return column.cast(_map_leaves(column.type, storage)).cast(kind)
 
 
 def decode(column: pa.Array) -> pa.Array:
@@ -96,7 +117,8 @@ def column_values(column: pa.Array) -> list[object]:
     """Converts a column to Python values, with a RowError for each cell that has none."""
     try:
         return list(column.to_pylist())
-    except (ValueError, OverflowError) as error:  # Invalid UTF-8 or a huge date raises these.
+    # Invalid UTF-8, a huge date, and invalid or very deep JSON raise these.
+    except (ValueError, OverflowError, RecursionError) as error:
         if len(column) == 1:
             return [RowError(f"bad_row: {error}")]
         return [value for i in range(len(column)) for value in column_values(column.slice(i, 1))]
@@ -129,6 +151,7 @@ class JsonColumn(pa.ExtensionType):  # type: ignore[misc]
     One type for all rows would let one row change another's prompt: 1 would become 1.0 beside a
     float, and an object would gain its neighbours' keys. So such values travel as JSON text, read
     back in Python as they were written, and take the common type only in the output.
+    Values that were stored as Arrow JSON, at any depth of a column, have this type too.
     """
 
     def __init__(self, output: pa.DataType) -> None:
@@ -159,14 +182,28 @@ pa.register_extension_type(JsonColumn(pa.string()))  # A manifest's schema may n
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 
 
+def parsing_json(schema: pa.Schema) -> pa.Schema:
+    """Makes Arrow JSON, which pyarrow gives as text, read as the values that it spells."""
+
+    def parsing(leaf: pa.DataType) -> pa.DataType:
+        return JsonColumn(leaf) if isinstance(leaf, pa.JsonType) else leaf
+
+    return pa.schema(field.with_type(_map_leaves(field.type, parsing)) for field in schema)
+
+
 def stored_type(kind: pa.DataType) -> pa.DataType:
-    return kind.output if isinstance(kind, JsonColumn) else kind
+    return _map_leaves(kind, lambda leaf: leaf.output if isinstance(leaf, JsonColumn) else leaf)
+
+
+def _is_converted(kind: pa.DataType) -> bool:
+    """Tells whether the output holds a column's JSON values in a type other than Arrow JSON."""
+    return isinstance(kind, JsonColumn) and not isinstance(kind.output, pa.JsonType)
 
 
 def stored(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     """Converts an input column to the type that it has in the output."""
-    if not isinstance(kind := column.type, JsonColumn):
-        return column
+    if not _is_converted(kind := column.type):
+        return _cast(column, stored_type(kind))
     values = column.to_pylist()
     if kind.output == pa.string():
         values = [v if v is None or isinstance(v, str) else _encode(v) for v in values]
@@ -179,8 +216,8 @@ def unstored(column: pa.Array, kind: pa.DataType) -> pa.Array:
     Whole floats become integers, null fields are dropped and JSON text is parsed. That restores
     most values, but a true 1.0 becomes 1.
     """
-    if not isinstance(kind, JsonColumn):
-        return column
+    if not _is_converted(kind):
+        return column if kind == stored_type(kind) else _cast(column, kind)
     values = column.to_pylist()
     return kind.array(map(_parsed if kind.output == pa.string() else _narrow, values))
 

@@ -3,8 +3,9 @@
 import logging
 import os
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import fsspec
@@ -14,7 +15,7 @@ from fsspec.spec import AbstractBufferedFile
 from batchspec.core.digests import digest, file_digest
 from batchspec.core.errors import BatchspecError
 from batchspec.core.retry import reading, with_backoff
-from batchspec.inputs.columns import conform, unify_schemas
+from batchspec.inputs.columns import conform, parsing_json, unify_schemas
 from batchspec.inputs.files import FileSource
 from batchspec.inputs.formats.base import BATCH_ROWS, Chunk, Wanted, rebatch
 from batchspec.inputs.listing import Listing
@@ -49,7 +50,7 @@ class DatasetSource:
                 raise BatchspecError("it has no rows")
             # A column that is null so far is most likely text.
             fields = [f.with_type(pa.string()) if f.type == pa.null() else f for f in first.schema]
-            schema = unify_schemas([(self._name, pa.schema(fields))])
+            schema = parsing_json(unify_schemas([(self._name, pa.schema(fields))]))
             dates = [f.name for f in schema if pa.types.is_timestamp(f.type)]
             if dates and builder.name == "json" and builder.config.features is None:
                 log.warning(
@@ -80,7 +81,7 @@ class DatasetSource:
     def _stream(self, plan: InputPlan) -> Iterator[Chunk]:
         builder, split, _ = self._resolve(plan.commit)
         start = 0
-        for table in _tables(builder, split):
+        for table in _resuming(lambda: _tables(builder, split)):
             if late := set(table.column_names) - set(plan.schema.names):
                 raise BatchspecError(f"the column {min(late)!r} first appears near row {start}")
             batches = (conform(batch, plan.schema) for batch in table.to_batches())
@@ -153,6 +154,23 @@ class DatasetSource:
 
 def _tables(builder: Any, split: str) -> Iterator[pa.Table]:
     yield from builder.as_streaming_dataset(split).with_format("arrow").iter(BATCH_ROWS)
+
+
+def _resuming(open_stream: Callable[[], Iterator[pa.Table]]) -> Iterator[pa.Table]:
+    """Starts a stream again after a transient fault, and passes over what it has yielded."""
+    stream: Iterator[pa.Table] | None = None
+    yielded = 0
+
+    def advance() -> pa.Table | None:
+        nonlocal stream
+        current, stream = stream or islice(open_stream(), yielded, None), None
+        table = next(current, None)
+        stream = current
+        return table
+
+    while (table := with_backoff(advance)) is not None:
+        yielded += 1
+        yield table
 
 
 def _common_root(paths: list[str]) -> str:

@@ -3,24 +3,30 @@
 import logging
 import os
 import posixpath
+from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, BinaryIO
 
 from batchspec.core.errors import BatchspecError, Incomplete
 from batchspec.core.retry import reading, with_backoff
-from batchspec.inputs.columns import conform, normalize_name
+from batchspec.inputs.columns import conform, normalize_name, parsing_json
 from batchspec.inputs.formats import open_format
-from batchspec.inputs.formats.base import Chunk, Scan, Wanted
+from batchspec.inputs.formats.base import Chunk, Extent, Scan, Wanted
+from batchspec.inputs.formats.text import decompressed
 from batchspec.inputs.listing import Listing
 from batchspec.inputs.options import InputOptions
+from batchspec.inputs.partitions import partition_of, with_partition, with_partition_fields
 from batchspec.inputs.plan import InputFile, InputPlan
+from batchspec.inputs.spans import MAX_HASHED_BYTES, hash_spans, is_intact
 
 log = logging.getLogger(__name__)
 
 _PLANNING_THREADS = 8  # Planning waits for storage, not for the CPU.
+_CHANGED = "it has changed since the job was planned"
 _Stamp = tuple[int, int] | None  # A local file has (size, mtime), and a remote file has None.
 
 
@@ -40,65 +46,135 @@ class FileSource:
     ) -> None:
         self._listing, self._columns, self._version = listing, columns, version
         self._format = open_format(listing.format, options, columns)
+        self._limit = options.limit
         self._fingerprints: dict[str, tuple[_Stamp, str]] = {}
 
     def plan(self) -> InputPlan:
+        if kind := self._listing.table_format:
+            raise BatchspecError(
+                f"{self._listing.root} is a {kind} table, whose files also hold deleted and "
+                "outdated rows. Export the table to Parquet"
+            )
         names = list(self._listing.sizes)
         pool = ThreadPoolExecutor(_PLANNING_THREADS)
         try:
             files, scans = zip(*pool.map(self._scan, names), strict=True) if names else ((), ())
+            by_name = dict(zip(names, scans, strict=True))
+            self._report_malformed(by_name)
+            self._refuse_strays(by_name)
+            schema = self._format.schema((name, scan.types) for name, scan in by_name.items())
+            if not schema.names:
+                path = self._path(names[0] if names else "")
+                raise BatchspecError(f"the input {path} has no rows")
+            files = tuple(pool.map(self._with_spans, files, self._extents_to_hash(scans)))
         finally:
             pool.shutdown(cancel_futures=True)
-        by_name = dict(zip(names, scans, strict=True))
-        self._report_malformed(by_name)
-        self._refuse_strays(by_name)
-        schema = self._format.schema((name, scan.types) for name, scan in by_name.items())
-        if not schema.names:
-            raise BatchspecError(f"the input {self._path(names[0] if names else '')} has no rows")
+        schema = with_partition_fields(parsing_json(schema), [file.partition for file in files])
         return InputPlan(schema, files)
 
     def differences(self, plan: InputPlan, rows: range) -> list[str]:
         """Names and sizes are compared for every file, and content for those that hold `rows`."""
+
+        def wanted(start: int, stop: int) -> bool:
+            return start < rows.stop and stop > rows.start
+
         planned, sizes = {file.name: file.size for file in plan.files or ()}, self._listing.sizes
         found = [f"the input file {name} is gone" for name in planned if name not in sizes]
         found += [f"the input file {name} is new" for name in sizes if name not in planned]
         changed = [name for name in sizes if planned.get(name, sizes[name]) != sizes[name]]
         if not found and not changed:
-            ours = _overlapping(plan, lambda a, b: a < rows.stop and b > rows.start)
-            changed = [f.name for _, f in ours if self._fingerprint(f.name)[1] != f.fingerprint]
+            ours = _overlapping(plan, wanted)
+            changed = [file.name for file, own in ours.values() if self._has_changed(file, own)]
         return found + [f"the input file {name} has changed" for name in changed]
 
     def read(self, plan: InputPlan, wanted: Wanted) -> Iterator[Chunk]:
-        for first, planned in _overlapping(plan, wanted):
-            yield from self._read(plan, planned, first, wanted)
+        for first, (planned, wanted_here) in _overlapping(plan, wanted).items():
+            if wanted_here(0, planned.rows):
+                for chunk in self._read(plan, planned, wanted_here):
+                    yield replace(chunk, start=first + chunk.start)
 
-    def _read(
-        self, plan: InputPlan, planned: InputFile, first: int, wanted: Wanted
-    ) -> Iterator[Chunk]:
-        def wanted_here(start: int, stop: int) -> bool:
-            return start < planned.rows and wanted(first + start, first + min(stop, planned.rows))
-
+    def _read(self, plan: InputPlan, planned: InputFile, wanted: Wanted) -> Iterator[Chunk]:
         stamp, fingerprint = self._fingerprint(planned.name)
         where = f" (in {planned.name})" if len(self._listing.sizes) > 1 else ""
+        unchecked = deque(planned.spans)
         with self._open(planned.name) as file:
             if fingerprint != planned.fingerprint:
-                raise BatchspecError("it has changed since the job was planned")
-            for chunk in self._format.read(file, plan.schema, wanted_here):
+                raise BatchspecError(_CHANGED)
+            if plan.version == 1 and not self._format.seeks:
+                self._confirm_row_count(planned)
+            for chunk in self._format.read(file, plan.schema, wanted, planned.dialect):
                 end = chunk.start + len(chunk.batch)
                 if end > planned.rows or (stamp and _stamp(file) != stamp):
                     break
+                while unchecked and unchecked[0].first_row < end:
+                    span = unchecked.popleft()
+                    if span.first_row + span.rows > chunk.start and not is_intact(file, span):
+                        raise BatchspecError(_CHANGED)
                 faults = {offset: fault + where for offset, fault in chunk.faults.items()}
-                yield Chunk(first + chunk.start, conform(chunk.batch, plan.schema), faults)
-                if not wanted_here(end, planned.rows):
+                batch = conform(chunk.batch, plan.schema)
+                yield Chunk(chunk.start, with_partition(batch, planned.partition), faults)
+                if not wanted(end, planned.rows):
                     return
         # The next run checks the content, and so tells an edit from a `touch` or a cut connection.
         raise Incomplete(f"{self._path(planned.name)} changed or ended early while it was read")
 
     def _scan(self, name: str) -> tuple[InputFile, Scan[Any]]:
-        _, fingerprint = self._fingerprint(name)
-        with self._open(name) as file:
-            scan = self._format.scan(file)
-        return InputFile(name, self._listing.sizes[name], scan.counts.rows, fingerprint), scan
+        stamp, fingerprint = self._fingerprint(name)
+        with reading(self._path(name)):
+            scan = self._format.scan(partial(self._open, name))
+        partition = partition_of(name, scan.names) if self._listing.partitioned else {}
+        size, rows = self._listing.sizes[name], scan.counts.rows
+        modified = stamp[1] if stamp and scan.extents else None
+        return InputFile(name, size, rows, fingerprint, scan.dialect, partition, (), modified), scan
+
+    def _extents_to_hash(self, scans: Sequence[Scan[Any]]) -> Iterator[list[Extent]]:
+        """Yields each file's row groups, as far as `input.limit` and the limit on bytes reach."""
+        first = hashed = 0
+        for scan in scans:
+            chosen, row = [], first
+            for extent in scan.extents if self._version is None else ():
+                hashed += extent[2]
+                if hashed > MAX_HASHED_BYTES or (self._limit is not None and row >= self._limit):
+                    break
+                chosen.append(extent)
+                row += extent[0]
+            yield chosen
+            first += scan.counts.rows
+
+    def _with_spans(self, planned: InputFile, extents: list[Extent]) -> InputFile:
+        if not extents:
+            return planned
+        with self._open(planned.name) as file:
+            return replace(planned, spans=hash_spans(file, extents))
+
+    def _has_changed(self, planned: InputFile, wanted: Wanted) -> bool:
+        stamp, fingerprint = self._fingerprint(planned.name)
+        if fingerprint != planned.fingerprint:
+            return True
+        # A copy has another mtime too, so only the content can tell that a file was edited.
+        touched = stamp is not None and planned.modified not in (None, stamp[1])
+        if touched and wanted(sum(span.rows for span in planned.spans), planned.rows):
+            log.warning(
+                "%s was written or copied after the job was planned, and is too large to be "
+                "checked in full",
+                self._path(planned.name),
+            )
+        spans = [s for s in planned.spans if touched or wanted(s.first_row, s.first_row + s.rows)]
+        if not spans:
+            return False
+        with self._open(planned.name) as file:
+            return not all(is_intact(file, span) for span in spans)
+
+    def _confirm_row_count(self, planned: InputFile) -> None:
+        """Version 1 found the encoding in another way, which can differ only on zero bytes."""
+        with self._open(planned.name) as file:
+            if b"\0" not in decompressed(file).peek():
+                return
+        if (rows := self._scan(planned.name)[0].rows) != planned.rows:
+            raise BatchspecError(
+                f"it now reads as {rows:,} rows, but the job was planned with {planned.rows:,}. "
+                "Finish the job with the release that started it"
+            )
 
     def _fingerprint(self, name: str) -> tuple[_Stamp, str]:
         """Hashes a file once a run, and again only if its size or mtime changes."""
@@ -162,10 +238,19 @@ def _stamp(file: BinaryIO) -> _Stamp:
     return status.st_size, status.st_mtime_ns
 
 
-def _overlapping(plan: InputPlan, wanted: Wanted) -> Iterator[tuple[int, InputFile]]:
-    """Yields each file that holds a wanted row, with the index of its first row."""
+def _overlapping(plan: InputPlan, wanted: Wanted) -> dict[int, tuple[InputFile, Wanted]]:
+    """Finds the files that hold a wanted row, by the index of their first row.
+
+    Each comes with `wanted` for rows that are numbered from the start of that file.
+    """
+
+    def within(first: int, rows: int, start: int, stop: int) -> bool:
+        return start < rows and wanted(first + start, first + min(stop, rows))
+
+    found: dict[int, tuple[InputFile, Wanted]] = {}
     first = 0
     for file in plan.files or ():
-        if file.rows and wanted(first, first + file.rows):
-            yield first, file
+        if within(first, file.rows, 0, file.rows):
+            found[first] = file, partial(within, first, file.rows)
         first += file.rows
+    return found

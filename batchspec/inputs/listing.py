@@ -19,10 +19,13 @@ from batchspec.core.output_names import MANIFEST, OWN_ENTRIES
 from batchspec.core.retry import reading, with_backoff
 from batchspec.inputs.formats import SUFFIXES, format_name
 from batchspec.inputs.options import FORMATS, InputOptions
+from batchspec.inputs.remote import HttpFile, open_remote
 
 log = logging.getLogger(__name__)
 
 _SAVED_DATASET, _SAVED_SPLITS = "state.json", "dataset_dict.json"
+_TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
+_PARTITION = re.compile(r"(?<![^/])_[^/]*=[^/]*/")
 _SIDE_FILE = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog|citation|requirements|metadata)(\.\w+)?"
     r"|(manifest|stream_end|state|dataset_(dict|infos?)|config|info|meta|schema|stats)\.json",
@@ -36,6 +39,8 @@ class Listing:
     sizes: dict[str, int]  # The keys are paths relative to the root, in reading order.
     format: str
     open: Callable[[str, bool], BinaryIO]  # It takes a name, and whether the reader seeks.
+    partitioned: bool = False  # It tells whether folders named key=value give columns.
+    table_format: str | None = None  # Such a folder also holds files whose rows were deleted.
 
 
 def list_files(options: InputOptions, output: Path) -> Listing:
@@ -64,22 +69,18 @@ def _list(path: str, options: InputOptions, output: Path) -> Listing:
     _refuse_split(options)
     root, found, kind = _find(fs, base, options, output)
     sizes = {name: _size(fs, root, name, info) for name, info in found.items()}
-    return Listing(root, sizes, kind, _opener(fs, root))
+    partitioned = kind != "openai"  # An OpenAI batch file has a fixed set of columns.
+    opener = _opener(fs, root, sizes)
+    return Listing(root, sizes, kind, opener, partitioned, _table_format(fs, root, base))
 
 
 def _list_url(fs: fsspec.AbstractFileSystem, url: str, options: InputOptions) -> Listing:
     """Lists the one file at a URL. Its name omits the query, which changes in a signed URL."""
     _refuse_split(options)
     root, name = posixpath.split(urlsplit(url)._replace(query="", fragment="").geturl())
-    try:
-        size = fs.info(url)["size"] or 0
-    except FileNotFoundError as error:  # fsspec raises this for every kind of failure.
-        raise OSError(str(error.__cause__ or error)) from error
-
-    def open_url(name: str, seeks: bool) -> Any:
-        return fs.open(url, "rb", block_size=None if seeks else 0)
-
-    return Listing(root, {name: size}, _format_of_file(name, options), open_url)
+    file = HttpFile(fs, url)
+    kind = _format_of_file(name, options)
+    return Listing(root, {name: file.size}, kind, lambda name, seeks: file.open(seeks))
 
 
 def _saved_dataset(fs: fsspec.AbstractFileSystem, root: str, options: InputOptions) -> Listing:
@@ -95,7 +96,7 @@ def _saved_dataset(fs: fsspec.AbstractFileSystem, root: str, options: InputOptio
         _refuse_split(options)
     files = json.loads(fs.cat_file(f"{root}/{_SAVED_DATASET}"))["_data_files"]
     sizes = {file["filename"]: fs.size(f"{root}/{file['filename']}") for file in files}
-    return Listing(root, sizes, "arrow", _opener(fs, root))
+    return Listing(root, sizes, "arrow", _opener(fs, root, sizes))
 
 
 def _find(
@@ -118,13 +119,14 @@ def _find(
     else:
         raise BatchspecError("there is no such file or folder")
     is_ours = _own_output(output, fs, root)
-    found = {
+    files = {
         name: info
         for path, info in sorted(paths.items())
-        if info["type"] != "directory"
-        and not is_ours(name := path.removeprefix(root).lstrip("/"))
-        and (_is_hidden(pattern) or not _is_hidden(name))
+        if info["type"] != "directory" and not is_ours(name := path.removeprefix(root).lstrip("/"))
     }
+    found = {n: info for n, info in files.items() if _is_hidden(pattern) or not _is_hidden(n)}
+    if not any(map(format_name, found)):  # A partition's key may start with an underscore.
+        found |= {n: info for n, info in files.items() if not _is_hidden(_PARTITION.sub("", n))}
     names, kind = _data_files(list(found), options, is_folder, posixpath.basename(pattern))
     if is_folder:
         _refuse_stray_output(names, list(found))
@@ -212,5 +214,15 @@ def _size(fs: fsspec.AbstractFileSystem, root: str, name: str, info: dict[str, A
     return int(fs.size(posixpath.join(root, name)) if info.get("islink") else info["size"])
 
 
-def _opener(fs: fsspec.AbstractFileSystem, root: str) -> Callable[[str, bool], BinaryIO]:
-    return lambda name, seeks: fs.open(posixpath.join(root, name), "rb")
+def _opener(
+    fs: fsspec.AbstractFileSystem, root: str, sizes: dict[str, int]
+) -> Callable[[str, bool], BinaryIO]:
+    if isinstance(fs, LocalFileSystem):
+        return lambda name, seeks: fs.open(posixpath.join(root, name), "rb")
+    return lambda name, seeks: open_remote(fs, posixpath.join(root, name), sizes[name])
+
+
+def _table_format(fs: fsspec.AbstractFileSystem, root: str, base: str) -> str | None:
+    """Names the table format of a folder. A glob or a file's path asks for the files as such."""
+    logs = _TABLE_LOGS.items() if root == base else ()
+    return next((name for folder, name in logs if fs.isdir(f"{root}/{folder}")), None)

@@ -1,12 +1,27 @@
 """The record of a job's input. It defines `row_index`, and so the shards and the limit."""
 
 import base64
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
 
 from batchspec.inputs.columns import stored_type
+
+# A job reads its input as it was planned, whatever a newer release would make of the same files.
+# So each field that changes the reading has a default, which is how plans without it were read.
+PLAN_VERSION = 2
+
+
+@dataclass(frozen=True)
+class Span:
+    """Holds the digest of the bytes that store some consecutive rows of a file."""
+
+    first_row: int
+    rows: int
+    offset: int
+    size: int
+    digest: str
 
 
 @dataclass(frozen=True)
@@ -15,6 +30,25 @@ class InputFile:
     size: int
     rows: int
     fingerprint: str
+    dialect: str | None = None  # The format names it, where one format has several readings.
+    partition: dict[str, str | None] = field(default_factory=dict)  # Its folders give these.
+    # A file whose fingerprint only samples its content has spans, and an mtime if it is local.
+    spans: tuple[Span, ...] = field(default=(), compare=False)
+    modified: int | None = field(default=None, compare=False)
+
+    def same_content(self, other: "InputFile") -> bool:
+        """Ignores the name, and spans that only one of the two plans has."""
+        ours = {(span.offset, span.size): span for span in self.spans}
+        spans_agree = all(ours.get((span.offset, span.size), span) == span for span in other.spans)
+        return spans_agree and replace(other, name=self.name) == self
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value not in (None, {}, ())}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "InputFile":
+        spans = tuple(Span(**span) for span in dict(data).get("spans", ()))
+        return cls(**data | {"spans": spans})
 
 
 @dataclass(frozen=True)
@@ -25,6 +59,7 @@ class InputPlan:
     commit: str | None = None
     root: str | None = None
     fingerprint: str | None = None  # Only a stream of local files has one.
+    version: int = PLAN_VERSION
 
     @property
     def rows(self) -> int | None:
@@ -39,7 +74,7 @@ class InputPlan:
         if self.rows != other.rows or len(self.files or ()) != len(other.files or ()):
             return f"that one is {self._size()}, and this one {other._size()}"
         for ours, theirs in zip(self.files or (), other.files or (), strict=True):
-            if replace(theirs, name=ours.name) != ours:
+            if not ours.same_content(theirs):
                 return f"the content of {ours.name} differs"
         if (self.commit, self.fingerprint) != (other.commit, other.fingerprint):
             return "the dataset's revision or files differ"
@@ -55,14 +90,17 @@ class InputPlan:
             # "columns" is for people to read; only "schema" is read back.
             "columns": {field.name: str(stored_type(field.type)) for field in self.schema},
             "schema": base64.b64encode(self.schema.serialize()).decode(),
-            "files": None if self.files is None else [asdict(file) for file in self.files],
+            "files": None if self.files is None else [file.to_json() for file in self.files],
             "commit": self.commit,
             "root": self.root,
             "fingerprint": self.fingerprint,
+            "version": self.version,
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "InputPlan":
         schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(data["schema"])))
-        files = None if data["files"] is None else tuple(InputFile(**f) for f in data["files"])
-        return cls(schema, files, data["commit"], data["root"], data["fingerprint"])
+        files = None if data["files"] is None else tuple(map(InputFile.from_json, data["files"]))
+        if (version := data.get("version", 1)) > PLAN_VERSION:
+            raise ValueError(f"its input plan has version {version}; upgrade batchspec")
+        return cls(schema, files, data["commit"], data["root"], data["fingerprint"], version)

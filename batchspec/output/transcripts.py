@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from batchspec.core.options import MAX_ROWS, LogprobsConfig
 from batchspec.core.transcript import Transcript
-from batchspec.inputs.columns import JsonColumn, unstored
+from batchspec.inputs.columns import stored_type, unstored
 from batchspec.output.folder import OutputFolder, open_part, read_footer
 from batchspec.output.manifest import Manifest
 from batchspec.text.encode import Truncation
@@ -97,7 +97,7 @@ class TranscriptReader:
         """
         # Columns are taken by position, because one whose name clashed with a result's was renamed.
         candidates = [batch.columns[: len(self._inputs)]]
-        if any(isinstance(dtype, JsonColumn) for dtype in self._inputs.types):
+        if any(dtype != stored_type(dtype) for dtype in self._inputs.types):
             candidates.insert(0, list(map(unstored, candidates[0], self._inputs.types)))
         prompts: list[list[int] | None] = [None] * len(rows)
         for columns in candidates:

@@ -111,7 +111,12 @@ def test_a_binary_file_under_a_text_name_is_refused():
 
 @pytest.mark.parametrize(
     ("codec", "invalid", "rows_before"),
-    [("utf-8", b"\xff", 1), ("utf-8", b"\xff", 20), ("utf-16-be", b"\xdc\0", 5)],
+    [
+        ("utf-8", b"\xff", 1),
+        ("utf-8", b"\xff", 20),
+        ("utf-16-be", b"\xdc\0", 1),
+        ("utf-32-le", b"\xff" * 4, 1),
+    ],
 )
 def test_invalid_bytes_after_a_byte_order_mark_spoil_one_row(codec, invalid, rows_before):
     before = '\ufeff"prompt",id\n' + "a,1\n" * rows_before
@@ -125,6 +130,18 @@ def test_utf_16_without_a_mark_is_told_from_utf_8_with_a_nul():
     assert prompts_of(write("a.txt", "\n".join(lines).encode("utf-16-le"))) == lines
     lines = ["one prompt", "with a \0 in it", "and another"]
     assert prompts_of(write("a.txt", "\n".join(lines))) == lines
+    assert prompts_of(write("a.txt", "a\0b")) == ["a\0b"]
+    lines = ["😀" * 20, "hello there"]
+    assert prompts_of(write("a.txt", "\n".join(lines).encode("utf-16-be"))) == lines
+
+
+@pytest.mark.parametrize("codec", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("line", ["plain words", "привет мир", "🎉 hi 😀"])
+def test_damaged_wide_text_without_a_mark_needs_its_encoding(codec, line):
+    write("a.txt", f"{line}\n\udc00\n{line}\n".encode(codec, "surrogatepass"))
+    assert "input.encoding" in refusal("a.txt")
+    first, bad, last = prompts_of("a.txt", encoding=codec)
+    assert first == last == line and bad.startswith("bad_row")
 
 
 @pytest.mark.parametrize(

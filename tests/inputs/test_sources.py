@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import random
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchspec.core.errors import BatchspecError, Incomplete
+from batchspec.inputs import files, spans
 from batchspec.inputs.formats.json import Json
 from input_files import chunks_of, json_lines, prompts_of, refusal, rows_of, source_of, write
 from running import read_rows, write_prompts
@@ -157,6 +159,50 @@ def test_any_edit_is_a_difference_and_a_file_is_hashed_once_a_run(monkeypatch):
         "the input file b.jsonl is gone",
         "the input file c.jsonl is new",
     ]
+
+
+def write_large_parquet(**options):
+    """Writes 3 MB in 10 row groups, and returns a function that edits one row in place."""
+    prompts = [random.Random(i).randbytes(500).hex() for i in range(3000)]
+    table = pa.table({"prompt": prompts})
+    pq.write_table(table, "a.parquet", row_group_size=300, compression="none", **options)
+
+    def edit(row, keep_mtime):
+        status, old = os.stat("a.parquet"), prompts[row].encode()
+        write("a.parquet", Path("a.parquet").read_bytes().replace(old, old[::-1]))
+        os.utime("a.parquet", ns=(0, status.st_mtime_ns + (not keep_mtime)))
+
+    return edit
+
+
+@pytest.mark.parametrize("keep_mtime", [True, False])
+def test_an_edit_within_a_large_parquet_file_is_a_difference(keep_mtime, monkeypatch):
+    monkeypatch.setattr(spans, "_SPAN_BYTES", 500_000)
+    edit, changed = write_large_parquet(), ["the input file a.parquet has changed"]
+    plan, _ = chunks_of("a.parquet")
+    source = source_of("a.parquet")
+    assert source.differences(plan, range(3000)) == []
+    edit(1600, keep_mtime)
+    assert source_of("a.parquet").differences(plan, range(1500, 3000)) == changed
+    assert source_of("a.parquet").differences(plan, range(1000)) == ([] if keep_mtime else changed)
+    assert "content of a.parquet differs" in plan.difference(source_of("a.parquet").plan())
+    with pytest.raises(BatchspecError, match="has changed since"):
+        for chunk in source.read(plan, everything):
+            assert chunk.start + len(chunk.batch) <= 1600
+
+
+def test_planning_hashes_a_bounded_amount_of_parquet(monkeypatch, caplog):
+    edit = write_large_parquet(write_page_checksum=True)
+    (limited,) = source_of("a.parquet", limit=301).plan().files
+    assert sum(span.rows for span in limited.spans) == 600
+    monkeypatch.setattr(files, "MAX_HASHED_BYTES", 10**6)
+    plan = source_of("a.parquet").plan()
+    assert sum(span.rows for span in plan.files[0].spans) == 900
+    edit(1600, keep_mtime=False)
+    assert source_of("a.parquet").differences(plan, range(3000)) == []
+    assert "too large to be checked" in caplog.text
+    with pytest.raises(BatchspecError, match="CRC"):
+        list(source_of("a.parquet").read(plan, everything))
 
 
 def test_an_edit_during_a_run_stops_it():

@@ -4,10 +4,11 @@ import hashlib
 import json
 import re
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-DROP = "drop"
+DROP, CUT = "drop", "cut"
 
 
 class FileServer:
@@ -16,20 +17,25 @@ class FileServer:
         self.requests = []
         # Requests whose path holds a key get its statuses first. DROP closes without an answer.
         self.busy = {}
+        self.faults = {}  # The request with a key's number gets DROP, or CUT for half a body.
         self.ranges = True
+        self.cut_after = None  # A body ends after this many bytes, short of its declared length.
         outer = self
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
                 self.rfile.read(int(self.headers.get("Content-Length", 0)))
                 status, headers, body = outer._respond(self.path, self.headers.get("Range"))
-                if status == DROP:
+                fault = outer.faults.pop(len(outer.requests) - 1, None)
+                if DROP in (status, fault):
                     return
+                sent = len(body) // 2 if fault == CUT else outer.cut_after
                 self.send_response(status)
                 for name, value in {**headers, "Content-Length": len(body)}.items():
                     self.send_header(name, str(value))
                 self.end_headers()
-                self.wfile.write(b"" if self.command == "HEAD" else body)
+                with suppress(ConnectionError):
+                    self.wfile.write(b"" if self.command == "HEAD" else body[:sent])
 
             do_HEAD = do_POST = do_GET
 
@@ -45,7 +51,9 @@ class FileServer:
         self._server.server_close()
 
     def answer(self, path):
-        return (200, {}, self.files[path]) if path in self.files else (404, {}, b"")
+        if (body := self.files.get(path)) is None:
+            return 404, {}, b""
+        return 200, {"ETag": hashlib.sha1(body).hexdigest()}, body
 
     def _respond(self, target, byte_range):
         path = unquote(urlsplit(target).path)
@@ -55,7 +63,7 @@ class FileServer:
                 return statuses.pop(), {}, b""
         status, headers, body = self.answer(path)
         if status == 200 and byte_range and self.ranges:
-            first, last = map(int, re.findall(r"\d+", byte_range))
+            first, last, *_ = map(int, [*re.findall(r"\d+", byte_range), len(body)])
             headers["Content-Range"] = f"bytes {first}-{min(last, len(body) - 1)}/{len(body)}"
             return 206, headers, body[first : last + 1]
         return status, headers, body

@@ -1,6 +1,7 @@
 """The interface of a file format, and the batching of rows that all formats share."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import BinaryIO, Generic, Protocol, TypeVar
 
@@ -17,6 +18,8 @@ MAX_COLUMNS = 10_000
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_SIZE // 2**20} MiB"
 
 Wanted = Callable[[int, int], bool]  # It tells whether any row in [start, stop) is still to do.
+Extent = tuple[int, int, int]  # It holds a row group's row count, offset and size.
+Opener = Callable[[], AbstractContextManager[BinaryIO]]
 Types = TypeVar("Types")  # It is what a format learns about one file's columns.
 
 # Dictionary encoding can shrink rows by any factor, so only this many are decoded at a time.
@@ -51,10 +54,12 @@ class Scan(Generic[Types]):
     counts: RowCounts
     names: Sequence[str]
     types: Types
+    dialect: str | None = None
+    extents: Sequence[Extent] = ()  # A file has them if its fingerprint only samples it.
 
 
 class FileFormat(Protocol[Types]):
-    """Each method is given a newly opened file."""
+    """Each method is given a newly opened file, or the means to open one."""
 
     @property
     def seeks(self) -> bool:
@@ -63,14 +68,19 @@ class FileFormat(Protocol[Types]):
 
     def fingerprint(self, file: BinaryIO, size: int) -> str: ...
 
-    def scan(self, file: BinaryIO) -> Scan[Types]: ...
+    def scan(self, open_file: Opener) -> Scan[Types]: ...
 
     def schema(self, files: Iterable[tuple[str, Types]]) -> pa.Schema:
         """Returns one schema for all the files, given each one's name and column types."""
         ...
 
-    def read(self, file: BinaryIO, schema: pa.Schema, wanted: Wanted) -> Iterator[Chunk]:
-        """Yields at least the wanted rows, numbered from the start of the file."""
+    def read(
+        self, file: BinaryIO, schema: pa.Schema, wanted: Wanted, dialect: str | None
+    ) -> Iterator[Chunk]:
+        """Yields at least the wanted rows, numbered from the start of the file.
+
+        `dialect` is what `scan` found when the job was planned.
+        """
         ...
 
 

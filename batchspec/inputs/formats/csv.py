@@ -19,6 +19,7 @@ from batchspec.inputs.formats.base import (
     MAX_ROW_SIZE,
     TOO_LARGE,
     Chunk,
+    Opener,
     Record,
     RowCounts,
     Scan,
@@ -27,6 +28,7 @@ from batchspec.inputs.formats.base import (
     parse_wanted,
 )
 from batchspec.inputs.formats.text import BLANK, Line, LongLine, TextFile
+from batchspec.inputs.formats.tsv_quoting import quoting_signs
 from batchspec.inputs.options import InputOptions
 
 log = logging.getLogger(__name__)
@@ -40,6 +42,7 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\uffff"  # A one-column file uses this noncharacter, so commas stay in cells.
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*\n?', re.IGNORECASE)
 _TITLE_LINES = 3
+_UNQUOTED = "unquoted"
 
 
 @dataclass(frozen=True)
@@ -69,29 +72,50 @@ class Csv:
     def fingerprint(self, file: BinaryIO, size: int) -> str:
         return file_digest(file)
 
-    def scan(self, file: BinaryIO) -> Scan[pa.Schema]:
-        text, counts = TextFile(file, self._options), RowCounts()
-        if (table := self._table(text)) is None:
-            return Scan(counts, [], pa.schema([]))
-        if table.title:
-            log.info("passing over the text above a header, from %r", table.title[:80])
-        # Spreadsheets save empty columns beside the table.
-        unused = {i for i, name in enumerate(table.header.names) if not name}
-        for cells in parse_all(table.records(), table.parse, counts):
-            if unused:
-                unused = {i for i in unused if not cells[i].strip(BLANK)}
+    def scan(self, open_file: Opener) -> Scan[pa.Schema]:
+        with open_file() as file:
+            dialect = self._dialect(TextFile(file, self._options))
+        with open_file() as file:
+            text, counts = TextFile(file, self._options), RowCounts()
+            if (table := self._table(text, dialect)) is None:
+                return Scan(counts, [], pa.schema([]))
+            if table.title:
+                log.info("passing over the text above a header, from %r", table.title[:80])
+            # Spreadsheets save empty columns beside the table.
+            unused = {i for i, name in enumerate(table.header.names) if not name}
+            for cells in parse_all(table.records(), table.parse, counts):
+                if unused:
+                    unused = {i for i in unused if not cells[i].strip(BLANK)}
         text.confirm_encoding(counts.rows)
         names = [name for i, name in enumerate(table.names) if i not in unused]
-        return Scan(counts, names, pa.schema((name, pa.string()) for name in names))
+        return Scan(counts, names, pa.schema((name, pa.string()) for name in names), dialect)
 
     def schema(self, files: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
         return unify_schemas(files)
 
-    def read(self, file: BinaryIO, schema: pa.Schema, wanted: Wanted) -> Iterator[Chunk]:
-        if table := self._table(TextFile(file, self._options)):
+    def read(
+        self, file: BinaryIO, schema: pa.Schema, wanted: Wanted, dialect: str | None
+    ) -> Iterator[Chunk]:
+        if table := self._table(TextFile(file, self._options), dialect):
             yield from parse_wanted(table.records(), wanted, table.parse, table.batch)
 
-    def _table(self, text: TextFile) -> "_Table | None":
+    def _dialect(self, text: TextFile) -> str | None:
+        """Tells whether a tab-separated file has quoting, since many are written without any."""
+        table = self._table(text, None)
+        if table is None or table.header.delimiter != "\t" or self._options.format == "csv":
+            return None
+        signs = quoting_signs(table.header_line, table.body, table.widths)
+        if signs.quoted and not (signs.unquoted and signs.unclear):
+            return None
+        if signs.unclear and (signs.quoted or not signs.unquoted) and not self._options.format:
+            raise BatchspecError(
+                f"line {signs.unclear}: a quote may open a cell of several lines, or be plain "
+                "text. Set input.format=tsv if quotes are plain text, or input.format=csv if "
+                "cells are quoted"
+            )
+        return _UNQUOTED if signs.unquoted or signs.unclear else None
+
+    def _table(self, text: TextFile, dialect: str | None) -> "_Table | None":
         lines, sample, size = text.lines(), list[Line](), 0
         for number, line in lines:
             if sample or isinstance(line, LongLine) or line.strip(BLANK):
@@ -106,14 +130,20 @@ class Csv:
         texts = [line[:_SAMPLE_SIZE] if isinstance(line, str) else "\n" for _, line in sample]
         if (header := find_header(texts, sample[0][0], self._options, self._needed)) is None:
             return None
-        return _Table(text, header, texts, chain(sample[header.stop :], lines))
+        return _Table(text, header, texts, chain(sample[header.stop :], lines), dialect)
 
 
 class _Table:
     def __init__(
-        self, text: TextFile, header: Header, sample: list[str], body: Iterator[Line]
+        self,
+        text: TextFile,
+        header: Header,
+        sample: list[str],
+        body: Iterator[Line],
+        dialect: str | None,
     ) -> None:
-        self._text, self.header, self._body = text, header, body
+        self._text, self.header, self.body = text, header, body
+        self.header_line, self._quoting = sample[header.start], dialect != _UNQUOTED
         self._returned: deque[Line] = deque()  # Lines swallowed by a bad quote are read again.
         self._written = header.names
         if len(self._written) > MAX_COLUMNS:
@@ -124,6 +154,7 @@ class _Table:
             raise BatchspecError(f"its header: {error}") from None
         self.names = [name or f"column_{i + 1}" for i, name in enumerate(self._written)]
         self._least = max(i + 1 for i, name in enumerate(self._written) if name)
+        self.widths = range(self._least, len(self.names) + 1)
         above = (line.strip(BLANK + header.delimiter) for line in sample[: header.start])
         self.title = next((line for line in above if line and "sep=" not in line.lower()), None)
         # Spaces after a delimiter are padding only if the header and the first row both have them.
@@ -138,10 +169,10 @@ class _Table:
         while first := self._next_line():
             number, line = first
             if isinstance(line, LongLine):
-                if line.quotes % 2:
+                if self._quoting and line.quotes % 2:
                     raise BatchspecError(f"line {number}: {TOO_LARGE}, and its end is unclear")
                 yield number, 0, TOO_LARGE
-            elif '"' in line or self._padded:
+            elif self._quoting and ('"' in line or self._padded):
                 if (record := self._quoted(number, line)) is not None:
                     yield record
             elif line.strip(BLANK + delimiter):
@@ -166,7 +197,7 @@ class _Table:
         return pa.record_batch([pa.array(c, pa.string()) for c in columns], names=self.names)
 
     def _next_line(self) -> Line | None:
-        return self._returned.popleft() if self._returned else next(self._body, None)
+        return self._returned.popleft() if self._returned else next(self.body, None)
 
     def _quoted(self, number: int, first: str) -> Record[Cells] | None:
         """Reads the row that starts with the line `first`, or returns None if it is blank."""
@@ -211,7 +242,7 @@ class _Table:
     def _is_row(self, line: str | LongLine) -> bool:
         if isinstance(line, LongLine) or len(self.names) == 1:  # Any text would pass for a row.
             return False
-        return self._least <= len(self._split([line], strict=False)) <= len(self.names)
+        return len(self._split([line], strict=False)) in self.widths
 
     def _split(self, lines: Iterable[str], strict: bool = True) -> list[str]:
         delimiter = self.header.delimiter

@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain, islice
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -19,6 +20,7 @@ from batchspec.inputs.formats.base import (
     MAX_ROW_SIZE,
     TOO_LARGE,
     Chunk,
+    Opener,
     Record,
     RowCounts,
     Scan,
@@ -34,7 +36,12 @@ log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_KINDS = {list: "an array", str: "a string", bool: "true or false", type(None): "null"}
+_KINDS = {
+    list: 'an array (pandas writes objects with orient="records")',
+    str: "a string",
+    bool: "true or false",
+    type(None): "null",
+}
 
 _TOO_DEEP = f"the row is nested more deeply than the limit of {MAX_DEPTH} levels"
 
@@ -54,13 +61,19 @@ class Json:
     def fingerprint(self, file: BinaryIO, size: int) -> str:
         return file_digest(file)
 
-    def scan(self, file: BinaryIO) -> Scan[dict[str, ColumnType]]:
-        text, counts = TextFile(file, self._options), RowCounts()
+    def scan(self, open_file: Opener) -> Scan[dict[str, ColumnType]]:
         columns: dict[str, ColumnType] = defaultdict(ColumnType)
-        for row in parse_all(self._records(text), partial(parse_object, text), counts):
-            for key, value in row.items():
-                columns[key].add(value)
-            _check_width(columns)
+        with open_file() as file:
+            text, counts = TextFile(file, self._options), RowCounts()
+            records, is_array = self._records(text)
+            first = list(islice(records, 2))
+            rows = parse_all(chain(first, records), partial(parse_object, text), counts)
+            for row in rows:
+                if len(first) == 1 and not is_array and self._options.format != "jsonl":
+                    _refuse_whole_table(row, self._lines_only)
+                for key, value in row.items():
+                    columns[key].add(value)
+                _check_width(columns)
         text.confirm_encoding(counts.rows)
         return Scan(counts, list(columns), columns)
 
@@ -80,12 +93,15 @@ class Json:
             types[key] = JsonColumn(pa.string())
         return pa.schema(types)
 
-    def read(self, file: BinaryIO, schema: pa.Schema, wanted: Wanted) -> Iterator[Chunk]:
+    def read(
+        self, file: BinaryIO, schema: pa.Schema, wanted: Wanted, dialect: str | None
+    ) -> Iterator[Chunk]:
         text = TextFile(file, self._options)
         parse, build = partial(parse_object, text), partial(_batch, schema)
-        return parse_wanted(self._records(text), wanted, parse, build)
+        return parse_wanted(self._records(text)[0], wanted, parse, build)
 
-    def _records(self, text: TextFile) -> Iterator[Record[str | LongLine]]:
+    def _records(self, text: TextFile) -> tuple[Iterator[Record[str | LongLine]], bool]:
+        """Returns the file's records, and whether they are the elements of an array."""
         head = text.text.read(2**16)
         first, second, *_ = [line for line in head.split("\n") if line.strip(BLANK)] + ["", ""]
         first = first.strip(BLANK)
@@ -96,8 +112,8 @@ class Json:
             spread = not first.endswith("}") and second.lstrip().startswith('"')
             is_document = first.startswith("[") or (first.startswith("{") and spread)
         if is_document:
-            return _JsonDocument(text, head).records()
-        return line_records(text.lines(head))
+            return _JsonDocument(text, head).records(), first.startswith("[")
+        return line_records(text.lines(head)), False
 
 
 def parse_object(file: TextFile, raw: str | LongLine) -> Row:
@@ -139,6 +155,24 @@ def _is_too_deep(row: Row) -> bool:
         inside = (outer.values() if isinstance(outer, dict) else outer for outer in level)
         level = [value for values in inside for value in values if isinstance(value, dict | list)]
     return bool(level)
+
+
+def _refuse_whole_table(only: Row, lines_only: bool) -> None:
+    """Refuses a file's only object if it is laid out as pandas writes a table of many rows."""
+    values = list(only.values())
+    is_split = isinstance(only.get("data"), list) and bool({"columns", "index", "schema"} & {*only})
+    inner = {tuple(value) if isinstance(value, dict) else () for value in values}
+    is_grid = len(inner) == 1 and all(inner)
+    indexes = [tuple(only), *inner] if is_grid else [tuple(only)]
+    is_numbered = any(keys and all(map(str.isdecimal, keys)) for keys in indexes)
+    lengths = {len(value) if isinstance(value, list) else 0 for value in values}
+    is_lists = len(lengths) == 1 and min(lengths) > 1 and any(type(v[0]) is str for v in values)
+    # A name that promises one object a line outweighs the weaker signs.
+    if is_split or is_numbered or (not lines_only and (is_grid or is_lists)):
+        raise BatchspecError(
+            "its one object looks like a whole table, not a row. Save it with pandas' "
+            'to_json(orient="records"). If it is one row, put [ and ] around it'
+        )
 
 
 def _check_width(columns: dict[str, ColumnType]) -> None:

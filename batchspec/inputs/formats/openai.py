@@ -22,7 +22,9 @@ class OpenAIBatch(LineFormat):
         if fault := _fault(parse_object(text, raw)):
             raise RowError(fault)
 
-    def read(self, file: BinaryIO, schema: pa.Schema, wanted: Wanted) -> Iterator[Chunk]:
+    def read(
+        self, file: BinaryIO, schema: pa.Schema, wanted: Wanted, dialect: str | None
+    ) -> Iterator[Chunk]:
         """An object with the wrong keys keeps its columns, so that its error has a custom_id."""
         text = TextFile(file, self._options)
         faults: dict[int, str] = {}  # They belong to the batch that was built last.

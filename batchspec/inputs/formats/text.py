@@ -1,6 +1,7 @@
 """Reads a file's bytes as lines of text, and defines the formats that have one row a line."""
 
 import codecs
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from batchspec.inputs.formats.base import (
     MAX_ROW_SIZE,
     TOO_LARGE,
     Chunk,
+    Opener,
     Record,
     RowCounts,
     Scan,
@@ -36,9 +38,12 @@ codecs.register_error(_MARK_INVALID, lambda error: (_INVALID, cast(UnicodeDecode
 
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")  # chardet gives these for a byte-order mark.
 _UNICODE = (*_MARKED, "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
-# chardet rules out an encoding at its first invalid byte, even after a byte-order mark. The sample
-# is short so that a damaged row further on cannot change the answer.
-_SAMPLE_BYTES = 64
+_MARKS = tuple("\ufeff".encode(f"utf-{form}") for form in ("32-le", "32-be", 8, "16-le", "16-be"))
+_UNKNOWN_TYPE = "application/octet-stream"
+_SAMPLE_BYTES = 4096  # chardet looks no further for UTF-16 or UTF-32 without a mark.
+# Wide text that is read as UTF-8 has NULs beside its line ends and between its letters. In the
+# wrong byte order, its line feeds become the unassigned U+0A00.
+_GARBLED = re.compile(r"^\0|\0$|\0.\0|\u0a00")
 
 
 @dataclass(frozen=True)
@@ -55,12 +60,12 @@ class TextFile:
     """A decompressed and decoded file, in which every line end reads as a line feed."""
 
     def __init__(self, file: BinaryIO, options: InputOptions) -> None:
-        decompressed = xopen(cast(BinaryIO, _Unnamed(_buffered(file))), "rb", threads=0)
-        stream = _buffered(decompressed)
+        stream = decompressed(file)
         codec, declared = _choose_codec(stream.peek(), options.encoding)
         self.text = TextIOWrapper(stream, codec, _MARK_INVALID)
         self._encoding, self._guessed = codec.removesuffix("-sig"), not declared
         self._valid = self._invalid = 0  # These count only the rows that are not plain ASCII.
+        self._garbled = 0
         self.skipped = 0
         while self.skipped < (options.skip_lines or 0):
             if not self._line():
@@ -82,6 +87,8 @@ class TextFile:
         """Returns a row's text, or raises RowError if it is too long or had invalid bytes."""
         if isinstance(row, LongLine):
             raise RowError(TOO_LARGE)
+        if "\0" in row or "\u0a00" in row:
+            self._garbled += bool(_GARBLED.search(row))
         if not row.isascii():
             if _INVALID in row:
                 self._invalid += 1
@@ -99,6 +106,11 @@ class TextFile:
                 f"{self._invalid:,} of its {rows:,} rows are not {self._encoding}. Set "
                 "input.encoding to its encoding (cp1252 for Western Windows), or to "
                 f"{self._encoding} to make them error rows"
+            )
+        if self._guessed and 2 * self._garbled >= rows > 0:
+            raise BatchspecError(
+                f"its text is garbled when read as {self._encoding}. Set input.encoding to its "
+                "encoding, such as utf-16-le or utf-16-be"
             )
 
     def _line(self, begun: str = "") -> str | LongLine:
@@ -121,6 +133,10 @@ def line_records(lines: Iterable[Line]) -> Iterator[Record[str | LongLine]]:
             yield number, len(line), line.removeprefix("\ufeff").removesuffix("\n")
 
 
+def decompressed(file: BinaryIO) -> BufferedReader:
+    return _buffered(xopen(cast(BinaryIO, _Unnamed(_buffered(file))), "rb", threads=0))
+
+
 class _Unnamed(BufferedReader):
     """Hides a file's name, so that xopen tells the compression from the content alone."""
 
@@ -136,27 +152,28 @@ def _choose_codec(head: bytes, given: str | None) -> tuple[str, bool]:
     """Returns the codec, and whether the user or a byte-order mark declared it."""
     found = chardet.detect(
         head,
-        max_bytes=_SAMPLE_BYTES,
-        include_encodings=_UNICODE,
+        # chardet would overrule a byte-order mark if it saw one damaged row after it.
+        max_bytes=next((len(mark) for mark in _MARKS if head.startswith(mark)), _SAMPLE_BYTES),
+        include_encodings=(*_UNICODE, "ascii"),
         no_match_encoding="utf-8",
         compat_names=False,
     )
-    # chardet also calls text binary if it has control characters or begins like a magic number.
-    is_binary = found["encoding"] is None and b"\0" in head
-    if is_binary and (given is None or found["mime_type"] != "application/octet-stream"):
+    # Text may begin like a magic number, but then it has no zero bytes.
+    if found["encoding"] is None and found["mime_type"] != _UNKNOWN_TYPE and b"\0" in head:
         raise BatchspecError(
             f"it looks like {found['mime_type']}, not text. Unpack an archive, save an Excel "
-            "workbook as CSV, or set input.format; if it is text, set input.encoding"
+            "workbook as CSV, or set input.format"
         )
-    codec = found["encoding"] or "utf-8"
+    codec = found["encoding"] if found["encoding"] in _UNICODE else "utf-8"
     if codec in _MARKED:
         if given and _first_character(head, given) != _first_character(head, codec):
             raise BatchspecError(f"input.encoding is {given}, but its byte-order mark says {codec}")
         return codec, True
-    if given and not codec.startswith(name := codecs.lookup(given).name):
-        codec = f"{name}-le" if name in ("utf-16", "utf-32") else name
-    # A mark is dropped even where invalid bytes made chardet ignore it.
-    return "utf-8-sig" if codec == "utf-8" else codec, given is not None
+    if given is None:
+        return codec, False
+    if (name := codecs.lookup(given).name) in ("utf-16", "utf-32"):  # The byte order is still open.
+        return codec if codec.startswith(name) else f"{name}-le", False
+    return name, True
 
 
 def _first_character(head: bytes, codec: str) -> str:
@@ -175,10 +192,11 @@ class LineFormat(ABC):
     def fingerprint(self, file: BinaryIO, size: int) -> str:
         return file_digest(file)
 
-    def scan(self, file: BinaryIO) -> Scan[None]:
-        text, counts = TextFile(file, self._options), RowCounts()
-        for _ in parse_all(line_records(text.lines()), partial(self._check, text), counts):
-            pass
+    def scan(self, open_file: Opener) -> Scan[None]:
+        with open_file() as file:
+            text, counts = TextFile(file, self._options), RowCounts()
+            for _ in parse_all(line_records(text.lines()), partial(self._check, text), counts):
+                pass
         text.confirm_encoding(counts.rows)
         return Scan(counts, self.columns.names, None)
 
@@ -198,7 +216,9 @@ class PlainText(LineFormat):
     def _check(self, text: TextFile, raw: str | LongLine) -> None:
         text.checked(raw)
 
-    def read(self, file: BinaryIO, schema: pa.Schema, wanted: Wanted) -> Iterator[Chunk]:
+    def read(
+        self, file: BinaryIO, schema: pa.Schema, wanted: Wanted, dialect: str | None
+    ) -> Iterator[Chunk]:
         text = TextFile(file, self._options)
         return parse_wanted(line_records(text.lines()), wanted, text.checked, _prompt_batch)
 
