@@ -40,7 +40,7 @@ def generate(config: JobConfig) -> None:
     # Importing torch and transformers takes seconds, which the paths above need not wait.
     from batchspec.engine.generation import Generation
     from batchspec.engine.runtime import Runtime
-    from batchspec.models.families import read_spec
+    from batchspec.models.config import read_spec
 
     preprocessor = InputPreprocessor(job, read_spec(job.checkpoint))
     if manifest is None:

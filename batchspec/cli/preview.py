@@ -32,7 +32,7 @@ def preview(settings: dict[str, Any]) -> None:
     # With no manifest and `finished`, the job opens no earlier output, not even output.keep_from.
     job = Job(config, OutputFolder(config.output.path), None, Shard(0, 1), finished=True)
 
-    from batchspec.models.families import read_spec  # imports torch, which takes seconds
+    from batchspec.models.config import read_spec  # imports torch, which takes seconds
 
     spec = read_spec(job.checkpoint)
     preprocessor = InputPreprocessor(job, spec)

@@ -60,9 +60,10 @@ def train_drafter(config: TrainConfig) -> None:
     # Importing torch and transformers takes seconds, which the paths above need not wait.
     from safetensors.torch import save_file
 
+    from batchspec.device.choice import choose_device, on_device
+    from batchspec.models.config import read_spec
     from batchspec.models.decoder import Decoder
-    from batchspec.models.families import read_spec
-    from batchspec.models.load import choose_device, choose_dtype, load_model, on_device
+    from batchspec.models.load import choose_dtype, load_model
     from batchspec.models.quantization import with_precision
     from batchspec.models.spec import require_fused
     from batchspec.training.trainer import train_head

@@ -1,1 +1,1 @@
-"""Drafters propose tokens for the target to verify. One protocol, one file a drafter."""
+"""Drafters propose tokens for the target to verify. Each is one file with one protocol."""

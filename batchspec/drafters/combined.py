@@ -1,4 +1,4 @@
-"""A learned drafter and suffix lookup as rivals: each request takes the likelier proposal."""
+"""A learned drafter and suffix lookup both propose, and each request takes the likelier one."""
 
 from dataclasses import replace
 
@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from batchspec.drafters.protocol import DraftContext, Drafter
-from batchspec.layers.batch import Accepted, Batch, Drafts
+from batchspec.drafters.step import Accepted, Drafts
+from batchspec.layers.batch import Batch
 
 
 class CombinedDrafter:

@@ -8,24 +8,24 @@ from batchspec.core.options import MAX_DRAFTS
 from batchspec.device.padding import PART_ROWS
 from batchspec.drafters.accepted import accepted_batch
 from batchspec.drafters.confidence import GRADES, buckets_of, priors
-from batchspec.drafters.heads.dflash import DFlashHead, read_dflash
+from batchspec.drafters.heads.dflash import DFlashHead
 from batchspec.drafters.heads.source import HeadSource
 from batchspec.drafters.protocol import Builder, DraftContext, DrafterConfig, DrafterNeeds
-from batchspec.layers.batch import Accepted, Batch, Drafts, RequestStates
+from batchspec.drafters.step import Accepted, Drafts, RequestStates
+from batchspec.layers.batch import Batch
 from batchspec_kernels import Kernels
 from batchspec_kernels.attention.metadata import AttentionMetadata
-from batchspec_kernels.attention.paging import slots_of
 
 
 def prepare(setup: DrafterConfig) -> Builder:
-    options, source = setup.options, HeadSource(setup, read_dflash)
+    options, source = setup.options, HeadSource(setup, DFlashHead)
     most = source.outline.block.most_drafts
     max_drafts = min(most, MAX_DRAFTS) if options.tokens == "auto" else options.tokens
     if max_drafts > most:
         raise BatchspecError(
             f"drafter.tokens={max_drafts}, but {options.name} was trained for {most} drafts a block"
         )
-    return lambda on: DFlashDrafter(max_drafts, DFlashHead(*source.load(on)), on.kernels)
+    return lambda target: DFlashDrafter(max_drafts, source.load(target), target.kernels)
 
 
 class DFlashDrafter:
@@ -33,12 +33,15 @@ class DFlashDrafter:
     num_proposers = 1
 
     def __init__(self, max_drafts: int, head: DFlashHead, kernels: Kernels) -> None:
-        """A width below the head's most runs a shorter block."""
+        """With fewer drafts than the head was trained for, it runs a shorter block."""
         self.max_drafts = max_drafts
         self.depths: tuple[int, ...] = (max_drafts,)
         self.priors = priors()
         self.needs = DrafterNeeds(
-            kv_spec=head.spec, taps=head.taps, tokens_per_pass=max_drafts + head.block.first_draft
+            states=[layer.mixer.state for layer in head.layers],
+            activation_width=head.layers[0].activation_width,
+            aux_layers=head.aux_layers,
+            tokens_per_pass=max_drafts + head.block.first_draft,
         )
         self._head, self._kernels = head, kernels
 
@@ -53,34 +56,32 @@ class DFlashDrafter:
         used = column < counts[:, None]
         index = (newest[:, None] + column) * used
         tokens = anchors[:, None].where(column == 0, block.mask_token).flatten()
-        slots = slots_of(state.page_table, req_indices[:, None], index).masked_fill(~used, -1)
         starts = torch.arange(len(req_indices), device=req_indices.device) * size
         no_tree = torch.zeros_like(tokens)
-        metadata = AttentionMetadata(
-            req_indices, starts, counts, newest, counts, no_tree, state.page_table
-        )
-        batch = Batch(tokens, index.flatten(), slots.flatten(), metadata)
+        metadata = AttentionMetadata(req_indices, starts, counts, newest, counts, no_tree)
+        owners, kv_indices = req_indices.repeat_interleave(size), index.masked_fill(~used, -1)
+        batch = Batch(tokens, index.flatten(), owners, kv_indices.flatten(), metadata)
         states = self._head.forward(batch, (newest + counts).repeat_interleave(size), context.cache)
         states = states.view(len(req_indices), size, -1)[:, block.first_draft :]
 
         # Slices of whole requests bound the logits' memory. An even size keeps them aligned.
         step = PART_ROWS // self.max_drafts // 2 * 2
         slices = zip(*(t.split(step) for t in (states, req_indices, newest, anchors)), strict=True)
-        guesses = [self._guess(state, *part) for part in slices]
-        drafts, chances = (torch.cat(parts) for parts in zip(*guesses, strict=True))
+        ranked = [self._rank_block(state, *part) for part in slices]
+        drafts, log_probs = (torch.cat(parts) for parts in zip(*ranked, strict=True))
 
         level = column[: self.max_drafts].expand_as(drafts)
         previous = torch.cat([anchors[:, None], drafts[:, :-1]], 1)
         confidence = self._head.confidence(states.flatten(0, 1), previous.flatten())
         grades = level // 2 if confidence is None else (confidence * GRADES).long().view_as(level)
-        buckets = buckets_of(chances, grades).masked_fill(level >= limits[:, None], -1)
+        buckets = buckets_of(log_probs, grades).masked_fill(level >= limits[:, None], -1)
         return Drafts(drafts, level - 1, buckets)
 
     def observe(self, context: DraftContext, batch: Batch, accepted: Accepted) -> None:
         kept, sources = accepted_batch(context.requests, batch, accepted)
-        self._head.remember(kept, context.taps[sources], context.cache)
+        self._head.write_kv(kept, context.aux_states[sources], context.cache)
 
-    def _guess(
+    def _rank_block(
         self,
         state: RequestStates,
         states: Tensor,
@@ -88,7 +89,7 @@ class DFlashDrafter:
         newest: Tensor,
         previous: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        """Tokens and log chances, [requests, width], from states [requests, width, hidden]."""
+        """Returns tokens and log probabilities from `states` [requests, max_drafts, hidden]."""
         vocabulary, markov = self._head.vocabulary, self._head.markov
         logits = vocabulary.logits(states.flatten(0, 1))
 
@@ -101,14 +102,14 @@ class DFlashDrafter:
             positions = (
                 newest[:, None] + 1 + torch.arange(self.max_drafts, device=req_indices.device)
             )
-            tokens, chances = rank(
+            tokens, log_probs = rank(
                 logits, req_indices.repeat_interleave(self.max_drafts), positions.flatten()
             )
-            return tokens.view_as(positions), chances.view_as(positions)
-        guesses = []
+            return tokens.view_as(positions), log_probs.view_as(positions)
+        ranked = []
         for slot, base in enumerate(logits.view(len(req_indices), self.max_drafts, -1).unbind(1)):
             biased = torch.addmm(base, markov.source[previous], markov.bias.T)
-            guesses.append(rank(biased, req_indices, newest + 1 + slot))
-            previous = guesses[-1][0][:, 0]
-        tokens, chances = (torch.cat(parts, 1) for parts in zip(*guesses, strict=True))
-        return tokens, chances
+            ranked.append(rank(biased, req_indices, newest + 1 + slot))
+            previous = ranked[-1][0][:, 0]
+        tokens, log_probs = (torch.cat(parts, 1) for parts in zip(*ranked, strict=True))
+        return tokens, log_probs

@@ -3,27 +3,29 @@
 from torch import Tensor
 
 from batchspec.drafters.accepted import accepted_batch
-from batchspec.drafters.heads.eagle import EagleHead, read_eagle
+from batchspec.drafters.heads.eagle import EagleHead
 from batchspec.drafters.heads.source import HeadSource
 from batchspec.drafters.protocol import Builder, DraftContext, DrafterConfig, DrafterNeeds
+from batchspec.drafters.step import Accepted
 from batchspec.drafters.tree.drafter import TreeDrafter
 from batchspec.drafters.tree.shape import TreeShape
-from batchspec.layers.batch import Accepted, Batch
+from batchspec.layers.batch import Batch
 from batchspec_kernels import Kernels
 
 
 def prepare(setup: DrafterConfig) -> Builder:
-    shape, source = TreeShape.of(setup.options), HeadSource(setup, read_eagle)
-    return lambda on: EagleDrafter(shape, EagleHead(*source.load(on)), on.kernels)
+    shape, source = TreeShape.of(setup.options), HeadSource(setup, EagleHead)
+    return lambda target: EagleDrafter(shape, source.load(target), target.kernels)
 
 
 class EagleDrafter(TreeDrafter):
     def __init__(self, shape: TreeShape, head: EagleHead, kernels: Kernels) -> None:
         super().__init__(shape, kernels, head.vocabulary.logits, head.vocabulary.ids)
         self.needs = DrafterNeeds(
-            kv_spec=head.spec,
-            taps=head.taps,
-            features=head.spec.hidden,
+            states=[layer.mixer.state for layer in head.layers],
+            activation_width=head.layers[0].activation_width,
+            aux_layers=head.aux_layers,
+            draft_state_size=head.hidden,
             lookahead=1,
             slots=shape.slots,
             tokens_per_pass=shape.top_k,
@@ -31,19 +33,19 @@ class EagleDrafter(TreeDrafter):
         self._head = head
 
     def expand(
-        self, context: DraftContext, batch: Batch, features: Tensor
+        self, context: DraftContext, batch: Batch, draft_states: Tensor
     ) -> tuple[Tensor, Tensor]:
-        return self._head.forward(batch, features, context.cache)
+        return self._head.forward(batch, draft_states, context.cache)
 
     def observe(self, context: DraftContext, batch: Batch, accepted: Accepted) -> None:
-        """Replace what drafting wrote by rows made from the target's real states.
+        """Replaces the KV that drafting wrote by KV made from the target's real states.
 
-        The last of them is the next root. Only its features are kept, so that a step without
-        drafts pays for no more than the KV.
+        The last token is the next root. Only its draft state is kept, so a step without drafts
+        pays for no more than the KV.
         """
         kept, sources = accepted_batch(context.requests, batch, accepted, shift=1)
-        features = self._head.features(context.taps[sources])
-        self._head.remember(kept, features, context.cache)
+        draft_states = self._head.combine(context.aux_states[sources])
+        self._head.write_kv(kept, draft_states, context.cache)
         metadata = kept.metadata
         last = (metadata.query_starts + metadata.query_lens - 1).clamp(min=0)
-        context.features[metadata.req_indices] = features[last]
+        context.draft_states[metadata.req_indices] = draft_states[last]

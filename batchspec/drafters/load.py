@@ -16,7 +16,7 @@ from batchspec.models.spec import ModelSpec
 def prepare_drafter(
     options: DrafterOptions, target: ModelSpec, tokenizer: PreTrainedTokenizerBase
 ) -> Callable[[Model], Drafter | None]:
-    """Refuse a wrong drafter now, before anything is loaded or freed. The result builds it."""
+    """Refuses a wrong drafter now, before anything is loaded or freed. The result builds it."""
     if options.kind == "none":
         return lambda _: None
     setup = DrafterConfig(options, target, tokenizer)
@@ -25,4 +25,4 @@ def prepare_drafter(
     if not options.suffix:
         return build
     lookup = suffix.prepare(setup)
-    return lambda on: CombinedDrafter(build(on), lookup(on))
+    return lambda model: CombinedDrafter(build(model), lookup(model))

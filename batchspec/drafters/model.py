@@ -1,5 +1,6 @@
 """Drafts from a smaller model with the target's tokenizer."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -7,29 +8,35 @@ from torch import Tensor
 from batchspec.drafters.accepted import accepted_batch
 from batchspec.drafters.model_source import find_draft_model
 from batchspec.drafters.protocol import Builder, DraftContext, Drafter, DrafterConfig, DrafterNeeds
+from batchspec.drafters.step import Accepted, Drafts
 from batchspec.drafters.tree.drafter import TreeDrafter
 from batchspec.drafters.tree.shape import TreeShape
-from batchspec.layers.batch import Accepted, Batch, Drafts
+from batchspec.layers.batch import Batch
 from batchspec.models.load import load_model
-from batchspec.models.protocol import Model
+from batchspec.models.protocol import Model, forward
+from batchspec_kernels.attention.paging import PagedKV
 
 
 def prepare(setup: DrafterConfig) -> Builder:
     shape, (spec, source) = TreeShape.of(setup.options), find_draft_model(setup)
 
-    def build(on: Model) -> Drafter:
-        model = load_model(spec, source, on.dtype, on.device, invariant=False)
-        return ModelDrafter(shape, model, on.spec.vocab)
+    def build(target: Model) -> Drafter:
+        model = load_model(spec, source, target.dtype, target.device, invariant=False)
+        return ModelDrafter(shape, model, target.spec.vocab)
 
     return build
 
 
 class ModelDrafter(TreeDrafter):
     def __init__(self, shape: TreeShape, model: Model, target_vocab: int) -> None:
-        vocab = min(model.spec.vocab, target_vocab)  # models pad one vocabulary differently
+        vocab = min(model.spec.vocab, target_vocab)  # Models pad one vocabulary differently.
         super().__init__(shape, model.kernels, lambda x: model.logits(x)[:, :vocab], None)
         self.needs = DrafterNeeds(
-            kv_spec=model.spec, slots=shape.slots, tokens_per_pass=shape.top_k
+            states=model.states,
+            activation_width=model.activation_width,
+            syncs=model.syncs,
+            slots=shape.slots,
+            tokens_per_pass=shape.top_k,
         )
         self._model = model
 
@@ -40,17 +47,17 @@ class ModelDrafter(TreeDrafter):
         return super().propose(context, req_indices, limits.minimum(room), depth)
 
     def expand(
-        self, context: DraftContext, batch: Batch, features: Tensor
+        self, context: DraftContext, batch: Batch, draft_states: Tensor
     ) -> tuple[Tensor, Tensor]:
-        return self._forward(batch, context.cache), features
+        return self._forward(batch, context.cache), draft_states
 
     def observe(self, context: DraftContext, batch: Batch, accepted: Accepted) -> None:
         # This gives the draft model KV in exactly the slots that the target has, through prefill,
         # shared prefixes, undrafted steps and fully accepted chains.
         self._forward(accepted_batch(context.requests, batch, accepted)[0], context.cache)
 
-    def _forward(self, batch: Batch, cache: Tensor) -> Tensor:
+    def _forward(self, batch: Batch, cache: Sequence[PagedKV]) -> Tensor:
         spec = self._model.spec
         tokens = batch.tokens.clamp(max=spec.vocab - 1)
-        positions = batch.positions.clamp(max=spec.context - 1)  # it drafts nothing beyond
-        return self._model.forward(replace(batch, tokens=tokens, positions=positions), cache)
+        positions = batch.positions.clamp(max=spec.context - 1)  # It drafts nothing beyond.
+        return forward(self._model, replace(batch, tokens=tokens, positions=positions), cache)

@@ -4,12 +4,13 @@ import os
 from typing import Any
 
 from batchspec.core.checkpoint import Checkpoint
-from batchspec.core.errors import BatchspecError
+from batchspec.core.errors import BatchspecError, Incomplete
+from batchspec.drafters.heads.config import LLAMA_STYLE
 from batchspec.drafters.protocol import DrafterConfig
-from batchspec.models.families import read_spec, spec_of
-from batchspec.models.spec import ARCHITECTURES, ModelSpec
+from batchspec.models.config import read_spec, spec_of
+from batchspec.models.spec import ModelSpec
 
-# Config keys that only heads have. The first match counts.
+# Only heads have these config keys. The first match counts.
 _HEAD_KEYS = {
     "dflash": {"dflash_config", "markov_rank", "aux_hidden_state_layer_ids"},
     "glide": {"cross_rope_parameters"},
@@ -18,7 +19,7 @@ _HEAD_KEYS = {
 
 
 def find_draft_model(setup: DrafterConfig) -> tuple[ModelSpec, Any]:
-    """Its spec, and the checkpoint or transformers model to load it from."""
+    """Returns the draft model's spec, and the checkpoint or transformers model to load it from."""
     name = setup.options.name
     if isinstance(name, str | os.PathLike):
         checkpoint = Checkpoint.find(os.fspath(name))
@@ -38,7 +39,7 @@ def find_draft_model(setup: DrafterConfig) -> tuple[ModelSpec, Any]:
 
 
 def _is_transformers_model(value: object) -> bool:
-    from transformers import PreTrainedModel  # takes seconds, unless the caller has such a model
+    from transformers import PreTrainedModel  # This takes seconds, unless the caller has a model.
 
     return isinstance(value, PreTrainedModel)
 
@@ -46,15 +47,15 @@ def _is_transformers_model(value: object) -> bool:
 def _refuse_a_head(checkpoint: Checkpoint) -> None:
     config = checkpoint.read_json("config.json")
     for kind, keys in _HEAD_KEYS.items():
-        if config.get("model_type") in (None, *ARCHITECTURES) and not keys.isdisjoint(config):
+        if config.get("model_type") in (None, *LLAMA_STYLE) and not keys.isdisjoint(config):
             raise BatchspecError(f"{checkpoint.name} is a draft head; use drafter={kind}")
 
 
 def _origin(name: str | None) -> Checkpoint | None:
-    """Where a model in memory was loaded from, if that is known and still there."""
+    """Returns where a model in memory was loaded from, if that is known and still there."""
     try:
         return Checkpoint.find(name) if name else None
-    except BatchspecError:
+    except (BatchspecError, Incomplete):
         return None
 
 

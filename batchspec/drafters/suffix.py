@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from batchspec.drafters.protocol import Builder, DraftContext, DrafterConfig, DrafterNeeds
-from batchspec.layers.batch import Accepted, Batch, Drafts
+from batchspec.drafters.step import Accepted, Drafts
+from batchspec.layers.batch import Batch
 from batchspec_kernels import Kernels
 from batchspec_kernels.spec.ngrams import BAND_ODDS, BUCKET_SHAPE, LOWEST_ODDS
 
@@ -16,7 +17,7 @@ _TABLE_ENTRIES = {"cuda": 2**25, "cpu": 2**22}
 def prepare(setup: DrafterConfig) -> Builder:
     tokens = setup.options.tokens
     max_drafts = _AUTO_DRAFTS if tokens == "auto" else tokens
-    return lambda on: SuffixDrafter(max_drafts, on.kernels, on.device)
+    return lambda target: SuffixDrafter(max_drafts, target.kernels, target.device)
 
 
 class SuffixDrafter:
@@ -38,8 +39,15 @@ class SuffixDrafter:
     ) -> Drafts:
         state = context.requests
         tokens, buckets = self._kernels.continue_ngrams(
-            *(self._table, state.tokens, req_indices, state.serials, state.lengths, limits),
-            *(state.keys, state.settings, self.max_drafts),
+            self._table,
+            state.tokens,
+            req_indices,
+            state.serials,
+            state.lengths,
+            limits,
+            state.keys,
+            state.settings,
+            self.max_drafts,
         )
         parents = torch.arange(-1, self.max_drafts - 1, device=req_indices.device).expand_as(tokens)
         return Drafts(tokens, parents, buckets)

@@ -1,6 +1,5 @@
-"""The continuous-batching engine. It sees token ids, never text.
+"""The continuous-batching engine.
 
-Host: `request`, `pages`, `scheduler`, `budget`, joined by `loop`.
-Device: `runner`, which steps `rows`, `selection`, `layout`, `target` and `verifier` under
-`graphs`.
+`loop` joins the host's half of a step, in `schedule`, to the device's half, in `worker`. Those see
+token ids and never text. `generation` turns prompts into their requests, and those into text.
 """

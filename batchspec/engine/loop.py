@@ -8,14 +8,15 @@ from dataclasses import dataclass
 import torch
 
 from batchspec.core.errors import BatchspecError
+from batchspec.device.choice import on_device
 from batchspec.drafters.protocol import Drafter, needs_of
 from batchspec.engine.limits import Settings, choose_limits
 from batchspec.engine.request import Request
 from batchspec.engine.schedule.budget import AutoBudget, Drafting, FixedBudget, StepShape
-from batchspec.engine.schedule.scheduler import Plan, Scheduler
+from batchspec.engine.schedule.scheduler import Scheduler
+from batchspec.engine.schedule.step import Plan
 from batchspec.engine.worker.features import PLAIN, SamplingFeatures
 from batchspec.engine.worker.runner import Launched, Runner
-from batchspec.models.load import on_device
 from batchspec.models.protocol import Model
 
 
@@ -34,27 +35,24 @@ class _InFlight:
 
 
 class Loop:
-    """A target, at most one drafter, and the KV pool and graphs that were built for the two."""
+    """A target, at most one drafter, and the KV cache and graphs that were built for the two."""
 
     def __init__(
         self, target: Model, drafter: Drafter | None, fixed_drafts: bool, settings: Settings
     ) -> None:
-        if (
-            drafter
-            and drafter.branches
-            and any(0 < w <= drafter.max_drafts for w in target.spec.windows)
-        ):
+        windows = [state.window for state in target.states if state.window]
+        if drafter and drafter.branches and any(w <= drafter.max_drafts for w in windows):
             raise BatchspecError("a draft tree must be smaller than the model's sliding window")
         self._device = target.device
         on_gpu = self._device.type == "cuda"
         self.limits = choose_limits(settings, target, drafter, fixed_drafts)
         self.scheduler = Scheduler(self.limits)
-        waits = any(spec and spec.waits for spec in (target.spec, needs_of(drafter).kv_spec))
-        self.graphs = on_gpu and not waits if settings.graphs is None else settings.graphs
+        syncs = target.syncs or needs_of(drafter).syncs
+        self.graphs = on_gpu and not syncs if settings.graphs is None else settings.graphs
         self._lag = int(on_gpu if settings.overlap is None else settings.overlap)
         self._in_flight: deque[_InFlight] = deque()
         self._speculating = drafter is not None
-        self._plain = True  # no request since the loop was last idle has extras
+        self._plain = True  # No request since the loop was last idle has a sampling feature.
         self._budget: FixedBudget | AutoBudget = FixedBudget(0, 0)
         with self._on_device():
             self._runner = Runner(target, drafter, self.limits, self.graphs)
@@ -70,7 +68,7 @@ class Loop:
 
     @property
     def wanted(self) -> int:
-        """How many more requests the next step could admit."""
+        """The next step could admit this many more requests."""
         return self.limits.requests - self.scheduler.num_running - len(self.scheduler.waiting)
 
     def add(self, request: Request) -> None:
@@ -80,10 +78,8 @@ class Loop:
         self.scheduler.add(request)
 
     def step(self) -> StepRecord:
-        max_drafts, drafts = (
-            (self.limits.max_drafts, self._budget.room) if self._speculating else (0, 0)
-        )
-        plan = self.scheduler.plan(max_drafts, drafts)
+        drafts = (self.limits.max_drafts, self._budget.room) if self._speculating else (0, 0.0)
+        plan = self.scheduler.plan(*drafts)
         record = None
         if plan.tokens:
             shape = StepShape(len(plan.decoding), plan.sampling, plan.tokens)
@@ -91,7 +87,7 @@ class Loop:
             features = PLAIN if self._plain else SamplingFeatures.of(plan)
             with self._on_device():
                 started = self._runner.start(plan, drafting, features)
-                if features.mask_words and self._in_flight:  # masks follow from its tokens
+                if features.mask_words and self._in_flight:  # The masks depend on its tokens.
                     record = self._collect(self._in_flight.popleft())
                 launched = self._runner.finish(started, self._speculating)
             self._in_flight.append(_InFlight(plan, shape, drafting, launched))
@@ -100,22 +96,23 @@ class Loop:
         return record or StepRecord([], 0)
 
     def finish(self, request: Request, at_token: int) -> None:
-        """Stop a request after `at_token` output tokens, even one that has already ended later."""
+        """Stops a request after `at_token` output tokens, even one that has already ended later."""
         unfinished = request.finish_reason is None
         request.stop(at_token)
         if unfinished:
             self.scheduler.remove(request)
 
     def abort(self) -> None:
-        """Drop every request."""
+        """Drops every request."""
         self._in_flight.clear()
         self.scheduler.clear()
 
     def set_speculating(self, speculating: bool) -> None:
-        """Pause or resume the drafter that the loop was built with, while no request runs."""
+        """Pauses or resumes the drafter that the loop was built with, while no request runs."""
         assert not self.busy and (self.limits.max_drafts or not speculating)
-        if speculating and not self._speculating:
-            self.scheduler.pages.forget_prefixes()  # pages written meanwhile lack the drafter's KV
+        if speculating != self._speculating:
+            # Pages written without the drafter lack its KV, and those of trees differ by rounding.
+            self.scheduler.cache.pool.forget_prefixes()
         self._speculating = speculating
 
     def _collect(self, step: _InFlight) -> StepRecord:

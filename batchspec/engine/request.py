@@ -4,12 +4,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from batchspec.cache.pool import extend_hashes
 from batchspec.core.completion import FinishReason
 from batchspec.engine.request_logprobs import RequestLogprobs
+from batchspec_kernels.attention.paging import PAGE_SIZE
 
-if TYPE_CHECKING:  # only a job with a grammar loads its library
+if TYPE_CHECKING:  # Only a job with a grammar loads its library.
     from batchspec.engine.request_grammar import GrammarState
-
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Penalties:
     repetition: float = 1.0
     presence: float = 0.0
     frequency: float = 0.0
-    min_tokens: int = 0  # until there are this many, the stop ids cannot be drawn
+    min_tokens: int = 0  # The stop ids cannot be drawn until there are this many.
     biases: tuple[tuple[int, float], ...] = ()
 
 
@@ -29,7 +30,7 @@ class Acceptance:
 
     steps: int
     drafted: int
-    histogram: tuple[int, ...]  # slot j: steps with drafts that kept j of them
+    histogram: tuple[int, ...]  # Entry j counts the steps with drafts that kept j of them.
 
 
 @dataclass(eq=False)
@@ -47,6 +48,7 @@ class Request:
     output: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: str | None = None
+    _hashes: list[bytes] = field(default_factory=list)
     _emitted: list[int] = field(default_factory=list)  # per step: tokens
     _drafted: list[int] = field(default_factory=list)  # per step: drafts verified
 
@@ -62,11 +64,19 @@ class Request:
 
     @property
     def shareable(self) -> int:
-        """How many tokens may come from shared pages, which give no logits: never the last."""
+        """This many tokens may come from the prefix cache, which gives no logits."""
         return len(self.scores.prompt) if self.scores and self.prompt_unscored else len(self) - 1
 
+    def page_hashes(self, lookahead: int) -> list[bytes]:
+        """Returns the prefix cache's hash of each full page so far. None is computed twice."""
+        start = len(self._hashes) * PAGE_SIZE
+        if len(self) >= start + PAGE_SIZE + lookahead:
+            tail = self.prompt[start:] + self.output[max(0, start - len(self.prompt)) :]
+            extend_hashes(self._hashes, tail, lookahead)
+        return self._hashes
+
     def extend(self, tokens: list[int], drafted: int) -> None:
-        """Record a step's tokens, up to the first that is an EOS."""
+        """Records a step's tokens, up to the first that is an EOS."""
         before = len(self.output)
         self.output += tokens
         self._emitted.append(len(tokens))
@@ -75,7 +85,7 @@ class Request:
             self.stop(before + 1 + min(map(tokens.index, self.stop_ids.intersection(tokens))))
 
     def stop(self, at_token: int) -> None:
-        """End with the first `at_token` output tokens, whatever ended the request after them."""
+        """Ends with the first `at_token` output tokens, whatever ended the request after them."""
         del self.output[at_token:]
         self.finish_reason, self.error = "stop", None
 

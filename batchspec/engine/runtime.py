@@ -12,15 +12,15 @@ from transformers import PreTrainedTokenizerBase
 from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.errors import BatchspecError
 from batchspec.core.options import DrafterOptions, EngineOptions, ModelOptions
+from batchspec.device.choice import choose_device
 from batchspec.drafters.load import prepare_drafter
 from batchspec.drafters.protocol import Drafter
 from batchspec.engine.limits import Settings
 from batchspec.engine.loop import Loop
-from batchspec.models.families import read_spec
-from batchspec.models.load import choose_device, choose_dtype, load_model
+from batchspec.models.config import read_spec
+from batchspec.models.load import choose_dtype, load_model
 from batchspec.models.quantization import with_precision
 from batchspec.text.detokenize import Detokenizer
-from batchspec_kernels.attention.paging import PAGE_SIZE
 
 if TYPE_CHECKING:
     from batchspec.engine.logits.grammars import Grammars
@@ -81,13 +81,13 @@ class Runtime:
 
     @property
     def loop(self) -> Loop:
-        if self._loop is None:  # a swap failed half-way
+        if self._loop is None:  # A swap failed half-way.
             self._loop = self._build_loop()
         return self._loop
 
     @cached_property
     def grammars(self) -> "Grammars":
-        from batchspec.engine.logits.grammars import Grammars  # it loads the grammar library
+        from batchspec.engine.logits.grammars import Grammars
 
         return Grammars(self.tokenizer, self.target.spec.vocab, self.eos_ids)
 
@@ -102,13 +102,13 @@ class Runtime:
         self._speculation.enabled = enabled
 
     def swap_drafter(self, options: DrafterOptions) -> None:
-        """Rebuilds the KV pool, sized for both models. A refused drafter changes nothing."""
+        """Rebuilds the KV cache, sized for both models. A refused drafter changes nothing."""
         build_drafter = prepare_drafter(options, self.target.spec, self.tokenizer)
         self._loop = None
         if options.kind == "none":
-            self._speculation = _Speculation()  # its memory should go to the new pool
+            self._speculation = _Speculation()  # Its memory should go to the new cache.
         gc.collect()
-        # Else the new drafter is carved out of the old pool's block, and keeps it all reserved.
+        # Otherwise the new drafter is carved out of the old cache, and keeps it all reserved.
         torch.cuda.empty_cache()
         previous = self._speculation
         try:
@@ -131,20 +131,21 @@ class Runtime:
             self._mode(loop),
             self._speculation.kind,
             loop.limits.requests,
-            loop.limits.pages * PAGE_SIZE,
+            loop.limits.cache_tokens,
         )
         return loop
 
     def _mode(self, loop: Loop) -> str:
-        """Which path the model takes, and whether its text is exact."""
+        """Tells which path the model takes, and whether its text is exact."""
         spec, drafter = self.target.spec, self._speculation.drafter
         on_gpu = self.target.device.type == "cuda"
         path = "fused path"
-        if spec.wrapped:
-            path = f"transformers' own modules (for its {spec.wrapped}), context of {spec.context}"
+        if spec.hf_reason:
+            path = f"transformers' own modules (for its {spec.hf_reason})"
+            path += f", context of {spec.context}"
         kernels = f"Triton kernels, {'' if loop.graphs else 'no '}CUDA graphs"
         exactness = "batch-invariant"
-        if spec.wrapped or not on_gpu:
+        if spec.hf_reason or not on_gpu:
             exactness = "not batch-invariant: batch size and drafts can change the text by rounding"
         elif drafter and drafter.branches:
             exactness = "not batch-invariant: draft trees can change the text through rounding"

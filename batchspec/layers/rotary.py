@@ -1,4 +1,4 @@
-"""The table of rotary angles."""
+"""Rotary position embedding (RoPE): its settings, and its table of angles."""
 
 import math
 from collections.abc import Mapping
@@ -7,9 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batchspec.layers.unsupported import UnsupportedSetting
 
-def completed(rope: Mapping[str, Any], positions: int) -> dict[str, Any]:
-    """With YaRN's optional settings filled in. `positions` is max_position_embeddings."""
+Rope = Mapping[str, Any]  # transformers' rope_parameters, as `read_rope` returns them
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+def read_rope(rope: Mapping[str, Any], positions: int) -> Rope:
+    """Checks a config's rope_parameters, and fills in YaRN's optional settings.
+
+    `positions` is the config's max_position_embeddings.
+    """
+    if (rope_type := rope.get("rope_type")) not in _ROPE_TYPES:
+        raise UnsupportedSetting(f"rope_type={rope_type!r}")
+    if (share := rope.get("partial_rotary_factor")) not in (1, None):
+        raise UnsupportedSetting(f"partial_rotary_factor={share!r}")
     given = {key: value for key, value in rope.items() if value is not None}
     if given.get("rope_type") != "yarn":
         return dict(rope)
@@ -21,7 +33,7 @@ def completed(rope: Mapping[str, Any], positions: int) -> dict[str, Any]:
 
     some, every = given.get("mscale"), given.get("mscale_all_dim")
     attention = sharpening(some) / sharpening(every) if some and every else sharpening(1)
-    attention *= given.get("attn_factor", 1)  # vLLM's key, which transformers does not read
+    attention *= given.get("attn_factor", 1)  # vLLM reads this key, and transformers does not.
     return {
         "beta_fast": 32,
         "beta_slow": 1,
@@ -30,10 +42,8 @@ def completed(rope: Mapping[str, Any], positions: int) -> dict[str, Any]:
     } | given
 
 
-def cos_sin_table(
-    rope: Mapping[str, Any], head_dim: int, context: int, device: torch.device
-) -> Tensor:
-    """[context, head_dim] in fp32: cosines, then sines.
+def cos_sin_table(rope: Rope, head_dim: int, context: int, device: torch.device) -> Tensor:
+    """Returns [context, head_dim] in fp32: cosines, then sines.
 
     The angles are rounded to fp32 as in training; more precise ones would be another model.
     """
@@ -48,8 +58,8 @@ def cos_sin_table(
     return table.mul_(rope["attention_factor"]) if rope["rope_type"] == "yarn" else table
 
 
-def _kept(rope: Mapping[str, Any], frequencies: Tensor) -> Tensor:
-    """1 for a fast frequency, which stays as it is; 0 for a slow one, which is stretched."""
+def _kept(rope: Rope, frequencies: Tensor) -> Tensor:
+    """Returns 1 for a fast frequency, which is kept, and 0 for a slow one, which is stretched."""
     if rope["rope_type"] == "linear":
         return torch.zeros_like(frequencies)
     original, pairs = rope["original_max_position_embeddings"], len(frequencies)

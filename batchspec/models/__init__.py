@@ -1,1 +1,1 @@
-"""Decoders: their files, their supported settings, their weights and their forward pass."""
+"""From a checkpoint to a model: its family, its precision, its weights and its forward pass."""

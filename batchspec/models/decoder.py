@@ -1,85 +1,118 @@
-"""The forward pass of the fused path, over a flat batch and a paged cache."""
+"""A model of the fused path: a family's layers between an embedding and an LM head."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
+from batchspec.cache.spec import KVSpec
 from batchspec.layers.batch import Batch
-from batchspec.models.products import Products
-from batchspec.models.scaled import ScaledProducts
+from batchspec.layers.builder import LayerBuilder
+from batchspec.layers.linear.base import LinearSpec
+from batchspec.layers.linear.dense import DenseFormat
+from batchspec.layers.moe import unstack_experts
+from batchspec.layers.norm import ResidualStream
+from batchspec.layers.weights import WeightLoader
+from batchspec.models.family import Family
+from batchspec.models.protocol import AuxHiddenStates
+from batchspec.models.registry import families
 from batchspec.models.spec import ModelSpec
-from batchspec.models.stack import Stack
-from batchspec.models.weights import Weights
-from batchspec_kernels import Kernels
+from batchspec_kernels import REFERENCE, Kernels
+from batchspec_kernels.attention.paging import PagedKV
+from batchspec_kernels.gemm.fp8 import FP8
 
-
-@dataclass(frozen=True)
-class AuxHiddenStates:
-    """Hidden states to copy out, numbered as in transformers.
-
-    Tap k is the residual stream that enters layer k; the one after the last layer is normalised.
-    """
-
-    layers: tuple[int, ...]
-    states: Tensor  # [at least the batch's tokens, taps, hidden]
-
-    def offer(self, layer: int, states: Tensor) -> None:
-        for column, tapped in enumerate(self.layers):
-            if tapped == layer:
-                self.states[: len(states), column] = states
+_EMBEDDING, _LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Decoder:
-    def __init__(
-        self, spec: ModelSpec, weights: Weights, kernels: Kernels, invariant: bool
-    ) -> None:
-        """`invariant` asks for batch-invariant products, which a target needs and a drafter not."""
-        self.spec = spec
-        self.weights = weights
-        self.kernels = kernels
-        self.dtype: torch.dtype = weights.embedding.dtype
-        self.device: torch.device = weights.embedding.device
-        dense = [layer for layer in weights.layers if not layer.router]
-        gates = [layer.gate_up for layer in dense]
-        inner = gates + [x for layer in weights.layers for x in (layer.qkv, layer.output)]
-        inner += [layer.down for layer in dense]
-        outer = [*(layer.router for layer in weights.layers if layer.router), weights.head]
-        scaled = ScaledProducts(kernels, inner, self.dtype) if spec.fp8 else None
-        if scaled:
-            gates, inner = [], []
-        products = Products(kernels, inner + outer if invariant else (), gates, scaled)
-        self._stack = Stack(spec, weights.layers, kernels, products)
+    syncs = False
 
-    def forward(self, batch: Batch, cache: Tensor, taps: AuxHiddenStates | None = None) -> Tensor:
-        """Write the batch's KV to `cache` and return its final states, [tokens, hidden]."""
-        states = self.finish(*self.begin(batch, cache, taps))
-        if taps:
-            taps.offer(self.spec.layers, states)
-        return states
+    def __init__(self, spec: ModelSpec, family: Family, build: LayerBuilder) -> None:
+        """Declares the weights. `load_decoder` fills them."""
+        config, weights = spec.config.get_text_config(), build.weights
+        self.spec, self.kernels = spec, build.kernels
+        self.dtype, self.device = weights.dtype, weights.device
+        self.layers = [
+            family.layer(build, f"model.layers.{index}", config, index)
+            for index in range(spec.layers)
+        ]
+        self.norm = family.final_norm(config).build(weights, "model.norm", spec.hidden)
+        self.embedding = weights.tensor(_EMBEDDING, spec.vocab, spec.hidden)
+        self.lm_head = build.linear(LinearSpec({"lm_head": spec.vocab}, spec.hidden), False)
+        self.tied = bool(spec.config.tie_word_embeddings)
+        self.weight_bytes = weights.nbytes - self.embedding.nbytes * self.tied
+        # transformers rounds the scale to the model's dtype.
+        scale = torch.tensor(family.embedding_scale(config), dtype=self.dtype, device="cpu")
+        self._embedding_scale = float(scale)
+        self.states: Sequence[KVSpec] = [layer.mixer.state for layer in self.layers]
+        self.carried_widths: tuple[int, ...] = (spec.hidden, self.layers[-1].mixer.out_proj.inputs)
+        self.activation_width = max(layer.activation_width for layer in self.layers)
 
     def begin(
-        self, batch: Batch, cache: Tensor, taps: AuxHiddenStates | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """All that later tokens depend on. Returns the residual stream and the last attention."""
-        stack, tiles = self._stack, self._stack.plan(batch)
-        residual, delta = self.weights.embedding[batch.tokens], None
-        # Padding has no slot and token 0. A step that is only timed has no slots either.
-        wanted = (batch.slots >= 0) | (batch.tokens > 0) if self.spec.experts else None
-        for index, layer in enumerate(stack.layers):
-            x = stack.norm_for(layer.qkv, residual, delta, layer.attention_norm)
-            if taps:
-                taps.offer(index, residual)
-            if index + 1 < self.spec.layers:
-                attended = stack.attend(index, x, batch, cache, tiles)
-                delta = stack.mlp(index, residual, attended, wanted)
-        return residual, stack.mix(index, x, batch, cache, tiles)
+        self, batch: Batch, cache: Sequence[PagedKV], aux: AuxHiddenStates | None = None
+    ) -> tuple[Tensor, ...]:
+        """Stops after the last layer's mixer, and returns the residual stream and its output."""
+        stream = ResidualStream(self.embedding[batch.tokens], self.kernels)
+        if self._embedding_scale != 1:
+            stream.states *= self._embedding_scale
+        for index, layer in enumerate(self.layers):
+            x = layer.mixer_input(stream)
+            if aux:
+                aux.offer(index, stream.states)
+            mixed = layer.mixer(x, batch, cache[index])
+            if index + 1 < len(self.layers):
+                layer.finish(stream, mixed, batch)
+        return stream.states, mixed
 
-    def finish(self, residual: Tensor, mixed: Tensor) -> Tensor:
-        """The final states of any rows of what `begin` returned. Overwrites `residual`."""
-        stack, last = self._stack, self.spec.layers - 1
-        delta = stack.mlp(last, residual, stack.multiply(mixed, stack.layers[last].output))
-        return stack.norm(residual, delta, self.weights.norm)
+    def finish(self, *carried: Tensor) -> Tensor:
+        residual, mixed = carried
+        stream = ResidualStream(residual, self.kernels)
+        self.layers[-1].finish(stream, mixed)
+        return stream.normalized(self.norm)
 
     def logits(self, states: Tensor) -> Tensor:
-        return self._stack.multiply(states, self.weights.head)
+        return self.lm_head(states)
+
+
+def outline(spec: ModelSpec, dtype: torch.dtype = torch.float32) -> Decoder:
+    """Returns the model's layers on the meta device, which tells their shapes at no cost."""
+    build = _builder(spec, dtype, torch.device("meta"), REFERENCE, invariant=False)
+    return Decoder(spec, families()[spec.config.model_type], build)
+
+
+def load_decoder(
+    spec: ModelSpec,
+    tensors: Iterable[tuple[str, Tensor]],
+    dtype: torch.dtype,
+    device: torch.device,
+    kernels: Kernels,
+    invariant: bool,
+) -> Decoder:
+    family = families()[spec.config.model_type]
+    build = _builder(spec, dtype, device, kernels, invariant)
+    model, weights = Decoder(spec, family, build), build.weights
+    renamed = ((new, t) for name, t in tensors if (new := family.rename(name)) is not None)
+    # A tied checkpoint may store either name or both. Two different tensors are both honoured.
+    weights.load(unstack_experts(renamed), optional=(_EMBEDDING, _LM_HEAD) if model.tied else ())
+    if _EMBEDDING in weights.missing:
+        weights.require({_LM_HEAD})
+        model.embedding = model.lm_head.weight
+    elif _LM_HEAD in weights.missing or (
+        model.tied and torch.equal(model.lm_head.weight, model.embedding)
+    ):
+        model.lm_head.weight = model.embedding
+    build.calibrate()
+    return model
+
+
+def _builder(
+    spec: ModelSpec, dtype: torch.dtype, device: torch.device, kernels: Kernels, invariant: bool
+) -> LayerBuilder:
+    return LayerBuilder(
+        weights=WeightLoader(spec.name, dtype, device),
+        kernels=kernels,
+        context=spec.context,
+        linear_format=spec.fp8 or DenseFormat(),
+        kv_dtype=FP8 if spec.fp8_cache else None,
+        invariant=invariant,
+    )

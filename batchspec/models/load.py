@@ -1,45 +1,21 @@
-"""From a checkpoint or a transformers model to a decoder on its device."""
+"""From a checkpoint or a transformers model to a model on its device."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 
 from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.errors import BatchspecError
-from batchspec.models.decoder import Decoder
-from batchspec.models.memory import check_fits
+from batchspec.device.choice import free_bytes, kernels_for, on_device
+from batchspec.models.decoder import load_decoder, outline
+from batchspec.models.files import read_tensors
 from batchspec.models.protocol import Model
 from batchspec.models.quantization import check_fp8_support
 from batchspec.models.spec import ModelSpec
-from batchspec.models.tensors import load_weights, read_tensors, weight_bytes
-from batchspec_kernels import REFERENCE, TRITON, Kernels
+from batchspec_kernels.device import is_hopper
 
-if TYPE_CHECKING:  # it takes seconds to import
+if TYPE_CHECKING:  # It takes seconds to import.
     from transformers import PreTrainedModel
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    _, _, index = name.partition(":")
-    if int(index or 0) >= count:
-        raise BatchspecError(f"engine.device={name}, but PyTorch sees {count} CUDA devices")
-    device = torch.device("cuda", int(index) if index else torch.cuda.current_device())
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        raise BatchspecError(
-            f"{torch.cuda.get_device_name(device)} is older than Ampere, which the Triton kernels "
-            "need; engine.device=cpu runs without it"
-        )
-    return device
-
-
-def on_device(device: torch.device) -> AbstractContextManager[None]:
-    """Triton launches on the current GPU, wherever its arguments are."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def choose_dtype(name: str, spec: ModelSpec, device: torch.device) -> torch.dtype:
@@ -62,33 +38,37 @@ def load_model(
 ) -> Model:
     """What this device cannot run is refused before any weight is fetched or read."""
     check_fp8_support(spec, dtype, device)
-    if spec.wrapped:
-        from batchspec.models.hf.load import load_hf, parameters_of
-
-        check_fits(spec, parameters_of(source) * dtype.itemsize, dtype, device)
-        with _loading(spec, dtype, device) as kernels:
-            return load_hf(spec, source, dtype, device, kernels)
-    check_fits(spec, weight_bytes(spec, dtype), dtype, device)
-    if isinstance(source, Checkpoint):
-        return load_decoder(spec, read_tensors(source.weight_files()), dtype, device, invariant)
-    return load_decoder(spec, source.state_dict().items(), dtype, device, invariant)
-
-
-def load_decoder(
-    spec: ModelSpec,
-    tensors: Iterable[tuple[str, Tensor]],
-    dtype: torch.dtype,
-    device: torch.device,
-    invariant: bool,
-) -> Decoder:
-    with _loading(spec, dtype, device) as kernels:
-        return Decoder(spec, load_weights(spec, tensors, dtype, device), kernels, invariant)
-
-
-@contextmanager
-def _loading(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Iterator[Kernels]:
     try:
         with on_device(device):
-            yield TRITON if device.type == "cuda" else REFERENCE
+            if spec.hf_reason:
+                from batchspec.models.hf.load import load_hf, parameters_of
+
+                _check_fits(spec, parameters_of(source) * dtype.itemsize, dtype, device)
+                return load_hf(spec, source, dtype, device, kernels_for(device))
+            _check_fits(spec, outline(spec, dtype).weight_bytes, dtype, device)
+            if isinstance(source, Checkpoint):
+                tensors = read_tensors(source.weight_files())
+            else:
+                tensors = iter(source.state_dict().items())
+            return load_decoder(spec, tensors, dtype, device, kernels_for(device), invariant)
     except torch.OutOfMemoryError as error:
         raise BatchspecError(f"{spec.name} does not fit on {device} in {dtype}: {error}") from None
+
+
+def _check_fits(spec: ModelSpec, needed: int, dtype: torch.dtype, device: torch.device) -> None:
+    """`needed` is the weights' bytes."""
+    if needed <= (free := free_bytes(device)):
+        return
+    advice = ["model.dtype=bfloat16"] * (dtype == torch.float32)
+    advice += ["model.quantization=fp8"] * (is_hopper(device) and not (spec.fp8 or spec.hf_reason))
+    if device.type == "cuda" and free < 0.9 * torch.cuda.mem_get_info(device)[1]:
+        advice.append("stopping what else holds this GPU's memory")
+    advice += ["a smaller model", "a GPU with more memory" if device.type == "cuda" else "a GPU"]
+    raise BatchspecError(
+        f"{spec.name} does not fit on {device}: its weights need {_size(needed)}, before any KV "
+        f"cache, and {_size(free)} are free. Try {', '.join(advice[:-1])} or {advice[-1]}."
+    )
+
+
+def _size(count: int) -> str:
+    return f"{count:,} bytes ({count / 2**30:.1f} GiB)"

@@ -1,30 +1,65 @@
-"""What the engine and a drafter ask of a decoder, whichever path it takes."""
+"""What the engine and a drafter ask of a model, whichever backend runs it."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from batchspec.cache.spec import KVSpec
 from batchspec.layers.batch import Batch
 from batchspec.models.spec import ModelSpec
 from batchspec_kernels import Kernels
+from batchspec_kernels.attention.paging import PagedKV
+
+
+@dataclass(frozen=True)
+class AuxHiddenStates:
+    """Hidden states to copy out for a drafter, numbered as in transformers.
+
+    Number k is the residual stream that enters layer k. The one after the last layer is normalized.
+    """
+
+    layers: tuple[int, ...]
+    states: Tensor  # [at least the batch's tokens, len(layers), hidden]
+
+    def offer(self, layer: int, states: Tensor) -> None:
+        for column, wanted in enumerate(self.layers):
+            if wanted == layer:
+                self.states[: len(states), column] = states
 
 
 class Model(Protocol):
+    """A pass has two parts, so that only the tokens that are sampled from need the second."""
+
     spec: ModelSpec
     kernels: Kernels
     dtype: torch.dtype
     device: torch.device
+    states: Sequence[KVSpec]  # what each layer keeps in the cache
+    carried_widths: tuple[int, ...]  # of the tensors that `begin` returns
+    activation_width: int  # an upper estimate of the values that a pass holds for one token
+    syncs: bool  # Its pass waits for the device, which no CUDA graph can do.
 
-    def forward(self, batch: Batch, cache: Tensor) -> Tensor:
-        """Write the batch's KV to `cache` and return its final states, [tokens, hidden]."""
+    def begin(
+        self, batch: Batch, cache: Sequence[PagedKV], aux: AuxHiddenStates | None = None
+    ) -> tuple[Tensor, ...]:
+        """Runs all that later tokens depend on. Returns tensors with a row for each token."""
+        ...
+
+    def finish(self, *carried: Tensor) -> Tensor:
+        """Returns the final states of any rows of what `begin` returned, and may overwrite them."""
+        ...
 
     def logits(self, states: Tensor) -> Tensor: ...
 
 
-def new_cache(model: Model, spec: ModelSpec | None, pages: int) -> Tensor:
-    """For the model, or a drafter of it. It is read only where it has been written."""
-    shape, dtype = (
-        (spec.cache_shape(pages), spec.cache_dtype(model.dtype)) if spec else ((0,), None)
-    )
-    return torch.empty(shape, dtype=dtype or model.dtype, device=model.device)
+def forward(
+    model: Model, batch: Batch, cache: Sequence[PagedKV], aux: AuxHiddenStates | None = None
+) -> Tensor:
+    """Runs both parts of a pass, and returns every token's final state, [tokens, hidden]."""
+    states = model.finish(*model.begin(batch, cache, aux))
+    if aux:
+        aux.offer(model.spec.layers, states)
+    return states

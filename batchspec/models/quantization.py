@@ -9,30 +9,30 @@ import torch
 
 from batchspec.core.errors import BatchspecError
 from batchspec.core.options import ModelOptions
-from batchspec.models.spec import Fp8, ModelSpec, require_fused
+from batchspec.layers.linear.fp8 import Fp8Format
+from batchspec.models.decoder import outline
+from batchspec.models.spec import ModelSpec, require_fused
 from batchspec_kernels.device import is_hopper
 from batchspec_kernels.gemm.fp8 import GROUP
 
 log = logging.getLogger(__name__)
 
-_ALIGNMENT = 16  # bytes, of a row that the tensor memory accelerator moves
 
-
-def stored_fp8(config: Any, spec: ModelSpec) -> Fp8 | None:
-    """From a checkpoint's `quantization_config`."""
-    if config is None:
-        return None
+def with_stored_format(spec: ModelSpec) -> ModelSpec:
+    """Applies the checkpoint's `quantization_config`."""
+    if (config := getattr(spec.config, "quantization_config", None)) is None:
+        return spec
     given = config if isinstance(config, Mapping) else config.to_dict()
     if (blocks := _block_shapes(given)) not in ([None], [[GROUP, GROUP]]):
         raise BatchspecError(
             f"{spec.name}: its {given.get('quant_method')} quantization is not supported; only "
             f"FP8 weights are, with scales for each tensor, channel or block of {GROUP} by {GROUP}"
         )
-    return _checked(spec, Fp8(grouped=blocks != [None], stored=True))
+    return _in_fp8(spec, Fp8Format(grouped=blocks != [None], stored=True))
 
 
 def _block_shapes(config: Mapping[str, Any]) -> list[Any]:
-    """The distinct shapes of the weights' blocks, None for no blocks. Empty unless all is E4M3."""
+    """Returns the distinct block shapes, with None for no blocks, or nothing unless all is E4M3."""
     method = config.get("quant_method")
     if method in ("fp8", "fbgemm_fp8") and config.get("fmt", "e4m3") == "e4m3":
         return [config.get("weight_block_size")]
@@ -50,17 +50,16 @@ def _block_shapes(config: Mapping[str, Any]) -> list[Any]:
 
 
 def with_precision(spec: ModelSpec, options: ModelOptions) -> ModelSpec:
-    fp8 = spec.fp8
-    if options.quantization and fp8 is None:
+    if options.quantization and spec.fp8 is None:
         require_fused(spec, "model.quantization=fp8")
-        fp8 = _checked(spec, Fp8())
-    if (fp8_cache := options.kv_cache_dtype == "fp8") and spec.qkv_bias and not spec.qk_norm:
+        spec = _in_fp8(spec, Fp8Format())
+    if (fp8_cache := options.kv_cache_dtype == "fp8") and _has_key_bias(spec):
         log.warning(
             "the keys of %s have a bias, which in some Qwen2 models is so large that an FP8 KV "
             "cache ruins the text; read some rows before you trust it",
             spec.name,
         )
-    return replace(spec, fp8=fp8, fp8_cache=fp8_cache)
+    return replace(spec, fp8_cache=fp8_cache)
 
 
 def check_fp8_support(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> None:
@@ -72,16 +71,17 @@ def check_fp8_support(spec: ModelSpec, dtype: torch.dtype, device: torch.device)
     if dtype == torch.float32 and device.type == "cuda":
         raise BatchspecError(f"{what} needs model.dtype=bfloat16 or float16")
     if not is_hopper(device):
-        card = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
-        raise BatchspecError(f"{what} needs a Hopper GPU, such as an H100 or H200, not {card}")
+        found = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+        raise BatchspecError(f"{what} needs a Hopper GPU, such as an H100 or H200, not {found}")
 
 
-def _checked(spec: ModelSpec, fp8: Fp8) -> Fp8:
-    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    widths = [spec.hidden, queries, 2 * keys, spec.intermediate]
-    for size in widths + ([spec.experts.intermediate] if spec.experts else []):
-        if size % _ALIGNMENT:
-            raise BatchspecError(
-                f"FP8 needs widths that are multiples of {_ALIGNMENT}, but {spec.name} has {size}"
-            )
-    return fp8
+def _in_fp8(spec: ModelSpec, fp8: Fp8Format) -> ModelSpec:
+    spec = replace(spec, fp8=fp8)
+    outline(spec)  # The layers refuse widths that the FP8 kernels cannot run.
+    return spec
+
+
+def _has_key_bias(spec: ModelSpec) -> bool:
+    """Returns whether a bias reaches the cached keys with no norm to bound it."""
+    attention = [] if spec.hf_reason else [layer.mixer.spec for layer in outline(spec).layers]
+    return any(each.qkv_bias and not each.qk_norm for each in attention)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from batchspec.drafters.heads.eagle import default_taps
+from batchspec.drafters.heads.eagle import default_aux_layers
 from batchspec.models.decoder import Decoder
 from batchspec.training.student import Layer, Student, inverse_size
 from batchspec.training.teacher import TeacherBatch
@@ -16,53 +16,60 @@ class Eagle3Student(Student):
     def __init__(self, target: Decoder, ids: Tensor) -> None:
         super().__init__(target, ids)
         spec = target.spec
-        self.taps = tuple(min(max(tap, 1), spec.layers) for tap in default_taps(spec))
-        self.fc = nn.Linear(len(self.taps) * spec.hidden, spec.hidden, bias=False)
+        self.aux_layers = tuple(
+            min(max(layer, 1), spec.layers) for layer in default_aux_layers(spec)
+        )
+        self.fc = nn.Linear(len(self.aux_layers) * spec.hidden, spec.hidden, bias=False)
         self.layer = Layer(target, inputs=2 * spec.hidden)
-        self.hidden_norm = nn.RMSNorm(spec.hidden, spec.eps)
-        self._embedding = target.weights.embedding
-        self._tap_scale = torch.ones(())  # folded into `fc` when saved
+        self.hidden_norm = nn.RMSNorm(spec.hidden, target.norm.eps)
+        self._embedding = target.embedding
+        self._aux_scale = torch.ones(())  # folded into `fc` when saved
 
     def calibrate(self, teacher: TeacherBatch) -> None:
-        self._tap_scale = torch.cat([*map(inverse_size, teacher.taps.chunk(len(self.taps), 2))])
+        self._aux_scale = torch.cat(
+            [*map(inverse_size, teacher.aux_states.chunk(len(self.aux_layers), 2))]
+        )
 
     def steps(self, teacher: TeacherBatch) -> Iterator[Tensor]:
         layer, tokens = self.layer, teacher.tokens
-        features = self.fc(teacher.taps * self._tap_scale).float()
+        draft_states = self.fc(teacher.aux_states * self._aux_scale).float()
         places = torch.arange(tokens.shape[1], device=tokens.device)
         kv = layer.keys_and_values(
-            self._joined(tokens.roll(-1, 1), features), places.clamp(max=self.spec.context - 1)
+            self._joined(tokens.roll(-1, 1), draft_states), places.clamp(max=self.spec.context - 1)
         )
 
         roots = teacher.at(teacher.positions, 0) - 1  # the row that reads the anchor's token
         visible = places <= roots[:, :, None]
         own = torch.eye(roots.shape[1], dtype=torch.bool, device=roots.device)
-        features = features.take_along_dim(roots[:, :, None], 1)
+        draft_states = draft_states.take_along_dim(roots[:, :, None], 1)
         for step in range(teacher.steps):
             read = teacher.at(teacher.positions, step)
-            x = self._joined(tokens.gather(1, read), features)
+            x = self._joined(tokens.gather(1, read), draft_states)
             if step:  # after the real rows, an anchor sees its own drafts
                 kv = torch.cat([kv, layer.keys_and_values(x, read - 1)], 1)
                 visible = torch.cat([visible, own.expand(len(roots), -1, -1)], 2)
-            features = layer.with_mlp(features + layer.attend(x, read - 1, kv, visible))
-            yield self.lm_head(self.norm(features))
+            draft_states = layer.with_mlp(draft_states + layer.attend(x, read - 1, kv, visible))
+            yield self.lm_head(self.norm(draft_states))
 
     def checkpoint(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """SpecForge's layout, which SGLang and vLLM read too, each from its own key for taps."""
+        """It has SpecForge's layout. SGLang and vLLM each have their own key for aux layers."""
         config, tensors = self._common(self.layer)
         key = "eagle_aux_hidden_state_layer_ids"
         config |= {
             "architectures": ["LlamaForCausalLMEagle3"],
-            key: list(self.taps),
-            "eagle_config": {key: [tap - 1 for tap in self.taps], "use_aux_hidden_state": True},
+            key: list(self.aux_layers),
+            "eagle_config": {
+                key: [layer - 1 for layer in self.aux_layers],
+                "use_aux_hidden_state": True,
+            },
         }
         return config, tensors | {
-            "fc.weight": self.fc.weight * self._tap_scale,
+            "fc.weight": self.fc.weight * self._aux_scale,
             "midlayer.hidden_norm.weight": self.hidden_norm.weight,
             "norm.weight": self.norm.weight,
             **self.layer.state_dict(prefix="midlayer."),
         }
 
-    def _joined(self, tokens: Tensor, features: Tensor) -> Tensor:
+    def _joined(self, tokens: Tensor, draft_states: Tensor) -> Tensor:
         embedded = self.layer.input_layernorm(self._embedding[tokens].float())
-        return torch.cat([embedded, self.hidden_norm(features)], 2)
+        return torch.cat([embedded, self.hidden_norm(draft_states)], 2)

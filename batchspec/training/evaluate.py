@@ -66,9 +66,9 @@ def _runs(
     steps: int,
     sampling: Sampling,
 ) -> list[list[int]]:
-    """For each anchor of each excerpt, how many drafts in a row are right."""
+    """For each anchor of each window, how many drafts in a row are right."""
     device, kernels = target.device, target.kernels
-    teacher = run_teacher(target, batch, student.taps, steps)
+    teacher = run_teacher(target, batch, student.aux_layers, steps)
     transcripts = [window.transcript for window in batch]
     keys = [noise_key(sampling.seed, t.row_index, t.sample_index) for t in transcripts]
     noise = (
@@ -84,8 +84,9 @@ def _runs(
         drafted = list(student.steps(teacher))
     right = []
     for step, logits in enumerate(drafted):
-        places = (teacher.at(t, step).flatten().clone() for t in (rows, drawn))
-        drafts, _ = kernels.rank_drafts(logits.flatten(0, 1), student.ids.int(), *places, *noise, 1)
+        owners, positions = (teacher.at(t, step).flatten().clone() for t in (rows, drawn))
+        flat, ids = logits.flatten(0, 1), student.ids.int()
+        drafts, _ = kernels.rank_drafts(flat, ids, owners, positions, *noise, 1)
         right.append(drafts.view(len(batch), -1) == teacher.at(samples, step))
     runs: list[list[int]] = torch.stack(right).cumprod(0).sum(0).tolist()
     return runs

@@ -46,10 +46,10 @@ def fit(
     """Makes at least one update, and starts none after `seconds`."""
     start = logged = time.monotonic()
     optimizers = _optimizers(student, target.device)
-    head = target.weights.head.weight[student.ids]
+    head = target.lm_head.weight[student.ids]
     updates, tokens, losses = 0, 0, []
     for batch in batches:
-        teacher = run_teacher(target, batch, student.taps, steps)
+        teacher = run_teacher(target, batch, student.aux_layers, steps)
         if not updates:
             student.calibrate(teacher)
         with mixed_precision(target.device):

@@ -7,24 +7,25 @@ import torch
 from torch import Tensor
 
 from batchspec.models.decoder import Decoder
-from batchspec.training.student import Layer, Student, attention, inverse_size, projections
+from batchspec.training.student import Layer, Rotary, Student, attention, inverse_size, projections
 from batchspec.training.teacher import TeacherBatch
 
 
 class GlideStudent(Student):
     def __init__(self, target: Decoder, ids: Tensor) -> None:
         super().__init__(target, ids)
-        spec = target.spec
-        wide = spec.heads * spec.head_dim
+        spec, theirs = target.spec, target.layers[-1].mixer.spec
+        self._theirs, self._rotated = theirs, Rotary(theirs, target)
+        wide = theirs.heads * theirs.head_dim
         self.layer = Layer(target, inputs=spec.hidden)
         self.cross_attn = projections(q=(spec.hidden, wide), o=(wide, spec.hidden))
-        self._embedding = target.weights.embedding
+        self._embedding = target.embedding
         # These are folded into the weights when saved.
         self._embedding_scale = self._query_scale = self._value_scale = torch.ones(())
 
     def calibrate(self, teacher: TeacherBatch) -> None:
         keys, values = map(inverse_size, teacher.keys_and_values.unbind(2))
-        group = self.spec.heads // self.spec.kv_heads
+        group = self._theirs.heads // self._theirs.kv_heads
         self._embedding_scale = inverse_size(self._embedding[teacher.tokens]).median()
         self._query_scale = keys.median()
         self._value_scale = values.repeat_interleave(group, 0).flatten()
@@ -40,21 +41,21 @@ class GlideStudent(Student):
         read = teacher.positions[:, :, None]
         own = layer.attend(x.take_along_dim(read, 1), teacher.positions, kv, places <= read)
         residual = embedded.take_along_dim(read, 1) + own
-        queries = layer.rotated(self.cross_attn["q_proj"](residual), teacher.positions)
+        queries = self._rotated(self.cross_attn["q_proj"](residual), teacher.positions)
         queries = queries * self._query_scale
         verified = places < teacher.at(read, 0)
         for step in range(teacher.steps):
-            glance = attention(teacher.at(queries, step), teacher.keys_and_values, verified)
-            delta = self.cross_attn["o_proj"](glance * self._value_scale)
+            cross = attention(teacher.at(queries, step), teacher.keys_and_values, verified)
+            delta = self.cross_attn["o_proj"](cross * self._value_scale)
             yield self.lm_head(self.norm(layer.with_mlp(teacher.at(residual, step) + delta)))
 
     def checkpoint(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         config, tensors = self._common(self.layer)
         config |= {
             "architectures": ["GlideLlamaForCausalLM"],
-            "large_hidden_size": self.spec.heads * self.spec.head_dim,
-            "large_num_attention_heads": self.spec.heads,
-            "cross_rope_parameters": self.spec.rope,
+            "large_hidden_size": self._theirs.heads * self._theirs.head_dim,
+            "large_num_attention_heads": self._theirs.heads,
+            "cross_rope_parameters": self._theirs.rope,
         }
         cross = self.cross_attn.state_dict()
         return config, tensors | {

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,39 +10,57 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention, silu
 
-from batchspec.layers.rotary import cos_sin_table
+from batchspec.layers.attention import AttentionSpec
+from batchspec.layers.rotary import Rope, cos_sin_table
 from batchspec.models.decoder import Decoder
 from batchspec.training.teacher import TeacherBatch
 
 # In a narrow head a wider MLP costs next to nothing: its time goes to launching kernels.
 _FREE_INTERMEDIATE = 4096
+_LLAMA_ROPE: Rope = {"rope_type": "default", "rope_theta": 10000.0}
+
+
+class Rotary:
+    """It applies a layer's RoPE to [rows, tokens, heads * head_dim], and parts the heads."""
+
+    def __init__(self, spec: AttentionSpec, target: Decoder) -> None:
+        self._head_dim, context = spec.head_dim, target.spec.context
+        self._cos_sin = None
+        if spec.rope:
+            self._cos_sin = cos_sin_table(spec.rope, spec.head_dim, context, target.device)
+
+    def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
+        heads: Tensor = x.unflatten(2, (-1, self._head_dim))
+        if self._cos_sin is None:
+            return heads
+        cos, sin = self._cos_sin[positions].unsqueeze(-2).chunk(2, -1)
+        first, second = heads.chunk(2, -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
 
 
 class Layer(nn.Module):
-    """A Llama layer with the target's heads and RoPE, over [rows, tokens, ...]."""
+    """A Llama layer over [rows, tokens, ...], with the heads and RoPE of one of the target's."""
 
     def __init__(self, target: Decoder, inputs: int) -> None:
         super().__init__()
-        spec = self._spec = target.spec
-        self.intermediate = max(spec.intermediate, min(8 * spec.hidden, _FREE_INTERMEDIATE))
+        # It attends to the whole context, so it copies a layer that does too, if there is one.
+        specs = [layer.mixer.spec for layer in target.layers]
+        spec = max(specs, key=lambda spec: (bool(spec.rope), not spec.window))
+        self.rope = spec.rope or _LLAMA_ROPE
+        spec = self.spec = replace(spec, rope=self.rope)
+        hidden, eps = target.spec.hidden, target.norm.eps
+        wide = target.spec.config.get_text_config().intermediate_size
+        self.intermediate: int = max(wide, min(8 * hidden, _FREE_INTERMEDIATE))
         q, kv = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        self.self_attn = projections(
-            q=(inputs, q), k=(inputs, kv), v=(inputs, kv), o=(q, spec.hidden)
-        )
-        widening = (spec.hidden, self.intermediate)
+        self.self_attn = projections(q=(inputs, q), k=(inputs, kv), v=(inputs, kv), o=(q, hidden))
+        widening = (hidden, self.intermediate)
         self.mlp = projections(gate=widening, up=widening, down=widening[::-1])
-        self.input_layernorm = nn.RMSNorm(spec.hidden, spec.eps)
-        self.post_attention_layernorm = nn.RMSNorm(spec.hidden, spec.eps)
-        self._cos_sin = cos_sin_table(spec.rope, spec.head_dim, spec.context, target.device)
-
-    def rotated(self, x: Tensor, positions: Tensor) -> Tensor:
-        """[rows, tokens, heads * head_dim] -> [rows, tokens, heads, head_dim]"""
-        cos, sin = self._cos_sin[positions].unsqueeze(-2).chunk(2, -1)
-        first, second = x.unflatten(2, (-1, self._spec.head_dim)).chunk(2, -1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+        self.input_layernorm = nn.RMSNorm(hidden, eps)
+        self.post_attention_layernorm = nn.RMSNorm(hidden, eps)
+        self.rotated = Rotary(spec, target)
 
     def keys_and_values(self, x: Tensor, positions: Tensor) -> Tensor:
-        """[rows, tokens, 2, kv_heads, head_dim]"""
+        """Returns [rows, tokens, 2, kv_heads, head_dim]."""
         keys = self.rotated(self.self_attn["k_proj"](x), positions)
         return torch.stack([keys, self.self_attn["v_proj"](x).view_as(keys)], 2)
 
@@ -59,33 +78,33 @@ class Layer(nn.Module):
 
 
 class Student(nn.Module, ABC):
-    """A head in float32, whose output layer starts as the target's rows for `ids`."""
+    """A head in float32, whose LM head starts as the target's rows for `ids`."""
 
-    taps: tuple[int, ...] = ()
+    aux_layers: tuple[int, ...] = ()
 
     def __init__(self, target: Decoder, ids: Tensor) -> None:
         super().__init__()
         self.spec, self.ids = target.spec, ids
         self.lm_head = nn.Linear(target.spec.hidden, len(ids), bias=False)
-        self.lm_head.weight.data.copy_(target.weights.head.weight[ids])
-        self.norm = nn.RMSNorm(target.spec.hidden, target.spec.eps)
-        self.norm.weight.data.copy_(target.weights.norm)
+        self.lm_head.weight.data.copy_(target.lm_head.weight[ids])
+        self.norm = nn.RMSNorm(target.spec.hidden, target.norm.eps)
+        self.norm.weight.data.copy_(target.norm.weight)
 
     @abstractmethod
     def calibrate(self, teacher: TeacherBatch) -> None:
-        """Learn the scale of the target's values, which differs by orders of magnitude."""
+        """Learns the scale of the target's values, which differs by orders of magnitude."""
 
     @abstractmethod
     def steps(self, teacher: TeacherBatch) -> Iterator[Tensor]:
-        """For each step, the logits [rows, anchors, draft vocab] that the engine would compute."""
+        """Yields each step's logits [rows, anchors, draft vocab], as the engine would get them."""
 
     @abstractmethod
     def checkpoint(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """The config and the tensors."""
+        """Returns the config and the tensors."""
 
     def _common(self, layer: Layer) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        spec = self.spec
-        scaling = {key: value for key, value in spec.rope.items() if key != "rope_theta"}
+        spec, heads, rope = self.spec, layer.spec, layer.rope
+        scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
         config = {
             "model_type": "llama",
             "vocab_size": spec.vocab,
@@ -93,15 +112,15 @@ class Student(nn.Module, ABC):
             "hidden_size": spec.hidden,
             "intermediate_size": layer.intermediate,
             "num_hidden_layers": 1,
-            "num_attention_heads": spec.heads,
-            "num_key_value_heads": spec.kv_heads,
-            "head_dim": spec.head_dim,
+            "num_attention_heads": heads.heads,
+            "num_key_value_heads": heads.kv_heads,
+            "head_dim": heads.head_dim,
             "hidden_act": "silu",
-            "rms_norm_eps": spec.eps,
+            "rms_norm_eps": self.norm.eps,
             "max_position_embeddings": spec.context,
             # transformers 4 reads only these two keys, and 5 reads them too.
-            "rope_theta": spec.rope["rope_theta"],
-            "rope_scaling": None if spec.rope["rope_type"] == "default" else scaling,
+            "rope_theta": rope["rope_theta"],
+            "rope_scaling": None if rope["rope_type"] == "default" else scaling,
             "tie_word_embeddings": False,
         }
         ids = self.ids.cpu()
@@ -111,7 +130,7 @@ class Student(nn.Module, ABC):
 
 
 def projections(**sizes: tuple[int, int]) -> nn.ModuleDict:
-    """By name: inputs and outputs."""
+    """Each keyword names a projection, and gives its inputs and outputs."""
     return nn.ModuleDict({f"{n}_proj": nn.Linear(*size, bias=False) for n, size in sizes.items()})
 
 
@@ -119,7 +138,7 @@ def attention(queries: Tensor, kv: Tensor, visible: Tensor) -> Tensor:
     """`visible` is [rows, queries, keys]. Returns [rows, queries, heads * head_dim]."""
     group = queries.shape[2] // kv.shape[3]
     keys, values = kv.to(queries.dtype).repeat_interleave(group, 3).permute(2, 0, 3, 1, 4)
-    # Not cuDNN's kernels, which are compiled anew for every length.
+    # cuDNN's kernels are left out, since they are compiled anew for every length.
     backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     with sdpa_kernel(backends):
         mixed = scaled_dot_product_attention(
@@ -129,7 +148,7 @@ def attention(queries: Tensor, kv: Tensor, visible: Tensor) -> Tensor:
 
 
 def inverse_size(values: Tensor) -> Tensor:
-    """For each channel of [rows, length, ...], what scales it to about 1.
+    """Returns, for each channel of [rows, length, ...], what scales it to about 1.
 
     The first token is left out: many models give it values a hundred times the others'.
     """

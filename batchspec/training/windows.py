@@ -12,8 +12,8 @@ from batchspec.core.transcript import Transcript
 from batchspec.models.spec import ModelSpec
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 512  # of the input rows
-_MOST_ANCHORS = 2048  # in an excerpt; attention's masks grow with the square
-_POOL = 512  # excerpts sorted by length together: more would pad less, and mix less
+_MOST_ANCHORS = 2048  # in a window; attention's masks grow with the square
+_POOL = 512  # windows sorted by length together: more would pad less, and mix less
 _COVERAGE = 0.998  # of the completions' tokens by the draft vocabulary
 _VOCAB_RANGE = (8192, 32000)
 
@@ -33,7 +33,7 @@ class TrainingWindow:
 
 @dataclass(frozen=True)
 class BatchLimits:
-    """All three count padding. One excerpt is a batch even if it has more tokens."""
+    """All three count padding. One window is a batch even if it has more tokens."""
 
     rows: int
     anchors: int

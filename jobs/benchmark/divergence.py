@@ -16,16 +16,17 @@ import torch
 from measuring import gpu_facts, positive
 from torch import Tensor
 
+from batchspec.cache.store import scratch_cache
 from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.options import ModelOptions
+from batchspec.device.choice import choose_device, kernels_for
 from batchspec.layers.batch import Batch
-from batchspec.models.decoder import Decoder
-from batchspec.models.families import read_spec
-from batchspec.models.load import choose_device, load_decoder
-from batchspec.models.protocol import new_cache
+from batchspec.models.config import read_spec
+from batchspec.models.decoder import Decoder, load_decoder
+from batchspec.models.files import read_tensors
+from batchspec.models.protocol import forward
 from batchspec.models.quantization import with_precision
 from batchspec.models.spec import require_fused
-from batchspec.models.tensors import read_tensors
 from batchspec_kernels.attention.paging import pages_for
 
 _VARIANTS = [("fp8", "auto"), (None, "fp8"), ("fp8", "fp8")]
@@ -33,8 +34,8 @@ _VARIANTS = [("fp8", "auto"), (None, "fp8"), ("fp8", "fp8")]
 
 def logprobs(model: Decoder, ids: list[int]) -> Tensor:
     tokens, pages = torch.tensor(ids, device=model.device), pages_for(len(ids))
-    batch = Batch.of_texts(tokens, tokens.new_tensor([len(ids)]), pages)
-    states = model.forward(batch, new_cache(model, model.spec, pages))
+    batch = Batch.of_texts(tokens, tokens.new_tensor([len(ids)]))
+    states = forward(model, batch, scratch_cache(model.states, 1, pages, model.device))
     return model.logits(states).float().log_softmax(1)
 
 
@@ -46,7 +47,8 @@ def compare(name: str, texts: list[str], tokens: int) -> Iterator[dict[str, obje
     def load(quantization: str | None, cache: str) -> Decoder:
         options = ModelOptions(name=name, quantization=quantization, kv_cache_dtype=cache)
         tensors = read_tensors(checkpoint.weight_files())
-        return load_decoder(with_precision(spec, options), tensors, torch.bfloat16, device, False)
+        variant, kernels = with_precision(spec, options), kernels_for(device)
+        return load_decoder(variant, tensors, torch.bfloat16, device, kernels, False)
 
     model = load(None, "auto")
     exact = [logprobs(model, ids).cpu() for ids in documents]

@@ -23,6 +23,7 @@ class Run:
     tokens: int
     steps: int | None = None  # summed over the requests
     plain_limit: float | None = None  # tokens a second, as hardware.py estimates it
+    digest: str | None = None  # of the output tokens, which no drafter or version should change
 
 
 def runner_arguments(description: str) -> argparse.ArgumentParser:
@@ -34,6 +35,7 @@ def runner_arguments(description: str) -> argparse.ArgumentParser:
     parser.add_argument("--repeat", type=positive, default=3, help="timed runs, for the median")
     parser.add_argument("--max-requests", type=positive, help="at a time")
     parser.add_argument("--first", type=positive, help="run only this many of the requests")
+    parser.add_argument("--commit", help="the version that is measured, to record in the results")
     parser.add_argument("--results", type=Path, help="a JSON Lines file to append to")
     return parser
 
@@ -73,6 +75,7 @@ def report(args: argparse.Namespace, workload: Workload, runs: Sequence[Run], **
         facts
         | gpu_facts()
         | {
+            "commit": args.commit,
             "model": args.model.resolve().name,
             "workload": workload.name,
             "requests": len(workload.prompts),
@@ -82,6 +85,7 @@ def report(args: argparse.Namespace, workload: Workload, runs: Sequence[Run], **
             "plain_limit_tokens_per_s": round(statistics.median(limits)) if limits else None,
             "output_tokens": [run.tokens for run in runs],
             "seconds": [round(run.seconds, 2) for run in runs],
+            "output_digest": runs[0].digest,
             "runs": len(runs),
         }
     )

@@ -7,6 +7,7 @@ Every run gets a new drafter and a new cache, so that none learns from the one b
 """
 
 import gc
+import hashlib
 import json
 import time
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from pathlib import Path
 
 import torch
 import triton
-from hardware import Card
+from hardware import Gpu
 from measuring import RANDOM_WEIGHTS, Run, has_weights, read_workloads, report, runner_arguments
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -32,14 +33,16 @@ from batchspec.core.sampling import (
     structure_of,
     with_defaults,
 )
+from batchspec.device.choice import choose_device, kernels_for
 from batchspec.drafters.load import prepare_drafter
 from batchspec.engine.limits import Settings
 from batchspec.engine.logits.grammars import Grammars
 from batchspec.engine.loop import Loop
 from batchspec.engine.request import Request
 from batchspec.engine.runtime import eos_ids
-from batchspec.models.families import read_spec
-from batchspec.models.load import choose_device, choose_dtype, load_decoder, load_model
+from batchspec.models.config import read_spec
+from batchspec.models.decoder import load_decoder
+from batchspec.models.load import choose_dtype, load_model
 from batchspec.models.quantization import check_fp8_support, with_precision
 from batchspec.models.spec import require_fused
 
@@ -66,10 +69,10 @@ class Bench:
             require_fused(spec, "a model with random weights")
             check_fp8_support(spec, dtype, device)
             tensors = random_tensors(checkpoint.folder, device)
-            self.target = load_decoder(spec, tensors, dtype, device, invariant=True)
+            self.target = load_decoder(spec, tensors, dtype, device, kernels_for(device), True)
         self._tokenizer = checkpoint.tokenizer() if checkpoint.has_tokenizer else None
         self._eos_ids = eos_ids(checkpoint, self._tokenizer) if self._tokenizer else frozenset()
-        self._card = Card.measure(device) if device.type == "cuda" else None
+        self._gpu = Gpu.measure(device) if device.type == "cuda" else None
 
     @cached_property
     def _grammars(self) -> Grammars:
@@ -108,11 +111,12 @@ class Bench:
         if errors := [request.error for request in requests if request.error]:
             raise SystemExit(f"{len(errors)} requests failed, such as: {errors[0]}")
         outputs, limit = [len(request.output) for request in requests], None
-        if self._card and not self.target.spec.wrapped:
-            sizes = (self.target.dtype.itemsize, list(map(len, workload.prompts)), outputs)
-            limit = sum(outputs) / self._card.plain_seconds(self.target.spec, *sizes)
+        if self._gpu and not self.target.spec.hf_reason:
+            prompts = list(map(len, workload.prompts))
+            limit = sum(outputs) / self._gpu.plain_seconds(self.target, prompts, outputs)
         steps = sum(request.acceptance().steps for request in requests)
-        return Run(seconds, sum(outputs), steps, limit)
+        tokens = json.dumps([request.output for request in requests]).encode()
+        return Run(seconds, sum(outputs), steps, limit, hashlib.sha256(tokens).hexdigest()[:12])
 
 
 def drafter_options(text: str) -> DrafterOptions:

@@ -2,7 +2,7 @@
 
     python jobs/benchmark/workloads.py FOLDER [--tokenizer NAME --gsm8k FILE --spec-bench FILE]
 
-Without the options it writes only what needs no real weights: the Qwen3 shapes, and the workloads
+Without the options it writes only what needs no real weights: the model shapes, and the workloads
 of random tokens.
 """
 
@@ -40,6 +40,20 @@ _SHAPES = {
     "qwen3-8b": ((36, 4096, 32, 12288), {}),
     "qwen3-0.6b": ((28, 1024, 16, 3072), {"tie_word_embeddings": True}),
     "qwen3-30b-a3b": ((48, 2048, 32, 6144), _EXPERTS),
+}
+_GEMMA3_4B = {
+    "architectures": ["Gemma3ForCausalLM"],
+    "model_type": "gemma3_text",
+    "dtype": "bfloat16",
+    "vocab_size": 262208,
+    "hidden_size": 2560,
+    "intermediate_size": 10240,
+    "num_hidden_layers": 34,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "sliding_window": 1024,
+    "max_position_embeddings": 131072,
 }
 _FORMS = (
     "a step-by-step tutorial",
@@ -86,6 +100,7 @@ def random_workloads() -> Iterator[Workload]:
         ("wide", 1024, (256, 256), (256, 256), {"temperature": 0.7, "top_p": 0.95}),
         ("narrow", 16, (256, 256), (512, 512), {"temperature": 0.0}),
         ("crowd", 2048, (64, 64), (64, 64), {"temperature": 0.7}),
+        ("longdoc", 24, (16000, 16000), (64, 64), {"temperature": 0.7}),
         ("deep", 2, (32512, 32512), (256, 256), {"temperature": 0.7}),
     ]:
         draw = random.Random(0).randint
@@ -132,8 +147,11 @@ def main() -> None:
     texts = (args.tokenizer, args.gsm8k, args.spec_bench)
     if any(texts) and not all(texts):
         parser.error("the text workloads need --tokenizer, --gsm8k and --spec-bench")
-    for name, (sizes, others) in _SHAPES.items():
-        config = _QWEN3 | dict(zip(_SIZES, sizes, strict=True)) | others
+    configs = {
+        name: _QWEN3 | dict(zip(_SIZES, sizes, strict=True)) | others
+        for name, (sizes, others) in _SHAPES.items()
+    }
+    for name, config in (configs | {"gemma3-4b": _GEMMA3_4B}).items():
         (args.folder / name).mkdir(parents=True, exist_ok=True)
         (args.folder / name / "config.json").write_text(json.dumps(config, indent=1))
     for workload in [*random_workloads(), *(text_workloads(*texts) if all(texts) else ())]:

@@ -1,4 +1,4 @@
-"""Lays out a step's flat batch from the requests' rows, and advances the rows after it.
+"""Lays out a step's flat batch from the requests' states, and advances those after the step.
 
 These touch a few values a token. They are kernels because a hundred small operations would take
 a twentieth of a short step.
@@ -12,7 +12,6 @@ import triton.language as tl
 from torch import Tensor
 
 from batchspec_kernels.attention.metadata import AttentionMetadata, owners
-from batchspec_kernels.attention.paging import PAGE_SIZE, slots_of
 
 _REQUESTS, _TOKENS = 1024, 128  # handled at once
 
@@ -38,10 +37,10 @@ def _place_segments(
     lengths_ptr,
     limits_ptr,
     num_cached_ptr,
-    starts_ptr,
+    query_starts_ptr,
     counts_ptr,
-    cached_ptr,
-    uncached_ptr,
+    context_lens_ptr,
+    draft_offsets_ptr,
     node_counts_ptr,
     node_starts_ptr,
     roots_ptr,
@@ -62,10 +61,10 @@ def _place_segments(
             count += tl.load(drafts_ptr + request, exists, 0)
         nodes = tl.where((cached + uncached == length) & (uncached > 0), count - uncached + 1, 0)
         start = tokens_before + tl.cumsum(count, 0) - count
-        tl.store(starts_ptr + request, start, exists)
+        tl.store(query_starts_ptr + request, start, exists)
         tl.store(counts_ptr + request, count, exists)
-        tl.store(cached_ptr + request, cached, exists)
-        tl.store(uncached_ptr + request, uncached, exists)
+        tl.store(context_lens_ptr + request, cached, exists)
+        tl.store(draft_offsets_ptr + request, uncached, exists)
         tl.store(node_counts_ptr + request, nodes, exists)
         tl.store(node_starts_ptr + request, nodes_before + tl.cumsum(nodes, 0) - nodes, exists)
         tl.store(roots_ptr + request, start + uncached - 1, exists)
@@ -78,20 +77,27 @@ def place_segments(
     nodes: Nodes,  # likewise
     chunks: Tensor,  # [requests] uncached tokens that the host planned
     drafts: Tensor | None,  # [requests]
-    lengths: Tensor,  # this and the next two are [max_requests]
+    lengths: Tensor,  # This and the next two are [max_requests].
     limits: Tensor,
     cached: Tensor,
 ) -> None:
     """A request that has just reached its limit gets no tokens."""
     _place_segments[(1,)](
-        *(metadata.req_indices, chunks, drafts, lengths, limits, cached),
-        *(
-            metadata.query_starts,
-            metadata.query_lens,
-            metadata.context_lens,
-            metadata.draft_offsets,
-        ),
-        *(nodes.counts, nodes.starts, nodes.roots, len(chunks), _REQUESTS),
+        metadata.req_indices,
+        chunks,
+        drafts,
+        lengths,
+        limits,
+        cached,
+        metadata.query_starts,
+        metadata.query_lens,
+        metadata.context_lens,
+        metadata.draft_offsets,
+        nodes.counts,
+        nodes.starts,
+        nodes.roots,
+        len(chunks),
+        _REQUESTS,
         num_warps=8,
     )
 
@@ -105,10 +111,8 @@ def place_segments_ref(
     limits: Tensor,
     cached: Tensor,
 ) -> None:
-    req_indices, drafts = (
-        metadata.req_indices,
-        torch.zeros_like(chunks) if drafts is None else drafts,
-    )
+    req_indices = metadata.req_indices
+    drafts = torch.zeros_like(chunks) if drafts is None else drafts
     uncached = metadata.draft_offsets.copy_(chunks * (lengths < limits)[req_indices])
     counts = metadata.query_lens.copy_(uncached + drafts)
     metadata.context_lens.copy_(cached[req_indices])
@@ -120,21 +124,21 @@ def place_segments_ref(
     nodes.roots.copy_(metadata.query_starts + uncached - 1)
 
 
-@triton.jit(do_not_specialize=["requests", "size", "history_stride", "table_stride"])
+@triton.jit(do_not_specialize=["requests", "size", "history_stride"])
 def _fill_batch(
     req_indices_ptr,
-    starts_ptr,
+    query_starts_ptr,
     counts_ptr,
-    cached_ptr,
-    uncached_ptr,
+    context_lens_ptr,
+    draft_offsets_ptr,
     node_counts_ptr,
     node_starts_ptr,
     history_ptr,
-    table_ptr,
     drafts_ptr,
     tokens_ptr,
     positions_ptr,
-    slots_ptr,
+    token_req_indices_ptr,
+    kv_indices_ptr,
     ancestors_ptr,
     node_places_ptr,
     node_req_indices_ptr,
@@ -142,27 +146,23 @@ def _fill_batch(
     requests,
     size,
     history_stride,
-    table_stride,
     COLUMNS: tl.constexpr,
     HALVINGS: tl.constexpr,
     BLOCK: tl.constexpr,
-    PAGE: tl.constexpr,
 ):
     place = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    request = tl.zeros((BLOCK,), tl.int32)  # becomes the last that starts at or before the place
+    # A binary search finds the last request that starts at or before each place.
+    request = tl.zeros((BLOCK,), tl.int32)
     for halving in tl.static_range(HALVINGS):
         later = request + (1 << (HALVINGS - 1 - halving))
         request = tl.where(
-            tl.load(starts_ptr + later, later < requests, 2**31 - 1) <= place, later, request
+            tl.load(query_starts_ptr + later, later < requests, 2**31 - 1) <= place, later, request
         )
-    offset = place - tl.load(starts_ptr + request)
+    offset = place - tl.load(query_starts_ptr + request)
     used = (offset < tl.load(counts_ptr + request)) & (place < size)
-    req_index, index = (
-        tl.load(req_indices_ptr + request),
-        tl.where(used, tl.load(cached_ptr + request) + offset, 0),
-    )
-    draft = offset - tl.load(uncached_ptr + request)
-    page = tl.load(table_ptr + req_index * table_stride + index // PAGE).to(tl.int64)
+    req_index = tl.load(req_indices_ptr + request)
+    index = tl.where(used, tl.load(context_lens_ptr + request) + offset, 0)
+    draft = offset - tl.load(draft_offsets_ptr + request)
     token = tl.load(history_ptr + req_index * history_stride + index, used, 0).to(tl.int64)
     position, ancestors = index, tl.zeros((BLOCK,), tl.int64)
     if drafts_ptr is not None:
@@ -172,7 +172,8 @@ def _fill_batch(
         ancestors = tl.load(at + 2 * requests * COLUMNS, is_draft, 0)
     tl.store(tokens_ptr + place, token, place < size)
     tl.store(positions_ptr + place, position, place < size)
-    tl.store(slots_ptr + place, tl.where(used, page * PAGE + index % PAGE, -1), place < size)
+    tl.store(token_req_indices_ptr + place, req_index, place < size)
+    tl.store(kv_indices_ptr + place, tl.where(used, index, -1), place < size)
     tl.store(ancestors_ptr + place, ancestors, place < size)
 
     is_node = used & (draft >= -1) & (tl.load(node_counts_ptr + request) > 0)
@@ -187,25 +188,37 @@ def fill_batch(
     nodes: Nodes,  # the per-node tensors are written
     history: Tensor,  # [max_requests, context] int32 tokens
     drafts: Tensor | None,  # [3, requests, columns]: tokens, depths from 1, ancestor masks
-    tokens: Tensor,  # this and the next two are [tokens], and written
+    tokens: Tensor,  # This and the next three are [tokens], and are written.
     positions: Tensor,
-    slots: Tensor,
+    req_indices: Tensor,
+    kv_indices: Tensor,
 ) -> None:
-    """Padding gets token 0 at position 0, and slot -1."""
-    requests, table = len(metadata.req_indices), metadata.page_table
+    """Padding gets token 0 at position 0, and KV index -1."""
+    requests = len(metadata.req_indices)
     _fill_batch[(triton.cdiv(len(tokens), _TOKENS),)](
-        *(
-            metadata.req_indices,
-            metadata.query_starts,
-            metadata.query_lens,
-            metadata.context_lens,
-            metadata.draft_offsets,
-        ),
-        *(nodes.counts, nodes.starts, history, table, drafts, tokens, positions, slots),
-        *(metadata.ancestors, nodes.places, nodes.req_indices, nodes.positions),
-        *(requests, len(tokens), history.stride(0), table.stride(0)),
-        *(0 if drafts is None else drafts.shape[2], (requests - 1).bit_length()),
-        *(_TOKENS, PAGE_SIZE),
+        metadata.req_indices,
+        metadata.query_starts,
+        metadata.query_lens,
+        metadata.context_lens,
+        metadata.draft_offsets,
+        nodes.counts,
+        nodes.starts,
+        history,
+        drafts,
+        tokens,
+        positions,
+        req_indices,
+        kv_indices,
+        metadata.ancestors,
+        nodes.places,
+        nodes.req_indices,
+        nodes.positions,
+        requests,
+        len(tokens),
+        history.stride(0),
+        0 if drafts is None else drafts.shape[2],
+        (requests - 1).bit_length(),
+        _TOKENS,
     )
 
 
@@ -216,23 +229,20 @@ def fill_batch_ref(
     drafts: Tensor | None,
     tokens: Tensor,
     positions: Tensor,
-    slots: Tensor,
+    req_indices: Tensor,
+    kv_indices: Tensor,
 ) -> None:
     request, offset, used = owners(metadata.query_lens, len(tokens))
-    req_index, index = (
-        metadata.req_indices[request],
-        (metadata.context_lens[request] + offset) * used,
-    )
+    req_index = req_indices.copy_(metadata.req_indices[request])
+    index = (metadata.context_lens[request] + offset) * used
     draft = offset - metadata.draft_offsets[request]
-    slots.copy_(slots_of(metadata.page_table, req_index, index).masked_fill(~used, -1))
+    kv_indices.copy_(index.masked_fill(~used, -1))
     tokens.copy_(history[req_index, index] * used)
     positions.copy_(index)
     metadata.ancestors.zero_()
     if drafts is not None:
-        is_draft, (drafted, depths, masks) = (
-            used & (draft >= 0),
-            drafts[:, request, draft.clamp(min=0)],
-        )
+        is_draft = used & (draft >= 0)
+        drafted, depths, masks = drafts[:, request, draft.clamp(min=0)]
         tokens.copy_(drafted.where(is_draft, tokens))
         positions.add_((depths - 1 - draft) * is_draft)
         metadata.ancestors.copy_(masks * is_draft)
@@ -245,8 +255,8 @@ def fill_batch_ref(
 @triton.jit(do_not_specialize=["history_stride"])
 def _advance_requests(
     req_indices_ptr,
-    cached_ptr,
-    uncached_ptr,
+    context_lens_ptr,
+    draft_offsets_ptr,
     emitted_ptr,
     counts_ptr,
     history_ptr,
@@ -256,7 +266,7 @@ def _advance_requests(
     STRIDE: tl.constexpr,
 ):
     request, column = tl.program_id(0), tl.arange(0, 64)
-    uncached = tl.load(uncached_ptr + request)
+    uncached = tl.load(draft_offsets_ptr + request)
     if uncached > 0:
         req_index, count = tl.load(req_indices_ptr + request), tl.load(counts_ptr + request)
         length = tl.load(lengths_ptr + req_index)
@@ -264,24 +274,32 @@ def _advance_requests(
         tl.store(
             history_ptr + req_index * history_stride + length + column, emitted, column < count
         )
-        tl.debug_barrier()  # every thread has read the length
+        tl.debug_barrier()  # Every thread has read the length by now.
         tl.store(lengths_ptr + req_index, length + count)
         kept = uncached + tl.maximum(count - 1, 0)
-        tl.store(num_cached_ptr + req_index, tl.load(cached_ptr + request) + kept)
+        tl.store(num_cached_ptr + req_index, tl.load(context_lens_ptr + request) + kept)
 
 
 def advance_requests(
     metadata: AttentionMetadata,
     emitted: Tensor,  # [requests, at most 64]; requests may be strided. A -1 is stored as 0.
     counts: Tensor,  # [requests] of `emitted`
-    history: Tensor,  # this and the next two are the rows', and updated
+    history: Tensor,  # This and the next two are the requests' states, and are updated.
     lengths: Tensor,
     cached: Tensor,
 ) -> None:
     """Rejected drafts' slots are simply written again."""
     _advance_requests[(len(counts),)](
-        *(metadata.req_indices, metadata.context_lens, metadata.draft_offsets, emitted, counts),
-        *(history, lengths, cached, history.stride(0), emitted.stride(0)),
+        metadata.req_indices,
+        metadata.context_lens,
+        metadata.draft_offsets,
+        emitted,
+        counts,
+        history,
+        lengths,
+        cached,
+        history.stride(0),
+        emitted.stride(0),
         num_warps=1,
     )
 

@@ -12,7 +12,7 @@ def is_hopper(device: torch.device) -> bool:
 
 @cache
 def num_sms(device: torch.device) -> int:
-    """1 for Triton's interpreter."""
+    """Returns the number of streaming multiprocessors, which is 1 for Triton's interpreter."""
     if device.type != "cuda":
         return 1
     return torch.cuda.get_device_properties(device).multi_processor_count

@@ -1,4 +1,4 @@
-"""Programmatic dependent launch: on Hopper, a kernel's launch overlaps the end of the one before.
+"""Programmatic dependent launch (PDL): on Hopper, a launch overlaps the end of the one before.
 
 A kernel that is launched with `pdl_kwargs` must call `pdl_wait` or `pdl_begin_pair` before it
 touches memory.
@@ -19,7 +19,7 @@ def supported(device: torch.device) -> bool:
 
 
 def pdl_kwargs(device: torch.device) -> dict[str, bool]:
-    """Keyword arguments for a launch."""
+    """Returns the keyword arguments for a launch."""
     return dict.fromkeys(("PDL", "launch_pdl"), supported(device))
 
 
@@ -32,7 +32,7 @@ def pdl_wait(PDL: tl.constexpr):
 
 @triton.jit
 def pdl_begin_pair(second, PDL: tl.constexpr):
-    """In place of `pdl_wait`, for two consecutive kernels that can run at the same time.
+    """Two consecutive kernels that can run at the same time call this in place of `pdl_wait`.
 
     The second starts only once the first has waited, and ends only after the first.
     """

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from batchspec import BatchspecError, Engine, Sampling
 from batchspec.core.options import DrafterOptions
 from batchspec.drafters.load import prepare_drafter
-from batchspec.models.families import spec_of
+from batchspec.models.config import spec_of
 from harness import decoder_of
 from reference_heads import LAYOUTS
 from tiny_models import make_model, save_model

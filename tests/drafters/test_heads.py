@@ -2,7 +2,7 @@
 
 import json
 import random
-from dataclasses import replace
+from copy import copy
 from functools import cache
 
 import pytest
@@ -42,7 +42,8 @@ class Spy:
     """Records the drafter's logits, and plants the right token in most places."""
 
     def __init__(self, folder, kind, kernels=KERNELS, **options):
-        self.target = decoder_of(target(), kernels=replace(kernels, rank_drafts=self._rank))
+        self.target = decoder_of(target(), kernels=copy(kernels))
+        self.target.kernels.rank_drafts = self._rank
         options = DrafterOptions(kind=kind, name=folder, **options)
         self.drafter = prepare_drafter(options, self.target.spec, None)(self.target)
         self.seen, self.proposals, self._kernels = [], [], kernels
@@ -101,8 +102,8 @@ class Spy:
 
 def check_logits(head, spy, requests):
     loop = make_loop(spy.target, spy.drafter, step_tokens=23, graphs=False, overlap=True)
-    shared, share = [], loop.scheduler.pages.share
-    loop.scheduler.pages.share = lambda pages: (shared.append(len(pages)), share(pages))
+    shared, admit = [], loop.scheduler.cache.admit
+    loop.scheduler.cache.admit = lambda at, hit: shared.append(hit.tokens // 16) or admit(at, hit)
     run(loop, requests)
     for item in requests:
         assert item.prompt + item.output == finished()[item.key]

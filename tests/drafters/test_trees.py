@@ -66,7 +66,7 @@ def tokens_per_step(target, drafter, prompts, settings=GREEDY):
 def test_a_tree_accepts_more_than_a_chain(settings):
     model, prompts = make_model(), [[3 + row] * 4 for row in range(4)]
     target, draft = decoder_of(model), decoder_of(model)
-    draft.weights.head.weight.add_(0.1 * torch.randn(VOCAB, 64).to(draft.device))
+    draft.lm_head.weight.add_(0.1 * torch.randn(VOCAB, 64).to(draft.device))
     chain, tree = (
         tokens_per_step(target, ModelDrafter(shape, draft, VOCAB), prompts, settings)
         for shape in (TreeShape.chain(4), TreeShape(16, 4, 4))

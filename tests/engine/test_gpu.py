@@ -1,4 +1,4 @@
-"""What only a GPU can show: batch-invariant products, no hidden waits, and memory given back."""
+"""What only a GPU can show: no hidden waits or compiles, and memory given back."""
 
 import gc
 
@@ -10,32 +10,10 @@ from batchspec import Engine, Sampling
 from batchspec.drafters.model import ModelDrafter
 from batchspec.drafters.suffix import SuffixDrafter
 from batchspec.drafters.tree.shape import TreeShape
-from batchspec.models import products
-from batchspec.models.weights import Linear
-from batchspec_kernels import TRITON
 from harness import decoder_of, head_drafter, make_loop, request, run
 from tiny_models import VOCAB, make_model, save_model
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.mark.parametrize("probe_passes", [True, False])
-@pytest.mark.parametrize(
-    "shape", [(960, 576), (4096, 14336), (1024, 3072), (151936, 1024), (259, 64)]
-)
-def test_a_products_row_has_the_same_bits_in_any_batch(monkeypatch, shape, probe_passes):
-    if not probe_passes:
-        monkeypatch.setattr(products, "_cublas_is_invariant", lambda x, weight: False)
-    layer = Linear(torch.randn(shape, device="cuda").bfloat16())
-    multiply = products.Products(TRITON, [layer], [layer])
-    x = torch.randn(4224, shape[1], device="cuda").bfloat16()
-    whole = multiply(x, layer)
-    for rows in (32, 64, 96, 192, 1152, 2176):
-        assert torch.equal(multiply(x[3 : 3 + rows].clone(), layer), whole[3 : 3 + rows])
-    if shape[0] % 2 == 0:
-        gated = TRITON.silu_mul(whole)
-        for rows in (32, 96, 448, 2048, 4224):
-            assert torch.equal(multiply.gated(x[-rows:].clone(), layer), gated[-rows:])
 
 
 def test_the_callers_cublas_switches_are_left_alone(tiny):

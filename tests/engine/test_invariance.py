@@ -183,7 +183,7 @@ def test_the_target_drafting_for_itself_is_always_accepted(overlap, window):
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="on a GPU every test here runs the Triton kernels")
 @pytest.mark.parametrize("name", ["suffix", "tree"])
-def test_the_triton_kernels_give_the_twins_tokens(name):
+def test_the_triton_kernels_give_the_references_tokens(name):
     expected, requests = workload(1, 2, 12), workload(1, 2, 12)
     run(make_loop(model(torch.float32)), expected)
     target = model(torch.float32, kernels=TRITON)

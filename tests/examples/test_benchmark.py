@@ -3,9 +3,13 @@
 import json
 from importlib import import_module
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
+import torch
+from transformers import AutoConfig
+
+from batchspec.models.config import spec_of
+from batchspec.models.decoder import outline
 
 ROOT = Path(__file__).parents[2]
 
@@ -58,13 +62,17 @@ def test_the_table_names_a_lookup_beside_a_head():
 
 
 def test_the_limit_counts_weights_once_a_step_and_kv_once_a_request():
-    sizes = {"layers": 1, "hidden": 2, "intermediate": 1, "vocab": 1}
-    sizes |= {"experts": None, "fp8": None, "fp8_cache": False}
-    spec = SimpleNamespace(heads=1, kv_heads=1, head_dim=2, **sizes)  # 24 weights; 4 KV values
-    card = import_module("hardware").Card(bytes_per_s=2, flops_per_s=float("inf"))
-    assert card.plain_seconds(spec, 2, [10, 20], [3, 2]) == 2 * 24 + 4 * (11 + 12 + 21)
+    def seconds(family, **settings):
+        sizes = {"num_hidden_layers": 1, "hidden_size": 2, "intermediate_size": 1, "vocab_size": 1}
+        heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 2}
+        spec = spec_of(AutoConfig.for_model(family, **sizes | heads | settings), family)
+        gpu = import_module("hardware").Gpu(bytes_per_s=2, flops_per_s=float("inf"))
+        return gpu.plain_seconds(outline(spec, torch.bfloat16), [10, 20], [3, 2])
 
+    # The model has 24 weights, and 4 KV values for each token.
+    assert seconds("mistral") == 2 * 24 + 4 * (11 + 12 + 21)
+    assert seconds("mistral", sliding_window=15) == 2 * 24 + 4 * (11 + 12 + 15)
     # Two tokens choose 1.75 of four experts on average. The router has 8 weights, an expert 6.
-    spec.experts = SimpleNamespace(count=4, active=1, intermediate=1, layers={0})
     weights = sum(18 + 8 + 6 * experts for experts in (1.75, 1))
-    assert card.plain_seconds(spec, 2, [10, 20], [3, 2]) == weights + 4 * (11 + 12 + 21)
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 1}
+    assert seconds("mixtral", **experts) == weights + 4 * (11 + 12 + 21)

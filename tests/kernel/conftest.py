@@ -16,7 +16,9 @@ def dtype(request):
 @pytest.fixture
 def close(dtype):
     tolerance = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}[dtype]
-    return lambda ours, twin: torch.testing.assert_close(ours, twin, atol=tolerance, rtol=tolerance)
+    return lambda ours, reference: torch.testing.assert_close(
+        ours, reference, atol=tolerance, rtol=tolerance
+    )
 
 
 @pytest.fixture(autouse=True)

@@ -1,75 +1,88 @@
 import pytest
 import torch
+from transformers.activations import ACT2FN
 
 from batchspec_kernels import REFERENCE, TRITON
-from batchspec_kernels.attention.paging import PAGE_SIZE
+from batchspec_kernels.attention.paging import PAGE_SIZE, PagedKV
 from batchspec_kernels.device import is_hopper
 from batchspec_kernels.gemm.dense import matmul, matmul_ref
 from batchspec_kernels.gemm.gated import gated_matmul, gated_matmul_ref
+from batchspec_kernels.gemm.norm import RMSNorm
 
 
 @pytest.mark.parametrize("size", [64, 576, 4096])
-@pytest.mark.parametrize("with_delta", [False, True])
-def test_add_rms_norm(dtype, close, size, with_delta):
+@pytest.mark.parametrize("added", ["nothing", "delta", "normed delta"])
+def test_add_rms_norm(dtype, close, size, added):
     residual, delta = torch.randn(2, 5, size).to(dtype)
-    weight = torch.randn(size).to(dtype)
-    delta = delta if with_delta else None
-    twin_residual = residual.clone()
-    ours = TRITON.add_rms_norm(residual, delta, weight, 1e-5)
-    close(ours, REFERENCE.add_rms_norm(twin_residual, delta, weight, 1e-5))
-    assert torch.equal(residual, twin_residual)
+    norm, delta_norm = RMSNorm(torch.randn(size).to(dtype), 1e-5), RMSNorm(torch.rand(size), 0.5)
+    rest = {"nothing": (), "delta": (delta,), "normed delta": (delta, delta_norm)}[added]
+    expected = residual.clone()
+    close(TRITON.add_rms_norm(residual, norm, *rest), REFERENCE.add_rms_norm(expected, norm, *rest))
+    if added == "normed delta":
+        close(residual, expected)
+    else:
+        assert torch.equal(residual, expected)
 
 
 @pytest.mark.parametrize("size", [96, 1536])
-def test_silu_mul(dtype, close, size):
+@pytest.mark.parametrize(("ours", "theirs"), [("silu", "silu"), ("gelu_tanh", "gelu_pytorch_tanh")])
+@pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "reference"])
+def test_act_and_mul(dtype, close, kernels, size, ours, theirs):
     gate_up = (3 * torch.randn(5, 2 * size)).to(dtype)
-    close(TRITON.silu_mul(gate_up), REFERENCE.silu_mul(gate_up))
+    gate, up = gate_up.float().chunk(2, 1)
+    close(kernels.act_and_mul(gate_up, ours), (ACT2FN[theirs](gate) * up).to(dtype))
 
 
-def test_matmul_matches_its_twin_and_ignores_other_rows(dtype, close):
+def test_matmul_matches_its_reference_and_ignores_other_rows(dtype, close):
     x, weight = torch.randn(150, 80).to(dtype), (torch.randn(200, 80) / 9).to(dtype)
-    ours, twin, part = torch.full((3, 150, 200), torch.nan).to(dtype)
+    ours, reference, part = torch.full((3, 150, 200), torch.nan).to(dtype)
     matmul(x, weight, ours)
-    matmul_ref(x, weight, twin)
+    matmul_ref(x, weight, reference)
     matmul(x[64:71], weight, part[:7])
-    close(ours, twin)
-    matmul(x[:40], weight, narrow := torch.empty_like(twin[:40]), narrow=True)
-    close(narrow, twin[:40])
+    close(ours, reference)
+    matmul(x[:40], weight, narrow := torch.empty_like(reference[:40]), narrow=True)
+    close(narrow, reference[:40])
     assert torch.equal(part[:7], ours[64:71])
     assert part[7:].isnan().all()
 
 
-def test_gated_matmul():
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_gated_matmul(activation):
     x, weight = torch.randn(150, 80).half(), (torch.randn(2 * 136, 80) / 9).half()
     if x.is_cuda and not is_hopper(x.device):
         pytest.skip("needs Hopper")
-    ours, twin = (product(x, weight) for product in (gated_matmul, gated_matmul_ref))
-    torch.testing.assert_close(ours, twin, atol=3e-3, rtol=3e-3)
+    ours, reference = (run(x, weight, activation) for run in (gated_matmul, gated_matmul_ref))
+    torch.testing.assert_close(ours, reference, atol=3e-3, rtol=3e-3)
 
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim"), [(4, 2, 16), (9, 3, 80), (32, 8, 128), (0, 3, 64), (9, 0, 64)]
 )
-@pytest.mark.parametrize("normed", [False, True])
-def test_rope_and_store(dtype, close, heads, kv_heads, dim, normed):
+@pytest.mark.parametrize(("normed", "rotated"), [(False, True), (True, True), (False, False)])
+def test_rope_and_store(dtype, close, heads, kv_heads, dim, normed, rotated):
     qkv = torch.randn(6, heads + 2 * kv_heads, dim).to(dtype)
-    positions, slots = torch.tensor([0, 7, 31, 2, 2, 19]), torch.tensor([5, 16, -1, 47, 33, 0])
+    places = torch.tensor([[0, 7, 31, 2, 2, 19], [0, 0, 0, 1, 1, 0], [5, 16, -1, 15, 1, 0]])
     angles = 10 * torch.randn(32, dim // 2)
-    cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
-    cache = torch.randn(2, 3, kv_heads, PAGE_SIZE, dim).to(dtype)
+    cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1) if rotated else None
+    # Each page lies beside another layer's, which must stay as it is.
+    cache = torch.randn(2, 3, 2, kv_heads, PAGE_SIZE, dim).to(dtype)
+    table = torch.tensor([[2, 0], [1, 1]]).int()
     norms = torch.randn(2, dim).to(dtype) if normed else (None, None)
-    twin_qkv, twin_cache = qkv.clone(), cache.clone()
-    for kernels, x, kv in [(TRITON, qkv, cache), (REFERENCE, twin_qkv, twin_cache)]:
-        kernels.rope_and_store(x, positions, slots, cos_sin, kv if kv_heads else None, *norms, 1e-6)
-    close(qkv, twin_qkv)
-    close(cache, twin_cache)
+    reference_qkv, reference_cache = qkv.clone(), cache.clone()
+    for kernels, x, kv in [(TRITON, qkv, cache), (REFERENCE, reference_qkv, reference_cache)]:
+        layer = PagedKV(kv[:, :, 1], table) if kv_heads else None
+        kernels.rope_and_store(x, *places, cos_sin, layer, *norms, 1e-6)
+    close(qkv, reference_qkv)
+    close(cache, reference_cache)
 
 
-@pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "twin"])
+@pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "reference"])
 def test_an_overflowed_value_is_stored_as_zero_under_a_nan_key(kernels, dtype):
     qkv, cache = torch.ones(1, 3, 16).to(dtype), torch.ones(2, 1, 1, PAGE_SIZE, 16).to(dtype)
     qkv[0, 2, 9] = torch.inf
     first = torch.tensor([0])
-    kernels.rope_and_store(qkv, first, first, torch.ones(1, 16), cache, None, None, 1e-6)
+    kernels.rope_and_store(
+        qkv, first, first, first, torch.ones(1, 16), PagedKV(cache, first.int()[None])
+    )
     assert cache.isnan().nonzero().tolist() == [[0, 0, 0, 0, 9]]
     assert cache[1, 0, 0, 0, 9] == 0

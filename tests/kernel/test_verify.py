@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from batchspec_kernels import REFERENCE, TRITON
-from batchspec_kernels.attention.paging import PAGE_SIZE, slots_of
+from batchspec_kernels.attention.paging import PAGE_SIZE, PagedKV
 from trees import ancestor_masks, random_parents
 
-both = pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "twin"])
+both = pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "reference"])
 
 
 def walk(kernels, requests, width):
@@ -53,7 +53,7 @@ def test_a_draft_that_holds_the_sample_is_rejected_unless_it_is_a_child(kernels)
     assert runs == [[6], [5, 7], [5, 6]]
 
 
-def test_verify_matches_its_twin_on_random_trees():
+def test_verify_matches_its_reference_on_random_trees():
     rng = random.Random(0)
     requests = [
         (random_parents(rng, size), rng.choices([0, 1], k=size), rng.choices([0, 1], k=size + 1))
@@ -67,33 +67,32 @@ def test_verify_matches_its_twin_on_random_trees():
 
 @both
 def test_an_accepted_path_is_copied_down_across_a_page_boundary(kernels, dtype):
-    before = torch.randn(2, 2, 6, 3, PAGE_SIZE, 24).to(dtype)
+    before = torch.randn(2, 6, 3, PAGE_SIZE, 24).to(dtype)
     page_table = torch.randperm(6).int().view(3, 2)
     rows, drafts_at = torch.tensor([2, 0, 1]), torch.tensor([14, 3, 9])
     paths = torch.tensor([[0, 2, 3, 5, 0], [0, 1, 0, 0, 0], [4, 4, 4, 4, 4]])
     cache, expected = before.clone(), before.clone()
-    kernels.compact_paths(cache, page_table, rows, drafts_at, paths, torch.tensor([5, 3, 0]))
-    source, target = (
-        slots_of(page_table, rows[0], 14 + i) for i in (paths[0, :4], torch.arange(4))
+    kernels.compact_paths(
+        kv := PagedKV(cache, page_table), rows, drafts_at, paths, torch.tensor([5, 3, 0])
     )
-    moved = before[:, :, source // PAGE_SIZE, :, source % PAGE_SIZE]
-    expected[:, :, target // PAGE_SIZE, :, target % PAGE_SIZE] = moved
+    source, target = (kv.locate(rows[0], 14 + i) for i in (paths[0, :4], torch.arange(4)))
+    moved = before[:, source[0], :, source[1]]
+    expected[:, target[0], :, target[1]] = moved
     assert torch.equal(cache, expected)
 
 
 @both
 def test_each_requests_path_is_copied_within_its_own_pages(kernels):
-    before = torch.randn(1, 2, 8, 2, PAGE_SIZE, 8)
+    before = torch.randn(2, 8, 2, PAGE_SIZE, 8)
     page_table = torch.randperm(8).int().view(4, 2)
     rows, drafts_at = torch.tensor([3, 0, 2]), torch.tensor([5, 15, 20])
     paths, counts = torch.tensor([[1, 4, 0], [2, 0, 0], [0, 3, 0]]), torch.tensor([3, 2, 3])
     cache, expected = before.clone(), before.clone()
-    kernels.compact_paths(cache, page_table, rows, drafts_at, paths, counts)
+    kernels.compact_paths(kv := PagedKV(cache, page_table), rows, drafts_at, paths, counts)
     for row, first, path, count in zip(rows, drafts_at, paths, counts.tolist(), strict=True):
         source, target = (
-            slots_of(page_table, row, first + i)
-            for i in (path[: count - 1], torch.arange(count - 1))
+            kv.locate(row, first + i) for i in (path[: count - 1], torch.arange(count - 1))
         )
-        moved = before[:, :, source // PAGE_SIZE, :, source % PAGE_SIZE]
-        expected[:, :, target // PAGE_SIZE, :, target % PAGE_SIZE] = moved
+        moved = before[:, source[0], :, source[1]]
+        expected[:, target[0], :, target[1]] = moved
     assert torch.equal(cache, expected)

@@ -18,7 +18,7 @@ LONGROPE = {
     "long_factor": [4.0] * 8,
 }
 FAMILIES = {
-    "gemma3": ("gemma3_text", WINDOWED | {"query_pre_attn_scalar": 40}),
+    "gemma3 soft-capped": ("gemma3_text", WINDOWED | {"final_logit_softcapping": 2.0}),
     "gemma2 soft-capped": (
         "gemma2",
         WINDOWED | {"attn_logit_softcapping": 0.3, "final_logit_softcapping": 2.0},
@@ -39,17 +39,6 @@ FAMILIES = {
 def test_greedy_output_equals_transformers(tmp_path, name):
     family, settings = FAMILIES[name]
     assert_greedy_equals_transformers(save_model(tmp_path, family, pad_token_id=0, **settings))
-
-
-def test_the_text_half_of_gemma_3_with_images(tmp_path):
-    text = make_model("gemma3_text", **FAMILIES["gemma3"][1]).config
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    config = AutoConfig.for_model(
-        "gemma3", text_config=text.to_dict(), vision_config=sizes | {"num_hidden_layers": 1}
-    )
-    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    make_tokenizer().save_pretrained(tmp_path)
-    assert_greedy_equals_transformers(tmp_path)
 
 
 @pytest.mark.parametrize("top_k", [1, 3])

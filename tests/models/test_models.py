@@ -1,15 +1,17 @@
 """The forward pass against transformers, in fp32, and what is refused."""
 
+import logging
 import math
 import os
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from batchspec import BatchspecError, Engine, Sampling
-from batchspec.models import memory
+from batchspec.models import load
+from batchspec.models.config import spec_of
 from greedy import SMALL, assert_greedy_equals_transformers, edit_config
 from tiny_models import SMOLLM, make_model, make_tokenizer, save_model
 
@@ -27,7 +29,21 @@ YARN = {
     "original_max_position_embeddings": 64,
 }
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+SLIDING = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA3 = SLIDING | {
+    "query_pre_attn_scalar": 40,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 1e4, "factor": 8.0},
+    },
+}
+SMOLLM3 = {"no_rope_layers": [1, 0], "pad_token_id": 0}
 FAMILIES = {
+    "gemma3": ("gemma3_text", GEMMA3),
+    "gemma3 wide heads": ("gemma3_text", GEMMA3 | {"head_dim": 256, "attention_bias": True}),
+    "smollm3": ("smollm3", SMOLLM3),
+    "smollm3 window": ("smollm3", SMOLLM3 | {"use_sliding_window": True, "sliding_window": 20}),
+    "ministral": ("ministral", SLIDING),
     "llama": ("llama", {}),
     "llama tied": ("llama", {"tie_word_embeddings": True}),
     "llama biased": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
@@ -59,9 +75,44 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_greedy_output_equals_transformers(tmp_path, name):
+def test_greedy_output_equals_transformers(tmp_path, caplog, name):
     family, settings = FAMILIES[name]
-    assert_greedy_equals_transformers(save_model(tmp_path, family, **settings))
+    with caplog.at_level(logging.INFO, "batchspec"):
+        assert_greedy_equals_transformers(save_model(tmp_path, family, **settings))
+    assert "fused path" in caplog.text
+
+
+def test_the_text_half_of_gemma_3_with_images(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    text = make_model("gemma3_text", **GEMMA3)
+    config = AutoConfig.for_model(
+        "gemma3", text_config=text.config.to_dict(), vision_config=sizes | {"num_hidden_layers": 1}
+    )
+    model = AutoModelForCausalLM.from_config(config)
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    published = load_file(tmp_path / "model.safetensors")
+    assert "language_model.model.layers.0.self_attn.q_norm.weight" in published
+    assert spec_of(config, "gemma").hf_reason is None
+    assert_greedy_equals_transformers(tmp_path)
+    drafts = {"drafter": "model", "draft_model": model, "draft_tokens": 3}  # Its names differ.
+    (done,) = Engine(tmp_path, **drafts, **SMALL).generate([[5]], Sampling(max_tokens=13))
+    assert done.draft_acceptance_rate == 1
+
+
+def test_ministral_under_mistrals_name(tmp_path):
+    save_model(tmp_path, "ministral", **SLIDING)
+    edit_config(tmp_path, model_type="mistral", architectures=["MistralForCausalLM"])
+    assert_greedy_equals_transformers(tmp_path)
+
+
+def test_dual_chunk_attention_limits_the_context_to_its_first_chunk():
+    chunks = {"chunk_size": 262144, "local_size": 8192, "original_max_position_embeddings": 262144}
+    config = AutoConfig.for_model(
+        "qwen2", max_position_embeddings=1010000, dual_chunk_attention_config=chunks
+    )
+    assert spec_of(config, "qwen").context == 253952
 
 
 def test_a_checkpoint_in_several_files(tmp_path):
@@ -154,7 +205,7 @@ def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_read(
     model = make_model(family, tie_word_embeddings=True)
     model.config.save_pretrained(tmp_path)
     make_tokenizer().save_pretrained(tmp_path)
-    monkeypatch.setattr(memory, "free_bytes", lambda device: 1000)
+    monkeypatch.setattr(load, "free_bytes", lambda device: 1000)
     needed = 4 * model.num_parameters()
     message = f"need {needed:,} bytes .* 1,000 bytes .* Try model.dtype=bfloat16"
     with pytest.raises(BatchspecError, match=message):

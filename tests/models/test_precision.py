@@ -19,6 +19,8 @@ SMALL = {
 WIDE = {"hidden_size": 144, "intermediate_size": 272, "initializer_range": 0.03}
 FAMILIES = {
     "qwen2": WIDE,
+    "gemma3_text": WIDE | {"sliding_window": 20, "sliding_window_pattern": 2},
+    "smollm3": WIDE | {"no_rope_layers": [1, 0], "pad_token_id": 0},
     "qwen3_moe": WIDE | {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 144},
 }
 PROMPTS = [list(range(5, 60)), [7, 8, 9] * 9]

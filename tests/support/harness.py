@@ -1,29 +1,38 @@
 """Drives the token-level engine directly, with drafters that no user would choose."""
 
+from dataclasses import replace
+
 import torch
 
 from batchspec.core.options import DrafterOptions
 from batchspec.core.sampling import noise_key
+from batchspec.device.choice import kernels_for
 from batchspec.drafters.load import prepare_drafter
 from batchspec.drafters.protocol import DrafterNeeds
+from batchspec.drafters.step import Drafts
 from batchspec.engine.limits import Settings
 from batchspec.engine.loop import Loop
 from batchspec.engine.request import Request
-from batchspec.layers.batch import Drafts
-from batchspec.models.decoder import Decoder
-from batchspec.models.families import spec_of
-from batchspec.models.tensors import load_weights
-from batchspec_kernels import REFERENCE, TRITON
+from batchspec.layers.builder import LayerBuilder
+from batchspec.layers.weights import WeightLoader
+from batchspec.models.config import spec_of
+from batchspec.models.decoder import load_decoder
+from batchspec_kernels import TRITON
 from reference_heads import LAYOUTS
 from tiny_models import DEVICE
 
 GREEDY = (0.0, 0, 1.0, 0.0)
 
 
-def decoder_of(model, dtype=torch.float32, kernels=None):
-    spec = spec_of(model.config, "tiny")
-    weights = load_weights(spec, model.state_dict().items(), dtype, torch.device(DEVICE))
-    return Decoder(spec, weights, kernels or (TRITON if DEVICE == "cuda" else REFERENCE), True)
+def decoder_of(model, dtype=torch.float32, kernels=None, **precision):
+    spec, device = replace(spec_of(model.config, "tiny"), **precision), torch.device(DEVICE)
+    tensors = model.state_dict().items()
+    return load_decoder(spec, tensors, dtype, device, kernels or kernels_for(device), True)
+
+
+def new_builder(dtype=torch.bfloat16, **settings):
+    weights = WeightLoader("layer", dtype, torch.device(DEVICE))
+    return LayerBuilder(weights, TRITON, context=256, invariant=True, **settings)
 
 
 def head_drafter(folder, layout, model, target, **options):
@@ -47,7 +56,7 @@ def run(loop, requests):
         loop.add(item)
     while loop.busy:
         loop.step()
-    assert loop.scheduler.pages.free == loop.limits.pages
+    assert loop.scheduler.cache.pool.free == loop.limits.blocks
     assert all(item.finish_reason for item in requests)
     return [item.output for item in requests]
 

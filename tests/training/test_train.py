@@ -50,8 +50,19 @@ def transcripts(model):
     return sorted(reader.read(10**6, None), key=lambda t: (t.row_index, t.sample_index))
 
 
+# The last layer, which GLIDE reads, slides in the one and has no RoPE in the other.
+OTHER_FAMILIES = {
+    "gemma3_text": {"sliding_window": 8, "sliding_window_pattern": 3, "tie_word_embeddings": False},
+    "smollm3": {"no_rope_layer_interval": 4, "pad_token_id": 0, "tie_word_embeddings": False},
+}
+
+
+@pytest.mark.parametrize("family", ["llama", *OTHER_FAMILIES])
 @pytest.mark.parametrize("kind", ["eagle", "glide"])
-def test_the_engine_accepts_exactly_what_the_trainer_reports(jobs, predictable, kind):
+def test_the_engine_accepts_exactly_what_the_trainer_reports(jobs, predictable, kind, family):
+    if family != "llama":
+        settings = {"num_hidden_layers": 4, "initializer_range": 0.04} | OTHER_FAMILIES[family]
+        predictable = save_model(Path("model").resolve(), family, **settings)
     jobs.model = predictable
     write_prompts(count=60)
     job = [*SAMPLED, "output.token_ids=true", "engine.max_requests=32"]
@@ -153,7 +164,7 @@ def test_a_partial_job_trains_a_head_and_resumes_with_it(jobs, kind):
     assert texts() == texts("plain")
 
 
-def test_long_rows_are_cut_into_excerpts_that_fit_a_batch(jobs):
+def test_long_rows_are_cut_into_windows_that_fit_a_batch(jobs):
     write_prompts(count=3)
     jobs.run("sampling.max_tokens=250", "sampling.ignore_eos=true", "output.token_ids=true")
     train(jobs, "engine.kv_cache_tokens=100", "drafter.tokens=2", "train.minutes=0.1")
@@ -171,7 +182,7 @@ def test_a_trained_head_is_kept_and_serves_its_target_alone(jobs, tmp_path):
     assert "trained with train.minutes=0.02" in train(jobs, "train.minutes=2", status=2)
     assert Path("head/model.safetensors").read_bytes() == weights
 
-    twin = save_model(tmp_path / "twin", seed=5)  # the same shapes
+    twin = save_model(tmp_path / "reference", seed=5)  # the same shapes
     use = ["drafter=eagle", "drafter.name=head", "output.dir=second"]
     assert f"it was trained for {jobs.model}" in jobs.run(*use, f"model.name={twin}", status=2)
     assert not Path("second").exists()

@@ -1,1 +1,1 @@
-"""Draft heads: small networks that read a target's hidden states or its KV. One file a family."""
+"""Draft heads: small networks that read a target's hidden states or its KV."""

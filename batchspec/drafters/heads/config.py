@@ -1,12 +1,20 @@
-"""The settings that all families of heads share: their layers, and the target's taps."""
+"""The settings that all kinds of heads share: their layers, and the target states they read."""
 
-from typing import Any
+from dataclasses import dataclass
 
 from batchspec.core.errors import BatchspecError
 from batchspec.drafters.heads.files import Config
-from batchspec.layers.rotary import completed
-from batchspec.models.spec import ARCHITECTURES, ModelSpec, check_fused
+from batchspec.layers.attention import Attention, AttentionSpec
+from batchspec.layers.builder import LayerBuilder
+from batchspec.layers.decoder_layer import DecoderLayer, llama_layer
+from batchspec.layers.mlp import GatedMLP, read_activation
+from batchspec.layers.norm import NormSpec
+from batchspec.layers.rotary import Rope, read_rope
+from batchspec.models.spec import ModelSpec
+from batchspec_kernels.gemm.activation import Activation
 
+# A head's config may name any of these, whose layers all have Llama's tensors.
+LLAMA_STYLE = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 _ROPE_KEYS = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
@@ -23,44 +31,68 @@ _YARN_OPTIONS = (
 
 
 def layer_config(config: Config) -> Config:
-    nested = "transformer_layer_config"  # speculators
+    nested = "transformer_layer_config"  # The speculators library writes this.
     return config.block(nested) if nested in config else config
 
 
-def layer_spec(config: Config, target: ModelSpec, qk_norm: bool) -> ModelSpec:
-    """From the head's own config, with Llama's defaults. Its context is the target's."""
-    layer = layer_config(config)
-    family = layer.get("model_type", str, "llama")
-    hidden, heads = layer.size("hidden_size"), layer.size("num_attention_heads")
-    biased = layer.get("attention_bias", bool, False)
-    if family not in ARCHITECTURES:
-        raise BatchspecError(f"{config.name}: model_type={family!r} is not supported")
-    require_same(config, "vocab_size", layer.size("vocab_size"), target.vocab, target)
-    spec = ModelSpec(
-        name=config.name,
-        vocab=target.vocab,
-        hidden=hidden,
-        intermediate=layer.size("intermediate_size"),
-        heads=heads,
-        kv_heads=layer.size("num_key_value_heads", heads),
-        head_dim=layer.size("head_dim", hidden // heads),
-        context=target.context,
-        windows=_windows(layer),
-        eps=layer.get("rms_norm_eps", float, 1e-6),
-        rope=rope_of(layer),
-        qkv_bias=layer.get("qkv_bias", bool, biased),
-        output_bias=biased,
-        mlp_bias=layer.get("mlp_bias", bool, False),
-        qk_norm=qk_norm,
-        tied=False,
-        dtype=None,
-    )
-    if (quantization := config.values.get("quantization_config")) is not None:
-        raise BatchspecError(f"{spec.name}: quantization_config={quantization!r} is not supported")
-    return check_fused(spec, layer.get("hidden_act", str, "silu"))
+@dataclass(frozen=True, kw_only=True)
+class HeadLayers:
+    hidden: int
+    intermediate: int
+    activation: Activation
+    mlp_bias: bool
+    norm: NormSpec
+    attention: tuple[AttentionSpec, ...]  # one for each layer
+
+    @classmethod
+    def read(cls, config: Config, target: ModelSpec, qk_norm: bool) -> "HeadLayers":
+        """Reads the head's own config, with Llama's defaults."""
+        layer = layer_config(config)
+        if (family := layer.get("model_type", str, "llama")) not in LLAMA_STYLE:
+            raise BatchspecError(f"{config.name}: model_type={family!r} is not supported")
+        require_same(config, "vocab_size", layer.size("vocab_size"), target.vocab, target)
+        if (method := config.values.get("quantization_config")) is not None:
+            raise BatchspecError(f"{config.name}: quantization_config={method!r} is not supported")
+        hidden, heads = layer.size("hidden_size"), layer.size("num_attention_heads")
+        biased = layer.get("attention_bias", bool, False)
+        norm = NormSpec(layer.get("rms_norm_eps", float, 1e-6))
+        attention = tuple(
+            AttentionSpec(
+                heads=heads,
+                kv_heads=layer.size("num_key_value_heads", heads),
+                head_dim=layer.size("head_dim", hidden // heads),
+                rope=rope_of(layer),
+                window=window,
+                qkv_bias=layer.get("qkv_bias", bool, biased),
+                out_bias=biased,
+                qk_norm=norm if qk_norm else None,
+            )
+            for window in _windows(layer)
+        )
+        return cls(
+            hidden=hidden,
+            intermediate=layer.size("intermediate_size"),
+            activation=read_activation(layer.get("hidden_act", str, "silu")),
+            mlp_bias=layer.get("mlp_bias", bool, False),
+            norm=norm,
+            attention=attention,
+        )
+
+    def layer(
+        self,
+        build: LayerBuilder,
+        module: str,
+        index: int,
+        inputs: int | None = None,
+        mixer_norm: bool = True,
+    ) -> DecoderLayer[Attention]:
+        hidden, attention = self.hidden, self.attention[index]
+        sizes = (hidden, self.intermediate)
+        mlp = GatedMLP(build, f"{module}.mlp", *sizes, self.activation, self.mlp_bias)
+        return llama_layer(build, module, hidden, self.norm, attention, mlp, inputs, mixer_norm)
 
 
-def rope_of(layer: Config) -> dict[str, Any]:
+def rope_of(layer: Config) -> Rope:
     given = layer.with_block("rope_scaling").with_block("rope_parameters")
     kind = given.get("rope_type", str, given.get("type", str, "default"))
     if not (base := given.get("rope_theta", float, 10000.0)) > 0:
@@ -71,10 +103,10 @@ def rope_of(layer: Config) -> dict[str, Any]:
         "partial_rotary_factor": given.get("partial_rotary_factor", float, 1.0),
         **{key: given.get(key, float) for key in _ROPE_KEYS.get(kind, ())},
     }
-    if kind != "yarn":
-        return rope
-    rope |= {key: given.get(key, float) for key in _YARN_OPTIONS if key in given}
-    return completed(rope | {"truncate": given.get("truncate", bool, True)}, positions=1)
+    if kind == "yarn":
+        rope |= {key: given.get(key, float) for key in _YARN_OPTIONS if key in given}
+        rope["truncate"] = given.get("truncate", bool, True)
+    return read_rope(rope, positions=1)
 
 
 def require_same(config: Config, key: str, value: int, wanted: int, target: ModelSpec) -> None:
@@ -85,7 +117,7 @@ def require_same(config: Config, key: str, value: int, wanted: int, target: Mode
         )
 
 
-def read_taps(config: Config, target: ModelSpec, default: tuple[int, ...]) -> tuple[int, ...]:
+def read_aux_layers(config: Config, target: ModelSpec, default: tuple[int, ...]) -> tuple[int, ...]:
     """Some publishers number a layer's output, and others its input."""
     key = "eagle_aux_hidden_state_layer_ids"
     places = [
@@ -102,13 +134,13 @@ def read_taps(config: Config, target: ModelSpec, default: tuple[int, ...]) -> tu
             found.add(tuple(id_ + offset for id_ in ids))
     if len(found) > 1:
         raise BatchspecError(f"{config.name} names the target's layers twice: {sorted(found)}")
-    taps = found.pop() if found else default
-    if not all(0 <= tap <= target.layers for tap in taps):
+    layers = found.pop() if found else default
+    if not all(0 <= layer <= target.layers for layer in layers):
         raise BatchspecError(
             f"{config.name} is a head for another target: it reads the hidden states "
-            f"{list(taps)}, and {target.name} has {target.layers} layers"
+            f"{list(layers)}, and {target.name} has {target.layers} layers"
         )
-    return taps
+    return layers
 
 
 def _windows(layer: Config) -> tuple[int, ...]:

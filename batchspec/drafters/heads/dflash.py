@@ -4,23 +4,25 @@ The context's keys and values come from the target's states. A block is the newe
 anchor, and then mask tokens; every slot sees the context and, as a rule, the whole block.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from batchspec.core.errors import BatchspecError
-from batchspec.drafters.heads.config import layer_spec, read_taps, require_same
+from batchspec.drafters.heads.config import HeadLayers, read_aux_layers, require_same
 from batchspec.drafters.heads.files import Config, HeadFiles
-from batchspec.drafters.heads.vocabulary import StoredVocabulary, read_vocabulary, weights_of
+from batchspec.drafters.heads.vocabulary import Vocabulary
 from batchspec.layers.batch import Batch
-from batchspec.models.blanks import Blanks
+from batchspec.layers.builder import LayerBuilder
+from batchspec.layers.linear.base import Linear, LinearSpec
+from batchspec.layers.norm import ResidualStream
 from batchspec.models.decoder import Decoder
 from batchspec.models.spec import ModelSpec
-from batchspec.models.stack import Stack
-from batchspec.models.weights import Layer, Linear
+from batchspec_kernels.attention.paging import PagedKV
 
-# By architecture or speculators type: whether the anchor's slot predicts a draft.
+# This tells, by architecture or speculators type, whether the anchor's slot predicts a draft.
 _ANCHOR_PREDICTS = {
     "DFlashDraftModel": False,
     "DSparkDraftModel": True,
@@ -28,7 +30,7 @@ _ANCHOR_PREDICTS = {
     "dflash": False,
     "dspark": True,
 }
-# Settings of later variants, which no tensor gives away, with the values that change nothing.
+# Later variants have these settings, which no tensor gives away. These values change nothing.
 _UNSUPPORTED = {
     "use_swa": False,
     "shift_label": False,
@@ -42,9 +44,9 @@ _UNSUPPORTED = {
 class Block:
     size: int
     mask_token: int
-    # The first slot that predicts. 1: a slot predicts its own token. 0: it predicts the next.
+    # This is the first slot that predicts: 1 if a slot predicts its own token, 0 if the next.
     first_draft: int
-    causal: bool  # a slot sees only the slots before it, rather than the whole block
+    causal: bool  # A slot sees only the slots before it, rather than the whole block.
 
     @property
     def most_drafts(self) -> int:
@@ -57,61 +59,6 @@ class Markov:
 
     source: Tensor  # [target vocab, rank]
     bias: Tensor  # [draft vocab, rank]
-
-
-@dataclass(frozen=True)
-class DFlashWeights:
-    spec: ModelSpec
-    taps: tuple[int, ...]
-    block: Block
-    vocabulary: StoredVocabulary
-    fc: Linear
-    hidden_norm: Tensor
-    layers: tuple[Layer, ...]
-    norm: Tensor
-    markov: Markov | None
-    confidence: Linear | None  # over a slot's state, and its Markov source if it is that wide
-
-
-def read_dflash(files: HeadFiles, target: ModelSpec, blanks: Blanks) -> DFlashWeights:
-    config = files.config.with_block("dflash_config")
-    block = _block(config, target)
-    spec = layer_spec(config, target, qk_norm=True)
-    if any(spec.windows):
-        raise BatchspecError(f"{files.name}: sliding_attention layers are not supported")
-    for key, wanted in [
-        ("num_target_layers", target.layers),
-        ("target_hidden_size", target.hidden),
-    ]:
-        require_same(config, key, config.size(key, wanted), wanted, target)
-    if "target_hidden_size" not in config:
-        require_same(config, "hidden_size", spec.hidden, target.hidden, target)
-    taps = read_taps(files.config, target, _spread_taps(spec.layers, target.layers))
-    vocabulary = read_vocabulary(files, blanks, spec, target, needs_head=False)
-
-    markov, confidence = None, None
-    if (rank := config.get("markov_rank", int, 0)) > 0:
-        if (kind := config.get("markov_head_type", str, "vanilla")) != "vanilla":
-            raise BatchspecError(f"{files.name}: markov_head_type={kind} is not supported")
-        source = blanks.weight("markov_head.markov_w1", target.vocab, rank)
-        markov = Markov(source, blanks.weight("markov_head.markov_w2", vocabulary.size, rank))
-    if config.get("enable_confidence_head", bool, False):
-        inputs = spec.hidden + max(rank, 0) * config.get("confidence_head_with_markov", bool, True)
-        confidence = blanks.linear({"confidence_head.proj": 1}, inputs, bias=True)
-    weights = DFlashWeights(
-        spec=spec,
-        taps=taps,
-        block=block,
-        vocabulary=vocabulary,
-        fc=blanks.linear({"fc": spec.hidden}, len(taps) * target.hidden),
-        hidden_norm=blanks.weight("hidden_norm", spec.hidden),
-        layers=tuple(blanks.layer(f"layers.{index}", spec) for index in range(spec.layers)),
-        norm=blanks.weight("norm", spec.hidden),
-        markov=markov,
-        confidence=confidence,
-    )
-    blanks.fill(weights_of(files))
-    return weights
 
 
 def _block(config: Config, target: ModelSpec) -> Block:
@@ -137,40 +84,65 @@ def _block(config: Config, target: ModelSpec) -> Block:
     return block
 
 
-def _spread_taps(layers: int, target_layers: int) -> tuple[int, ...]:
+def _spread_aux_layers(layers: int, target_layers: int) -> tuple[int, ...]:
     if layers == 1:
         return (target_layers // 2 + 1,)
     return tuple(round(1 + i * (target_layers - 4) / (layers - 1)) + 1 for i in range(layers))
 
 
 class DFlashHead:
-    def __init__(self, weights: DFlashWeights, target: Decoder) -> None:
-        self.spec, self.taps, self.block = weights.spec, weights.taps, weights.block
-        self.markov, self._confidence = weights.markov, weights.confidence
-        self.vocabulary = weights.vocabulary.joined_to(target)
-        self._fc, self._hidden_norm, self._norm = weights.fc, weights.hidden_norm, weights.norm
-        self._stack = Stack(weights.spec, weights.layers, target.kernels)
+    def __init__(self, files: HeadFiles, target: Decoder, build: LayerBuilder) -> None:
+        config, spec, weights = files.config.with_block("dflash_config"), target.spec, build.weights
+        self.block, self._kernels = _block(config, spec), build.kernels
+        shape = HeadLayers.read(config, spec, qk_norm=True)
+        hidden, count = shape.hidden, len(shape.attention)
+        if any(attention.window for attention in shape.attention):
+            raise BatchspecError(f"{files.name}: sliding_attention layers are not supported")
+        for key, wanted in [
+            ("num_target_layers", spec.layers),
+            ("target_hidden_size", spec.hidden),
+        ]:
+            require_same(config, key, config.size(key, wanted), wanted, spec)
+        if "target_hidden_size" not in config:
+            require_same(config, "hidden_size", hidden, spec.hidden, spec)
+        spread = _spread_aux_layers(count, spec.layers)
+        self.aux_layers = read_aux_layers(files.config, spec, spread)
+        self.vocabulary = Vocabulary(files, weights, hidden, target, needs_lm_head=False)
+        self._fc = build.linear(LinearSpec({"fc": hidden}, len(self.aux_layers) * spec.hidden))
+        self._hidden_norm = shape.norm.build(weights, "hidden_norm", hidden)
+        self.layers = [shape.layer(build, f"layers.{index}", index) for index in range(count)]
+        self._norm = shape.norm.build(weights, "norm", hidden)
 
-    def remember(self, batch: Batch, taps: Tensor, cache: Tensor) -> None:
-        """Write the context's KV from the target's states, [tokens, taps, target's hidden]."""
-        stack = self._stack
-        context = stack.norm(stack.multiply(taps.flatten(1), self._fc), None, self._hidden_norm)
-        for index in range(self.spec.layers):
-            stack.remember(index, context, batch, cache)
+        self.markov: Markov | None = None
+        if (rank := max(config.get("markov_rank", int, 0), 0)) > 0:
+            if (kind := config.get("markov_head_type", str, "vanilla")) != "vanilla":
+                raise BatchspecError(f"{files.name}: markov_head_type={kind} is not supported")
+            self.markov = Markov(
+                weights.tensor("markov_head.markov_w1.weight", spec.vocab, rank),
+                weights.tensor("markov_head.markov_w2.weight", self.vocabulary.size, rank),
+            )
+        # It reads a slot's state, and also the slot's Markov source if it is that wide.
+        self._confidence: Linear | None = None
+        if config.get("enable_confidence_head", bool, False):
+            inputs = hidden + rank * config.get("confidence_head_with_markov", bool, True)
+            self._confidence = build.linear(LinearSpec({"confidence_head.proj": 1}, inputs, True))
 
-    def forward(self, batch: Batch, ends: Tensor, cache: Tensor) -> Tensor:
-        """The states of blocks. `ends` [tokens] is the position after each token's block."""
+    def write_kv(self, batch: Batch, aux_states: Tensor, cache: Sequence[PagedKV]) -> None:
+        """Writes the context's KV from the target's states, [tokens, aux layers, hidden]."""
+        context = self._kernels.add_rms_norm(self._fc(aux_states.flatten(1)), self._hidden_norm)
+        for layer, kv in zip(self.layers, cache, strict=True):
+            layer.mixer.write_kv(context, batch, kv)
+
+    def forward(self, batch: Batch, ends: Tensor, cache: Sequence[PagedKV]) -> Tensor:
+        """Returns the blocks' states. `ends` [tokens] is the position after each token's block."""
         kv_lens = None if self.block.causal else ends
-        stack, tiles = self._stack, self._stack.plan(batch)
-        residual, delta = self.vocabulary.embedding[batch.tokens], None
-        for index, layer in enumerate(stack.layers):
-            x = stack.norm(residual, delta, layer.attention_norm)
-            delta = stack.attend(index, x, batch, cache, tiles, kv_lens)
-            delta = stack.mlp(index, residual, delta)
-        return stack.norm(residual, delta, self._norm)
+        stream = ResidualStream(self.vocabulary.embedding[batch.tokens], self._kernels)
+        for layer, kv in zip(self.layers, cache, strict=True):
+            layer.finish(stream, layer.mixer(layer.mixer_input(stream), batch, kv, kv_lens))
+        return stream.normalized(self._norm)
 
     def confidence(self, states: Tensor, previous: Tensor) -> Tensor | None:
-        """[slots] the head's own estimate that a draft is accepted, given the token before it."""
+        """Returns the head's own acceptance probability for each slot, given the token before."""
         if self._confidence is None:
             return None
         if self.markov and self._confidence.weight.shape[1] > states.shape[1]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from batchspec.core.checkpoint import PICKLED_WEIGHTS, Checkpoint
 from batchspec.core.errors import BatchspecError
-from batchspec.models.tensors import read_tensors
+from batchspec.models.files import read_tensors
 
 Value = TypeVar("Value")
 
@@ -76,6 +76,9 @@ class HeadFiles:
     def name(self) -> str:
         return self.config.name
 
+    def has_suffix(self, suffixes: tuple[str, ...]) -> bool:
+        return any(name.endswith(suffixes) for name in self.tensors)
+
     @property
     def drafter(self) -> str:
         """The `drafter=` option that these tensors are for."""
@@ -90,9 +93,9 @@ class HeadFiles:
 def _unpickle(path: Path) -> dict[str, Tensor]:
     try:
         content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError:  # its message advises turning the safeguard off
+    except pickle.UnpicklingError:  # Its message advises turning the safeguard off.
         raise BatchspecError(f"{path} holds more than tensors, and is not unpickled") from None
-    except Exception as error:  # a damaged archive fails in many ways
+    except Exception as error:  # A damaged archive fails in many ways.
         raise BatchspecError(f"cannot read the weights in {path}: {error!r}") from error
     if not isinstance(content, dict) or not all(isinstance(t, Tensor) for t in content.values()):
         raise BatchspecError(f"{path} does not map names to tensors")

@@ -1,116 +1,100 @@
-"""GLIDE: a small Llama whose layers also attend to the target's KV. Layer j of N reads the
-target's layer L - N + j, as in the paper's code.
+"""GLIDE: a small Llama whose layers also attend to the target's KV.
+
+Layer j of N reads the target's layer L - N + j, as in the paper's code.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from batchspec.core.errors import BatchspecError
-from batchspec.drafters.heads.config import layer_spec, require_same, rope_of
+from batchspec.drafters.heads.config import HeadLayers, require_same, rope_of
 from batchspec.drafters.heads.files import Config, HeadFiles
-from batchspec.drafters.heads.vocabulary import StoredVocabulary, read_vocabulary, weights_of
+from batchspec.drafters.heads.vocabulary import Vocabulary
+from batchspec.layers.attention import AttentionSpec, attend
 from batchspec.layers.batch import Batch
-from batchspec.layers.rotary import cos_sin_table
-from batchspec.models.blanks import Blanks
+from batchspec.layers.builder import LayerBuilder
+from batchspec.layers.linear.base import LinearSpec
+from batchspec.layers.norm import ResidualStream
+from batchspec.layers.rotary import Rope
 from batchspec.models.decoder import Decoder
-from batchspec.models.spec import ModelSpec, check_fused
-from batchspec.models.stack import Stack
-from batchspec.models.weights import Layer, Linear
+from batchspec_kernels.attention.paging import PagedKV
 
 
-@dataclass(frozen=True)
-class GlideWeights:
-    spec: ModelSpec
-    cross_spec: ModelSpec  # the target's, with the RoPE of the head's queries
-    vocabulary: StoredVocabulary
-    layers: tuple[Layer, ...]
-    cross: tuple[tuple[Linear, Linear], ...]  # per layer: the query and the output projection
-    norm: Tensor
+class _CrossAttention:
+    """It has only queries of its own, and reads one layer of the target's cache."""
 
+    def __init__(
+        self, build: LayerBuilder, module: str, theirs: AttentionSpec, rope: Rope, hidden: int
+    ) -> None:
+        wide = theirs.heads * theirs.head_dim
+        self._head_dim, self._kernels = theirs.head_dim, build.kernels
+        self._q_proj = build.linear(LinearSpec({f"{module}.q_proj": wide}, hidden))
+        self._o_proj = build.linear(LinearSpec({f"{module}.o_proj": hidden}, wide))
+        # Queries are not rotated where the target's keys are not.
+        self._cos_sin = build.cos_sin(rope if theirs.rope else None, theirs.head_dim)
 
-def read_glide(files: HeadFiles, target: ModelSpec, blanks: Blanks) -> GlideWeights:
-    config, wide = files.config, target.heads * target.head_dim
-    spec = layer_spec(config, target, qk_norm=False)
-    for key, default, wanted in [
-        ("large_hidden_size", 4096, wide),
-        ("large_num_attention_heads", 32, target.heads),
-    ]:
-        require_same(config, key, config.size(key, default), wanted, target)
-    if spec.layers > target.layers:
-        raise BatchspecError(f"{files.name} has more layers than {target.name}, whose KV it reads")
-    # Published heads were trained with base 10000, whatever their target's.
-    rope = rope_of(Config(files.name, config.get("cross_rope_parameters", dict, {})))
-    prefixes = [f"model.layers.{index}" for index in range(spec.layers)]
-    ends = {"needs_head": True, "needs_embedding": True}
-    weights = GlideWeights(
-        spec=spec,
-        cross_spec=check_fused(replace(target, name=files.name, rope=rope)),
-        vocabulary=read_vocabulary(
-            files, blanks, spec, target, embedding="model.embed_tokens", **ends
-        ),
-        layers=tuple(blanks.layer(prefix, spec) for prefix in prefixes),
-        cross=tuple(
-            (
-                blanks.linear({f"{prefix}.cross_attn.q_proj": wide}, spec.hidden),
-                blanks.linear({f"{prefix}.cross_attn.o_proj": spec.hidden}, wide),
-            )
-            for prefix in prefixes
-        ),
-        norm=blanks.weight("model.norm", spec.hidden),
-    )
-    blanks.fill(weights_of(files))
-    return weights
+    def __call__(self, x: Tensor, batch: Batch, cache: PagedKV, kv_lens: Tensor) -> Tensor:
+        q = self._q_proj(x).view(len(x), -1, self._head_dim)
+        places = (batch.positions, batch.req_indices, batch.kv_indices)
+        self._kernels.rope_and_store(q, *places, self._cos_sin, None)
+        return self._o_proj(attend(self._kernels, q, batch, cache, kv_lens=kv_lens).flatten(1))
 
 
 class GlideHead:
     """In both passes, `kv_lens` [tokens] is how many of the target's keys each token sees."""
 
-    def __init__(self, weights: GlideWeights, target: Decoder) -> None:
-        self.spec = weights.spec
-        self.vocabulary = weights.vocabulary.joined_to(target)
-        self._cross, self._cross_spec, self._norm = weights.cross, weights.cross_spec, weights.norm
-        self._kernels = target.kernels
-        self._cos_sin = cos_sin_table(
-            weights.cross_spec.rope,
-            weights.cross_spec.head_dim,
-            weights.cross_spec.context,
-            target.device,
+    def __init__(self, files: HeadFiles, target: Decoder, build: LayerBuilder) -> None:
+        config, last = files.config, target.layers[-1].mixer.spec
+        shape = HeadLayers.read(config, target.spec, qk_norm=False)
+        for key, default, wanted in [
+            ("large_hidden_size", 4096, last.heads * last.head_dim),
+            ("large_num_attention_heads", 32, last.heads),
+        ]:
+            require_same(config, key, config.size(key, default), wanted, target.spec)
+        if (count := len(shape.attention)) > len(target.layers):
+            raise BatchspecError(
+                f"{files.name} has more layers than {target.spec.name}, whose KV it reads"
+            )
+        # Published heads were trained with base 10000, whatever their target's.
+        rope = rope_of(Config(files.name, config.get("cross_rope_parameters", dict, {})))
+        modules = [f"model.layers.{index}" for index in range(count)]
+        self.vocabulary = Vocabulary(
+            files, build.weights, shape.hidden, target, True, embedding="model.embed_tokens"
         )
-        self._stack = Stack(weights.spec, weights.layers, target.kernels)
+        self.layers = [shape.layer(build, module, index) for index, module in enumerate(modules)]
+        self._cross = [
+            _CrossAttention(build, f"{module}.cross_attn", theirs.mixer.spec, rope, shape.hidden)
+            for module, theirs in zip(modules, target.layers[-count:], strict=True)
+        ]
+        self._norm = shape.norm.build(build.weights, "model.norm", shape.hidden)
+        self._kernels = build.kernels
 
-    def forward(self, batch: Batch, kv_lens: Tensor, cache: Tensor, theirs: Tensor) -> Tensor:
-        residual, delta = self._run(self.spec.layers, batch, kv_lens, cache, theirs)
-        return self._stack.norm(residual, delta, self._norm)
+    def forward(
+        self, batch: Batch, kv_lens: Tensor, cache: Sequence[PagedKV], theirs: Sequence[PagedKV]
+    ) -> Tensor:
+        return self._run(len(self.layers), batch, kv_lens, cache, theirs).normalized(self._norm)
 
-    def remember(self, batch: Batch, kv_lens: Tensor, cache: Tensor, theirs: Tensor) -> None:
-        """Write the tokens' KV, which in a one-layer head depends on the tokens alone."""
-        stack, last = self._stack, self.spec.layers - 1
-        residual, delta = self._run(last, batch, kv_lens, cache, theirs)
-        x = stack.norm(residual, delta, stack.layers[last].attention_norm)
-        stack.remember(last, x, batch, cache)
+    def write_kv(
+        self, batch: Batch, kv_lens: Tensor, cache: Sequence[PagedKV], theirs: Sequence[PagedKV]
+    ) -> None:
+        """In a one-layer head, the KV depends on the tokens alone."""
+        stream = self._run(len(self.layers) - 1, batch, kv_lens, cache, theirs)
+        self.layers[-1].mixer.write_kv(self.layers[-1].mixer_input(stream), batch, cache[-1])
 
     def _run(
-        self, layers: int, batch: Batch, kv_lens: Tensor, cache: Tensor, theirs: Tensor
-    ) -> tuple[Tensor, Tensor | None]:
-        stack = self._stack
-        residual, delta = self.vocabulary.embedding[batch.tokens], None
-        for index in range(layers):
-            x = stack.norm(residual, delta, stack.layers[index].attention_norm)
-            residual += stack.attend(index, x, batch, cache, stack.plan(batch))
-            glance = self._glance(index, residual, batch, kv_lens, theirs)
-            delta = stack.mlp(index, residual, glance)
-        return residual, delta
-
-    def _glance(
-        self, index: int, x: Tensor, batch: Batch, kv_lens: Tensor, theirs: Tensor
-    ) -> Tensor:
-        (query, output), spec, kernels = self._cross[index], self._cross_spec, self._kernels
-        q = self._stack.multiply(x, query).view(len(x), spec.heads, spec.head_dim)
-        kernels.rope_and_store(
-            q, batch.positions, batch.slots, self._cos_sin, None, None, None, 0.0
-        )
-        tiles = kernels.plan_attention(batch.metadata, spec.heads, spec.kv_heads, spec.head_dim)
-        kv = theirs[index - self.spec.layers]
-        mixed = kernels.paged_attention(q, kv, batch.metadata, tiles, 0, kv_lens)
-        return self._stack.multiply(mixed.flatten(1), output)
+        self,
+        layers: int,
+        batch: Batch,
+        kv_lens: Tensor,
+        cache: Sequence[PagedKV],
+        theirs: Sequence[PagedKV],
+    ) -> ResidualStream:
+        stream = ResidualStream(self.vocabulary.embedding[batch.tokens], self._kernels)
+        for index, layer in enumerate(self.layers[:layers]):
+            mixed = layer.mixer(layer.mixer_input(stream), batch, cache[index])
+            stream.add(layer.mixer.out_proj(mixed))
+            read = theirs[index - len(self.layers)]
+            stream.add(self._cross[index](stream.summed(), batch, read, kv_lens))
+            stream.add(layer.mlp(stream, layer.mlp_norm, batch))
+        return stream

@@ -27,7 +27,7 @@ def describe(target: Decoder) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "target": target.spec.name,
         "target_layers": target.spec.layers,
-        "target_signs": f"{_signs(target.weights.embedding):x}",
+        "target_signs": f"{_signs(target.embedding):x}",
     }
 
 
@@ -48,7 +48,7 @@ def check_named_target(config: Config, target: ModelSpec) -> None:
 
 
 def check_target_weights(files: HeadFiles, target: Decoder) -> None:
-    config, embedding = files.config, target.weights.embedding
+    config, embedding = files.config, target.embedding
 
     def unrelated(signs: int) -> bool:
         return (signs ^ _signs(embedding)).bit_count() > (1 - _RELATED) * _SIGNS
@@ -78,7 +78,7 @@ def _another_target(config: Config, target: ModelSpec) -> BatchspecError:
 
 
 def _signs(embedding: Tensor) -> int:
-    """Of differences between tokens, since trained embeddings share a large mean."""
+    """Returns the signs of differences between tokens, since embeddings share a large mean."""
     vocab, hidden = embedding.shape
     place = torch.arange(_SIGNS, device=embedding.device)
     tokens, lanes = place * 7919 % (vocab // 2), place * 104729 % (hidden + 1) % hidden

@@ -9,13 +9,16 @@ import torch
 from batchspec.core.errors import BatchspecError
 from batchspec.drafters.heads.files import HeadFiles
 from batchspec.drafters.heads.provenance import check_named_target, check_target_weights
+from batchspec.drafters.heads.vocabulary import weights_of
 from batchspec.drafters.protocol import DrafterConfig
-from batchspec.models.blanks import Blanks
-from batchspec.models.decoder import Decoder
+from batchspec.layers.builder import LayerBuilder
+from batchspec.layers.unsupported import UnsupportedSetting
+from batchspec.layers.weights import WeightLoader
+from batchspec.models.decoder import Decoder, outline
 from batchspec.models.protocol import Model
-from batchspec.models.spec import ModelSpec, require_fused
+from batchspec.models.spec import require_fused
 
-Weights = TypeVar("Weights")
+Head = TypeVar("Head")
 
 _DESCRIPTIONS = {
     "model": "an ordinary model, with no cross-attention and no input for the target's states",
@@ -25,9 +28,9 @@ _DESCRIPTIONS = {
 }
 
 
-class HeadSource(Generic[Weights]):
+class HeadSource(Generic[Head]):
     def __init__(
-        self, setup: DrafterConfig, read: Callable[[HeadFiles, ModelSpec, Blanks], Weights]
+        self, setup: DrafterConfig, head: Callable[[HeadFiles, Decoder, LayerBuilder], Head]
     ) -> None:
         kind, name = setup.options.kind, setup.options.name
         require_fused(setup.target, f"drafter={kind}")
@@ -42,17 +45,26 @@ class HeadSource(Generic[Weights]):
                 f"{_DESCRIPTIONS[files.drafter]}; use drafter={files.drafter}"
             )
         check_named_target(files.config, setup.target)
-        self._read = read
-        # The weights without their values, which takes no memory.
-        nowhere = Blanks(files.name, torch.float32, torch.device("meta"))
-        self.outline = read(files, setup.target, nowhere)
+        self._head = head
+        # Building the head on the meta device checks every name and shape, and takes no memory.
+        self.outline = self._build(outline(setup.target))
 
-    def load(self, target: Model) -> tuple[Weights, Decoder]:
-        """The weights on the target's device, and the target as the fused decoder that it is."""
+    def load(self, target: Model) -> Head:
         assert isinstance(target, Decoder)
-        files, device = self._files, target.device
-        check_target_weights(files, target)
+        check_target_weights(self._files, target)
         try:
-            return self._read(files, target.spec, Blanks(files.name, target.dtype, device)), target
+            return self._build(target)
         except torch.OutOfMemoryError as error:
-            raise BatchspecError(f"{files.name} does not fit on {device}: {error}") from None
+            name = self._files.name
+            raise BatchspecError(f"{name} does not fit on {target.device}: {error}") from None
+
+    def _build(self, target: Decoder) -> Head:
+        weights = WeightLoader(self._files.name, target.dtype, target.device)
+        build = LayerBuilder(weights, target.kernels, target.spec.context)
+        try:
+            head = self._head(self._files, target, build)
+        except UnsupportedSetting as setting:
+            raise BatchspecError(f"{self._files.name}: {setting} is not supported") from None
+        weights.load(weights_of(self._files))
+        build.calibrate()
+        return head

@@ -1,7 +1,6 @@
-"""A head's two ends, the embedding and the output layer: its own, or else the target's."""
+"""A head's two ends, the embedding and the LM head. Each is its own, or else the target's."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,67 +8,52 @@ from torch import Tensor
 from batchspec.core.errors import BatchspecError
 from batchspec.drafters.heads.config import require_same
 from batchspec.drafters.heads.files import HeadFiles
-from batchspec.models.blanks import Blanks
+from batchspec.layers.weights import WeightLoader
 from batchspec.models.decoder import Decoder
-from batchspec.models.spec import ModelSpec
 
 _MAPS = ("d2t", "t2d")
 
 
-@dataclass(frozen=True)
 class Vocabulary:
-    embedding: Tensor  # [target vocab, hidden]
-    head: Tensor  # [draft vocab, hidden]
-    ids: Tensor | None  # [draft vocab] int32: each row's token id; None if the two are the same
+    def __init__(
+        self,
+        files: HeadFiles,
+        weights: WeightLoader,
+        hidden: int,
+        target: Decoder,
+        needs_lm_head: bool,
+        embedding: str | None = None,  # the name of an embedding that the head must have
+    ) -> None:
+        spec, name = target.spec, f"{embedding or 'embed_tokens'}.weight"
+        self.size = files.config.size("draft_vocab_size", spec.vocab)
+        own_head = needs_lm_head or self.size != spec.vocab or "lm_head.weight" in files.tensors
+        own_embedding = bool(embedding) or name in files.tensors
+        if not (own_head and own_embedding):
+            require_same(files.config, "hidden_size", hidden, spec.hidden, spec)
+        self.embedding, self._lm_head = target.embedding, target.lm_head.weight
+        if own_embedding:
+            self.embedding = weights.tensor(name, spec.vocab, hidden)
+        if own_head:
+            self._lm_head = weights.tensor("lm_head.weight", self.size, hidden)
+        ids = _token_ids(files, self.size, spec.vocab)
+        # [size] int32 has each logit's token id. It is None if the two vocabularies are the same.
+        self.ids = None if ids is None else ids.to(weights.device)
+        if weights.device.type != "meta":
+            weights.after_loading(lambda: self._share(target))
 
     def logits(self, states: Tensor) -> Tensor:
-        return states @ self.head.T
+        return states @ self._lm_head.T
 
-
-@dataclass(frozen=True)
-class StoredVocabulary:
-    """What a checkpoint holds of its vocabulary."""
-
-    size: int
-    embedding: Tensor | None
-    head: Tensor | None
-    ids: Tensor | None
-
-    def joined_to(self, target: Decoder) -> Vocabulary:
-        theirs, embedding = target.weights, self.embedding
-        if embedding is None or torch.equal(embedding, theirs.embedding):
-            embedding = theirs.embedding
-        head = self.head
-        if head is None or torch.equal(head, theirs.head.weight):
-            head = theirs.head.weight
-        return Vocabulary(embedding, head, None if self.ids is None else self.ids.to(target.device))
-
-
-def read_vocabulary(
-    files: HeadFiles,
-    blanks: Blanks,
-    spec: ModelSpec,
-    target: ModelSpec,
-    *,
-    needs_head: bool,
-    needs_embedding: bool = False,
-    embedding: str = "embed_tokens",
-) -> StoredVocabulary:
-    size = files.config.size("draft_vocab_size", target.vocab)
-    own_head = needs_head or size != target.vocab or "lm_head.weight" in files.tensors
-    own_embedding = needs_embedding or f"{embedding}.weight" in files.tensors
-    if not (own_head and own_embedding):
-        require_same(files.config, "hidden_size", spec.hidden, target.hidden, target)
-    return StoredVocabulary(
-        size,
-        blanks.weight(embedding, target.vocab, spec.hidden) if own_embedding else None,
-        blanks.weight("lm_head", size, spec.hidden) if own_head else None,
-        _token_ids(files, size, target.vocab),
-    )
+    def _share(self, target: Decoder) -> None:
+        """Many checkpoints hold copies of the target's tensors, which need no memory twice."""
+        if torch.equal(self.embedding, target.embedding):
+            self.embedding = target.embedding
+        if torch.equal(self._lm_head, target.lm_head.weight):
+            self._lm_head = target.lm_head.weight
 
 
 def weights_of(files: HeadFiles) -> Iterator[tuple[str, Tensor]]:
-    """The tensors without the maps between vocabularies."""
+    """Returns the tensors without the maps between vocabularies."""
     return ((name, tensor) for name, tensor in files.tensors.items() if name not in _MAPS)
 
 

@@ -1,8 +1,8 @@
 """Grows drafts a level at a time: EAGLE-2's dynamic tree, which with one child is a chain.
 
-A node's score is the log chance of its whole path. Each level expands the best nodes of the level
-before, and the best nodes of all levels are proposed. The expanded nodes' KV lies after the root,
-a level after another, until the drafter overwrites it with what the target accepted.
+A node's score is the log probability of its whole path. Each level expands the best nodes of the
+level before, and the best nodes of all levels are proposed. The expanded nodes' KV lies after the
+root, one level after another, until the drafter overwrites it with what the target accepted.
 """
 
 from abc import ABC, abstractmethod
@@ -14,9 +14,10 @@ from torch import Tensor
 from batchspec.device.padding import PART_ROWS
 from batchspec.drafters.confidence import buckets_of, priors
 from batchspec.drafters.protocol import DraftContext, DrafterNeeds
+from batchspec.drafters.step import Accepted, Drafts, RequestStates
 from batchspec.drafters.tree.levels import Levels
 from batchspec.drafters.tree.shape import TreeShape
-from batchspec.layers.batch import Accepted, Batch, Drafts, RequestStates
+from batchspec.layers.batch import Batch
 from batchspec_kernels import Kernels
 
 
@@ -40,12 +41,12 @@ class TreeDrafter(ABC):
 
     @abstractmethod
     def expand(
-        self, context: DraftContext, batch: Batch, features: Tensor
+        self, context: DraftContext, batch: Batch, draft_states: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Run one level, in which all requests have as many places, used or not.
+        """Runs one level, in which all requests have the same number of tokens, used or not.
 
-        `features` [tokens, needs.features] are what each token's parent passed on, or for a root
-        the request's. Returns the states for the logits, and what each token passes on.
+        `draft_states` are what each token's parent passed on, or for a root what the last step
+        left. Returns the states for the logits, and what each token passes on.
         """
 
     @abstractmethod
@@ -57,33 +58,33 @@ class TreeDrafter(ABC):
         state, k, requests = context.requests, self._top_k, len(req_indices)
         newest = (state.lengths[req_indices] - 1).clamp(min=0)
         root = (newest - self.needs.lookahead).clamp(min=0)
-        levels = Levels(state.page_table, req_indices, root, limits, depth, k)
+        levels = Levels(req_indices, root, limits, depth, k)
         drawn = newest + torch.arange(1, depth + 1, device=req_indices.device)[:, None]  # positions
 
-        # The frontier, [requests, 1] and later [requests, k].
-        tokens, features = (
-            state.tokens[req_indices, newest].long()[:, None],
-            context.features[req_indices],
-        )
+        # These describe the frontier, which is [requests, 1] and later [requests, k].
+        tokens = state.tokens[req_indices, newest].long()[:, None]
+        draft_states = context.draft_states[req_indices]
         nodes, masks = torch.full_like(tokens, -1), torch.zeros_like(tokens)
         scores = torch.zeros_like(tokens, dtype=torch.float32)
-        found: list[tuple[Tensor, ...]] = []  # per level: tokens, parents, depths, chances, scores
+        found: list[tuple[Tensor, ...]] = []  # the arguments of `_rerank`, for each level
         recorded = 0
         for level in range(depth):
             size = tokens.shape[1]
-            states, features = self.expand(context, levels.batch(level, tokens, masks), features)
-            tokens, chances = self._children(state, states, req_indices, drawn[level])
-            chances.masked_fill_(levels.unused[level, :, :size, None], -torch.inf)
-            scores, tokens = (scores[:, :, None] + chances).flatten(1), tokens.flatten(1)
+            states, draft_states = self.expand(
+                context, levels.batch(level, tokens, masks), draft_states
+            )
+            tokens, log_probs = self._children(state, states, req_indices, drawn[level])
+            log_probs.masked_fill_(levels.unused[level, :, :size, None], -torch.inf)
+            scores, tokens = (scores[:, :, None] + log_probs).flatten(1), tokens.flatten(1)
             parents, depths = _repeated(nodes, k), torch.full_like(tokens, level)
-            found.append((tokens, parents, depths, chances.flatten(1), scores))
+            found.append((tokens, parents, depths, log_probs.flatten(1), scores))
             if level + 1 == depth:
                 break
             if self.branches:
                 scores, best = (t[:, :k] for t in scores.sort(dim=1, descending=True, stable=True))
                 tokens, masks = tokens.gather(1, best), masks.gather(1, best // k)
                 firsts = torch.arange(0, requests * size, size, device=req_indices.device)
-                features = features[(firsts[:, None] + best // k).flatten()]
+                draft_states = draft_states[(firsts[:, None] + best // k).flatten()]
                 nodes = recorded + best
             else:
                 nodes = nodes + 1
@@ -93,7 +94,7 @@ class TreeDrafter(ABC):
     def _children(
         self, state: RequestStates, states: Tensor, req_indices: Tensor, positions: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Tokens and log chances, [requests, frontier, k]. Slices bound the logits' memory."""
+        """Returns tokens and log probabilities, [requests, frontier, k], made in slices."""
         size = len(states) // len(req_indices)
         per_node = (states, _repeated(req_indices, size), _repeated(positions, size))
         parts = [
@@ -108,13 +109,13 @@ class TreeDrafter(ABC):
             )
             for x, req_index, position in zip(*(t.split(PART_ROWS) for t in per_node), strict=True)
         ]
-        tokens, chances = (torch.cat(t) if len(t) > 1 else t[0] for t in zip(*parts, strict=True))
-        return tokens.view(len(req_indices), size, -1), chances.view(len(req_indices), size, -1)
+        tokens, log_probs = (torch.cat(t) if len(t) > 1 else t[0] for t in zip(*parts, strict=True))
+        return tokens.view(len(req_indices), size, -1), log_probs.view(len(req_indices), size, -1)
 
     def _rerank(
-        self, tokens: Tensor, parents: Tensor, levels: Tensor, chances: Tensor, scores: Tensor
+        self, tokens: Tensor, parents: Tensor, levels: Tensor, log_probs: Tensor, scores: Tensor
     ) -> Drafts:
-        buckets = buckets_of(chances, levels).masked_fill(scores == -torch.inf, -1)
+        buckets = buckets_of(log_probs, levels).masked_fill(scores == -torch.inf, -1)
         drafts = Drafts(tokens, parents, buckets)
         if self.branches:
             # No child outscores its parent and the sort is stable, so parents stay in front.

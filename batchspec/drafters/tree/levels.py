@@ -8,20 +8,18 @@ from torch import Tensor
 
 from batchspec.layers.batch import Batch
 from batchspec_kernels.attention.metadata import AttentionMetadata
-from batchspec_kernels.attention.paging import slots_of
 
 
 class Levels:
     def __init__(
         self,
-        page_table: Tensor,
-        req_indices: Tensor,  # this and the next two are [requests]
-        root: Tensor,  # its slot, and its position
+        req_indices: Tensor,  # This and the next two are [requests].
+        root: Tensor,  # the root's KV index, which is also its position
         limits: Tensor,  # slots after the root
         depth: int,
         top_k: int,
     ) -> None:
-        self._page_table, self._req_indices = page_table, req_indices
+        self._req_indices = req_indices
         level = torch.arange(depth, device=req_indices.device)[:, None]
         column = torch.arange(top_k, device=req_indices.device)
         sizes = (level * top_k).clamp(1, top_k)
@@ -33,12 +31,10 @@ class Levels:
         self._uncached = root + 1 - self._cached
         # [depth, requests, top_k]
         self.unused = column >= self._counts[:, :, None]
-        index = (self._cached[:, :, None] + column).masked_fill_(self.unused, 0)
-        self._slots = slots_of(page_table, req_indices[:, None], index).masked_fill_(
-            self.unused, -1
-        )
+        self._kv_indices = (self._cached[:, :, None] + column).masked_fill_(self.unused, -1)
+        self._owners = req_indices[:, None].expand_as(self._kv_indices)
         self._positions = torch.where(self.unused, 0, (root + level)[:, :, None])
-        self.bits = 1 << (level * top_k + column)  # [depth, top_k] of the level after each
+        self.bits = 1 << (level * top_k + column)  # [depth, top_k] the next level's ancestor bits
 
     def batch(self, level: int, tokens: Tensor, ancestors: Tensor) -> Batch:
         """The tokens and their masks are [requests, 1] for the roots, else [requests, top_k]."""
@@ -49,11 +45,10 @@ class Levels:
             context_lens=self._cached[level],
             draft_offsets=self._uncached[level],
             ancestors=ancestors.flatten(),
-            page_table=self._page_table,
             decode_only=tokens.shape[1] == 1,
         )
-        positions, slots = (
+        positions, owners, kv_indices = (
             t[level, :, : tokens.shape[1]].flatten().contiguous()
-            for t in (self._positions, self._slots)
+            for t in (self._positions, self._owners, self._kv_indices)
         )
-        return Batch(tokens.flatten(), positions, slots, metadata)
+        return Batch(tokens.flatten(), positions, owners, kv_indices, metadata)

@@ -7,7 +7,7 @@ from torch import Tensor
 from batchspec.device.graph_runner import Event
 from batchspec.device.transfer import download, upload
 from batchspec.engine.request_grammar import Masker, Tree
-from batchspec.engine.schedule.scheduler import Plan
+from batchspec.engine.schedule.step import Plan
 from batchspec.layers.batch import Batch
 from batchspec_kernels import Kernels
 from batchspec_kernels.batch import Nodes

@@ -12,7 +12,7 @@ from batchspec.core.options import MAX_TOP_LOGPROBS
 from batchspec.device.transfer import download, upload
 from batchspec.engine.request import Request
 from batchspec.engine.request_logprobs import RequestLogprobs
-from batchspec.engine.schedule.scheduler import Plan
+from batchspec.engine.schedule.step import Plan
 from batchspec_kernels import Kernels
 from batchspec_kernels.batch import Nodes
 

@@ -5,8 +5,9 @@ import torch
 from torch import Tensor
 
 from batchspec.device.transfer import upload
-from batchspec.engine.schedule.scheduler import Plan, RunningRequest
-from batchspec.layers.batch import Batch, RequestStates
+from batchspec.drafters.step import RequestStates
+from batchspec.engine.schedule.step import Plan, RunningRequest
+from batchspec.layers.batch import Batch
 from batchspec_kernels import Kernels
 from batchspec_kernels.batch import Nodes
 from batchspec_kernels.sampling.penalties import MOST_ENTRIES, Histories, PenaltyTables

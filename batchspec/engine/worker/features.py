@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from batchspec.engine.schedule.scheduler import Plan
+from batchspec.engine.schedule.step import Plan
 
 
 @dataclass(frozen=True)
@@ -10,17 +10,18 @@ class SamplingFeatures:
     """It selects the verifier's graph, so a step pays only for what its requests use."""
 
     adjusted: bool = False
-    mask_words: int = 0  # 0: no request has a grammar
-    top: int | None = None  # likeliest tokens to list; None: no output token is scored
+    mask_words: int = 0  # It is 0 if no request has a grammar.
+    top: int | None = None  # top logprobs to list, or None if no request wants output logprobs
 
     @classmethod
     def of(cls, plan: Plan) -> "SamplingFeatures":
         requests = [running.request for running in plan.scheduled]
         scored = (r.scores for r in requests if r.scores and r.scores.of_output)
+        top = max((scores.wanted.top_logprobs for scores in scored), default=None)
         return cls(
             adjusted=any(r.penalties for r in requests),
             mask_words=next((r.grammar.words for r in requests if r.grammar), 0),
-            top=max((scores.wanted.top_logprobs for scores in scored), default=None),
+            top=top,
         )
 
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from batchspec.device.transfer import upload
-from batchspec.engine.schedule.scheduler import Plan
-from batchspec.layers.batch import Batch, RequestStates
+from batchspec.drafters.step import RequestStates
+from batchspec.engine.schedule.step import Plan, StepInput
+from batchspec.layers.batch import Batch
 from batchspec_kernels import Kernels
 from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.attention.paging import PAGE_SIZE
@@ -31,26 +32,23 @@ class InputBuffers:
         self.budget = budget[0]
         self.req_indices.fill_(padding_index)
         starts, counts, cached, uncached = zeros(4, requests)
-        ids, positions, slots, ancestors = zeros(4, tokens)
-        metadata = AttentionMetadata(
-            self.req_indices, starts, counts, cached, uncached, ancestors, state.page_table
-        )
-        self._batch = Batch(ids, positions, slots, metadata)
+        ids, positions, owners, kv_indices, ancestors = zeros(5, tokens)
+        metadata = AttentionMetadata(self.req_indices, starts, counts, cached, uncached, ancestors)
+        self._batch = Batch(ids, positions, owners, kv_indices, metadata)
         self.nodes = Nodes(*zeros(3, requests), *zeros(3, tokens))
 
-    def load(self, plan: Plan, budget: int) -> None:
+    def load(self, step: StepInput, budget: int) -> None:
         planned = np.zeros(self._planned.shape, np.int64)
         req_indices, chunks, decoding, budgets = planned
-        scheduled = plan.scheduled
         req_indices[:] = self._padding_index
-        req_indices[: len(scheduled)] = [running.req_index for running in scheduled]
-        chunks[: len(scheduled)] = [1] * len(plan.decoding) + plan.chunks
-        decoding[: len(plan.decoding)] = 1
+        req_indices[: len(step.req_indices)] = step.req_indices
+        chunks[: len(step.chunks)] = step.chunks
+        decoding[: step.num_decoding] = 1
         budgets[0] = budget
         self._planned.copy_(upload(planned, np.int64, self._planned.device))
 
     def draft_limits(self, max_drafts: int) -> Tensor:
-        """[requests] most drafts that could all be accepted within the length limit."""
+        """Returns each request's most drafts that could all be accepted within its length limit."""
         room: Tensor = (self._state.limits - self._state.lengths)[self.req_indices] - 1
         return room.clamp(0, max_drafts).mul(self.decoding)
 
@@ -59,20 +57,21 @@ class InputBuffers:
         metadata = replace(
             whole.metadata, ancestors=whole.metadata.ancestors[:size], decode_only=decode_only
         )
-        return Batch(whole.tokens[:size], whole.positions[:size], whole.slots[:size], metadata)
+        ids, positions = whole.tokens[:size], whole.positions[:size]
+        return Batch(ids, positions, whole.req_indices[:size], whole.kv_indices[:size], metadata)
 
     def build(self, size: int, chosen: Chosen | None) -> None:
-        """Fill `batch(size)` and `nodes`."""
+        """Fills `batch(size)` and `nodes`."""
         state, batch = self._state, self.batch(size)
         counts, drafts = (chosen.counts, chosen.drafts) if chosen else (None, None)
         sizes = (state.lengths, state.limits, state.cached)
         self._kernels.place_segments(batch.metadata, self.nodes, self._chunks, counts, *sizes)
-        flat = (batch.tokens, batch.positions, batch.slots)
+        flat = (batch.tokens, batch.positions, batch.req_indices, batch.kv_indices)
         self._kernels.fill_batch(batch.metadata, self.nodes, state.tokens, drafts, *flat)
 
     def rehearse(self, size: int, vocab: int) -> None:
-        """Fill `batch(size)` with varied tokens that read page 0, write no KV and emit nothing."""
-        self.load(Plan(), 0)
+        """Fills `batch(size)` with varied tokens that read block 0, write no KV and emit none."""
+        self.load(Plan().step_input(), 0)
         self.build(size, None)
         metadata, place = self._batch.metadata, torch.arange(size, device=self.req_indices.device)
         each = min(-(-size // len(self.req_indices)), PAGE_SIZE)

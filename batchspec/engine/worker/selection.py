@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from batchspec.drafters.step import Accepted, Drafts
 from batchspec.engine.schedule.budget import ACCEPT_PROB_BINS
-from batchspec.layers.batch import Accepted, Drafts
 from batchspec_kernels import Kernels
 from batchspec_kernels.spec.select import COST_UNIT, Chosen, Offers
 

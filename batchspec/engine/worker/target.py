@@ -1,39 +1,39 @@
-"""The target's pass over a step, and the KV cache and buffers that it writes."""
+"""The target's pass over a step, and the buffers that carry its results to sampling."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from batchspec.layers.batch import Batch
-from batchspec.models.decoder import AuxHiddenStates, Decoder
-from batchspec.models.protocol import Model, new_cache
+from batchspec.models.protocol import AuxHiddenStates, Model, forward
+from batchspec_kernels.attention.paging import PagedKV
 
 
 class TargetPass:
-    """On the fused path, most of the last layer waits for sampling, so a prompt skips it."""
+    """The end of the pass waits for sampling, so most tokens of a prompt skip it."""
 
-    def __init__(self, model: Model, pages: int, tokens: int, taps: tuple[int, ...]) -> None:
+    def __init__(
+        self, model: Model, cache: Sequence[PagedKV], tokens: int, aux_layers: tuple[int, ...]
+    ) -> None:
         def zeros(*shape: int) -> Tensor:
             return torch.zeros(tokens, *shape, dtype=model.dtype, device=model.device)
 
-        spec = model.spec
-        self.cache = new_cache(model, spec, pages)
-        self.taps = AuxHiddenStates(taps, zeros(len(taps), spec.hidden))
-        self._model, self.capacity = model, tokens
-        self._whole = spec.layers in taps  # the drafter reads every token's final state
-        self._states, self._mixed = zeros(spec.hidden), zeros(spec.heads * spec.head_dim)
+        hidden = model.spec.hidden
+        self.aux = AuxHiddenStates(aux_layers, zeros(len(aux_layers), hidden))
+        self._model, self._cache, self.capacity = model, cache, tokens
+        self._whole = model.spec.layers in aux_layers  # The drafter reads every final state.
+        self._carried = [zeros(n) for n in ((hidden,) if self._whole else model.carried_widths)]
 
     def run(self, batch: Batch) -> None:
-        model, tokens = self._model, len(batch.tokens)
-        if not isinstance(model, Decoder):
-            self._states[:tokens] = model.forward(batch, self.cache)
-        elif self._whole:
-            self._states[:tokens] = model.forward(batch, self.cache, self.taps)
-        else:
-            self._states[:tokens], self._mixed[:tokens] = model.begin(batch, self.cache, self.taps)
+        model, cache, aux = self._model, self._cache, self.aux
+        parts = (
+            (forward(model, batch, cache, aux),) if self._whole else model.begin(batch, cache, aux)
+        )
+        for buffer, part in zip(self._carried, parts, strict=True):
+            buffer[: len(part)] = part
 
-    def logits(self, places: Tensor) -> Tensor:
-        """After these tokens of the batch."""
-        states = self._states[places]
-        if isinstance(self._model, Decoder) and not self._whole:
-            states = self._model.finish(states, self._mixed[places])
-        return self._model.logits(states)
+    def logits(self, batch_indices: Tensor) -> Tensor:
+        """Returns the logits that follow these tokens of the batch."""
+        parts = [buffer[batch_indices] for buffer in self._carried]
+        return self._model.logits(parts[0] if self._whole else self._model.finish(*parts))

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from batchspec.device.padding import PART_ROWS
+from batchspec.drafters.step import Accepted, RequestStates
 from batchspec.engine.logits.logprobs import LogprobsComputer, NodeLogprobs, PromptLogprobs
 from batchspec.engine.logits.penalties import PenaltyProcessor
-from batchspec.engine.schedule.scheduler import Plan
+from batchspec.engine.schedule.step import Plan
 from batchspec.engine.worker.features import SamplingFeatures
 from batchspec.engine.worker.target import TargetPass
-from batchspec.layers.batch import Accepted, Batch, RequestStates
+from batchspec.layers.batch import Batch
 from batchspec_kernels import Kernels
 from batchspec_kernels.batch import Nodes
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Verifier:
-    """What the extras need is built when a step first uses it."""
+    """What a sampling feature needs is built when a step first uses it."""
 
     def __init__(
         self,
@@ -35,7 +36,7 @@ class Verifier:
         self._target, self._state, self._kernels = target, state, kernels
         self._device = state.lengths.device
         self._masks: GrammarMasks | None = None
-        # Per request: tokens emitted, drafts verified, then the tokens. The host reads this.
+        # Each row tells the host the tokens emitted, the drafts verified, then the tokens.
         self.report = state.lengths.new_zeros(requests, max_drafts + 3)
         paths = torch.zeros_like(self.report[:, 2:], memory_format=torch.contiguous_format)
         counts = state.lengths.new_zeros(requests)
@@ -55,9 +56,8 @@ class Verifier:
             self._penalty_processor.load(plan)
         if features.mask_words:
             if self._masks is None:
-                from batchspec.engine.logits.grammar_masks import (
-                    GrammarMasks,  # it loads the grammar library
-                )
+                # This import loads the grammar library.
+                from batchspec.engine.logits.grammar_masks import GrammarMasks
 
                 sizes = (self._target.capacity, features.mask_words)
                 self._masks = GrammarMasks(*sizes, self._device, self._kernels)
@@ -70,15 +70,20 @@ class Verifier:
     def run(
         self, batch: Batch, nodes: Nodes, decoding: Tensor, size: int, features: SamplingFeatures
     ) -> None:
-        """Fill `accepted` and `report`. `size` is at least the number of nodes."""
+        """Fills `accepted` and `report`. `size` is at least the number of nodes."""
         metadata = batch.metadata
-        samples = [  # in parts, which bounds the memory that logits take
+        samples = [  # Sampling in parts bounds the memory that logits take.
             self._sample(batch, nodes, slice(start, min(start + PART_ROWS, size)), features)
             for start in range(0, size, PART_ROWS)
         ]
         tokens, counts, paths = self._kernels.verify(
-            *(torch.cat(samples), nodes.starts, nodes.counts, nodes.roots),
-            *(batch.tokens, metadata.ancestors, self.accepted.paths.shape[1] - 1),
+            torch.cat(samples),
+            nodes.starts,
+            nodes.counts,
+            nodes.roots,
+            batch.tokens,
+            metadata.ancestors,
+            self.accepted.paths.shape[1] - 1,
         )
         drafts = metadata.query_lens - metadata.draft_offsets
         torch.cat([counts[:, None], drafts[:, None], tokens], dim=1, out=self.report)

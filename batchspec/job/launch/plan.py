@@ -54,7 +54,7 @@ def prepare_launch(
     import torch
 
     from batchspec.drafters.load import prepare_drafter
-    from batchspec.models.families import read_spec
+    from batchspec.models.config import read_spec
     from batchspec.models.load import choose_dtype
     from batchspec.models.quantization import with_precision
 

@@ -1,1 +1,1 @@
-"""Runs a decoder on transformers' own modules, with our attention in their interface."""
+"""The Transformers backend: a decoder runs on transformers' modules, with our attention."""

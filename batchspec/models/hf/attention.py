@@ -1,12 +1,11 @@
 """What transformers calls in place of its own attention.
 
 Not every model hands its keyword arguments on to its attention, so a pass reaches the layers
-through a `AttentionHook` that belongs to their decoder.
+through an `AttentionHook` that belongs to their decoder.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,9 +14,11 @@ from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
+from batchspec.cache.spec import KVSpec
+from batchspec.layers.attention import AttentionSpec, attend
 from batchspec.layers.batch import Batch
-from batchspec.models.spec import ModelSpec
 from batchspec_kernels import Kernels
+from batchspec_kernels.attention.paging import PagedKV
 
 PAGED, SURVEY = "batchspec_paged", "batchspec_survey"
 # Any other tensor that a layer passes to its attention is something that ours would not apply.
@@ -28,19 +29,11 @@ class Unsupported(Exception):
     """Its message completes "the model is not supported: "."""
 
 
-@dataclass(frozen=True)
-class Call:
-    heads: int
-    kv_heads: int
-    head_dim: int
-    window: int
-
-
 class Survey:
     """Notes what each layer asks of its attention, which no config key tells for all models."""
 
     def __init__(self) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[AttentionSpec] = []
 
     def __call__(
         self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
@@ -54,7 +47,11 @@ class Survey:
             raise Unsupported("its attention has a mask or bias of its own")
         window = options.get("sliding_window") if mask is None else mask.window
         dim = max(q.shape[3], v.shape[3])
-        self.calls.append(Call(q.shape[1], k.shape[1], dim + dim % 2, window or 0))
+        self.calls.append(
+            AttentionSpec(
+                heads=q.shape[1], kv_heads=k.shape[1], head_dim=dim + dim % 2, window=window or 0
+            )
+        )
         return v.new_zeros(1, q.shape[2], q.shape[1], v.shape[3])
 
 
@@ -62,35 +59,36 @@ class Paged:
     """One pass over a flat batch, which the model takes for a single sequence."""
 
     def __init__(
-        self, spec: ModelSpec, kernels: Kernels, batch: Batch, cache: Tensor, no_turn: Tensor
+        self, states: Sequence[KVSpec], kernels: Kernels, batch: Batch, cache: Sequence[PagedKV]
     ) -> None:
-        self._spec, self._kernels, self._batch, self._cache = spec, kernels, batch, cache
-        self._tiles = kernels.plan_attention(
-            batch.metadata, spec.heads, spec.kv_heads, spec.head_dim
-        )
-        # The model has applied its own positions, so keys are stored through an angle of zero.
-        self._unturned = (torch.zeros_like(batch.positions), batch.slots, no_turn)
-        self._layer = 0
+        self._kernels, self._batch = kernels, batch
+        self._layers = zip(states, cache, strict=True)
 
     def __call__(
         self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
     ) -> Tensor:
         """The inputs are [1, heads, tokens, size]. Returns [1, tokens, heads, size]."""
-        spec, kernels, cache = self._spec, self._kernels, self._cache[self._layer]
-        window, self._layer = spec.windows[self._layer], self._layer + 1
-        qkv = torch.cat([self._widened(x[0].transpose(0, 1)) for x in (q, k, v)], dim=1)
-        qkv = qkv.to(v.dtype).contiguous()
-        kernels.rope_and_store(qkv, *self._unturned, cache, None, None, 0.0)
-        mixed = kernels.paged_attention(
-            *(qkv[:, : spec.heads], cache, self._batch.metadata, self._tiles, window),
+        (state, cache), batch = next(self._layers), self._batch
+        heads = [_widened(x[0].transpose(0, 1), state.head_dim) for x in (q, k, v)]
+        qkv = torch.cat(heads, dim=1).to(v.dtype).contiguous()
+        # The model has applied its own positions, so nothing is rotated here.
+        places = (batch.positions, batch.req_indices, batch.kv_indices)
+        self._kernels.rope_and_store(qkv, *places, None, cache)
+        mixed = attend(
+            self._kernels,
+            qkv[:, : q.shape[1]],
+            batch,
+            cache,
+            state.window,
             scale=options.get("scaling") or q.shape[3] ** -0.5,
             softcap=options.get("softcap") or 0.0,
         )
         return mixed[None, :, :, : v.shape[3]].contiguous()
 
-    def _widened(self, x: Tensor) -> Tensor:
-        missing = self._spec.head_dim - x.shape[2]
-        return pad(x, (0, missing)) if missing else x
+
+def _widened(x: Tensor, head_dim: int) -> Tensor:
+    missing = head_dim - x.shape[2]
+    return pad(x, (0, missing)) if missing else x
 
 
 class AttentionHook:
@@ -121,7 +119,7 @@ def _attend(
 
 
 def _marked_mask(*arguments: Any, local_size: int | None = None, **options: Any) -> Any:
-    """The usual mask, which also tells its window."""
+    """Returns the usual mask, which also tells its window."""
     mask: Any = eager_mask(*arguments, local_size=local_size, **options)
     if mask is not None:
         mask.window = local_size

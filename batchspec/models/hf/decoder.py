@@ -1,46 +1,68 @@
 """A transformers model as a decoder over a flat batch and a paged cache."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from batchspec.cache.spec import KVSpec
+from batchspec.layers.attention import AttentionSpec
 from batchspec.layers.batch import Batch
 from batchspec.models.hf.attention import PAGED, SURVEY, AttentionHook, Paged, Survey, Unsupported
-from batchspec.models.spec import ModelSpec, check_attention
+from batchspec.models.protocol import AuxHiddenStates
+from batchspec.models.spec import ModelSpec
 from batchspec_kernels import Kernels
+from batchspec_kernels.attention.paging import PagedKV
+from batchspec_kernels.gemm.fp8 import FP8
 
 
 class HFDecoder:
-    """It takes over `model`. `spec` gets the attention's true sizes."""
+    """It takes over `model`, and learns the sizes of its layers from a trial pass."""
+
+    syncs = False
 
     def __init__(self, spec: ModelSpec, model: Any, kernels: Kernels) -> None:
         self.kernels = kernels
         self.dtype: torch.dtype = model.dtype
         self.device: torch.device = model.device
         self._body = model.get_decoder()
-        if self._body is model or isinstance(self._body, nn.Linear):  # a head of that name
+        if self._body is model or isinstance(
+            self._body, nn.Linear
+        ):  # Some LM heads have that name.
             self._body = model.base_model
         self._hook = AttentionHook(self._body)
-        self._head = copy.copy(model)  # it shares the weights
+        self._head = copy.copy(model)  # The copy shares the weights.
         self._head._modules = {
             name: _Given() if self._body in child.modules() else child
             for name, child in model.named_children()
         }
         model.set_attn_implementation(SURVEY)
-        self.spec = check_attention(self._surveyed(spec))
+        tokens, survey = torch.arange(4, device=self.device), Survey()
+        states = self._run(tokens, tokens, survey)
+        _check_layers(spec, survey.calls)
         model.set_attn_implementation(PAGED)
-        self._no_turn = torch.zeros(1, self.spec.head_dim, device=self.device)
-        self._no_turn[:, : self.spec.head_dim // 2] = 1
+        self.spec = replace(spec, vocab=self.logits(states).shape[1], hidden=states.shape[1])
+        kv_dtype = FP8 if spec.fp8_cache else self.dtype
+        self.states: Sequence[KVSpec] = [c.state(kv_dtype, spec.context) for c in survey.calls]
+        self.carried_widths: tuple[int, ...] = (self.spec.hidden,)
+        self.activation_width = _activation_width(self.spec, survey.calls)
 
-    def forward(self, batch: Batch, cache: Tensor) -> Tensor:
-        paged = Paged(self.spec, self.kernels, batch, cache, self._no_turn)
-        return self._run(batch.tokens, batch.positions, paged)
+    def begin(
+        self, batch: Batch, cache: Sequence[PagedKV], aux: AuxHiddenStates | None = None
+    ) -> tuple[Tensor, ...]:
+        """It runs the whole model, which gives no way to stop early or to read its layers."""
+        assert not (aux and aux.layers)
+        paged = Paged(self.states, self.kernels, batch, cache)
+        return (self._run(batch.tokens, batch.positions, paged),)
+
+    def finish(self, *carried: Tensor) -> Tensor:
+        return carried[0]
 
     def logits(self, states: Tensor) -> Tensor:
-        """Through the model's own code, since some scale or cap what their head gives."""
+        """The model's own code runs, since some models scale or cap what their head gives."""
         logits: Tensor = self._head(inputs_embeds=states[None], use_cache=False).logits[0]
         return logits.contiguous()
 
@@ -52,24 +74,21 @@ class HFDecoder:
         states: Tensor = output[0][0]
         return states
 
-    def _surveyed(self, spec: ModelSpec) -> ModelSpec:
-        tokens, survey = torch.arange(4, device=self.device), Survey()
-        states = self._run(tokens, tokens, survey)
-        if not survey.calls:
-            raise Unsupported("its code does not use transformers' attention interface")
-        if len(survey.calls) < spec.layers:
-            raise Unsupported("it is a hybrid model, with layers that have no attention")
-        if len({(call.heads, call.kv_heads) for call in survey.calls}) > 1:
-            raise Unsupported("its layers have different numbers of heads")
-        return replace(
-            spec,
-            vocab=self.logits(states).shape[1],
-            hidden=states.shape[1],
-            heads=survey.calls[0].heads,
-            kv_heads=survey.calls[0].kv_heads,
-            head_dim=max(call.head_dim for call in survey.calls),
-            windows=tuple(call.window * (call.window < spec.context) for call in survey.calls),
-        )
+
+def _check_layers(spec: ModelSpec, layers: Sequence[AttentionSpec]) -> None:
+    if not layers:
+        raise Unsupported("its code does not use transformers' attention interface")
+    if len(layers) < spec.layers:
+        raise Unsupported("it is a hybrid model, with layers that have no attention")
+    for layer in layers:
+        layer.check(spec.name)
+
+
+def _activation_width(spec: ModelSpec, layers: Sequence[AttentionSpec]) -> int:
+    """Nothing is fused here, so an MLP holds about six of its inner tensors at once."""
+    inner = getattr(spec.config.get_text_config(), "intermediate_size", None) or 4 * spec.hidden
+    attention = max(2 * (layer.heads + layer.kv_heads) * layer.head_dim for layer in layers)
+    return 6 * int(max(inner) if isinstance(inner, list) else inner) + 5 * spec.hidden + attention
 
 
 class _Given(nn.Module):

@@ -4,7 +4,6 @@ import copy
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,18 +11,20 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
+from batchspec.cache.store import scratch_cache
 from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.errors import BatchspecError
 from batchspec.layers.batch import Batch
 from batchspec.models.hf.attention import Unsupported
 from batchspec.models.hf.decoder import HFDecoder
+from batchspec.models.protocol import forward
 from batchspec.models.spec import ModelSpec
 from batchspec_kernels import Kernels
 from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.attention.paging import PAGE_SIZE
 
 _STRANGER, _EARLY, _TOKENS = 4, 6, PAGE_SIZE  # sizes in the check
-# Of the error in a typical token's logits, relative to their spread.
+# This bounds the error in a typical token's logits, relative to their spread.
 _TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.25}
 
 
@@ -92,10 +93,10 @@ def _check(decoder: HFDecoder, tokens: Tensor, expected: Tensor) -> None:
 
     So a model fails if it mixes tokens in any other way, or takes its positions from elsewhere.
     """
-    cache = torch.zeros(decoder.spec.cache_shape(2), dtype=decoder.dtype, device=decoder.device)
+    cache = scratch_cache(decoder.states, 2, 1, decoder.device)
     first, second = (_batch(tokens, *span) for span in ((0, _EARLY), (_EARLY, _TOKENS)))
-    early = decoder.logits(decoder.forward(first, cache))
-    late = decoder.logits(decoder.forward(second, cache))
+    early = decoder.logits(forward(decoder, first, cache))
+    late = decoder.logits(forward(decoder, second, cache))
     ours, theirs = torch.cat([early[_STRANGER:], late[_STRANGER:]]).float(), expected.float()
     error = ((ours - theirs).std(1) / theirs.std(1).clamp(min=1e-20)).median()
     if not error < _TOLERANCE[decoder.dtype]:
@@ -103,33 +104,32 @@ def _check(decoder: HFDecoder, tokens: Tensor, expected: Tensor) -> None:
             f"with paged attention its logits differ by {error:.0%}, so it is not an ordinary "
             f"attention model, or it overflows in {decoder.dtype}"
         )
-    if cache.is_cuda:
+    if decoder.device.type == "cuda":
         mode = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                decoder.logits(decoder.forward(second, cache))
+                decoder.logits(forward(decoder, second, cache))
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
-        waits = any("called a synchronizing" in str(warning.message) for warning in caught)
-        decoder.spec = replace(decoder.spec, waits=waits)
+        decoder.syncs = any("called a synchronizing" in str(warning.message) for warning in caught)
 
 
 def _batch(tokens: Tensor, start: int, end: int) -> Batch:
     """Each request has one page: first the stranger, then `tokens[start:end]`."""
     new = tokens.new_tensor
     positions = new([*range(_STRANGER), *range(start, end)])
-    slots = positions + new([0] * _STRANGER + [PAGE_SIZE] * (end - start))
-    counts, table = new([_STRANGER, end - start]), new([[0], [1]]).int()
+    req_indices, counts = new([0] * _STRANGER + [1] * (end - start)), new([_STRANGER, end - start])
     sizes = (new([0, _STRANGER]), counts, new([0, start]), counts)
-    metadata = AttentionMetadata(new([0, 1]), *sizes, torch.zeros_like(positions), table)
-    return Batch(torch.cat([tokens[-_STRANGER:], tokens[start:end]]), positions, slots, metadata)
+    metadata = AttentionMetadata(new([0, 1]), *sizes, torch.zeros_like(positions))
+    ids = torch.cat([tokens[-_STRANGER:], tokens[start:end]])
+    return Batch(ids, positions, req_indices, positions, metadata)
 
 
 @contextmanager
 def _refusing(name: str) -> Iterator[None]:
-    """Also keeps transformers' bars and reports out of a job's log."""
+    """Turns failures into refusals, and keeps transformers' bars out of a job's log."""
     bars, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
     logging.disable_progress_bar()
     logging.set_verbosity_error()

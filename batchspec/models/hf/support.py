@@ -1,4 +1,4 @@
-"""What a config tells of a model that is not on the fused path, and the refusal of other kinds."""
+"""Decides from a config whether the Transformers backend can run a model."""
 
 from typing import Any
 
@@ -17,20 +17,15 @@ def hf_spec(config: PreTrainedConfig, name: str, reason: str) -> ModelSpec:
     if problem := _problem(config, text):
         kinds = ", ".join(config.architectures or [config.model_type])
         raise BatchspecError(f"{name} ({kinds}) is not supported: {problem}")
-    heads, hidden = text.num_attention_heads, text.hidden_size
-    wide = getattr(text, "intermediate_size", None) or 4 * hidden
     return ModelSpec(
         name=name,
+        config=config,
         vocab=text.vocab_size,
-        hidden=hidden,
-        intermediate=2 * (max(wide) if isinstance(wide, list) else wide),  # nothing is fused
-        heads=heads,
-        kv_heads=getattr(text, "num_key_value_heads", None) or heads,
-        head_dim=hidden // heads,
+        hidden=text.hidden_size,
+        layers=text.num_hidden_layers,
         context=_context(text),
-        windows=(0,) * text.num_hidden_layers,
         dtype=config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32,
-        wrapped=reason,
+        hf_reason=reason,
     )
 
 

@@ -1,10 +1,10 @@
-"""Attention's two products over a KV cache in FP8.
+"""Attention's two matmuls over a KV cache in FP8.
 
-The cache is read as 16-bit words, each an even and an odd dimension, and each product is made in
+The cache is read as 16-bit words, each an even and an odd dimension, and each matmul is made in
 two halves. Given bytes, Triton loads the values one at a time, and groups a sum's terms differently
 in short and tall tiles. The halves are in float16, since bfloat16 is slow to convert to.
 
-A running sum therefore holds its even dimensions first. Queries and results are reordered in
+An accumulator therefore holds its even dimensions first. Queries and results are reordered in
 registers: through a permuted index, Triton would move them two bytes at a time.
 """
 
@@ -14,7 +14,7 @@ import triton.language as tl
 from batchspec_kernels.gemm.fp8 import halves
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-# Two words at once: gather the even bytes and the odd ones, then widen each pair.
+# This takes two words at once. It gathers the even bytes and the odd ones, then widens each pair.
 _UNPACK = tl.constexpr("""{
     .reg .b32 sorted;
     .reg .b16 even, odd;
@@ -27,7 +27,7 @@ _UNPACK = tl.constexpr("""{
 
 @triton.jit
 def _unpack(words):
-    if _INTERPRETED:  # it runs no assembly
+    if _INTERPRETED:  # The interpreter runs no assembly.
         even = words.to(tl.uint8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
         odd = (words >> 8).to(tl.uint8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
@@ -43,18 +43,18 @@ def split_queries(q):
 
 
 @triton.jit
-def score_words(q_even, q_odd, keys):
+def score_fp8_keys(q_even, q_odd, keys):
     even, odd = _unpack(keys)
     return tl.dot(q_odd, tl.trans(odd), tl.dot(q_even, tl.trans(even)))
 
 
 @triton.jit
-def mix_words(weights, values, total):
+def weigh_fp8_values(weights, values, acc):
     even, odd = _unpack(values)
-    first, second = halves(total)
+    first, second = halves(acc)
     weights = weights.to(tl.float16)
     both = tl.join(tl.dot(weights, even, first), tl.dot(weights, odd, second))
-    return both.permute(0, 2, 1).reshape(total.shape)
+    return both.permute(0, 2, 1).reshape(acc.shape)
 
 
 @triton.jit

@@ -8,24 +8,26 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """Each request has one segment: its uncached tokens, then its drafts."""
+    """Each request has one segment of the batch: its uncached tokens, then its drafts."""
 
-    req_indices: Tensor  # [requests] row of the page table
-    query_starts: Tensor  # [requests] first token in the flat batch
-    query_lens: Tensor  # [requests] tokens, drafts included; 0 for padding
+    req_indices: Tensor  # [requests] each request's index in the page tables
+    query_starts: Tensor  # [requests] the segment's first token in the flat batch
+    query_lens: Tensor  # [requests] the segment's tokens, drafts included; 0 for padding
     context_lens: Tensor  # [requests] tokens in the cache before the segment
-    # [requests] from the segment's start to the request's first draft: its tokens that are not
-    # drafts, or less than 0 where a drafter adds a level to a tree that is already in its cache
+    # [requests] The first draft lies this far after the segment's start. The offset is negative
+    # where a drafter adds a level to a tree whose first drafts are already in its cache.
     draft_offsets: Tensor
-    ancestors: Tensor  # [tokens] bit j is set if the token is draft j or descends from it
-    page_table: Tensor  # [max_requests, pages a row] int32
-    decode_only: bool = False  # a promise that no count is above 1, which saves attention a launch
+    ancestors: Tensor  # [tokens] Bit j is set if the token is draft j or descends from it.
+    decode_only: bool = False  # No segment has more than one token, which saves attention a launch.
 
 
-def owners(counts: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For `size` places filled by runs of `counts`: each one's run, offset, and whether used."""
-    ends = counts.cumsum(0)
-    place = torch.arange(size, device=counts.device)
-    run = torch.searchsorted(ends, place, right=True).clamp(max=len(counts) - 1)
-    used = place < ends[-1]
-    return run, (place - (ends - counts)[run]) * used, used
+def owners(query_lens: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns each token's segment, its offset in that segment, and whether it is no padding.
+
+    The segments lie one after another in a batch of `size` tokens.
+    """
+    ends = query_lens.cumsum(0)
+    token = torch.arange(size, device=query_lens.device)
+    segment = torch.searchsorted(ends, token, right=True).clamp(max=len(query_lens) - 1)
+    used = token < ends[-1]
+    return segment, (token - (ends - query_lens)[segment]) * used, used

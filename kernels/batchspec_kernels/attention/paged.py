@@ -1,12 +1,11 @@
 """Paged attention over a ragged batch: prefill chunks, decoding, and draft chains and trees.
 
-A program takes one entry of the tiles' list for one KV head. A request's drafts lie in one tile,
-so they share one read of its KV.
+A program takes one entry of the plan for one KV head. A request's drafts lie in one tile, so they
+share one read of its KV.
 
-A query's bits do not depend on the batch, the tile's height or whether it is cut. Keys are reduced
-in blocks and pieces at absolute positions, and pieces are joined in order. A block that is hidden
-from a query leaves its running sums unchanged, and the one sum whose order follows the tile's
-layout is made in integers.
+A query's bits do not depend on the batch, on the tile's height or on whether the tile is split.
+Keys are reduced in blocks and KV splits at absolute positions, and the splits are joined in order.
+A block that is hidden from a query leaves its running sums unchanged.
 """
 
 import math
@@ -16,52 +15,51 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchspec_kernels.attention.fp8_kv import interleaved, mix_words, score_words, split_queries
+from batchspec_kernels.attention.fp8_kv import interleaved, score_fp8_keys, split_queries
 from batchspec_kernels.attention.metadata import AttentionMetadata
-from batchspec_kernels.attention.paging import PAGE_SIZE
-from batchspec_kernels.attention.plan import FIELDS, KV_SPLIT_SIZE, TALL_ROWS, AttentionPlan
+from batchspec_kernels.attention.paging import PAGE_SIZE, PagedKV
+from batchspec_kernels.attention.plan import FIELDS, KV_SPLIT_SIZE, AttentionPlan
+from batchspec_kernels.attention.softmax import (
+    accumulate,
+    empty,
+    fold,
+    fold_in_memory,
+    fold_scales,
+    store_folded,
+)
 from batchspec_kernels.device import num_sms
-from batchspec_kernels.gemm.fp8 import FP8
+from batchspec_kernels.gemm.fp8 import FP8, halves
 from batchspec_kernels.pdl import pdl_begin_pair, pdl_end_pair, pdl_kwargs
 
 _KEY_BLOCK = 64
 # The grid must be fixed before the entries are counted, and idle programs are not free.
 _MAX_PROGRAMS = 4096
-_REF_KEYS = 2**13  # of requests handled at once, padding included
+_JOINED_VALUES = 64 * 128  # of the splits' accumulators that fit the registers at once
+_REF_KEYS = 2**13  # The reference handles requests with this many keys at once, padding included.
 
 
 @triton.jit
-def _accumulate(scores, values, peak, weight, total, scale):
-    new_peak = tl.maximum(peak, tl.max(scores, axis=1) * scale)
-    weights = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
-    decay = tl.exp2(peak - new_peak)
-    # The bits of a float from 1 to 2 count its fraction in steps of 2 ** -23.
-    steps = (weights + 1.0).to(tl.int32, bitcast=True) - 0x3F800000
-    weight = tl.fma(weight, decay, tl.sum(steps, axis=1).to(tl.float32) * 1.1920928955078125e-07)
-    if values.dtype == tl.int16:
-        total = mix_words(weights, values, total * decay[:, None])
-    else:
-        weights = weights.to(values.dtype)
-        total = tl.dot(weights, values, total * decay[:, None], input_precision="ieee")
-    return new_peak, weight, total
+def _join_splits(sums_ptr, stride, splits, out_ptr, live, DIM: tl.constexpr, COLUMNS: tl.constexpr):
+    """Both pointers have one address for each row of the tile."""
+    for column in range(0, DIM, COLUMNS):
+        lane = column + tl.arange(0, COLUMNS)[None, :]
+        inside = live[:, None] & (lane < DIM)
+        m, l_sum, acc = empty(live.shape[0], COLUMNS)
+        for split in range(splits):
+            part_ptr = sums_ptr + split * stride * (DIM + 4)
+            m, l_sum, acc = fold(
+                m,
+                l_sum,
+                acc,
+                tl.load(part_ptr + DIM, live, 0.0, cache_modifier=".cg"),
+                tl.load(part_ptr + DIM + 1, live, 1.0, cache_modifier=".cg"),
+                tl.load(part_ptr[:, None] + lane, inside, 0.0, cache_modifier=".cg"),
+            )
+        out = (acc / l_sum[:, None]).to(out_ptr.dtype.element_ty)
+        tl.store(out_ptr[:, None] + lane, out, inside)
 
 
-@triton.jit
-def _fold(peak, weight, total, later_peak, later_weight, later_total):
-    """Join the sums of a piece to those of all the pieces before it."""
-    new_peak = tl.maximum(peak, later_peak)
-    decay, later_decay = tl.exp2(peak - new_peak), tl.exp2(later_peak - new_peak)
-    weight = tl.fma(weight, decay, later_weight * later_decay)
-    return new_peak, weight, tl.fma(total, decay[:, None], later_total * later_decay[:, None])
-
-
-@triton.jit
-def _empty(ROWS: tl.constexpr, DIM_BLOCK: tl.constexpr):
-    peak = tl.full((ROWS,), -1e30, tl.float32)  # finite, so a hidden block gives no NaN
-    return peak, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, DIM_BLOCK), tl.float32)
-
-
-@triton.jit(do_not_specialize=["entries_ptr", "count_ptr", "table_stride", "second"])
+@triton.jit(do_not_specialize=["entries_ptr", "count_ptr", "table_ptr", "table_stride", "second"])
 def _paged_attention(
     q_ptr,
     keys_ptr,
@@ -70,6 +68,7 @@ def _paged_attention(
     entries_ptr,
     count_ptr,
     partials_ptr,
+    past_ptr,
     ancestors_ptr,
     kv_lens_ptr,
     table_ptr,
@@ -77,22 +76,26 @@ def _paged_attention(
     second,
     scale,
     Q_STRIDE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     PACK: tl.constexpr,  # dimensions in an element of the cache: 2 for FP8
     WINDOW: tl.constexpr,
-    SQUASH: tl.constexpr,
+    SOFTCAP_SCALE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    PIECE: tl.constexpr,
+    SPLIT: tl.constexpr,
+    JOINED: tl.constexpr,
     PAGE: tl.constexpr,
     FIELDS: tl.constexpr,
     PDL: tl.constexpr,
 ):
     pdl_begin_pair(second, PDL)
     tasks = tl.load(count_ptr) * KV_HEADS
+    if past_ptr is not None:
+        past_ptr += tl.program_id(0) * (ROWS * DIM_BLOCK)
     # Values hoisted out of this loop would make the registers spill.
     for task in tl.range(tl.program_id(0), tasks, tl.num_programs(0), disable_licm=True):
         lane, member = tl.arange(0, DIM_BLOCK)[None, :], tl.arange(0, ROWS) // GROUP
@@ -104,7 +107,7 @@ def _paged_attention(
         count = tl.load(entry_ptr + 2)
         first = tl.load(entry_ptr + 3)
         drafts_at = tl.load(entry_ptr + 4)
-        piece, pieces = tl.load(entry_ptr + 5), tl.load(entry_ptr + 6)
+        split, splits = tl.load(entry_ptr + 5), tl.load(entry_ptr + 6)
         live = member < count
         inside = live[:, None] & (lane < DIM)
         q_at = (token * Q_STRIDE + head * DIM)[:, None] + lane
@@ -113,139 +116,161 @@ def _paged_attention(
             q_even, q_odd = split_queries(q)
         index = (first + member)[:, None]
         ancestors = tl.load(ancestors_ptr + token, live, 0)[:, None]
-        begin, end, seen_by_all = piece * PIECE, first + count, tl.minimum(first + 1, drafts_at)
+        begin, end, seen_by_all = split * SPLIT, first + count, tl.minimum(first + 1, drafts_at)
         if kv_lens_ptr is not None:
-            horizon = tl.load(kv_lens_ptr + token, live, 1).to(tl.int32)
-            end = tl.max(horizon)
-            seen_by_all = tl.min(tl.where(live, horizon, end))
-        if piece + 1 < pieces:
-            end = tl.minimum(end, begin + PIECE)
+            kv_len = tl.load(kv_lens_ptr + token, live, 1).to(tl.int32)
+            end = tl.max(kv_len)
+            seen_by_all = tl.min(tl.where(live, kv_len, end))
+        if WINDOW > 0:
+            # The pages before `tile_oldest` may have been freed, so they are never read.
+            tile_oldest = tl.maximum(tl.minimum(first, drafts_at) + 1 - WINDOW, 0)
+            begin += tile_oldest // SPLIT * SPLIT
+        if splits > 1:
+            end = tl.where(split + 1 < splits, tl.minimum(end, begin + SPLIT), end)
         if WINDOW > 0:
             depth = tl.sum(((ancestors >> tl.arange(0, 64)[None, :]) & 1).to(tl.int32), axis=1)
             oldest = tl.minimum(index, drafts_at - 1) + depth[:, None] + 1 - WINDOW
-            begin = tl.maximum(tl.minimum(first, drafts_at) + 1 - WINDOW, begin) // KEYS * KEYS
+            begin = tl.maximum(tile_oldest, begin) // KEYS * KEYS
 
-        past_peak, past_weight, past_total = _empty(ROWS, DIM_BLOCK)
-        peak, weight, total = _empty(ROWS, DIM_BLOCK)
+        past_m, past_l, past_acc = empty(ROWS, DIM_BLOCK)
+        m, l_sum, acc = empty(ROWS, DIM_BLOCK)
         # Pages are looked up a block ahead, which lets Triton fetch KV two blocks ahead.
         block = tl.arange(0, KEYS)
         page = tl.load(pages_ptr + (begin + block) // PAGE, begin + block < end, 0)
         for start in range(begin, end, KEYS):
             key = start + block
-            line = (page.to(tl.int64) * KV_HEADS + kv_head) * PAGE + block % PAGE
-            at = (line * (DIM // PACK))[:, None]
+            line = kv_head * PAGE + block % PAGE
+            at = (page.to(tl.int64) * PAGE_STRIDE + line * (DIM // PACK))[:, None]
             page = tl.load(pages_ptr + (key + KEYS).to(tl.uint32) // PAGE, key + KEYS < end, 0)
             written = (key < end)[:, None]
+            if WINDOW > 0:
+                written = written & (key >= tile_oldest)[:, None]
             if DIM < DIM_BLOCK:
                 written = written & (element < DIM // PACK)
             k = tl.load(keys_ptr + at + element, written, 0)
             v = tl.load(values_ptr + at + element, written, 0)
             if PACK == 2:
-                scores = score_words(q_even, q_odd, k)
+                scores = score_fp8_keys(q_even, q_odd, k)
             else:
                 scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-            if SQUASH > 0:  # tanh; the cap itself is in `scale`
-                scores = 1 - 2 / (tl.exp(scores * (2 * SQUASH)) + 1)
-            if WINDOW > 0:
-                scores = tl.where(key[None, :] >= oldest, scores, float("-inf"))
+            if SOFTCAP_SCALE > 0:  # This is a tanh. The cap itself is in `scale`.
+                scores = 1 - 2 / (tl.exp(scores * (2 * SOFTCAP_SCALE)) + 1)
+            if WINDOW > 0:  # noqa: SIM102
+                if start < first + count - WINDOW:
+                    scores = tl.where(key[None, :] >= oldest, scores, float("-inf"))
             if start + KEYS > seen_by_all:
                 if kv_lens_ptr is not None:
-                    visible = key[None, :] < horizon[:, None]
+                    visible = key[None, :] < kv_len[:, None]
                 else:
                     draft = key - drafts_at
                     bit = tl.full((KEYS,), 1, tl.int64) << tl.minimum(tl.maximum(draft, 0), 62)
                     related = (draft < 0)[None, :] | ((ancestors & bit[None, :]) != 0)
                     visible = (key[None, :] <= index) & related
                 scores = tl.where(visible, scores, float("-inf"))
-            if (start % PIECE == 0) & (start > begin):
-                past_peak, past_weight, past_total = _fold(
-                    past_peak, past_weight, past_total, peak, weight, total
-                )
-                peak, weight, total = _empty(ROWS, DIM_BLOCK)
-            peak, weight, total = _accumulate(scores, v, peak, weight, total, scale)
-        peak, weight, total = _fold(past_peak, past_weight, past_total, peak, weight, total)
-        if PACK == 2:
-            total = interleaved(total)
+            if (start % SPLIT == 0) & (start > begin):
+                if past_ptr is None:
+                    past_m, past_l, past_acc = fold(past_m, past_l, past_acc, m, l_sum, acc)
+                else:
+                    past_m, past_l, past_decay, decay = fold_scales(past_m, past_l, m, l_sum)
+                    has_past = start - SPLIT > begin
+                    fold_in_memory(past_ptr, has_past, past_decay, decay, acc, DIM_BLOCK)
+                m, l_sum, acc = empty(ROWS, DIM_BLOCK)
+            m, l_sum, acc = accumulate(scores, v, m, l_sum, acc, scale)
+        if past_ptr is None:
+            m, l_sum, acc = fold(past_m, past_l, past_acc, m, l_sum, acc)
+            if PACK == 2:
+                acc = interleaved(acc)
+        else:
+            m, l_sum, past_decay, decay = fold_scales(past_m, past_l, m, l_sum)
+            past = (past_ptr, (end - 1) // SPLIT * SPLIT > begin, past_decay, decay)
+            left, right = halves(acc)
+            tl.debug_barrier()
 
-        out_ptrs = out_ptr + ((token * KV_HEADS * GROUP + head) * DIM)[:, None] + lane
-        if pieces == 1:
-            tl.store(out_ptrs, (total / weight[:, None]).to(q.dtype), inside)
-        else:  # the piece that finishes last joins them all, in the same order
+        out_ptrs = out_ptr + (token * KV_HEADS * GROUP + head) * DIM
+        if splits == 1:
+            if past_ptr is None:
+                tl.store(out_ptrs[:, None] + lane, (acc / l_sum[:, None]).to(q.dtype), inside)
+            else:
+                store_folded(out_ptrs, live, l_sum, past, left, right, 0, DIM, DIM_BLOCK, PACK == 2)
+        else:  # The split that finishes last joins them all, in the order of their keys.
             partial = (tl.load(entry_ptr + 7) + member) * KV_HEADS * GROUP + head
             sums_ptr, stride = partials_ptr + partial * (DIM + 4), count * KV_HEADS * GROUP
-            own_ptr = sums_ptr + piece * stride * (DIM + 4)
-            tl.store(own_ptr[:, None] + lane, total, inside)
-            tl.store(own_ptr + DIM, peak, live)
-            tl.store(own_ptr + DIM + 1, weight, live)
+            own_ptr = sums_ptr + split * stride * (DIM + 4)
+            if past_ptr is None:
+                tl.store(own_ptr[:, None] + lane, acc, inside)
+            else:
+                store_folded(own_ptr, live, None, past, left, right, 0, DIM, DIM_BLOCK, PACK == 2)
+            tl.store(own_ptr + DIM, m, live)
+            tl.store(own_ptr + DIM + 1, l_sum, live)
             tl.debug_barrier()
-            finished_ptr = entry_ptr - piece * (FIELDS + KV_HEADS) + FIELDS + kv_head
-            if tl.atomic_add(finished_ptr, 1) == pieces - 1:
-                tl.store(finished_ptr, 0)  # for the next layer
-                peak, weight, total = _empty(ROWS, DIM_BLOCK)
-                for other in range(pieces):
-                    part_ptr = sums_ptr + other * stride * (DIM + 4)
-                    peak, weight, total = _fold(
-                        peak,
-                        weight,
-                        total,
-                        tl.load(part_ptr + DIM, live, 0.0, cache_modifier=".cg"),
-                        tl.load(part_ptr + DIM + 1, live, 1.0, cache_modifier=".cg"),
-                        tl.load(part_ptr[:, None] + lane, inside, 0.0, cache_modifier=".cg"),
-                    )
-                tl.store(out_ptrs, (total / weight[:, None]).to(q.dtype), inside)
+            finished_ptr = entry_ptr - split * (FIELDS + KV_HEADS) + FIELDS + kv_head
+            if tl.atomic_add(finished_ptr, 1) == splits - 1:
+                tl.store(finished_ptr, 0)  # The next layer counts from zero again.
+                _join_splits(sums_ptr, stride, splits, out_ptrs, live, DIM, JOINED)
     pdl_end_pair(second, PDL)
 
 
 def paged_attention(
     q: Tensor,  # [tokens, heads, head_dim]; tokens may be strided
-    cache: Tensor,  # one layer, already holding this batch's keys and values; may be FP8
+    cache: PagedKV,  # It already holds this batch's keys and values, and may be in FP8.
     metadata: AttentionMetadata,
-    tiles: AttentionPlan,
-    window: int,  # positions a query sees, its own included; 0 for all. Exceeds any tree's depth.
+    plan: AttentionPlan,
     kv_lens: Tensor | None = None,  # [tokens], each at least 1; not together with a window
     scale: float | None = None,  # of the scores; by default 1 / sqrt(head_dim)
-    softcap: float = 0.0,  # unless 0, a scaled score s becomes softcap * tanh(s / softcap)
+    softcap: float = 0.0,  # Unless it is 0, a scaled score s becomes softcap * tanh(s / softcap).
 ) -> Tensor:
-    """Attention of each token over its request's earlier tokens, its ancestors and itself.
+    """Each token attends to its request's earlier tokens, to its ancestors and to itself.
 
     With `kv_lens`, a token instead sees that many of its request's first keys, wherever it lies.
-    Returns [tokens, heads, head_dim]; the rows of padding tokens are undefined.
+    Returns [tokens, heads, head_dim], in which the rows of padding tokens are undefined.
     """
-    assert kv_lens is None or not window
-    tokens, heads, dim = q.shape
-    kv_heads = cache.shape[2]
+    assert kv_lens is None or not plan.window
+    (tokens, heads, dim), kv_heads = q.shape, cache.data.shape[2]
     out, scale = q.new_empty(q.shape), scale or 1 / math.sqrt(dim)
-    cache, pack = (cache.view(torch.int16), 2) if cache.dtype == FP8 else (cache, 1)
+    data, pack = (cache.data.view(torch.int16), 2) if cache.data.dtype == FP8 else (cache.data, 1)
     dim_block = max(16 * pack, triton.next_power_of_2(dim))
-    small = dim_block * q.element_size() <= 256  # else shared memory is the limit
-    for second, rows in enumerate(tiles.heights):  # the two run side by side
-        tall = rows == TALL_ROWS
-        wave = (2 if tall else 3) * num_sms(q.device)  # programs that run at a time
-        if tall:
-            programs = max(1, tokens * heads // rows // wave) * wave
-        else:
+    for second, (short, tile) in enumerate(plan.launches):  # The two run side by side.
+        wave = tile.resident * num_sms(q.device)
+        if short:
             programs = max(wave, min(tokens, len(metadata.req_indices)) * kv_heads)
-        _paged_attention[(min(programs, _MAX_PROGRAMS),)](
-            *(q, *cache, out, tiles.entries[int(tall)], tiles.counts[int(tall)], tiles.partials),
-            *(metadata.ancestors, kv_lens, metadata.page_table, metadata.page_table.stride(0)),
-            *(second, math.log2(math.e) * (softcap or scale)),
+        else:
+            programs = max(1, tokens * heads // tile.rows // wave) * wave
+        programs, past = min(programs, _MAX_PROGRAMS), None
+        if tile.past_in_memory:
+            past = q.new_empty(programs, tile.rows, dim_block, dtype=torch.float32)
+        _paged_attention[(programs,)](
+            q,
+            *data,
+            out,
+            plan.entries[short],
+            plan.counts[short],
+            plan.partials,
+            past,
+            metadata.ancestors,
+            kv_lens,
+            cache.page_table,
+            cache.page_table.stride(0),
+            second,
+            math.log2(math.e) * (softcap or scale),
             Q_STRIDE=q.stride(0),
+            PAGE_STRIDE=data.stride(1),
             KV_HEADS=kv_heads,
             GROUP=heads // kv_heads,
             DIM=dim,
             DIM_BLOCK=dim_block,
             PACK=pack,
-            WINDOW=window,
-            SQUASH=scale / softcap if softcap else 0.0,
-            ROWS=rows,
+            WINDOW=plan.window,
+            SOFTCAP_SCALE=scale / softcap if softcap else 0.0,
+            ROWS=tile.rows,
             KEYS=_KEY_BLOCK,
-            PIECE=KV_SPLIT_SIZE,
+            SPLIT=KV_SPLIT_SIZE,
+            JOINED=min(dim_block, _JOINED_VALUES // tile.rows),
             PAGE=PAGE_SIZE,
             FIELDS=FIELDS,
-            num_warps=4,
-            num_stages=3 if small else 1,
-            maxnreg=168 if small and not tall else None,  # three programs to a multiprocessor
-            enable_fp_fusion=False,  # the compiler must not round two tile shapes differently
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            maxnreg=tile.max_registers,
+            enable_fp_fusion=False,  # The compiler must not round two tile shapes differently.
             **pdl_kwargs(q.device),
         )
     return out
@@ -253,41 +278,40 @@ def paged_attention(
 
 def paged_attention_ref(
     q: Tensor,
-    cache: Tensor,
+    cache: PagedKV,
     metadata: AttentionMetadata,
-    tiles: AttentionPlan,
-    window: int,
+    plan: AttentionPlan,
     kv_lens: Tensor | None = None,
     scale: float | None = None,
     softcap: float = 0.0,
 ) -> Tensor:
     """Requests of one token count and similar lengths are padded to one shape, and run together."""
-    out, (_, heads, dim), kv_heads = torch.zeros_like(q), q.shape, cache.shape[2]
+    out, (_, heads, dim), kv_heads = torch.zeros_like(q), q.shape, cache.data.shape[2]
     for which, count in _alike(metadata):
         own = metadata.query_starts[which, None] + torch.arange(count, device=q.device)
         if kv_lens is None:
-            visible = _visibility(metadata, which, own, window)
+            visible = _visibility(metadata, which, own, plan.window)
         else:
             ends = kv_lens[own][:, :, None]
             visible = torch.arange(int(ends.max()), device=q.device) < ends
-        # Keys that no query sees are replaced by the first, since their slots may hold anything.
-        key = torch.arange(visible.shape[2], device=q.device) * visible.any(1)
-        page = metadata.page_table[metadata.req_indices[which, None], key // PAGE_SIZE].long()
+        # A key that no query sees may hold anything, so one that they do see stands in for it.
+        seen = visible.any(1)
+        key = torch.arange(seen.shape[1], device=q.device).where(seen, seen.max(1, True).indices)
+        page, offset = cache.locate(metadata.req_indices[which, None], key)
         head = torch.arange(kv_heads, device=q.device)[:, None]
-        at = (page[:, None] * kv_heads + head) * PAGE_SIZE + key[:, None] % PAGE_SIZE
-        k, v = (half.view(-1, dim).index_select(0, at.flatten()).float() for half in cache)
+        k, v = (half[page[:, None], head, offset[:, None]].float() for half in cache.data)
         queries = q[own].transpose(1, 2).reshape(len(which) * kv_heads, -1, dim).float()
-        scores = (queries * (scale or dim**-0.5)) @ k.view(len(queries), -1, dim).mT
+        scores = (queries * (scale or dim**-0.5)) @ k.flatten(0, 1).mT
         if softcap:
             scores = softcap * (scores / softcap).tanh()
         scores.view(len(which), heads, count, -1).masked_fill_(~visible[:, None], -torch.inf)
-        mixed = scores.softmax(2) @ v.view(len(queries), -1, dim)
+        mixed = scores.softmax(2) @ v.flatten(0, 1)
         out[own] = mixed.view(len(which), heads, count, dim).transpose(1, 2).to(q.dtype)
     return out
 
 
 def _alike(metadata: AttentionMetadata) -> list[tuple[Tensor, int]]:
-    """Groups of requests, each with the token count that they share."""
+    """Returns groups of requests, each with the token count that they share."""
     groups: list[tuple[list[int], int]] = []
     sizes = torch.stack([metadata.query_lens, metadata.context_lens], 1).tolist()
     for request in sorted(range(len(sizes)), key=sizes.__getitem__):
@@ -303,7 +327,7 @@ def _alike(metadata: AttentionMetadata) -> list[tuple[Tensor, int]]:
 
 
 def _visibility(metadata: AttentionMetadata, which: Tensor, own: Tensor, window: int) -> Tensor:
-    """[requests, tokens, keys]: which keys each query sees."""
+    """Returns [requests, tokens, keys]: which keys each query sees."""
     cached = metadata.context_lens[which, None, None]
     index = cached + torch.arange(own.shape[1], device=own.device)[:, None]
     key = torch.arange(int(index.max()) + 1, device=own.device)

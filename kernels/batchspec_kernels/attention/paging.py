@@ -1,17 +1,26 @@
-"""The paged KV layout that the kernels share.
+"""The paged KV layout that the kernels share."""
 
-One layer's cache is [2, pages, kv_heads, PAGE_SIZE, head_dim]: keys, then values. A request's
-i-th cached token lives in slot `page_table[row, i // PAGE_SIZE] * PAGE_SIZE + i % PAGE_SIZE`.
-"""
+from dataclasses import dataclass
 
 from torch import Tensor
 
 PAGE_SIZE = 16
 
 
-def slots_of(page_table: Tensor, req_indices: Tensor, indices: Tensor) -> Tensor:
-    """The slots of the `indices`-th tokens of `req_indices`. The two broadcast."""
-    return page_table[req_indices, indices // PAGE_SIZE].long() * PAGE_SIZE + indices % PAGE_SIZE
+@dataclass(frozen=True)
+class PagedKV:
+    """One attention layer's view of the KV cache.
+
+    The token with KV index i lies at offset `i % PAGE_SIZE` of page
+    `page_table[req_index, i // PAGE_SIZE]`. A slot that no query may see can hold any bytes.
+    """
+
+    data: Tensor  # [2, pages, kv_heads, PAGE_SIZE, head_dim]: keys, values. Pages may be strided.
+    page_table: Tensor  # [max_requests, pages a request] int32
+
+    def locate(self, req_indices: Tensor, kv_indices: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the tokens' pages and their offsets in them. The two arguments broadcast."""
+        return self.page_table[req_indices, kv_indices // PAGE_SIZE].long(), kv_indices % PAGE_SIZE
 
 
 def pages_for(tokens: int) -> int:

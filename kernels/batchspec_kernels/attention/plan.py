@@ -1,8 +1,8 @@
-"""Attention's list of work, made once for all layers of a model.
+"""Attention's work list, made once a step for all layers of the same shape and window.
 
 A segment is cut into tiles, whose rows are (token, query head) pairs of one KV head. Short tiles
-read KV faster, so a segment that fits one gets it; the others get tall tiles. A tile that would
-outlast the rest of the batch is also cut along its keys, into pieces that run side by side.
+read KV faster, so a segment that fits one gets it, and the others get tall tiles. A tile that would
+outlast the rest of the batch is also cut along its keys, into KV splits that run side by side.
 """
 
 from dataclasses import dataclass
@@ -13,138 +13,163 @@ import triton.language as tl
 from torch import Tensor
 
 from batchspec_kernels.attention.metadata import AttentionMetadata
-from batchspec_kernels.attention.paging import PAGE_SIZE
-from batchspec_kernels.device import is_hopper
+from batchspec_kernels.attention.paging import PAGE_SIZE, PagedKV
+from batchspec_kernels.attention.tiles import TileConfig, tile_configs
 
-SHORT_ROWS, TALL_ROWS = 16, 64
-KV_SPLIT_SIZE = 1024  # a change alters the last bits of every longer context
-PARTIAL_TOKENS = 8192  # room for the pieces' results; segments beyond it stay whole
+KV_SPLIT_SIZE = 1024  # A change here alters the last bits of every longer context.
+PARTIAL_TOKENS = 8192  # The splits' results have this much room. Segments beyond it stay whole.
 FIELDS = 8
-_SHARES = 250  # a tile is cut if it reads more than one in this many of the batch's keys
+_SHARES = 250  # A tile is split if it reads more than one in this many of the batch's keys.
 _BLOCK, _PROGRAMS = 1024, 32
 
 
 @dataclass(frozen=True)
 class AttentionPlan:
-    # int32 [2, entries, FIELDS + kv_heads], the short ones and the tall ones. An entry has its
-    # request's row; its first token in the batch, token count and first token's index in the
-    # request; the index of the first draft; its piece, the tile's pieces and their place in
-    # `partials`; and for each KV head, a count of the finished pieces.
+    # int32 [2, entries, FIELDS + kv_heads] holds the tall tiles' entries, then the short ones'.
+    # An entry has: its request index; its first token in the batch, its token count, and its
+    # first token's KV index; the first draft's KV index; its split, the tile's number of splits,
+    # and their place in `partials`; and for each KV head, a count of the finished splits.
     entries: Tensor
     counts: Tensor  # int32 [2] entries of each height
-    partials: Tensor  # fp32 [tokens, heads, head_dim + 4]: sums, then their peak and weight
-    heights: tuple[int, ...]  # that can have entries
+    partials: Tensor  # fp32 [tokens, heads, head_dim + 4]: a split's acc, then its m and l
+    launches: tuple[tuple[int, TileConfig], ...]  # the lists that can have entries, with their tile
+    window: int
 
 
 @triton.jit
-def _measure(counts_ptr, cached_ptr, request, requests, SHORT: tl.constexpr, TALL: tl.constexpr):
-    count = tl.load(counts_ptr + request, request < requests, 0).to(tl.int32)
-    cached = tl.load(cached_ptr + request, request < requests, 0).to(tl.int32)
-    return count, cached, (count + TALL - 1) // TALL, count > SHORT
+def _measure(
+    query_lens_ptr, context_lens_ptr, request, requests, TALL: tl.constexpr, WINDOW: tl.constexpr
+):
+    count = tl.load(query_lens_ptr + request, request < requests, 0).to(tl.int32)
+    cached = tl.load(context_lens_ptr + request, request < requests, 0).to(tl.int32)
+    keys = cached + count
+    if WINDOW > 0:
+        keys = tl.minimum(keys, WINDOW + TALL)
+    return count, cached, (count + TALL - 1) // TALL, keys
 
 
-_TENSORS = ["req_indices_ptr", "starts_ptr", "counts_ptr", "cached_ptr", "uncached_ptr"]
+_METADATA = ["req_indices", "query_starts", "query_lens", "context_lens", "draft_offsets"]
 
 
-@triton.jit(do_not_specialize=[*_TENSORS, "requests", "size", "room"])
+@triton.jit(do_not_specialize=[*(f"{name}_ptr" for name in _METADATA), "requests", "size", "room"])
 def _plan_attention(
     req_indices_ptr,
-    starts_ptr,
-    counts_ptr,
-    cached_ptr,
-    uncached_ptr,
+    query_starts_ptr,
+    query_lens_ptr,
+    context_lens_ptr,
+    draft_offsets_ptr,
     entries_ptr,
     totals_ptr,
     requests,
     size,
     room,
-    SHORT: tl.constexpr,  # tokens in a tile
-    TALL: tl.constexpr,
+    SHORT: tl.constexpr,  # tokens in a short tile
+    TALL: tl.constexpr,  # tokens in a tall tile
     KV_HEADS: tl.constexpr,
+    WINDOW: tl.constexpr,
     FIELDS: tl.constexpr,
-    PIECE: tl.constexpr,
+    SPLIT: tl.constexpr,
     SHARES: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     # Each program finds every request's first entry, and writes its own share of the others.
-    keys = tl.zeros((), tl.int64)
+    all_keys = tl.zeros((), tl.int64)
     for block in range(0, requests, BLOCK):
         request = block + tl.arange(0, BLOCK)
-        count, cached, tiles, _ = _measure(counts_ptr, cached_ptr, request, requests, SHORT, TALL)
-        keys += tl.sum(tiles.to(tl.int64) * (cached + count))
+        count, cached, tiles, keys = _measure(
+            query_lens_ptr, context_lens_ptr, request, requests, TALL, WINDOW
+        )
+        all_keys += tl.sum(tiles.to(tl.int64) * keys)
     shorts, talls, partials = tl.zeros((), tl.int32), tl.zeros((), tl.int32), tl.zeros((), tl.int32)
     for block in range(0, requests, BLOCK):
         request = block + tl.arange(0, BLOCK)
-        count, cached, tiles, tall = _measure(
-            counts_ptr, cached_ptr, request, requests, SHORT, TALL
+        count, cached, tiles, keys = _measure(
+            query_lens_ptr, context_lens_ptr, request, requests, TALL, WINDOW
         )
         req_index = tl.load(req_indices_ptr + request, request < requests, 0)
-        start = tl.load(starts_ptr + request, request < requests, 0)
-        drafts_at = cached + tl.load(uncached_ptr + request, request < requests, 0)
-        pieces = tl.maximum((cached + count + PIECE - 1) // PIECE, 1)
-        slow = (pieces > 1) & (cached + count > keys * KV_HEADS // SHARES)
-        needed = tl.where(slow & (pieces * count <= room), pieces * count, 0)
+        start = tl.load(query_starts_ptr + request, request < requests, 0)
+        drafts_at = cached + tl.load(draft_offsets_ptr + request, request < requests, 0)
+        splits = tl.maximum((cached + count + SPLIT - 1) // SPLIT, 1)
+        if WINDOW > 0:  # A tile numbers its splits from the first that it can see.
+            oldest = tl.maximum(tl.minimum(cached, drafts_at) + 1 - WINDOW, 0)
+            splits = tl.maximum(splits - (oldest // SPLIT).to(tl.int32), 1)
+        slow = (splits > 1) & (keys > all_keys * KV_HEADS // SHARES)
+        if WINDOW > 0:  # The tiles of a long chunk are already alike in length, and many.
+            slow &= tiles == 1
+        needed = tl.where(slow & (splits * count <= room), splits * count, 0)
         partial = partials + tl.cumsum(needed, 0) - needed
-        pieces = tl.where((needed > 0) & (partial + needed <= room), pieces, 1)
-        entries = tiles * pieces
+        splits = tl.where((needed > 0) & (partial + needed <= room), splits, 1)
+        entries, tall = tiles * splits, count > SHORT
         short_entries, tall_entries = tl.where(tall, 0, entries), tl.where(tall, entries, 0)
         end = tl.where(
-            tall, size + talls + tl.cumsum(tall_entries, 0), shorts + tl.cumsum(short_entries, 0)
+            tall, talls + tl.cumsum(tall_entries, 0), size + shorts + tl.cumsum(short_entries, 0)
         )
         for entry in range(tl.program_id(0), tl.max(entries), tl.num_programs(0)):
             # A segment's last tile reads the most keys, so it goes first.
             at, exists = entries_ptr + (end - 1 - entry) * (FIELDS + KV_HEADS), entry < entries
-            offset = entry // pieces * TALL
+            offset = entry // splits * TALL
             tl.store(at, req_index, exists)
             tl.store(at + 1, start + offset, exists)
             tl.store(at + 2, tl.minimum(count - offset, TALL), exists)
             tl.store(at + 3, cached + offset, exists)
             tl.store(at + 4, drafts_at, exists)
-            tl.store(at + 5, pieces - 1 - entry % pieces, exists)
-            tl.store(at + 6, pieces, exists)
-            tl.store(at + 7, partial + offset * pieces, exists)
+            tl.store(at + 5, splits - 1 - entry % splits, exists)
+            tl.store(at + 6, splits, exists)
+            tl.store(at + 7, partial + offset * splits, exists)
             for kv_head in range(KV_HEADS):
-                tl.store(at + FIELDS + kv_head, 0, exists & (pieces > 1))
+                tl.store(at + FIELDS + kv_head, 0, exists & (splits > 1))
         shorts += tl.sum(short_entries)
         talls += tl.sum(tall_entries)
         partials += tl.sum(needed)
-    tl.store(totals_ptr, shorts)
-    tl.store(totals_ptr + 1, talls)
+    tl.store(totals_ptr, talls)
+    tl.store(totals_ptr + 1, shorts)
 
 
 def plan_attention(
-    metadata: AttentionMetadata, heads: int, kv_heads: int, head_dim: int
+    metadata: AttentionMetadata,
+    q: Tensor,  # [tokens, heads, head_dim]; only its shape and dtype count
+    cache: PagedKV,  # likewise
+    window: int,  # positions that a query sees, its own included; 0 for all
 ) -> AttentionPlan:
-    req_indices, tokens, group = metadata.req_indices, len(metadata.ancestors), heads // kv_heads
-    # Hopper is the only GPU on which short tiles are known to give the bits of tall ones.
-    short = SHORT_ROWS // group if not req_indices.is_cuda or is_hopper(req_indices.device) else 0
-    heights = (TALL_ROWS, SHORT_ROWS)[metadata.decode_only :] if short else (TALL_ROWS,)
-    most_pieces = triton.cdiv(metadata.page_table.shape[1] * PAGE_SIZE, KV_SPLIT_SIZE)
-    room = min(PARTIAL_TOKENS, tokens * most_pieces)
-    tiles = AttentionPlan(
-        entries=req_indices.new_empty(2, tokens + room, FIELDS + kv_heads, dtype=torch.int32),
-        counts=req_indices.new_empty(2, dtype=torch.int32),
-        partials=req_indices.new_empty(room, heads, head_dim + 4, dtype=torch.float32),
-        heights=heights,
+    """A window must be longer than any draft tree."""
+    (tokens, heads, head_dim), kv_heads = q.shape, cache.data.shape[2]
+    group, (tall, short) = heads // kv_heads, tile_configs(head_dim, q.dtype, q.device)
+    short_tokens = short.rows // group if short else 0
+    launches = [(0, tall)] * (not (short_tokens and metadata.decode_only))
+    if short and short_tokens:
+        launches.append((1, short))
+    most_splits = triton.cdiv(cache.page_table.shape[1] * PAGE_SIZE, KV_SPLIT_SIZE)
+    room = min(PARTIAL_TOKENS, tokens * most_splits)
+    plan = AttentionPlan(
+        entries=q.new_empty(2, tokens + room, FIELDS + kv_heads, dtype=torch.int32),
+        counts=q.new_empty(2, dtype=torch.int32),
+        partials=q.new_empty(room, heads, head_dim + 4, dtype=torch.float32),
+        launches=tuple(launches),
+        window=window,
     )
     _plan_attention[(_PROGRAMS,)](
-        *(
-            req_indices,
-            metadata.query_starts,
-            metadata.query_lens,
-            metadata.context_lens,
-            metadata.draft_offsets,
-        ),
-        *(tiles.entries, tiles.counts, len(req_indices), tokens + room, room),
-        *(short, TALL_ROWS // group, kv_heads, FIELDS, KV_SPLIT_SIZE, _SHARES, _BLOCK),
+        *(getattr(metadata, name) for name in _METADATA),
+        plan.entries,
+        plan.counts,
+        len(metadata.req_indices),
+        tokens + room,
+        room,
+        SHORT=short_tokens,
+        TALL=tall.rows // group,
+        KV_HEADS=kv_heads,
+        WINDOW=window,
+        FIELDS=FIELDS,
+        SPLIT=KV_SPLIT_SIZE,
+        SHARES=_SHARES,
+        BLOCK=_BLOCK,
         num_warps=8,
     )
-    return tiles
+    return plan
 
 
 def plan_attention_ref(
-    metadata: AttentionMetadata, heads: int, kv_heads: int, head_dim: int
+    metadata: AttentionMetadata, q: Tensor, cache: PagedKV, window: int
 ) -> AttentionPlan:
-    """Attention's twin takes segments whole."""
+    """The reference attention takes segments whole, so its plan lists no tiles."""
     nothing = metadata.req_indices[:0]
-    return AttentionPlan(nothing, nothing, nothing, heights=())
+    return AttentionPlan(nothing, nothing, nothing, launches=(), window=window)

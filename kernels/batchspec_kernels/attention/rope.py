@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchspec_kernels.attention.paging import PAGE_SIZE
+from batchspec_kernels.attention.paging import PAGE_SIZE, PagedKV
 from batchspec_kernels.gemm.fp8 import FP8, LARGEST
 from batchspec_kernels.pdl import pdl_kwargs, pdl_wait
 
@@ -35,14 +35,17 @@ def _store(keys_ptr, values_ptr, offsets, key, value, inside):
     tl.store(values_ptr + offsets, tl.where(finite, value.to(tl.float32), 0.0), mask=inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["req_indices_ptr", "table_ptr", "table_stride"])
 def _rope_and_store(
     qkv_ptr,
     positions_ptr,
-    slots_ptr,
+    req_indices_ptr,
+    kv_indices_ptr,
     cos_sin_ptr,
     keys_ptr,
     values_ptr,
+    table_ptr,
+    table_stride,
     q_norm_ptr,
     k_norm_ptr,
     eps,
@@ -53,16 +56,23 @@ def _rope_and_store(
     KV_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
     PDL: tl.constexpr,
 ):
     pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64)
-    slot = tl.load(slots_ptr + token)
-    if slot >= 0:
+    kv_index, req_index = tl.load(kv_indices_ptr + token), tl.load(req_indices_ptr + token)
+    position = tl.load(positions_ptr + token)
+    if kv_index >= 0:
         lane = tl.arange(0, HALF_BLOCK)[None, :]
-        angles_ptr = cos_sin_ptr + tl.load(positions_ptr + token) * 2 * HALF + lane
-        cos = tl.load(angles_ptr, lane < HALF, 0.0)
-        sin = tl.load(angles_ptr + HALF, lane < HALF, 0.0)
+        if KV_HEADS > 0:  # The page is loaded early, so that the queries' work hides the wait.
+            page = tl.load(table_ptr + req_index * table_stride + kv_index // PAGE).to(tl.int64)
+        if cos_sin_ptr is None:
+            cos, sin = 1.0, 0.0
+        else:
+            angles_ptr = cos_sin_ptr + position * 2 * HALF + lane
+            cos = tl.load(angles_ptr, lane < HALF, 0.0)
+            sin = tl.load(angles_ptr + HALF, lane < HALF, 0.0)
         token_ptr = qkv_ptr + token * (HEADS + 2 * KV_HEADS) * 2 * HALF + lane
 
         if HEADS > 0:
@@ -70,7 +80,7 @@ def _rope_and_store(
             q_inside = (head < HEADS) & (lane < HALF)
             q_ptr = token_ptr + head * 2 * HALF
             q_first, q_second = _rotate(q_ptr, q_inside, lane, cos, sin, q_norm_ptr, eps, HALF)
-            tl.debug_barrier()  # several threads hold a small head: all read before one writes
+            tl.debug_barrier()  # Several threads hold a small head, and all must read it first.
             tl.store(q_ptr, q_first, mask=q_inside)
             tl.store(q_ptr + HALF, q_second, mask=q_inside)
 
@@ -80,7 +90,7 @@ def _rope_and_store(
             k_ptr = token_ptr + (HEADS + kv_head) * 2 * HALF
             v_ptr = k_ptr + KV_HEADS * 2 * HALF
             first, second = _rotate(k_ptr, inside, lane, cos, sin, k_norm_ptr, eps, HALF)
-            at = ((slot // PAGE * KV_HEADS + kv_head) * PAGE + slot % PAGE) * 2 * HALF + lane
+            at = page * PAGE_STRIDE + (kv_head * PAGE + kv_index % PAGE) * 2 * HALF + lane
             _store(keys_ptr, values_ptr, at, first, tl.load(v_ptr, inside), inside)
             _store(keys_ptr, values_ptr, at + HALF, second, tl.load(v_ptr + HALF, inside), inside)
 
@@ -88,24 +98,37 @@ def _rope_and_store(
 def rope_and_store(
     qkv: Tensor,  # [tokens, heads + 2 * kv_heads, head_dim]; heads may be 0
     positions: Tensor,  # [tokens]
-    slots: Tensor,  # [tokens]; -1 marks padding, which is left alone
-    cos_sin: Tensor,  # [context, head_dim] in fp32: cosines, then sines
-    cache: Tensor | None,  # one layer; None if `qkv` holds queries alone. FP8 saturates.
-    q_norm: Tensor | None,
-    k_norm: Tensor | None,
-    eps: float,
+    req_indices: Tensor,  # [tokens]
+    kv_indices: Tensor,  # [tokens]; -1 marks padding, which is left alone
+    cos_sin: Tensor | None,  # [context, head_dim] in fp32: cosines, then sines. None turns nothing.
+    cache: PagedKV | None,  # None if `qkv` holds queries alone. FP8 saturates.
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 0.0,
 ) -> None:
-    """Rotate the queries in place, and write the rotated keys and the values to their slots.
+    """Rotates the queries in place, and writes the rotated keys and the values to the cache.
 
     A value that overflowed is stored as zero, under a NaN key. It then fails the queries that see
     it and no others: a hidden key is masked, but a hidden value is multiplied by zero.
     """
     tokens, all_heads, head_dim = qkv.shape
-    kv_heads, kv = (0, (None, None)) if cache is None else (cache.shape[2], cache.unbind())
+    kv_heads = cache.data.shape[2] if cache else 0
+    stored = (*cache.data, cache.page_table, cache.page_table.stride(0)) if cache else (None,) * 4
     sizes = (all_heads - 2 * kv_heads, kv_heads, head_dim // 2)
-    blocks = map(triton.next_power_of_2, sizes)
     _rope_and_store[(tokens,)](
-        *(qkv, positions, slots, cos_sin, *kv, q_norm, k_norm, eps, *sizes, *blocks, PAGE_SIZE),
+        qkv,
+        positions,
+        req_indices,
+        kv_indices,
+        cos_sin,
+        *stored,
+        q_norm,
+        k_norm,
+        eps,
+        *sizes,
+        *map(triton.next_power_of_2, sizes),
+        PAGE=PAGE_SIZE,
+        PAGE_STRIDE=cache.data.stride(1) if cache else 0,
         **pdl_kwargs(qkv.device),
     )
 
@@ -113,29 +136,32 @@ def rope_and_store(
 def rope_and_store_ref(
     qkv: Tensor,
     positions: Tensor,
-    slots: Tensor,
-    cos_sin: Tensor,
-    cache: Tensor | None,
-    q_norm: Tensor | None,
-    k_norm: Tensor | None,
-    eps: float,
+    req_indices: Tensor,
+    kv_indices: Tensor,
+    cos_sin: Tensor | None,
+    cache: PagedKV | None,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 0.0,
 ) -> None:
-    live = (slots >= 0).nonzero()[:, 0]
-    kv_heads = 0 if cache is None else cache.shape[2]
+    live = (kv_indices >= 0).nonzero()[:, 0]
+    kv_heads = cache.data.shape[2] if cache else 0
     heads = qkv.shape[1] - 2 * kv_heads
     q, k, v = qkv[live].split([heads, kv_heads, kv_heads], dim=1)
-    cos, sin = cos_sin[positions[live], None].chunk(2, dim=-1)
 
     def rotate(x: Tensor, norm: Tensor | None) -> Tensor:
         x = x.float()
         if norm is not None:
             x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * norm.float()
-        first, second = x.chunk(2, dim=-1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(v.dtype)
+        if cos_sin is not None:
+            cos, sin = cos_sin[positions[live], None].chunk(2, dim=-1)
+            first, second = x.chunk(2, dim=-1)
+            x = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+        return x.to(v.dtype)
 
     qkv[live, :heads] = rotate(q, q_norm)
-    if cache is not None:
-        page, offset = slots[live] // PAGE_SIZE, slots[live] % PAGE_SIZE
+    if cache:
+        page, offset = cache.locate(req_indices[live], kv_indices[live])
         stored = (rotate(k, k_norm).where(v.isfinite(), torch.nan), v.where(v.isfinite(), 0.0))
-        for half, x in zip(cache, stored, strict=True):
+        for half, x in zip(cache.data, stored, strict=True):
             half[page, :, offset] = x.clamp(-LARGEST, LARGEST).to(FP8) if half.dtype == FP8 else x

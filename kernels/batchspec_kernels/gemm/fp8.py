@@ -1,4 +1,4 @@
-"""Products in FP8 (E4M3), for Hopper. Inputs have a scale for each row, so no row affects another.
+"""Matmuls in FP8 (E4M3), for Hopper. Inputs have a scale for each row, so no row affects another.
 
 A weight has a scale for each output, and either for all its inputs or for each `GROUP` of them.
 """
@@ -12,7 +12,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from batchspec_kernels.device import num_sms
-from batchspec_kernels.gemm.activation import gated, silu_mul_ref
+from batchspec_kernels.gemm.activation import Activation, act_and_mul_ref, gated
 from batchspec_kernels.pdl import pdl_kwargs, pdl_wait
 
 FP8, LARGEST, GROUP = torch.float8_e4m3fn, 448.0, 128
@@ -25,10 +25,10 @@ class Tile:
     rows: int
     columns: int
     stages: int
-    resident: int  # programs whose shared memory fits one multiprocessor
+    resident: int  # programs whose shared memory fits one SM
 
 
-# The largest first. All are tall enough for one kind of tensor core instruction.
+# The largest tile comes first. All are tall enough for one kind of tensor core instruction.
 TILES = (
     Tile(128, 256, 4, 1),
     Tile(128, 128, 6, 1),
@@ -43,7 +43,7 @@ TILES = (
 
 @triton.jit
 def store_quantized(x, out_ptrs, inside, scale_ptr):
-    """Of one row, which is zero where it is not `inside`."""
+    """Quantizes and stores one row, which must be zero where it is not `inside`."""
     wide = x.to(tl.float32)
     peak = tl.maximum(tl.max(tl.abs(wide)), _LEAST_PEAK)
     tl.store(scale_ptr, peak / _LARGEST)
@@ -57,49 +57,53 @@ def _quantize_rows(
     scales_ptr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     PDL: tl.constexpr,
 ):
     pdl_wait(PDL)
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    if GATED:
+    if ACTIVATION is not None:
         gate_ptr = x_ptr + row * 2 * SIZE + lane
-        x = gated(tl.load(gate_ptr, lane < SIZE, 0.0), tl.load(gate_ptr + SIZE, lane < SIZE, 0.0))
+        x = gated(
+            tl.load(gate_ptr, lane < SIZE, 0.0),
+            tl.load(gate_ptr + SIZE, lane < SIZE, 0.0),
+            ACTIVATION,
+        )
     else:
         x = tl.load(x_ptr + row * SIZE + lane, lane < SIZE, 0.0)
     store_quantized(x, out_ptr + row * SIZE + lane, lane < SIZE, scales_ptr + row)
 
 
-def quantize_rows(x: Tensor, gate: bool = False) -> Quantized:
-    """With `gate`, of silu(gate) * up, given side by side."""
-    rows, size = len(x), x.shape[1] // (1 + gate)
+def quantize_rows(x: Tensor, activation: Activation | None = None) -> Quantized:
+    """With an activation, `x` holds a gate and an up, and `act_and_mul` of them is quantized."""
+    rows, size = len(x), x.shape[1] // (2 if activation else 1)
     out, scales = x.new_empty(rows, size, dtype=FP8), x.new_empty(rows, dtype=torch.float32)
     block = triton.next_power_of_2(size)
     warps = min(16, max(1, block // 1024))
     _quantize_rows[(rows,)](
-        x, out, scales, size, block, gate, num_warps=warps, **pdl_kwargs(x.device)
+        x, out, scales, size, block, activation, num_warps=warps, **pdl_kwargs(x.device)
     )
     return out, scales
 
 
-def quantize_rows_ref(x: Tensor, gate: bool = False) -> Quantized:
-    wide = (silu_mul_ref(x) if gate else x).float()
+def quantize_rows_ref(x: Tensor, activation: Activation | None = None) -> Quantized:
+    wide = (act_and_mul_ref(x, activation) if activation else x).float()
     peaks = wide.abs().amax(1).clamp(min=_LEAST_PEAK.value)
     return (wide * (LARGEST / peaks)[:, None]).to(FP8), peaks / LARGEST
 
 
 @triton.jit
 def halves(x):
-    """A tile's left and right columns."""
+    """Returns a tile's left and right columns."""
     return x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
 
 
 @triton.jit
-def _store_scaled(out, total, x_scales, scales_ptr, row, column, outputs, GROUPED: tl.constexpr):
+def _store_scaled(out, acc, x_scales, scales_ptr, row, column, outputs, GROUPED: tl.constexpr):
     if not GROUPED:
-        each = column + tl.arange(0, total.shape[1])
-        total *= tl.load(scales_ptr + each, each < outputs, 0.0)[None, :]
-    out.store([row, column], (total * x_scales[:, None]).to(out.dtype))
+        each = column + tl.arange(0, acc.shape[1])
+        acc *= tl.load(scales_ptr + each, each < outputs, 0.0)[None, :]
+    out.store([row, column], (acc * x_scales[:, None]).to(out.dtype))
 
 
 @triton.jit(do_not_specialize=["rows", "inputs"])
@@ -123,19 +127,19 @@ def _scaled_matmul(
     tiles = bands * tl.cdiv(outputs, COLUMNS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         row, column = tile % bands * ROWS, tile // bands * COLUMNS
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        acc = tl.zeros((ROWS, COLUMNS), tl.float32)
         for group in range(tl.cdiv(inputs, DEPTH)):
             a, b = x.load([row, group * DEPTH]), weight.load([column, group * DEPTH])
             if GROUPED:
                 each = column + tl.arange(0, COLUMNS)
                 scales = tl.load(scales_ptr + group * outputs + each, each < outputs, 0.0)
-                total = tl.fma(tl.dot(a, b.T), scales[None, :], total)
+                acc = tl.fma(tl.dot(a, b.T), scales[None, :], acc)
             else:
-                total = tl.dot(a, b.T, total)
+                acc = tl.dot(a, b.T, acc)
         own = row + tl.arange(0, ROWS)
         x_scales = tl.load(x_scales_ptr + own, own < rows, 0.0)
-        # In halves, since shared memory has no room for a whole tile beside the next one's inputs.
-        left, right = halves(total)
+        # Shared memory has no room for a whole tile beside the next one's inputs.
+        left, right = halves(acc)
         _store_scaled(out, left, x_scales, scales_ptr, row, column, outputs, GROUPED)
         _store_scaled(
             out, right, x_scales, scales_ptr, row, column + COLUMNS // 2, outputs, GROUPED
@@ -156,8 +160,15 @@ def scaled_matmul(
         TensorDescriptor.from_tensor(x, [tile.rows, GROUP]),
         TensorDescriptor.from_tensor(weight, [tile.columns, GROUP]),
         TensorDescriptor.from_tensor(out, [tile.rows, tile.columns // 2]),
-        *(x_scales, scales, rows, outputs, inputs, len(scales) > 1),
-        *(tile.rows, tile.columns, GROUP),
+        x_scales,
+        scales,
+        rows,
+        outputs,
+        inputs,
+        len(scales) > 1,
+        tile.rows,
+        tile.columns,
+        GROUP,
         num_warps=tile.rows // 16,
         num_stages=tile.stages,
         **pdl_kwargs(x.device),

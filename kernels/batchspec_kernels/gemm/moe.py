@@ -1,6 +1,6 @@
-"""A mixture of experts: routing, one grouped product for all experts, and the weighted sum.
+"""MoE kernels: routing, one grouped matmul for all experts, and the weighted sum.
 
-A token and one of its choices make a pair, numbered token * active + choice. An expert's pairs are
+A token and one of its choices make a pair, numbered token * top_k + choice. An expert's pairs are
 listed in no fixed order. That changes no bit, since a row of a tile depends on no other row, and a
 token's results are summed in the order of its choices.
 """
@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchspec_kernels.gemm.activation import gated, silu_mul_ref
+from batchspec_kernels.gemm.activation import Activation, act_and_mul_ref, gated
 from batchspec_kernels.gemm.fp8 import GROUP, dequantized
 from batchspec_kernels.pdl import pdl_kwargs, pdl_wait
 
@@ -22,7 +22,7 @@ _SUMMED = 1024  # values handled at once
 
 @dataclass(frozen=True)
 class Routes:
-    shares: Tensor  # [tokens, active] fp32; 0 for a token that is left out
+    topk_weights: Tensor  # [tokens, top_k] fp32; 0 for a token that is left out
     counts: Tensor  # [experts] int32
     pairs: Tensor  # [experts, tokens] int32, valid up to each count
 
@@ -30,56 +30,64 @@ class Routes:
 @triton.jit(do_not_specialize=["tokens"])
 def _route_tokens(
     logits_ptr,
-    wanted_ptr,
-    shares_ptr,
+    token_mask_ptr,
+    topk_weights_ptr,
     counts_ptr,
     pairs_ptr,
     tokens,
     EXPERTS: tl.constexpr,
     BLOCK: tl.constexpr,
-    ACTIVE: tl.constexpr,
-    RENORMALISE: tl.constexpr,
+    TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
     PDL: tl.constexpr,
 ):
     pdl_wait(PDL)
     token, expert = tl.program_id(0), tl.arange(0, BLOCK)
     x = tl.load(logits_ptr + token * EXPERTS + expert, expert < EXPERTS, float("-inf"))
     x = x.to(tl.float32)
-    # Even logits that overflowed must give distinct experts. Their shares are NaN.
+    # Even logits that overflowed must give distinct experts. Their weights are NaN.
     left = tl.where(x > -3e38, x, -3e38)
     left = tl.where(expert < EXPERTS, left, float("-inf"))
-    choice = tl.full((BLOCK,), ACTIVE, tl.int32)
-    for rank in range(ACTIVE):
+    choice = tl.full((BLOCK,), TOP_K, tl.int32)
+    for rank in range(TOP_K):
         best = expert == tl.min(tl.where(left == tl.max(left), expert, BLOCK))
         choice, left = tl.where(best, rank, choice), tl.where(best, float("-inf"), left)
-    chosen, mass = choice < ACTIVE, tl.exp(x - tl.max(x))
+    chosen, mass = choice < TOP_K, tl.exp(x - tl.max(x))
     total = tl.sum(mass)
-    if RENORMALISE:
+    if RENORMALIZE:
         total = tl.where(total == total, tl.sum(tl.where(chosen, mass, 0.0)), total)
-    share, listed = mass / total, chosen
-    if wanted_ptr is not None:
-        wanted = tl.load(wanted_ptr + token) != 0
-        share, listed = tl.where(wanted, share, 0.0), chosen & wanted
-    tl.store(shares_ptr + token * ACTIVE + choice, share, chosen)
+    topk_weight, listed = mass / total, chosen
+    if token_mask_ptr is not None:
+        token_mask = tl.load(token_mask_ptr + token) != 0
+        topk_weight, listed = tl.where(token_mask, topk_weight, 0.0), chosen & token_mask
+    tl.store(topk_weights_ptr + token * TOP_K + choice, topk_weight, chosen)
     place = tl.atomic_add(counts_ptr + expert, 1, listed, sem="relaxed")
-    tl.store(pairs_ptr + expert * tokens + place, token * ACTIVE + choice, listed)
+    tl.store(pairs_ptr + expert * tokens + place, token * TOP_K + choice, listed)
 
 
 def route_tokens(
     logits: Tensor,  # [tokens, experts]; of equals, the first expert is chosen
-    wanted: Tensor | None,  # [tokens] bool
-    active: int,
-    renormalise: bool,  # whether a token's shares sum to 1
+    token_mask: Tensor | None,  # [tokens] bool
+    top_k: int,
+    renormalize: bool,  # whether a token's weights sum to 1
 ) -> Routes:
     tokens, experts = logits.shape
     routes = Routes(
-        shares=logits.new_empty(tokens, active, dtype=torch.float32),
+        topk_weights=logits.new_empty(tokens, top_k, dtype=torch.float32),
         counts=logits.new_zeros(experts, dtype=torch.int32),
         pairs=logits.new_empty(experts, tokens, dtype=torch.int32),
     )
     _route_tokens[(tokens,)](
-        *(logits, wanted, routes.shares, routes.counts, routes.pairs, tokens),
-        *(experts, triton.next_power_of_2(experts), active, renormalise),
+        logits,
+        token_mask,
+        routes.topk_weights,
+        routes.counts,
+        routes.pairs,
+        tokens,
+        experts,
+        triton.next_power_of_2(experts),
+        top_k,
+        renormalize,
         num_warps=1,
         **pdl_kwargs(logits.device),
     )
@@ -87,33 +95,36 @@ def route_tokens(
 
 
 def route_tokens_ref(
-    logits: Tensor, wanted: Tensor | None, active: int, renormalise: bool
+    logits: Tensor, token_mask: Tensor | None, top_k: int, renormalize: bool
 ) -> Routes:
     tokens, experts = logits.shape
-    chosen = logits.float().sort(dim=1, descending=True, stable=True).indices[:, :active]
-    shares = logits.float().softmax(1).gather(1, chosen)
-    if renormalise:
-        shares /= shares.sum(1, keepdim=True)
-    if wanted is not None:
-        shares, chosen = shares.where(wanted[:, None], 0), chosen.where(wanted[:, None], -1)
+    chosen = logits.float().sort(dim=1, descending=True, stable=True).indices[:, :top_k]
+    topk_weights = logits.float().softmax(1).gather(1, chosen)
+    if renormalize:
+        topk_weights /= topk_weights.sum(1, keepdim=True)
+    if token_mask is not None:
+        topk_weights, chosen = (
+            topk_weights.where(token_mask[:, None], 0),
+            chosen.where(token_mask[:, None], -1),
+        )
     counts = logits.new_zeros(experts, dtype=torch.int32)
     pairs = counts.new_zeros(experts, tokens)
     for expert in chosen[chosen >= 0].unique().tolist():
         own = (chosen.flatten() == expert).nonzero()[:, 0]
         counts[expert], pairs[expert, : len(own)] = len(own), own
-    return Routes(shares, counts, pairs)
+    return Routes(topk_weights, counts, pairs)
 
 
 @triton.jit
-def _add_product(total, x, weights_ptrs, inside, scales_ptrs, exists, GROUPED: tl.constexpr):
+def _add_matmul(acc, x, weights_ptrs, inside, scales_ptrs, exists, GROUPED: tl.constexpr):
     weights = tl.load(weights_ptrs, inside, 0.0)
     if GROUPED:
-        total = tl.fma(tl.dot(x, weights), tl.load(scales_ptrs, exists, 0.0)[None, :], total)
+        acc = tl.fma(tl.dot(x, weights), tl.load(scales_ptrs, exists, 0.0)[None, :], acc)
     elif x.dtype == tl.float32:
-        total = tl.dot(x, weights, total, input_precision="ieee")
+        acc = tl.dot(x, weights, acc, input_precision="ieee")
     else:
-        total = tl.dot(x, weights, total)
-    return total
+        acc = tl.dot(x, weights, acc)
+    return acc
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -132,6 +143,7 @@ def _expert_matmul(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     HALVES: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     GROUPED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -158,26 +170,26 @@ def _expert_matmul(
         s_ptrs = line
         if scales_ptr is not None:
             s_ptrs = scales_ptr + line
-        total, up = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+        acc, up = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
         for start in range(0, INPUTS, DEPTH):
             more = start + k < INPUTS
             x = tl.load(x_ptrs + start, live[:, None] & more[None, :], 0.0)
             inside = more[:, None] & exists[None, :]
             group_ptrs = s_ptrs + start // DEPTH * (EXPERTS * HALVES * OUTPUTS)
-            total = _add_product(total, x, w_ptrs + start, inside, group_ptrs, exists, GROUPED)
+            acc = _add_matmul(acc, x, w_ptrs + start, inside, group_ptrs, exists, GROUPED)
             if HALVES == 2:
                 up_ptrs = w_ptrs + OUTPUTS * INPUTS + start
-                up = _add_product(up, x, up_ptrs, inside, group_ptrs + OUTPUTS, exists, GROUPED)
+                up = _add_matmul(up, x, up_ptrs, inside, group_ptrs + OUTPUTS, exists, GROUPED)
         if scales_ptr is not None:
             if not GROUPED:
-                total *= tl.load(s_ptrs, exists, 0.0)[None, :]
+                acc *= tl.load(s_ptrs, exists, 0.0)[None, :]
                 if HALVES == 2:
                     up *= tl.load(s_ptrs + OUTPUTS, exists, 0.0)[None, :]
             x_scales = tl.load(x_scales_ptr + pair // SHARED, live, 0.0)[:, None]
-            total, up = total * x_scales, up * x_scales
-        out = total.to(out_ptr.dtype.element_ty)
+            acc, up = acc * x_scales, up * x_scales
+        out = acc.to(out_ptr.dtype.element_ty)
         if HALVES == 2:
-            out = gated(out, up.to(out.dtype))
+            out = gated(out, up.to(out.dtype), ACTIVATION)
         at = (pair * OUTPUTS)[:, None] + column[None, :]
         tl.store(out_ptr + at, out, live[:, None] & exists[None, :])
 
@@ -185,21 +197,38 @@ def _expert_matmul(
 def expert_matmul(
     x: Tensor,  # [tokens or pairs, inputs]
     x_scales: Tensor | None,  # this and `scales` are for FP8, as in `scaled_matmul`
-    weights: Tensor,  # [experts * outputs, inputs]; or with a gate, then an up, for each expert
+    weights: Tensor,  # [experts * outputs, inputs]; with an activation, each has a gate and an up
     scales: Tensor | None,
-    out: Tensor,  # [pairs, outputs], written for the listed pairs. With gates: silu(gate) * up.
+    out: Tensor,  # [pairs, outputs], written for the listed pairs
     routes: Routes,
     height: int,
+    activation: Activation | None = None,
 ) -> None:
     (pairs, outputs), (experts, tokens) = out.shape, routes.pairs.shape
-    halves, grouped = len(weights) // (experts * outputs), scales is not None and len(scales) > 1
+    halves, grouped = 2 if activation else 1, scales is not None and len(scales) > 1
     narrow = height == HEIGHTS[0] or grouped or x.element_size() == 4  # for registers or memory
     columns = (128 if narrow else 256) // halves
     bands = min(pairs, pairs // height + experts)  # at most
     _expert_matmul[(bands * triton.cdiv(outputs, columns),)](
-        *(x, x_scales, weights, scales, out, routes.counts, routes.pairs, tokens),
-        *(pairs // len(x), experts, triton.next_power_of_2(experts), outputs, x.shape[1]),
-        *(halves, grouped, height, columns, GROUP // x.element_size()),
+        x,
+        x_scales,
+        weights,
+        scales,
+        out,
+        routes.counts,
+        routes.pairs,
+        tokens,
+        pairs // len(x),
+        experts,
+        triton.next_power_of_2(experts),
+        outputs,
+        x.shape[1],
+        halves,
+        activation,
+        grouped,
+        height,
+        columns,
+        GROUP // x.element_size(),
         num_warps=height // 16,
         num_stages=4,
         **pdl_kwargs(x.device),
@@ -214,6 +243,7 @@ def expert_matmul_ref(
     out: Tensor,
     routes: Routes,
     height: int,
+    activation: Activation | None = None,
 ) -> None:
     lines = len(weights) // len(routes.counts)
     if x_scales is not None:
@@ -223,41 +253,41 @@ def expert_matmul_ref(
         weight = weights[own] if scales is None else dequantized(weights[own], scales[:, own])
         pairs = routes.pairs[expert, : routes.counts[expert]].long()
         product = (x[pairs // (len(out) // len(x))] @ weight.T).to(out.dtype)
-        out[pairs] = product if lines == out.shape[1] else silu_mul_ref(product)
+        out[pairs] = act_and_mul_ref(product, activation) if activation else product
 
 
 @triton.jit
 def _sum_experts(
     results_ptr,
-    shares_ptr,
+    topk_weights_ptr,
     out_ptr,
-    ACTIVE: tl.constexpr,
+    TOP_K: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ):
     pdl_wait(PDL)
     token, lane = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
-    for choice in tl.static_range(ACTIVE):
-        pair = token * ACTIVE + choice
-        share = tl.load(shares_ptr + pair)
-        written = tl.where(share == 0, 0, SIZE)
+    acc = tl.zeros((BLOCK,), tl.float32)
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
+        topk_weight = tl.load(topk_weights_ptr + pair)
+        written = tl.where(topk_weight == 0, 0, SIZE)
         result = tl.load(results_ptr + pair * SIZE + lane, lane < written, 0.0)
-        total += share * result.to(tl.float32)
-    tl.store(out_ptr + token * SIZE + lane, total.to(out_ptr.dtype.element_ty), lane < SIZE)
+        acc += topk_weight * result.to(tl.float32)
+    tl.store(out_ptr + token * SIZE + lane, acc.to(out_ptr.dtype.element_ty), lane < SIZE)
 
 
-def sum_experts(results: Tensor, shares: Tensor) -> Tensor:
-    """[tokens, size] from [pairs, size]."""
-    (tokens, active), size = shares.shape, results.shape[1]
+def sum_experts(results: Tensor, topk_weights: Tensor) -> Tensor:
+    """Returns [tokens, size], the weighted sums of `results` [pairs, size]."""
+    (tokens, top_k), size = topk_weights.shape, results.shape[1]
     out = results.new_empty(tokens, size)
     _sum_experts[(tokens, triton.cdiv(size, _SUMMED))](
-        results, shares, out, active, size, _SUMMED, **pdl_kwargs(out.device)
+        results, topk_weights, out, top_k, size, _SUMMED, **pdl_kwargs(out.device)
     )
     return out
 
 
-def sum_experts_ref(results: Tensor, shares: Tensor) -> Tensor:
-    weighted = results.view(*shares.shape, -1) * shares[:, :, None]
-    return weighted.where(shares[:, :, None] != 0, 0).sum(1).to(results.dtype)
+def sum_experts_ref(results: Tensor, topk_weights: Tensor) -> Tensor:
+    weighted = results.view(*topk_weights.shape, -1) * topk_weights[:, :, None]
+    return weighted.where(topk_weights[:, :, None] != 0, 0).sum(1).to(results.dtype)

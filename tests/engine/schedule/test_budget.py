@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from batchspec.drafters.step import Accepted, Drafts
 from batchspec.engine.schedule.budget import (
     ACCEPT_PROB_BINS,
     AutoBudget,
@@ -14,7 +15,6 @@ from batchspec.engine.schedule.budget import (
     StepShape,
 )
 from batchspec.engine.worker.selection import DraftSelector
-from batchspec.layers.batch import Accepted, Drafts
 from batchspec_kernels import REFERENCE
 
 SIZES = list(range(64, 2049, 64))

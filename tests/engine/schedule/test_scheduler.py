@@ -1,11 +1,15 @@
 """The host's bookkeeping, against a simulated device that checks every slot it is given."""
 
+import itertools
 import random
 from collections import deque
 
 import pytest
+import torch
 
-from batchspec.cache.pages import PagePool
+from batchspec.cache.layout import CacheLayout
+from batchspec.cache.spec import KVSpec
+from batchspec.engine import request as request_module
 from batchspec.engine.limits import Limits
 from batchspec.engine.schedule.scheduler import Scheduler
 from batchspec_kernels.attention.paging import PAGE_SIZE
@@ -14,10 +18,11 @@ from harness import request
 FORECAST_FROM = "batchspec.engine.schedule.scheduler._FORECAST_FROM"
 
 
-def make_scheduler(pages=64, requests=8, step_tokens=256, max_drafts=0, **needs):
-    return Scheduler(
-        Limits(requests, pages, 256, step_tokens, max_drafts, fixed_drafts=max_drafts, **needs)
-    )
+def make_scheduler(pages=64, requests=8, step_tokens=256, max_drafts=0, windows=(0,), **needs):
+    layout = CacheLayout.of([KVSpec(1, 2, torch.float32, window) for window in windows])
+    sizes = {"requests": requests, "blocks": pages * layout.tables, "step_tokens": step_tokens}
+    drafts = {"max_drafts": max_drafts, "fixed_drafts": max_drafts}
+    return Scheduler(Limits(cache=layout, context=256, **sizes, **drafts, **needs))
 
 
 def until_idle(scheduler):
@@ -26,7 +31,7 @@ def until_idle(scheduler):
         if not scheduler.num_running and not scheduler.waiting:
             return
         yield
-    pytest.fail(f"{len(scheduler.waiting)} requests still wait, with {scheduler.pages.free} pages")
+    pytest.fail(f"{len(scheduler.waiting)} requests still wait, with too few pages")
 
 
 def next_token(tokens):
@@ -34,46 +39,49 @@ def next_token(tokens):
 
 
 class SimulatedDevice:
-    """A slot's "KV" is the prefix that it was computed from."""
+    """It reads only a step's plain arrays. A slot's "KV" is its layer and the prefix behind it."""
 
-    def __init__(self, rng, max_drafts):
-        self.rng, self.max_drafts = rng, max_drafts
-        self.kv, self.tables, self.tokens, self.cached = {}, {}, {}, {}
+    def __init__(self, rng, max_drafts, layout, lookahead):
+        self.rng, self.max_drafts, self.lookahead = rng, max_drafts, lookahead
+        self.layers = layout.placements
+        self.kv, self.tables, self.tokens, self.cached, self.limits = {}, {}, {}, {}, {}
 
-    def slot(self, row, index):
-        return self.tables[row][index // PAGE_SIZE], index % PAGE_SIZE
+    def slot(self, layer, req_index, index):
+        block = self.tables[layer.table, req_index, index // PAGE_SIZE]
+        return layer.plane, block, index % PAGE_SIZE
+
+    def load(self, step):
+        if new := step.admissions:
+            tokens = iter(new.tokens.tolist())
+            for at, (length, cached, limit, *_) in zip(new.req_indices, new.scalars, strict=True):
+                self.tokens[at] = [next(tokens) for _ in range(length)]
+                self.cached[at], self.limits[at] = int(cached), int(limit)
+                self.tables = {key: block for key, block in self.tables.items() if key[1] != at}
+        for *key, block in step.page_updates.tolist():
+            self.tables[tuple(key)] = block
 
     def step(self, plan):
-        for running, cached in plan.admitted:
-            self.tokens[running.req_index] = running.request.prompt + running.request.output
-            self.cached[running.req_index], self.tables[running.req_index] = cached, {}
-        for row, index, page in plan.page_updates:
-            self.tables[row][index] = page
-        results = []
-        for running, chunk in zip(
-            plan.scheduled, [1] * len(plan.decoding) + plan.chunks, strict=True
-        ):
-            row, tokens = running.req_index, self.tokens[running.req_index]
-            if len(tokens) >= running.limit:
+        self.load(step := plan.step_input())
+        results, reads = [], []
+        for place, (at, chunk) in enumerate(zip(step.req_indices, step.chunks, strict=True)):
+            tokens, start = self.tokens[at], self.cached[at]
+            if (known := len(tokens)) >= self.limits[at]:
                 continue
-            drafts = min(self.max_drafts, running.limit - len(tokens) - 1) * (
-                running in plan.decoding
-            )
-            start, known = self.cached[row], len(tokens)
+            drafts = min(self.max_drafts, self.limits[at] - known - 1) * (place < step.num_decoding)
             if start + chunk == known:
                 for _ in range(1 + self.rng.randint(0, drafts)):
                     tokens.append(next_token(tokens))
-                results.append((running, tokens[known:], drafts))
-            self.cached[row] = start + chunk + max(0, len(tokens) - known - 1)
+                results.append((plan.scheduled[place], tokens[known:], drafts))
+            self.cached[at] = start + chunk + max(0, len(tokens) - known - 1)
             for index in range(start, start + chunk + drafts):
-                kept = index < self.cached[row]
-                self.kv[self.slot(row, index)] = tokens[: index + 1] if kept else "rejected"
-        for running in plan.scheduled:
-            for index in range(self.cached[running.req_index]):
-                assert (
-                    self.kv[self.slot(running.req_index, index)]
-                    == self.tokens[running.req_index][: index + 1]
-                )
+                kept = tokens[: index + 1] if index < self.cached[at] else "rejected"
+                for layer in self.layers:
+                    self.kv[self.slot(layer, at, index)] = (layer, kept)
+            reads.append((at, start - self.lookahead))
+        for (at, first), layer in itertools.product(reads, self.layers):
+            oldest = max(0, first + 1 - layer.spec.window) if layer.spec.window else 0
+            for index in range(oldest, self.cached[at]):
+                assert self.kv[self.slot(layer, at, index)] == (layer, self.tokens[at][: index + 1])
         return results
 
 
@@ -83,23 +91,26 @@ def test_every_request_reads_its_own_prefix_and_returns_its_pages(monkeypatch, s
     if seed % 3 == 0:
         monkeypatch.setattr(FORECAST_FROM, 1)
     max_drafts, lag = rng.choice([0, 3, 20]), rng.choice([0, 1])
-    scheduler = make_scheduler(
-        rng.choice([8, 12, 64]), rng.choice([1, 3, 8]), rng.choice([5, 64]), max_drafts
-    )
-    stem = rng.choices(range(5), k=48)
+    windows, lookahead = rng.choice([(0,), (17,), (0, 33, 33), (5, 20, 0)]), rng.choice([0, 1])
+    sizes = (rng.choice([9, 12, 64]), rng.choice([1, 3, 8]), rng.choice([5, 64]))
+    scheduler = make_scheduler(*sizes, max_drafts, windows, lookahead=lookahead)
+    stem = rng.choices(range(5), k=20)
+    while len(stem) < 48:  # Some prompts continue what an earlier request writes.
+        stem.append(next_token(stem))
     requests = [
-        request(stem[: rng.choice([1, 16, 48])] + [7] * rng.choice([0, 20]), rng.randint(1, 60))
+        request(stem[: rng.choice([1, 20, 48])] + [7] * rng.choice([0, 20]), rng.randint(1, 60))
         for _ in range(16)
     ]
     for item in requests:
         scheduler.add(item)
-    device, in_flight = SimulatedDevice(rng, max_drafts), deque()
+    device = SimulatedDevice(rng, max_drafts, scheduler._limits.cache, lookahead)
+    in_flight = deque()
     for _ in until_idle(scheduler):
         in_flight.append(device.step(scheduler.plan(max_drafts, max_drafts)))
         if len(in_flight) > lag:
             for result in in_flight.popleft():
                 scheduler.record(*result)
-    assert scheduler.pages.free == scheduler.pages.total
+    assert scheduler.cache.pool.free == scheduler.cache.pool.total
     for item in requests:
         tokens = item.prompt + item.output
         assert len(item.output) == item.max_tokens
@@ -138,7 +149,7 @@ def test_samples_of_one_prompt_prefill_it_once():
     for _ in range(4):
         scheduler.add(request(range(70), 5))
     assert scheduler.plan(0).chunks == [70, 6, 6, 6]
-    assert scheduler.pages.free == 64 - 4 - 4
+    assert scheduler.cache.pool.free == 64 - 4 - 4
 
 
 def test_a_finished_requests_prefix_is_reused_until_it_is_forgotten():
@@ -151,7 +162,7 @@ def test_a_finished_requests_prefix_is_reused_until_it_is_forgotten():
         return chunks
 
     assert [prefill(), prefill()] == [[64], [16]]
-    scheduler.pages.forget_prefixes()
+    scheduler.cache.pool.forget_prefixes()
     assert prefill() == [64]
 
 
@@ -207,36 +218,12 @@ def test_a_prefix_is_evicted_from_its_end():
     assert prefill_alone(scheduler, range(49)) == 17
 
 
-def test_the_pages_after_an_evicted_one_are_not_matched():
-    """A request that scores its prompt shares nothing, so its pages can outlive earlier ones."""
-    pool, digests = PagePool(3), [b"first", b"second", b"third"]
-    pages = [pool.allocate() for _ in digests]
-    for page, digest in zip(pages, digests, strict=True):
-        pool.publish(page, digest)
-    pool.release(pages[1:2])
-    assert pool.match(digests) == pages
-    pool.allocate()
-    assert pool.match(digests) == pages[:1]
-
-
 def test_the_prefixes_of_an_aborted_step_are_not_shared():
     scheduler = make_scheduler()
     scheduler.add(request(range(64), 1))
     scheduler.plan(0)
     scheduler.clear()
     assert prefill_alone(scheduler, range(64)) == 64
-
-
-def test_forgetting_prefixes_leaves_every_page_free_exactly_once():
-    pool = PagePool(3)
-    idle, in_use = pool.allocate(), pool.allocate()
-    pool.publish(idle, b"idle")
-    pool.publish(in_use, b"in use")
-    pool.release([idle])
-    pool.forget_prefixes()
-    pool.release([in_use])
-    assert pool.free == 3
-    assert sorted(pool.allocate() for _ in range(3)) == [0, 1, 2]
 
 
 def test_pages_are_reserved_for_a_drafter_that_writes_more_slots_than_it_proposes():
@@ -246,7 +233,7 @@ def test_pages_are_reserved_for_a_drafter_that_writes_more_slots_than_it_propose
     for _ in range(PAGE_SIZE):
         scheduler.record(running, [0], 0)
         assert scheduler.plan(2).decoding == [running]
-        assert len(running.pages) * PAGE_SIZE >= len(item) + 20
+        assert running.allocation.slots >= len(item) + 20
 
 
 def preempted():
@@ -263,7 +250,7 @@ def preempted():
     return scheduler, requests, scheduled[1]
 
 
-def test_a_preempted_request_returns_before_newer_ones_and_ignores_its_old_seats_result():
+def test_a_preempted_request_returns_before_newer_ones_and_ignores_its_old_admissions_result():
     scheduler, (first, second, eagle3), old_admission = preempted()
     scheduler.remove(first)
     assert scheduler.plan(0).scheduled[0].request is second
@@ -276,3 +263,29 @@ def test_a_request_that_is_removed_while_preempted_does_not_return():
     scheduler.remove(second)
     scheduler.remove(first)
     assert [running.request for running in scheduler.plan(0).scheduled] == [eagle3]
+
+
+def test_a_prompt_that_waits_is_hashed_once(monkeypatch):
+    hashed, extend = [], request_module.extend_hashes
+    monkeypatch.setattr(
+        request_module, "extend_hashes", lambda *a: hashed.append(len(a[1])) or extend(*a)
+    )
+    scheduler = make_scheduler(pages=16)
+    scheduler.add(request(range(100), 50))
+    scheduler.add(request([9] * 200, 9))
+    for _ in range(5):
+        scheduler.plan(0)
+    assert (len(scheduler.waiting), hashed) == (1, [100, 200])
+
+
+def test_a_limit_beyond_any_integer_type_is_cut_to_the_context(monkeypatch):
+    monkeypatch.setattr(FORECAST_FROM, 1)
+    scheduler = make_scheduler(pages=20)
+    requests = [request([row] * 8, 10**19) for row in range(3)]
+    for item in requests:
+        scheduler.add(item)
+    for _ in until_idle(scheduler):
+        plan = scheduler.plan(0)
+        for running in plan.scheduled[: plan.sampling]:
+            scheduler.record(running, [0], 0)
+    assert [(len(item), item.finish_reason) for item in requests] == [(256, "length")] * 3

@@ -1,6 +1,6 @@
-"""Finds out whether another kernel for a product is faster, and gives the same bits.
+"""Finds out whether another kernel for a matmul is faster, and whether it gives the same bits.
 
-Timing can therefore change the speed and never a result.
+Only kernels that agree bit for bit compete, so timing can change the speed and never a result.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,16 +10,15 @@ import torch
 from torch import Tensor
 
 from batchspec.device.graph_pool import GraphPool
-from batchspec.models.weights import Linear
 
-Product = Callable[[Tensor, Tensor], Tensor]  # of inputs and a weight
+Matmul = Callable[[Tensor, Tensor], Tensor]  # of inputs and a weight
 _REPLAYS = 3
 _TIMED_WEIGHTS, _TIMED_BYTES = 8, 2**27  # twice a large L2 cache
 _COMPARED_VALUES = 2**14
 
 
 def compared_parts(x: Tensor, weight: Tensor, rows: int) -> list[slice]:
-    """Runs of `rows` rows of `x` on which to compare two products.
+    """Returns runs of `rows` rows of `x` on which to compare two matmuls.
 
     Two orders of summation round most results alike, so a weight with as few outputs as a router
     needs many runs.
@@ -28,42 +27,39 @@ def compared_parts(x: Tensor, weight: Tensor, rows: int) -> list[slice]:
     return [slice(len(x) - (i + 1) * rows, len(x) - i * rows) for i in range(count)]
 
 
-def by_shape(layers: Sequence[Linear]) -> dict[torch.Size, list[Tensor]]:
-    """Of each shape, enough weights to time."""
-    groups: dict[torch.Size, list[Tensor]] = {}
-    for layer in layers:
-        group = groups.setdefault(layer.weight.shape, [])
-        if len(group) < _TIMED_WEIGHTS and len(group) * layer.weight.nbytes < _TIMED_BYTES:
-            group.append(layer.weight)
-    return groups
+def probe_inputs(rows: int, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Returns the same random inputs in every job, so that every job makes the same choice."""
+    x = torch.empty(rows, size, dtype=dtype, device=device)
+    return x.normal_(generator=torch.Generator(device).manual_seed(0))
 
 
 class Tuner:
     def __init__(self, x: Tensor, weights: Sequence[Tensor], graph_pool: GraphPool) -> None:
-        """`weights` have one shape. Several keep the card's cache from flattering a kernel."""
-        self._x, self._weights, self._graph_pool = x, weights, graph_pool
+        """`weights` have one shape. Timing several keeps the L2 cache from flattering a kernel."""
+        enough = min(_TIMED_WEIGHTS, -(-_TIMED_BYTES // weights[0].nbytes))
+        self._x, self._weights, self._graph_pool = x, weights[:enough], graph_pool
 
-    def seconds(self, product: Product, rows: int) -> float:
+    def seconds(self, matmul: Matmul, rows: int) -> float:
         x = self._x[:rows]
-        product(x, self._weights[0])  # compiles it
+        matmul(x, self._weights[0])  # This compiles it.
 
         def work() -> None:
             for weight in self._weights:
-                product(x, weight)
+                matmul(x, weight)
 
         graph = self._graph_pool.capture(work)
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
-        for mark in marks:  # the first replay keeps the card busy while the others are queued
+        for mark in marks:  # The first replay keeps the GPU busy while the others are queued.
             graph.replay()
             mark.record()
         marks[-1].synchronize()
         return float(min(start.elapsed_time(end) for start, end in pairwise(marks))) / 1000
 
-    def beats(self, other: Product, usual: Product, rows: int) -> bool:
+    def beats(self, other: Matmul, usual: Matmul, rows: int) -> bool:
         faster = self.seconds(other, rows) < self.seconds(usual, rows)
         return faster and self.agree(other, usual, rows)
 
-    def agree(self, other: Product, usual: Product, rows: int) -> bool:
+    def agree(self, other: Matmul, usual: Matmul, rows: int) -> bool:
         x, weight = self._x, self._weights[0]
         parts = (x[part] for part in compared_parts(x, weight, rows))
         return all(torch.equal(other(part, weight), usual(part, weight)) for part in parts)

@@ -1,0 +1,88 @@
+"""What the scheduler decides for one step, for the host and as plain arrays for the device."""
+
+from dataclasses import dataclass, field
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchspec.cache.manager import Allocation
+from batchspec.engine.request import Request
+
+
+@dataclass(eq=False, slots=True)
+class RunningRequest:
+    """One admission of a request. A late result names this, since a request index is reused."""
+
+    request: Request
+    serial: int
+    req_index: int
+    limit: int  # the length at which it ends
+    known: int  # its length when it was admitted. These tokens are prefilled.
+    prefilled: int  # Of those, this many came from the prefix cache or have been planned.
+    allocation: Allocation
+    in_flight: int = 0  # steps whose tokens the host has not seen
+
+
+@dataclass(frozen=True)
+class Admissions:
+    """The requests that start in a step."""
+
+    req_indices: NDArray[np.int64]
+    scalars: NDArray[np.int64]  # [requests, 5]: length, cached tokens, limit, noise key, serial
+    settings: NDArray[np.float32]  # [requests, 4]: temperature, top-k, top-p, min-p
+    tokens: NDArray[np.int32]  # each request's tokens in turn
+
+    @classmethod
+    def of(cls, admitted: list[tuple[RunningRequest, int]]) -> "Admissions":
+        requests = [running.request for running, _ in admitted]
+        scalars = [(r.known, cached, r.limit, r.request.key, r.serial) for r, cached in admitted]
+        return cls(
+            req_indices=np.array([running.req_index for running, _ in admitted], np.int64),
+            scalars=np.array(scalars, np.int64),
+            settings=np.array([request.settings for request in requests], np.float32),
+            tokens=np.fromiter(
+                chain.from_iterable(r.prompt + r.output for r in requests), np.int32
+            ),
+        )
+
+
+@dataclass(frozen=True)
+class StepInput:
+    """All that the target's pass needs from the host. It holds no object, so it can be sent."""
+
+    req_indices: NDArray[np.int64]  # Decoding requests come first.
+    chunks: NDArray[np.int64]  # each request's uncached tokens in this step
+    num_decoding: int
+    admissions: Admissions | None
+    page_updates: NDArray[np.int64]  # as `CacheManager.take_updates` returns them
+
+
+@dataclass
+class Plan:
+    """One step. Decoding requests come first, and each has one uncached token."""
+
+    decoding: list[RunningRequest] = field(default_factory=list)
+    prefilling: list[RunningRequest] = field(default_factory=list)
+    chunks: list[int] = field(default_factory=list)  # the tokens of each prefilling request
+    sampling: int = 0  # The first this many requests get a token. Only the last chunk may not.
+    admitted: list[tuple[RunningRequest, int]] = field(default_factory=list)  # with cached tokens
+    page_updates: NDArray[np.int64] = field(default_factory=lambda: np.zeros((0, 4), np.int64))
+
+    @property
+    def scheduled(self) -> list[RunningRequest]:
+        return self.decoding + self.prefilling
+
+    @property
+    def tokens(self) -> int:
+        """The step's tokens, without drafts."""
+        return len(self.decoding) + sum(self.chunks)
+
+    def step_input(self) -> StepInput:
+        return StepInput(
+            req_indices=np.array([running.req_index for running in self.scheduled], np.int64),
+            chunks=np.array([1] * len(self.decoding) + self.chunks, np.int64),
+            num_decoding=len(self.decoding),
+            admissions=Admissions.of(self.admitted) if self.admitted else None,
+            page_updates=self.page_updates,
+        )

@@ -1,0 +1,108 @@
+"""Grouped-query attention over a paged KV cache."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from batchspec.cache.spec import KVSpec
+from batchspec.core.errors import BatchspecError
+from batchspec.layers.batch import Batch
+from batchspec.layers.builder import LayerBuilder
+from batchspec.layers.linear.base import Activations, LinearSpec
+from batchspec.layers.norm import NormSpec
+from batchspec.layers.rotary import Rope
+from batchspec_kernels import Kernels
+from batchspec_kernels.attention.paging import PagedKV
+from batchspec_kernels.attention.tiles import MAX_GROUP
+
+_MAX_HEAD_DIM = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: Rope | None = None  # None leaves queries and keys unrotated (NoPE).
+    window: int = 0  # A query sees this many positions, its own included. 0 means all of them.
+    scale: float | None = None  # of the scores; by default 1 / sqrt(head_dim)
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: NormSpec | None = None  # for each head, before RoPE
+
+    def check(self, model: str) -> None:
+        """Refuses sizes that the kernels cannot run."""
+        group, ungrouped = divmod(self.heads, self.kv_heads)
+        for setting, value, supported in [
+            ("head_dim", self.head_dim, self.head_dim % 2 == 0 and self.head_dim <= _MAX_HEAD_DIM),
+            ("num_key_value_heads", self.kv_heads, not ungrouped and group <= MAX_GROUP),
+        ]:
+            if not supported:
+                raise BatchspecError(f"{model}: {setting}={value!r} is not supported")
+
+    def state(self, dtype: torch.dtype, context: int) -> KVSpec:
+        """A window that covers the whole context is no window."""
+        return KVSpec(self.kv_heads, self.head_dim, dtype, self.window * (self.window < context))
+
+
+def attend(
+    kernels: Kernels,
+    q: Tensor,
+    batch: Batch,
+    cache: PagedKV,
+    window: int = 0,
+    kv_lens: Tensor | None = None,
+    scale: float | None = None,
+    softcap: float = 0.0,
+) -> Tensor:
+    """Runs `paged_attention` with the batch's plan for this shape of layer."""
+    if (key := (q.shape, cache.data.shape[2], window)) not in batch.plans:
+        batch.plans[key] = kernels.plan_attention(batch.metadata, q, cache, window)
+    plan = batch.plans[key]
+    return kernels.paged_attention(q, cache, batch.metadata, plan, kv_lens, scale, softcap)
+
+
+class Attention:
+    def __init__(
+        self,
+        build: LayerBuilder,
+        module: str,
+        spec: AttentionSpec,
+        hidden: int,
+        inputs: int | None = None,  # the width that it reads, if that is not the hidden size
+    ) -> None:
+        spec.check(build.weights.model)
+        self.spec, self._kernels = spec, build.kernels
+        self.state = spec.state(build.kv_dtype or build.weights.dtype, build.context)
+        q, kv = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        qkv = {f"{module}.q_proj": q, f"{module}.k_proj": kv, f"{module}.v_proj": kv}
+        self.in_proj = build.linear(LinearSpec(qkv, inputs or hidden, spec.qkv_bias))
+        self.out_proj = build.linear(LinearSpec({f"{module}.o_proj": hidden}, q, spec.out_bias))
+        self._cos_sin = build.cos_sin(spec.rope, spec.head_dim)
+        self._qk_norm: tuple[Tensor | None, Tensor | None, float] = (None, None, 0.0)
+        if norm := spec.qk_norm:
+            q_norm = norm.build(build.weights, f"{module}.q_norm", spec.head_dim)
+            k_norm = norm.build(build.weights, f"{module}.k_norm", spec.head_dim)
+            self._qk_norm = (q_norm.weight, k_norm.weight, norm.eps)
+
+    def __call__(
+        self, x: Activations, batch: Batch, cache: PagedKV, kv_lens: Tensor | None = None
+    ) -> Tensor:
+        """Writes the batch's KV and attends. Returns the input of `out_proj`.
+
+        With `kv_lens`, each token sees that many of its request's keys, whatever its position.
+        """
+        spec = self.spec
+        q = self._store(self.in_proj(x), batch, cache)[:, : spec.heads]
+        mixed = attend(self._kernels, q, batch, cache, self.state.window, kv_lens, spec.scale)
+        return mixed.flatten(1)
+
+    def write_kv(self, x: Activations, batch: Batch, cache: PagedKV) -> None:
+        self._store(self.in_proj.outputs_from(x, self.out_proj.inputs), batch, cache)
+
+    def _store(self, projected: Tensor, batch: Batch, cache: PagedKV) -> Tensor:
+        heads = projected.view(len(projected), -1, self.spec.head_dim)
+        places = (batch.positions, batch.req_indices, batch.kv_indices)
+        self._kernels.rope_and_store(heads, *places, self._cos_sin, cache, *self._qk_norm)
+        return heads

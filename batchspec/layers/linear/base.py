@@ -1,0 +1,88 @@
+"""What every format of linear layer provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+from torch import Tensor
+
+from batchspec.device.graph_pool import GraphPool
+from batchspec.layers.norm import ResidualStream
+from batchspec.layers.weights import WeightLoader
+from batchspec_kernels import Kernels
+from batchspec_kernels.gemm.activation import Activation
+from batchspec_kernels.gemm.fp8 import Quantized
+from batchspec_kernels.gemm.moe import Routes
+from batchspec_kernels.gemm.norm import RMSNorm
+
+# Every linear layer takes a tensor. It also takes what a layer of its own format has prepared in
+# `normalize` or `gated`, which other code only passes on.
+Activations = Tensor | Quantized
+
+
+@dataclass(frozen=True)
+class LinearSpec:
+    outputs: Mapping[str, int]  # the checkpoint's modules that make one matmul, with their sizes
+    inputs: int
+    bias: bool = False
+    activation: Activation | None = None  # With one, the outputs are a gate and then an up.
+
+    def tensors(self, suffix: str) -> dict[str, int]:
+        return {f"{module}.{suffix}": size for module, size in self.outputs.items()}
+
+
+class Linear(ABC):
+    weight: Tensor  # [outputs, inputs], in the format's own dtype
+
+    def __init__(self, spec: LinearSpec, weights: WeightLoader, kernels: Kernels) -> None:
+        self.inputs, self.outputs = spec.inputs, sum(spec.outputs.values())
+        self.bias = weights.stacked(spec.tensors("bias")) if spec.bias else None
+        self._activation, self._kernels = spec.activation, kernels
+
+    @abstractmethod
+    def __call__(self, x: Activations) -> Tensor: ...
+
+    @abstractmethod
+    def normalize(self, stream: ResidualStream, norm: RMSNorm) -> Activations:
+        """Returns the normalized stream, as this layer reads it fastest."""
+
+    @abstractmethod
+    def gated(self, x: Activations) -> Activations:
+        """Returns activation(gate) * up, as the next layer of this format reads it fastest."""
+
+    @abstractmethod
+    def grouped(self, x: Tensor, routes: Routes, tile_rows: int) -> Tensor:
+        """Treats the weight as each expert's rows in turn, and multiplies the routed tokens.
+
+        Returns a row for each pair of a token and one of its experts, gated if the layer is.
+        """
+
+    @abstractmethod
+    def calibrate(self, alike: Sequence[Self], graph_pool: GraphPool) -> None:
+        """Probes and tunes the kernels of the layers that have this one's `calibration_key`."""
+
+    @property
+    def calibration_key(self) -> Hashable:
+        return (type(self), self.weight.shape, self._activation, self.bias is None)
+
+    def outputs_from(self, x: Activations, first: int) -> Tensor:
+        """Returns the outputs from `first` on. A format may skip the work for the others."""
+        return self(x)[:, first:].contiguous()
+
+    def _biased(self, out: Tensor) -> Tensor:
+        return out if self.bias is None else out.add_(self.bias)
+
+    def _pair_outputs(self, x: Tensor, routes: Routes) -> Tensor:
+        outputs = self.outputs // len(routes.counts) // (2 if self._activation else 1)
+        return x.new_empty(routes.topk_weights.numel(), outputs)
+
+
+class LinearFormat(Protocol):
+    """How a model's linear layers hold their weights."""
+
+    def build(
+        self, spec: LinearSpec, weights: WeightLoader, kernels: Kernels, invariant: bool
+    ) -> Linear:
+        """`invariant` asks for batch invariance on a GPU, at the padded batch sizes."""
+        ...

@@ -1,0 +1,18 @@
+"""Mistral and Ministral: Llama without biases, in which some or all layers may slide."""
+
+from batchspec.layers.attention import Attention
+from batchspec.layers.builder import LayerBuilder
+from batchspec.layers.decoder_layer import DecoderLayer
+from batchspec.models.family import Config, Family, attention_of, layer_of, mlp_of, window_of
+
+
+def layer(build: LayerBuilder, module: str, config: Config, index: int) -> DecoderLayer[Attention]:
+    attention = attention_of(config, window=window_of(build, config, index))
+    return layer_of(build, module, config, attention, mlp_of(build, module, config))
+
+
+FAMILY = Family(
+    model_types=("mistral", "ministral"),
+    architectures=("MistralForCausalLM", "MinistralForCausalLM"),
+    layer=layer,
+)

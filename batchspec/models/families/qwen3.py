@@ -1,0 +1,45 @@
+"""Qwen3 and Qwen3-MoE: Llama with a norm on each head of the queries and keys."""
+
+from batchspec.layers.attention import Attention
+from batchspec.layers.builder import LayerBuilder
+from batchspec.layers.decoder_layer import DecoderLayer, FeedForward
+from batchspec.layers.mlp import read_activation
+from batchspec.layers.moe import MoE, MoESpec
+from batchspec.layers.norm import NormSpec
+from batchspec.models.family import Config, Family, attention_of, layer_of, mlp_of, window_of
+
+
+def layer(build: LayerBuilder, module: str, config: Config, index: int) -> DecoderLayer[Attention]:
+    attention = attention_of(
+        config,
+        window=window_of(build, config, index),
+        qkv_bias=config.attention_bias,
+        out_bias=config.attention_bias,
+        qk_norm=NormSpec(config.rms_norm_eps),
+    )
+    return layer_of(build, module, config, attention, _feed_forward(build, module, config, index))
+
+
+def _feed_forward(build: LayerBuilder, module: str, config: Config, index: int) -> FeedForward:
+    if (
+        config.model_type == "qwen3"
+        or not config.num_experts
+        or index in config.mlp_only_layers
+        or (index + 1) % config.decoder_sparse_step
+    ):
+        return mlp_of(build, module, config)
+    experts = MoESpec(
+        experts=config.num_experts,
+        top_k=config.num_experts_per_tok,
+        intermediate=config.moe_intermediate_size,
+        activation=read_activation(config.hidden_act),
+        renormalize=config.norm_topk_prob,
+    )
+    return MoE(build, f"{module}.mlp", config.hidden_size, experts)
+
+
+FAMILY = Family(
+    model_types=("qwen3", "qwen3_moe"),
+    architectures=("Qwen3ForCausalLM", "Qwen3MoeForCausalLM"),
+    layer=layer,
+)

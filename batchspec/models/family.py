@@ -1,0 +1,59 @@
+"""What a family provides, and the readers of the config keys that many families share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from batchspec.core.errors import BatchspecError
+from batchspec.layers.attention import Attention, AttentionSpec
+from batchspec.layers.builder import LayerBuilder
+from batchspec.layers.decoder_layer import DecoderLayer, FeedForward, llama_layer
+from batchspec.layers.mlp import GatedMLP, read_activation
+from batchspec.layers.norm import NormSpec
+from batchspec.layers.rotary import read_rope
+
+Config = Any  # transformers' config of the text model, whose keys differ by family
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    model_types: tuple[str, ...]
+    architectures: tuple[str, ...]  # A config that lists architectures must name one of these.
+    # Builds the layer with this index, whose tensors lie under this module name. It raises
+    # UnsupportedSetting for a config that must run on the Transformers backend.
+    layer: Callable[[LayerBuilder, str, Config, int], DecoderLayer[Attention]]
+    final_norm: Callable[[Config], NormSpec] = lambda config: NormSpec(config.rms_norm_eps)
+    embedding_scale: Callable[[Config], float] = lambda config: 1.0
+    # Translates a checkpoint's tensor name to the one that the layers declare. None skips it.
+    rename: Callable[[str], str | None] = lambda name: name
+
+
+def attention_of(config: Config, **settings: Any) -> AttentionSpec:
+    """Reads the usual keys. `settings` gives the family's own, and may replace `rope`."""
+    if "rope" not in settings:
+        settings["rope"] = read_rope(config.rope_parameters or {}, config.max_position_embeddings)
+    heads = config.num_attention_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    kv_heads = config.num_key_value_heads
+    return AttentionSpec(heads=heads, kv_heads=kv_heads, head_dim=head_dim, **settings)
+
+
+def window_of(build: LayerBuilder, config: Config, index: int) -> int:
+    """Returns a layer's sliding window, or 0. Without `layer_types`, every layer slides."""
+    layer_types = getattr(config, "layer_types", None)
+    layer_type = layer_types[index] if layer_types else "sliding_attention"
+    if layer_type not in ("full_attention", "sliding_attention"):
+        raise BatchspecError(f"{build.weights.model}: layer_types={[layer_type]} is not supported")
+    return (config.sliding_window or 0) if layer_type == "sliding_attention" else 0
+
+
+def mlp_of(build: LayerBuilder, module: str, config: Config, bias: bool = False) -> GatedMLP:
+    sizes = (config.hidden_size, config.intermediate_size)
+    return GatedMLP(build, f"{module}.mlp", *sizes, read_activation(config.hidden_act), bias)
+
+
+def layer_of(
+    build: LayerBuilder, module: str, config: Config, attention: AttentionSpec, mlp: FeedForward
+) -> DecoderLayer[Attention]:
+    norm = NormSpec(config.rms_norm_eps)
+    return llama_layer(build, module, config.hidden_size, norm, attention, mlp)

@@ -1,0 +1,38 @@
+"""The tile shapes of the attention kernel. No choice made here changes a bit of its results."""
+
+from dataclasses import dataclass
+
+import torch
+
+from batchspec_kernels.device import is_hopper
+
+MAX_GROUP = 64  # Every tall tile has a row for each of this many query heads of one KV head.
+
+
+@dataclass(frozen=True)
+class TileConfig:
+    rows: int  # (token, query head) pairs of one KV head
+    warps: int
+    stages: int
+    resident: int  # programs that run on one SM at a time
+    max_registers: int | None = None
+    # The sums of finished KV splits wait in global memory, where two accumulators would spill.
+    past_in_memory: bool = False
+
+
+def tile_configs(
+    head_dim: int, dtype: torch.dtype, device: torch.device
+) -> tuple[TileConfig, TileConfig | None]:
+    """Returns the tall tile, and the short one that reads KV faster for a few tokens.
+
+    Hopper is the only GPU on which short tiles are known to give the bits of tall ones.
+    """
+    hopper = device.type != "cuda" or is_hopper(device)  # The interpreter takes Hopper's shapes.
+    wide = head_dim > 128
+    if head_dim * dtype.itemsize <= 256:
+        tall, short = TileConfig(64, 4, 3, 2), TileConfig(16, 4, 3, 3, max_registers=168)
+    elif hopper and dtype.itemsize == 2:
+        tall, short = TileConfig(128, 8, 2, 1, past_in_memory=True), TileConfig(16, 8, 3, 1)
+    else:  # Shared memory has no room for a second block of keys.
+        tall, short = TileConfig(64, 4, 1, 2, past_in_memory=wide), TileConfig(16, 4, 1, 3)
+    return tall, short if hopper else None
