@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from batchspec_kernels import Kernels, ReferenceKernels
 
 
@@ -14,11 +16,20 @@ def test_every_kernel_has_a_reference():
     assert operations(ReferenceKernels) == operations(Kernels)
 
 
-def test_every_kernel_compiles_for_hopper():
-    script = Path(__file__).with_name("compile_for_hopper.py")
+def compiled_kernels(capability):
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability)]
     env = os.environ | {"TRITON_INTERPRET": "0"}
-    result = subprocess.run([sys.executable, script], env=env, capture_output=True, text=True)
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+    return set(result.stdout.split())
+
+
+@pytest.mark.parametrize("capability", [80, 86, 89, 100, 120])
+def test_the_large_kernels_fit_the_shared_memory_of_other_gpus(capability):
+    assert compiled_kernels(capability) >= {"_paged_attention", "_expert_matmul", "_matmul"}
+
+
+def test_every_kernel_compiles_for_hopper():
     names = operations(Kernels) - {"select_drafts", "quantize_norm"}
     names |= {"cost_drafts", "find_cut", "pack_drafts", "tally_history", "matmul", "gated_matmul"}
-    assert set(result.stdout.split()) == {f"_{name}" for name in names}
+    assert compiled_kernels(90) == {f"_{name}" for name in names}

@@ -18,7 +18,7 @@ from batchspec.output.transcripts import TranscriptReader
 from batchspec.training import fit
 from batchspec.training.windows import split
 from running import read_rows, texts, write_prompts
-from tiny_models import make_tokenizer, save_model, save_reciter
+from tiny_models import make_model, make_tokenizer, save_model, save_reciter
 
 SAMPLED = ["sampling.temperature=0.05", "sampling.top_p=0.9", "sampling.max_tokens=24"]
 
@@ -62,7 +62,12 @@ OTHER_FAMILIES = {
 def test_the_engine_accepts_exactly_what_the_trainer_reports(jobs, predictable, kind, family):
     if family != "llama":
         settings = {"num_hidden_layers": 4, "initializer_range": 0.04} | OTHER_FAMILIES[family]
-        predictable = save_model(Path("model").resolve(), family, **settings)
+        model, predictable = make_model(family, **settings), Path("model").resolve()
+        for name, weight in model.named_parameters():
+            if family == "gemma3_text" and ".post_" in name:  # These set the branches' size.
+                weight.data = weight.data / 30 - 1
+        model.save_pretrained(predictable)
+        make_tokenizer().save_pretrained(predictable)
     jobs.model = predictable
     write_prompts(count=60)
     job = [*SAMPLED, "output.token_ids=true", "engine.max_requests=32"]

@@ -137,7 +137,8 @@ def _paged_attention(
         # Pages are looked up a block ahead, which lets Triton fetch KV two blocks ahead.
         block = tl.arange(0, KEYS)
         page = tl.load(pages_ptr + (begin + block) // PAGE, begin + block < end, 0)
-        for start in range(begin, end, KEYS):
+        # A wide tile over an FP8 cache has no registers for what would be hoisted out of the loop.
+        for start in tl.range(begin, end, KEYS, disable_licm=past_ptr is not None and PACK == 2):
             key = start + block
             line = kv_head * PAGE + block % PAGE
             at = (page.to(tl.int64) * PAGE_STRIDE + line * (DIM // PACK))[:, None]

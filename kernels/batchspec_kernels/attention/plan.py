@@ -70,6 +70,7 @@ def _plan_attention(
     FIELDS: tl.constexpr,
     SPLIT: tl.constexpr,
     SHARES: tl.constexpr,
+    TALL_SHARES: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     # Each program finds every request's first entry, and writes its own share of the others.
@@ -93,13 +94,15 @@ def _plan_attention(
         if WINDOW > 0:  # A tile numbers its splits from the first that it can see.
             oldest = tl.maximum(tl.minimum(cached, drafts_at) + 1 - WINDOW, 0)
             splits = tl.maximum(splits - (oldest // SPLIT).to(tl.int32), 1)
-        slow = (splits > 1) & (keys > all_keys * KV_HEADS // SHARES)
+        tall = count > SHORT
+        share = tl.where(tall, all_keys * KV_HEADS // TALL_SHARES, all_keys * KV_HEADS // SHARES)
+        slow = (splits > 1) & (keys > share)
         if WINDOW > 0:  # The tiles of a long chunk are already alike in length, and many.
             slow &= tiles == 1
         needed = tl.where(slow & (splits * count <= room), splits * count, 0)
         partial = partials + tl.cumsum(needed, 0) - needed
         splits = tl.where((needed > 0) & (partial + needed <= room), splits, 1)
-        entries, tall = tiles * splits, count > SHORT
+        entries = tiles * splits
         short_entries, tall_entries = tl.where(tall, 0, entries), tl.where(tall, entries, 0)
         end = tl.where(
             tall, talls + tl.cumsum(tall_entries, 0), size + shorts + tl.cumsum(short_entries, 0)
@@ -161,6 +164,8 @@ def plan_attention(
         FIELDS=FIELDS,
         SPLIT=KV_SPLIT_SIZE,
         SHARES=_SHARES,
+        # A wide tile fills an SM, and its splits are costly to store, so it is split less readily.
+        TALL_SHARES=max(1, _SHARES // 4) if tall.past_in_memory else _SHARES,
         BLOCK=_BLOCK,
         num_warps=8,
     )

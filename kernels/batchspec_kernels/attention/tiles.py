@@ -20,6 +20,11 @@ class TileConfig:
     past_in_memory: bool = False
 
 
+def has_hopper_tiles(device: torch.device) -> bool:
+    """Triton's interpreter takes Hopper's tiles too, so that tests on a CPU cover them."""
+    return device.type != "cuda" or is_hopper(device)
+
+
 def tile_configs(
     head_dim: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[TileConfig, TileConfig | None]:
@@ -27,8 +32,7 @@ def tile_configs(
 
     Hopper is the only GPU on which short tiles are known to give the bits of tall ones.
     """
-    hopper = device.type != "cuda" or is_hopper(device)  # The interpreter takes Hopper's shapes.
-    wide = head_dim > 128
+    hopper, wide = has_hopper_tiles(device), head_dim > 128
     if head_dim * dtype.itemsize <= 256:
         tall, short = TileConfig(64, 4, 3, 2), TileConfig(16, 4, 3, 3, max_registers=168)
     elif hopper and dtype.itemsize == 2:

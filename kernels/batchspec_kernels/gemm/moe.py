@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from batchspec_kernels.device import shared_memory
 from batchspec_kernels.gemm.activation import Activation, act_and_mul_ref, gated
 from batchspec_kernels.gemm.fp8 import GROUP, dequantized
 from batchspec_kernels.pdl import pdl_kwargs, pdl_wait
@@ -230,7 +231,7 @@ def expert_matmul(
         columns,
         GROUP // x.element_size(),
         num_warps=height // 16,
-        num_stages=4,
+        num_stages=4 if shared_memory(x.device) >= 144 * 1024 else 3,  # A stage takes 48 KiB.
         **pdl_kwargs(x.device),
     )
 

@@ -1,7 +1,12 @@
-"""Compile every kernel for sm_90, with the arguments its launcher gives it. Needs no GPU."""
+"""Compiles kernels for a GPU, with the arguments that their launchers give them. It needs no GPU.
+
+The argument is a compute capability. Hopper gets every kernel, and the others those whose shared
+memory could be too much.
+"""
 
 import re
 import subprocess
+import sys
 import tempfile
 
 import torch
@@ -11,9 +16,11 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from batchspec_kernels import TRITON, pdl
+from batchspec_kernels.attention import tiles
 from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.attention.paging import PagedKV
 from batchspec_kernels.batch import Nodes
+from batchspec_kernels.gemm import moe
 from batchspec_kernels.gemm.dense import matmul
 from batchspec_kernels.gemm.fp8 import FP8, TILES
 from batchspec_kernels.gemm.gated import gated_matmul
@@ -22,7 +29,9 @@ from batchspec_kernels.gemm.norm import RMSNorm
 from batchspec_kernels.sampling.penalties import Histories, PenaltyTables
 from batchspec_kernels.spec.select import Chosen, Offers
 
-HOPPER_SHARED_BYTES = 227 * 1024
+CAPABILITY = int(sys.argv[1])
+HOPPER = CAPABILITY == 90
+SHARED_BYTES = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}[CAPABILITY] * 1024
 
 
 def stack_bytes(compiled):
@@ -46,9 +55,9 @@ def compile_instead(kernel, *args, grid, warmup, **options):
             if isinstance(value, torch.Tensor) and not parameter.do_not_specialize:
                 aligned[(index,)] = [["tt.divisibility", 16]]
     source = ASTSource(kernel, signature, constants, aligned)
-    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
-    assert compiled.metadata.shared <= HOPPER_SHARED_BYTES
-    if kernel.__name__ == "_paged_attention":
+    compiled = triton.compile(source, target=GPUTarget("cuda", CAPABILITY, 32), options=options)
+    assert compiled.metadata.shared <= SHARED_BYTES, (kernel.__name__, compiled.metadata.shared)
+    if HOPPER and kernel.__name__ == "_paged_attention":
         # With wider operands, a short tile would group its sums differently from a tall one.
         assert set(re.findall(r"kWidth = (\d+)", compiled.asm["ttgir"])) == {"2"}
         assert "st.global.b16" not in compiled.asm["ptx"]  # results are written in vectors
@@ -58,22 +67,36 @@ def compile_instead(kernel, *args, grid, warmup, **options):
     return compiled
 
 
-def main():
-    JITFunction.run = compile_instead
-    pdl.supported = lambda device: True
-    ints, table = torch.zeros(4, dtype=torch.int64), torch.zeros(4, 4, dtype=torch.int32)
+ints, table = torch.zeros(4, dtype=torch.int64), torch.zeros(4, 4, dtype=torch.int32)
+metadata = AttentionMetadata(*[ints] * 6)
+
+
+def floats(*shape):
+    return torch.zeros(shape, dtype=torch.bfloat16)
+
+
+def attend(q, cache, window=0, **options):
+    plan = TRITON.plan_attention(metadata, q, cache, window)
+    TRITON.paged_attention(q, cache, metadata, plan, **options)
+
+
+def large_kernels():
+    for dim in (128, 256):
+        attend(floats(4, 16, dim)[:, :8], PagedKV(floats(2, 4, 4, 16, dim), table))
+    routes = TRITON.route_tokens(floats(4, 4), ints.bool(), 2, True)
+    x, weight = floats(4, 512), floats(2048, 512)
+    for height in HEIGHTS:
+        TRITON.expert_matmul(x, None, weight, None, floats(8, 256), routes, height, "silu")
+    for narrow in (False, True):
+        matmul(floats(4, 512), floats(512, 512), floats(4, 512), narrow)
+    return routes
+
+
+def other_kernels(routes):
     settings = torch.zeros(4, 4)
-
-    def floats(*shape):
-        return torch.zeros(shape, dtype=torch.bfloat16)
-
-    def attend(q, cache, window=0, **options):
-        plan = TRITON.plan_attention(metadata, q, cache, window)
-        TRITON.paged_attention(q, cache, metadata, plan, **options)
-
     cache, qkv = PagedKV(floats(2, 4, 8, 16, 128), table), floats(4, 48, 128)
     small, wide = PagedKV(cache.data.to(FP8), table), PagedKV(floats(2, 4, 4, 16, 256), table)
-    metadata, norm = AttentionMetadata(*[ints] * 6), RMSNorm(floats(4096), 1e-5)
+    norm = RMSNorm(floats(4096), 1e-5)
     TRITON.add_rms_norm(floats(4, 4096), norm, floats(4, 4096), norm)
     TRITON.quantize_norm(floats(4, 4096), norm, floats(4, 4096))
     TRITON.act_and_mul(floats(4, 2 * 14336), "gelu_tanh")
@@ -82,19 +105,15 @@ def main():
     TRITON.rope_and_store(qkv[:, :16], *places, None, cache)
     TRITON.rope_and_store(qkv[:, :32], *places, cos_sin, None)
     TRITON.rope_and_store(qkv, *places, cos_sin, small)
-    attend(qkv[:, :32], cache)
     attend(qkv[:, :32], cache, kv_lens=ints)
     attend(qkv[:, :32], cache, 4096, softcap=50.0)
     attend(qkv[:, :32], small)
-    for window in (0, 1024):
-        attend(floats(4, 16, 256)[:, :8], wide, window)
+    for data in (wide.data, wide.data.to(FP8)):
+        attend(floats(4, 16, 256)[:, :8], PagedKV(data, table), 1024)
     TRITON.compact_paths(small, ints, ints, table.long(), ints)
     x, weight = floats(4, 512), floats(2048, 512)
     quantized = (TRITON.quantize_rows(floats(4, 1024), "silu"), TRITON.quantize_rows(x))[1]
-    routes = TRITON.route_tokens(floats(4, 4), ints.bool(), 2, True)
     TRITON.sum_experts(floats(8, 512), routes.topk_weights)
-    for height in HEIGHTS:
-        TRITON.expert_matmul(x, None, weight, None, floats(8, 256), routes, height, "silu")
     for groups, tile, height in [(1, TILES[0], HEIGHTS[1]), (4, TILES[1], HEIGHTS[0])]:
         scaled = (*quantized, weight.to(FP8), torch.zeros(groups, 2048))
         TRITON.scaled_matmul(*scaled, floats(4, 2048), tile)
@@ -120,9 +139,13 @@ def main():
     TRITON.select_drafts(offers, ints, costs, ints, Chosen(ints, ints), table.long())
     TRITON.tally_drafts(offers, table.long(), ints, settings)
     gated_matmul(floats(4, 512), floats(512, 512), "gelu_tanh")
-    for narrow in (False, True):
-        matmul(floats(4, 512), floats(512, 512), floats(4, 512), narrow)
 
 
 if __name__ == "__main__":
-    main()
+    JITFunction.run = compile_instead
+    pdl.supported = lambda device: CAPABILITY >= 90
+    tiles.has_hopper_tiles = lambda device: HOPPER
+    moe.shared_memory = lambda device: SHARED_BYTES
+    routes = large_kernels()
+    if HOPPER:
+        other_kernels(routes)
