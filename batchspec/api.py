@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
 
 from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.completion import Completion
-from batchspec.core.errors import BatchspecError
+from batchspec.core.errors import BatchspecError, RowError
 from batchspec.core.options import DrafterOptions, EngineOptions, LogprobsConfig, ModelOptions
 from batchspec.core.sampling import Sampling
 from batchspec.core.schema import Auto
-from batchspec.core.work import Work
+from batchspec.core.work import Reply, Work
 from batchspec.engine.generation import Generation
 from batchspec.engine.runtime import Runtime
 from batchspec.text.encode import PromptEncoder
@@ -87,6 +87,7 @@ class Engine:
         add_special_tokens: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
+        sanitize_control_tokens: bool | None = None,
         logprobs: bool = False,
         top_logprobs: int = 0,
         prompt_logprobs: bool = False,
@@ -98,7 +99,12 @@ class Engine:
         `finish_reason` is "error". Closing the generator drops the unfinished requests.
         """
         encoder = self._encoder(
-            chat, system, add_special_tokens, chat_template_kwargs, continue_final_message
+            chat,
+            system,
+            add_special_tokens,
+            chat_template_kwargs,
+            continue_final_message,
+            sanitize_control_tokens,
         )
         logprobs_config = LogprobsConfig(
             logprobs=logprobs, top_logprobs=top_logprobs, prompt_logprobs=prompt_logprobs
@@ -125,13 +131,19 @@ class Engine:
         add_special_tokens: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
+        sanitize_control_tokens: bool | None = None,
         logprobs: bool = False,
         top_logprobs: int = 0,
         prompt_logprobs: bool = False,
     ) -> list[Completion]:
         """Like `stream`, but returns all completions, ordered by prompt and then by sample."""
         encoder = self._encoder(
-            chat, system, add_special_tokens, chat_template_kwargs, continue_final_message
+            chat,
+            system,
+            add_special_tokens,
+            chat_template_kwargs,
+            continue_final_message,
+            sanitize_control_tokens,
         )
         logprobs_config = LogprobsConfig(
             logprobs=logprobs, top_logprobs=top_logprobs, prompt_logprobs=prompt_logprobs
@@ -193,6 +205,7 @@ class Engine:
         special: bool | None,
         arguments: Mapping[str, Any] | None,
         continuing: bool,
+        sanitize: bool | None,
     ) -> PromptEncoder:
         tokenizer = self._runtime.tokenizer
         return PromptEncoder(
@@ -202,6 +215,7 @@ class Engine:
             add_special_tokens=special,
             chat_template_kwargs=arguments,
             continue_final_message=continuing,
+            sanitize_control_tokens=sanitize,
             now=self._date,
         )
 
@@ -270,7 +284,8 @@ def _work(
         if not isinstance(own, Sampling):
             raise _not_sampling(own)
         tokens = encoder.encode([prompt])[0]
-        yield Work(int(row), range(own.n), tokens, position, None if shared else own)
+        reply = Reply(new_turn=not isinstance(tokens, RowError) and encoder.opens_turn(prompt))
+        yield Work(int(row), range(own.n), tokens, position, None if shared else own, reply=reply)
 
 
 def _not_sampling(given: object) -> BatchspecError:

@@ -37,6 +37,8 @@ prompt:
   add_special_tokens: null
   truncate: null
   max_tokens: null
+  sanitize_control_tokens: null
+  parse_json: null
 
 sampling:
   temperature: null
@@ -57,6 +59,7 @@ sampling:
   json_schema: null
   regex: null
   choices: null
+  skip_special_tokens: true
   columns: null
 
 # Every drafter accepts these two keys at their defaults. A drafter's file lists the keys it uses.

@@ -27,6 +27,7 @@ from batchspec.config.keys import (
 )
 from batchspec.config.overrides import parse_overrides
 from batchspec.core.errors import BatchspecError
+from batchspec.core.schema import is_unicode
 
 
 def compose_settings(arguments: Sequence[str]) -> dict[str, Any]:
@@ -72,6 +73,10 @@ def compose_settings(arguments: Sequence[str]) -> dict[str, Any]:
     for key, value in exact.items():
         block, name = key.split(".")
         tree[block][name] = value
+    if isinstance(biases := tree["sampling"]["logit_bias"], dict):
+        tree["sampling"]["logit_bias"] = {
+            token: _parse_exponent("sampling.logit_bias", bias) for token, bias in biases.items()
+        }
     if SCHEMA not in exact and isinstance(path := tree["sampling"]["json_schema"], str):
         tree["sampling"]["json_schema"] = os.path.expanduser(path)
     return tree
@@ -112,3 +117,6 @@ def _check_text(key: str, value: object) -> None:
                 f"{key} must be text, but it reads as {item!r}. Put it in quotes: unquoted, "
                 "numbers, yes, no, [...] and {...} are not text."
             )
+        # Python reads an argument's invalid bytes as lone surrogates. Only a path may have them.
+        if key in VERBATIM and item and not is_unicode(item):
+            raise BatchspecError(f"{key} is not valid UTF-8: {item!a}")

@@ -48,7 +48,7 @@ _OTHER_COMMANDS = {
 # Each line of an OpenAI batch file decides these for itself.
 _NOT_FOR_OPENAI = (
     *("prompt.column", "prompt.template", "prompt.template_file", "prompt.chat"),
-    *("prompt.add_special_tokens", "sampling.columns"),
+    *("prompt.add_special_tokens", "prompt.parse_json", "sampling.columns"),
 )
 _REDO_REASONS = ("error", "length")
 _THINK_TAGS = ("<think>", "</think>")

@@ -75,6 +75,16 @@ def _whole_number(loader: _Loader, node: yaml.ScalarNode) -> int:
     return int(node.value) if decimal else loader.construct_yaml_int(node)
 
 
+def _string(loader: _Loader, node: yaml.ScalarNode) -> str:
+    """Joins the surrogate pairs by which JSON escapes an emoji, and which PyYAML leaves apart."""
+    try:
+        return loader.construct_yaml_str(node).encode("utf-16", "surrogatepass").decode("utf-16")
+    except UnicodeError:
+        line = node.start_mark.line + 1
+        raise ValueError(f"the text in line {line} escapes half of a surrogate pair") from None
+
+
+_Loader.add_constructor(f"{_TAG}str", _string)
 _Loader.add_constructor(f"{_TAG}int", _whole_number)
 _Loader.add_constructor(f"{_TAG}timestamp", lambda loader, node: node.value)
 

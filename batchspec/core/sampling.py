@@ -88,6 +88,7 @@ class Sampling:
     json_schema: Mapping[str, Any] | str | os.PathLike[str] | None = None
     regex: Annotated[str | None, NON_EMPTY, Syntax.REGEX] = None
     choices: Annotated[Sequence[str] | None, _CHOICES, Syntax.TEXT_LIST] = None
+    skip_special_tokens: Flag = True
 
     def __post_init__(self) -> None:
         validate(self, "sampling")

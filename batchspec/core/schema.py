@@ -4,6 +4,7 @@ A field is written as `Annotated[int, whole(1, 16)]`. Its `Rule` says which valu
 and its `Syntax` how the command line and a job file spell them.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, dataclass, field, fields, replace
 from enum import Enum, auto
@@ -109,8 +110,13 @@ def tuple_of(allowed: str, item: Rule, *, single: Any = (), many: Any = list, **
     return Rule(allowed, tuple, items=(item, ...), before=to_tuple, **rest)
 
 
+def is_unicode(text: str) -> bool:
+    """Tells whether the text is free of lone surrogates, which no tokenizer can read."""
+    return re.search("[\ud800-\udfff]", text) is None
+
+
 FLAG = Rule("true or false", bool)
-NON_EMPTY = Rule("a non-empty string", str, {"min_length": 1})
+NON_EMPTY = Rule("a non-empty string", str, {"min_length": 1}, holds=is_unicode)
 Auto = Literal["auto"]
 Flag = Annotated[bool, FLAG]
 Text = Annotated[str, Syntax.TEXT]

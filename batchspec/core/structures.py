@@ -12,7 +12,8 @@ from batchspec.core.errors import BatchspecError
 
 # By default, llguidance forces the tokenizer's own tokens for text that the grammar dictates. Those
 # can be an EOS, an added token, or different text after normalisation, so forcing is turned off.
-_HEADER = '%llguidance {"no_forcing": true}\nstart: '
+_HEADER = '%llguidance {"no_forcing": true}\n'
+_START = "start: "
 # These options replace a schema's `x-guidance`. Whitespace is fixed, so a model cannot loop on it.
 _JSON = {
     "whitespace_flexible": False,
@@ -32,18 +33,36 @@ def grammar_of(name: str, structure: str | Sequence[str]) -> str:
     try:
         if not isinstance(structure, str):
             choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in structure)
-            grammar = f"{_HEADER}CHOICE\nCHOICE: {choices}"
+            grammar = f"{_HEADER}{_START}CHOICE\nCHOICE: {choices}"
         elif name == "regex":
-            grammar = f"{_HEADER}/{regex_to_lark(structure, use_ascii='dws')}/"
+            grammar = f"{_HEADER}{_START}/{regex_to_lark(structure, use_ascii='dws')}/"
         else:
             schema = json.loads(structure, object_hook=_enforceable)
-            grammar = f"{_HEADER}%json {json.dumps(schema | {'x-guidance': _JSON})}"
+            grammar = f"{_HEADER}{_START}%json {json.dumps(schema | {'x-guidance': _JSON})}"
         _, problems = LLMatcher.validate_grammar_with_warnings(grammar)
     except ValueError as error:
         problems = [str(error)]
     if problems:
         raise unsupported(name, problems[0])
     return grammar
+
+
+def after_thinking(
+    grammar: str, opening: int | None, closing: int | str, eos_ids: Sequence[int]
+) -> str:
+    """Extends a result of `grammar_of`, so that free thinking comes before its structure.
+
+    `opening` is the token with which the model may start to think, or None if the prompt has
+    already opened the block. `closing` is the closing tag's token, or its text if it has several.
+    """
+    if isinstance(closing, int):
+        others = ",".join(map(str, sorted({closing, *eos_ids})))
+        thinking = f"thinking: <[^{others}]>* <[{closing}]>"
+    else:
+        thinking = f"thinking[lazy]: /(?s:.*)/ {json.dumps(closing, ensure_ascii=False)}"
+    block = "thinking GAP?" if opening is None else f"(<[{opening}]> thinking GAP?)?"
+    structure = grammar.removeprefix(_HEADER + _START)
+    return f"{_HEADER}start: {block} answer\n{thinking}\nGAP: /\\n\\n?/\nanswer: {structure}"
 
 
 def unsupported(name: str, problem: str) -> BatchspecError:

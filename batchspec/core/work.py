@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Generic, TypeVar
 
 from batchspec.core.completion import Completion
@@ -10,6 +11,25 @@ from batchspec.core.options import LogprobsConfig
 from batchspec.core.sampling import Sampling
 
 Tag = TypeVar("Tag")
+
+
+class Start(IntEnum):
+    """The section, thinking or answer, in which a completion begins."""
+
+    EITHER = 0
+    THINKING = 1
+    ANSWER = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """How a completion follows its prompt."""
+
+    new_turn: bool = False  # The completion is a message of its own, and continues no text.
+    start: Start = Start.ANSWER
+    # These tags enclose any thinking, and stop strings and structures apply only after it. If this
+    # is None, they apply from the first token.
+    tags: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +41,7 @@ class Work(Generic[Tag]):
     # These are the row's own settings, which replace the run's. `samples` replaces `sampling.n`.
     sampling: Sampling | None = None
     logprobs_config: LogprobsConfig | None = None
+    reply: Reply = Reply()
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,12 @@ from batchspec.core.completion import Completion
 from batchspec.core.errors import BatchspecError, RowError, bad_settings, foreign_token
 from batchspec.core.options import LogprobsConfig
 from batchspec.core.sampling import Sampling
-from batchspec.core.work import Progress, Work
+from batchspec.core.work import Progress, Reply, Work
 from batchspec.engine.request import Request
 from batchspec.engine.request_logprobs import RequestLogprobs
 from batchspec.engine.runtime import Runtime
 from batchspec.engine.sampling_params import ResolvedSampling, cached_resolver
+from batchspec.text.reasoning import AnswerFinder
 
 Tag = TypeVar("Tag")
 _NO_LOGPROBS = LogprobsConfig()
@@ -23,6 +24,7 @@ class _Sample(Generic[Tag]):
     work: Work[Tag]
     index: int
     resolved: ResolvedSampling
+    answer: AnswerFinder | None
     checked: int = 0  # output tokens already searched for stop strings
 
 
@@ -35,9 +37,9 @@ class Generation(Generic[Tag]):
     def __init__(
         self, runtime: Runtime, sampling: Sampling, logprobs_config: LogprobsConfig
     ) -> None:
-        self._loop, self._text = runtime.loop, runtime.detokenizer
+        self._loop, self._sampling = runtime.loop, sampling
         self._vocab, self._resolve = runtime.target.spec.vocab, cached_resolver(runtime)
-        self._resolved = self._resolve(sampling)
+        self._resolved = self._resolve(sampling, Reply())
         self._logprobs_config = self._checked(logprobs_config)
         self._has_stops = False  # whether any request so far has stop strings
         self._open: dict[Request, _Sample[Tag]] = {}
@@ -79,8 +81,7 @@ class Generation(Generic[Tag]):
     def _add(self, work: Work[Tag], index: int) -> Request:
         prompt, resolved, logprobs_config = work.prompt, self._resolved, self._logprobs_config
         try:
-            if work.sampling:
-                resolved = self._resolve(work.sampling)
+            resolved = self._resolve(work.sampling or self._sampling, work.reply)
             if work.logprobs_config:
                 logprobs_config = self._checked(work.logprobs_config)
         except BatchspecError as error:
@@ -90,7 +91,7 @@ class Generation(Generic[Tag]):
         )
         if logprobs_config != _NO_LOGPROBS:
             request.scores = RequestLogprobs(logprobs_config)
-        self._open[request] = _Sample(work, index, resolved)
+        self._open[request] = _Sample(work, index, resolved, resolved.answer_finder())
         self._has_stops |= bool(resolved.stops)
         if isinstance(prompt, RowError):
             request.fail(str(prompt))
@@ -103,19 +104,29 @@ class Generation(Generic[Tag]):
     def _apply_stops(self, requests: list[Request]) -> None:
         for request in requests:
             sample = self._open[request]
-            if stops := sample.resolved.stops:
-                end = stops.find(request.output, sample.checked, sample.resolved.min_tokens)
-                sample.checked = len(request.output)
-                if end is not None and end <= len(_text_tokens(request)):
-                    self._loop.finish(request, end)
+            if not (stops := sample.resolved.stops):
+                continue
+            checked = sample.checked
+            if sample.answer is not None:
+                if (thinking := sample.answer.advance(request.output)) is None:
+                    continue
+                checked = max(checked, thinking)
+            first = (sample.answer and sample.answer.character) or 0
+            end = stops.find(request.output, checked, sample.resolved.min_tokens, first)
+            sample.checked = len(request.output)
+            if end is not None and end <= len(_text_tokens(request)):
+                self._loop.finish(request, end)
 
     def _complete(self, requests: list[Request]) -> list[tuple[Tag, Completion]]:
-        texts = self._text.decode([_text_tokens(request) for request in requests])
         completions = []
-        for request, text in zip(requests, texts, strict=True):
+        for request in requests:
             sample = self._open.pop(request)
-            kept = sample.resolved.stops.cut(text, request.output[: sample.resolved.min_tokens])
-            completions.append((sample.work.tag, _completion(sample, request, kept)))
+            resolved = sample.resolved
+            (text,) = resolved.text.decode([_text_tokens(request)])
+            first = sample.answer.character if sample.answer else 0
+            if first is not None:
+                text = resolved.stops.cut(text, request.output[: resolved.min_tokens], first)
+            completions.append((sample.work.tag, _completion(sample, request, text)))
         return completions
 
 

@@ -7,15 +7,16 @@ import pyarrow as pa
 
 from batchspec.core.errors import RowError
 from batchspec.core.sampling import Sampling, structure_of
-from batchspec.core.work import Work
+from batchspec.core.work import Reply, Work
 from batchspec.inputs.formats.base import Chunk
 from batchspec.inputs.plan import InputPlan
 from batchspec.inputs.source import Source
 from batchspec.output.schema import InputRow
 from batchspec.output.shards import Ledger
-from batchspec.text.encode import PromptEncoder, Truncation
-from batchspec.text.reasoning import ReasoningParser, Start
+from batchspec.text.encode import PromptEncoder
+from batchspec.text.reasoning import ReasoningParser
 from batchspec.text.row_requests import RequestParser, RowRequest
+from batchspec.text.truncate import Truncation
 
 # The reader shares the GIL with the engine, which is one step ahead of the GPU. A burst of work
 # that is shorter than a step fits in that slack.
@@ -23,17 +24,25 @@ _BURST_ROWS = 16
 
 
 @dataclass(frozen=True)
-class StartDetector:
-    """Decides whether a completion starts in its thinking, while its prompt is still at hand."""
+class ReplyDetector:
+    """Works out how a completion follows its prompt, while the prompt is still at hand."""
 
-    reasoning: ReasoningParser
+    reasoning: ReasoningParser | None
     sampling: Sampling  # the job's settings, for rows without their own
+    version: int  # See `PromptOptions.version`.
 
-    def detect(self, request: RowRequest, prompt: list[int], continued: str) -> Start:
-        if structure_of(request.sampling or self.sampling):
-            # Structured output is never split, since that would make it invalid.
-            return Start.ANSWER
-        return self.reasoning.start(prompt, continued)
+    def detect(self, request: RowRequest, prompt: list[int], encoder: PromptEncoder) -> Reply:
+        sampling = request.sampling or self.sampling
+        new_turn = self.version > 1 and encoder.opens_turn(request.prompt)
+        if self.reasoning is None:
+            return Reply(new_turn)
+        continued = encoder.continued(request.prompt)
+        if self.version > 1:
+            return self.reasoning.reply(prompt, continued, sampling, new_turn)
+        # In version 1, stop strings and structures applied from the first token.
+        if structure_of(sampling):
+            return Reply()
+        return Reply(start=self.reasoning.start(prompt, continued))
 
 
 class Feed:
@@ -47,11 +56,11 @@ class Feed:
         parser: RequestParser,
         encoder: PromptEncoder,
         truncation: Truncation | None,
-        start_detector: StartDetector | None,
+        reply_detector: ReplyDetector,
     ) -> None:
         self._source, self._plan, self._ledger = source, plan, ledger
         self._parser, self._encoder, self._truncation = parser, encoder, truncation
-        self._start_detector = start_detector
+        self._reply_detector = reply_detector
         # This is set if the input is a stream that ends before the shard's rows do.
         self.stream_length: int | None = None
 
@@ -73,24 +82,23 @@ class Feed:
     ) -> list[Work[InputRow]]:
         offsets = [row - chunk.start for row, _ in pending]
         rows = [chunk.batch.slice(offset, 1) for offset in offsets]
-        requests = self._parser.parse(pa.concat_batches(rows))
+        requests = self._parser.parse(pa.concat_batches(rows), [row for row, _ in pending])
         for i, offset in enumerate(offsets):
             if offset in chunk.faults:
                 requests[i] = RowRequest(RowError(chunk.faults[offset]))
         size = chunk.batch.nbytes // len(chunk.batch)
         work = []
-        prompts = self._encoder.encode([request.prompt for request in requests])
-        for (row, samples), request, prompt, values in zip(
-            pending, requests, prompts, rows, strict=True
+        prompts = [request.prompt for request in requests]
+        encoded = self._encoder.encode_truncated(prompts, self._truncation)
+        for (row, samples), request, (prompt, removed), values in zip(
+            pending, requests, encoded, rows, strict=True
         ):
-            removed, start = 0, Start.ANSWER
-            if self._truncation is not None and not isinstance(prompt, RowError):
-                kept = self._truncation(prompt)
-                prompt, removed = kept, len(prompt) - len(kept)
-            if self._start_detector is not None and not isinstance(prompt, RowError):
-                start = self._start_detector.detect(
-                    request, prompt, self._encoder.continued(request.prompt)
-                )
-            tag = InputRow(values, size, removed, start)
-            work.append(Work(row, samples, prompt, tag, request.sampling, request.logprobs_config))
+            reply = Reply()
+            if not isinstance(prompt, RowError):
+                reply = self._reply_detector.detect(request, prompt, self._encoder)
+            sampling = request.sampling or self._reply_detector.sampling
+            tag = InputRow(values, size, removed, reply, sampling)
+            work.append(
+                Work(row, samples, prompt, tag, request.sampling, request.logprobs_config, reply)
+            )
         return work

@@ -89,7 +89,10 @@ class Job:
         config = self.config
         if config.input.format == "openai":
             return OpenAIRequestParser(
-                config.model.name, config.sampling, config.output.logprobs_config
+                config.model.name,
+                config.sampling,
+                config.output.logprobs_config,
+                config.prompt.version,
             )
         return ColumnRequestParser(
             config.prompt, config.sampling, config.sampling_columns, self.plan.schema

@@ -10,13 +10,13 @@ from batchspec.config.job import JobConfig
 from batchspec.core.errors import BatchspecError, RowError, bad_settings, foreign_token
 from batchspec.core.sampling import check_token_ids
 from batchspec.core.work import Work
-from batchspec.job.feed import Feed, StartDetector
+from batchspec.job.feed import Feed, ReplyDetector
 from batchspec.job.job import Job
 from batchspec.job.pipeline import EVIDENCE_ROWS, ErrorGuard
 from batchspec.output.schema import InputRow
 from batchspec.output.shards import Ledger
-from batchspec.text.encode import Truncation
 from batchspec.text.reasoning import ReasoningParser
+from batchspec.text.truncate import Truncation
 
 if TYPE_CHECKING:  # This module imports torch.
     from batchspec.models.spec import ModelSpec
@@ -34,9 +34,8 @@ class InputPreprocessor:
         chat = config.prompt.encoder(self.tokenizer, None, self._context).chat
         self._truncation = _truncation(config, spec.context, chat, self.tokenizer.bos_token_id)
         tags = config.output.reasoning_tags
-        self._start_detector = (
-            StartDetector(ReasoningParser(tags, self.tokenizer), config.sampling) if tags else None
-        )
+        reasoning = ReasoningParser(tags, self.tokenizer) if tags else None
+        self._reply_detector = ReplyDetector(reasoning, config.sampling, config.prompt.version)
 
     def feed(self, ledger: Ledger, now: datetime | None) -> Feed:
         job = self._job
@@ -48,7 +47,7 @@ class InputPreprocessor:
             job.parser,
             encoder,
             self._truncation,
-            self._start_detector,
+            self._reply_detector,
         )
 
     def first_rows(self, count: int) -> Iterator[Work[InputRow]]:

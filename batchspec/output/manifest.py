@@ -16,6 +16,9 @@ FORMAT_VERSION = 2
 # behaviour of a job whose manifest lacks it. This is not always the key's default for a new job.
 ADDED_KEYS: dict[str, Any] = {
     "prompt.version": 1,
+    "prompt.sanitize_control_tokens": False,
+    "prompt.parse_json": False,
+    "sampling.skip_special_tokens": True,
 }
 _DIGESTS = ("model.config", "model.tokenizer", "model.chat_template", "model.weights")
 _LONGEST_SHOWN = 100  # characters of a setting's value

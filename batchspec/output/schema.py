@@ -7,8 +7,10 @@ import pyarrow as pa
 
 from batchspec.core.completion import Completion
 from batchspec.core.options import LogprobsConfig
+from batchspec.core.sampling import Sampling
+from batchspec.core.work import Reply
 from batchspec.inputs.columns import stored, stored_type
-from batchspec.text.reasoning import ReasoningParser, Start
+from batchspec.text.reasoning import ReasoningParser
 
 _RESULT_FIELDS = [
     pa.field("row_index", pa.int64()),
@@ -27,7 +29,7 @@ _RESULT_FIELDS = [
     pa.field("acceptance_histogram", pa.list_(pa.int32())),
 ]
 _IDS, _LOGPROBS = pa.list_(pa.int32()), pa.list_(pa.float32())
-_NO_LOGPROBS = LogprobsConfig()
+_NO_LOGPROBS, _PLAIN_REPLY, _DEFAULT_SAMPLING = LogprobsConfig(), Reply(), Sampling()
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +37,9 @@ class InputRow:
     values: pa.RecordBatch  # one row
     size: int  # the row's share of its input batch's bytes
     truncated_tokens: int
-    start: Start = Start.ANSWER  # where the completion begins; used only with `output.reasoning`
+    # These two are needed only to split the completion, for `output.reasoning`.
+    reply: Reply = _PLAIN_REPLY
+    sampling: Sampling = _DEFAULT_SAMPLING
 
 
 class OutputColumns:
@@ -85,7 +89,8 @@ class OutputColumns:
             "completion": [completion.text for completion in completions],
         }
         if self._reasoning is not None:
-            halves = map(self._reasoning().split, completions, [row.start for row in rows])
+            replies, settings = [row.reply for row in rows], [row.sampling for row in rows]
+            halves = map(self._reasoning().split, completions, replies, settings)
             known["reasoning"], known["completion"] = zip(*halves, strict=True)
         columns = [stored(column) for column in columns]
         for field in self._results:

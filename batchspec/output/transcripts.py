@@ -17,11 +17,11 @@ from batchspec.core.transcript import Transcript
 from batchspec.inputs.columns import stored_type, unstored
 from batchspec.output.folder import OutputFolder, open_part, read_footer
 from batchspec.output.manifest import Manifest
-from batchspec.text.encode import Truncation
 from batchspec.text.openai_requests import OpenAIRequestParser
 from batchspec.text.options import PromptOptions
 from batchspec.text.reasoning import ReasoningParser
 from batchspec.text.row_requests import ColumnRequestParser, RequestParser
+from batchspec.text.truncate import Truncation
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -45,7 +45,9 @@ class TranscriptReader:
         self._inputs = manifest.input.schema
         self._truncate = options.truncate
         self._parser: RequestParser = (
-            OpenAIRequestParser(manifest.model, manifest.sampling, LogprobsConfig())
+            OpenAIRequestParser(
+                manifest.model, manifest.sampling, LogprobsConfig(), options.version
+            )
             if manifest.pinned["input.format"] == "openai"
             else ColumnRequestParser(options, manifest.sampling, {}, self._inputs)
         )
@@ -100,14 +102,16 @@ class TranscriptReader:
         if any(dtype != stored_type(dtype) for dtype in self._inputs.types):
             candidates.insert(0, list(map(unstored, candidates[0], self._inputs.types)))
         prompts: list[list[int] | None] = [None] * len(rows)
+        bos = self._tokenizer.bos_token_id
         for columns in candidates:
             inputs = pa.record_batch(columns, names=self._inputs.names)
-            raw_prompts = [request.prompt for request in self._parser.parse(inputs)]
-            for i, prompt in enumerate(self._encoder.encode(raw_prompts)):
+            requests = self._parser.parse(inputs, [row["row_index"] for row in rows])
+            for i, request in enumerate(requests):
                 kept, cut = rows[i]["prompt_tokens"], rows[i].get("truncated_tokens") or 0
-                if prompts[i] is None and isinstance(prompt, list) and len(prompt) == kept + cut:
-                    bos = self._tokenizer.bos_token_id
-                    prompts[i] = Truncation(self._truncate or "left", kept, bos)(prompt)
+                truncation = Truncation(self._truncate or "left", kept, bos) if cut else None
+                ((prompt, removed),) = self._encoder.encode_truncated([request.prompt], truncation)
+                if isinstance(prompt, list) and (len(prompt), removed) == (kept, cut):
+                    prompts[i] = prompts[i] or prompt
         return prompts
 
     def _results(self, batch: pa.RecordBatch) -> list[dict[str, Any]]:

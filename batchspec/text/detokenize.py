@@ -2,8 +2,11 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from copy import copy
 from itertools import islice
 from typing import TYPE_CHECKING
+
+from batchspec.core.sampling import Sampling, structure_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -18,6 +21,8 @@ class Detokenizer:
         self._size = len(tokenizer)
         added = tokenizer.added_tokens_decoder
         self.special_ids = {token.content: id_ for id_, token in added.items() if token.special}
+        self.added_ids = {token.content: id_ for id_, token in added.items()}
+        self.skips_special = True
         self._silent = frozenset(self.special_ids.values())
         vocab = tokenizer.get_vocab()
         # SentencePiece drops a text's first space, so outputs are decoded behind a word.
@@ -26,16 +31,33 @@ class Detokenizer:
         # whole run undecodable.
         names = {f"<0x{byte:02X}>": byte for byte in range(256)}
         self._bytes = {vocab[name]: byte for name, byte in names.items() if name in vocab}
+        self._variants: dict[tuple[bool, bool], Detokenizer] = {}
+
+    def for_row(self, sampling: Sampling, new_turn: bool) -> "Detokenizer":
+        """The variant of this detokenizer that gives a row's text. Equal variants are one object.
+
+        A new turn loses SentencePiece's first space, as in transformers. Text under a structure
+        keeps it, since there the grammar asked for it.
+        """
+        skip, whole = sampling.skip_special_tokens, new_turn and not structure_of(sampling)
+        if (skip, whole) not in self._variants:
+            variant = self._variants[skip, whole] = copy(self)
+            variant.skips_special = skip
+            variant._silent = self._silent if skip else frozenset()
+            variant._anchor = [] if whole else self._anchor
+        return self._variants[skip, whole]
 
     def decode(self, outputs: list[list[int]]) -> list[str]:
-        """Special tokens, and ids that only pad the model's vocabulary, give no text."""
+        """Skipped special tokens, and ids that only pad the model's vocabulary, give no text."""
         if self._bytes:
             outputs = [self._whole_characters(ids) for ids in outputs]
         if self._anchor:
             outputs = [self._anchor + ids for ids in outputs]
         if self._backend is not None:
             # Not `decode_batch`, which would queue behind the reader's work in their thread pool.
-            texts = [self._backend.decode(ids, skip_special_tokens=True) for ids in outputs]
+            texts = [
+                self._backend.decode(ids, skip_special_tokens=self.skips_special) for ids in outputs
+            ]
         else:
             visible = [list(self._visible(ids)) for ids in outputs]
             texts = self._tokenizer.batch_decode(visible, clean_up_tokenization_spaces=False)
@@ -76,35 +98,35 @@ class StopStrings:
     def __bool__(self) -> bool:
         return bool(self._stops)
 
-    def find(self, tokens: list[int], checked: int, least: int = 0) -> int | None:
+    def find(self, tokens: list[int], checked: int, least: int = 0, first: int = 0) -> int | None:
         """The length of the shortest prefix that holds a stop string, or None.
 
         The first `checked` tokens are known to hold none. A stop string that ends within the first
-        `least` tokens does not count. Every prefix is judged on its own, so the answer does not
-        depend on how the tokens were grouped into steps. The three tests go from the cheapest to
-        the exact one.
+        `least` tokens does not count, nor does one that starts before the character `first`. Every
+        prefix is judged on its own, so the answer does not depend on how the tokens were grouped
+        into steps. The three tests go from the cheapest to the exact one.
         """
         for end in range(max(checked, least) + 1, len(tokens) + 1):
             if (
                 self._could_complete(tokens[end - 1])
                 and self._holds_stop(self._text.tail(tokens[:end], self._size))
-                and self._holds_stop(tokens[:end], tokens[:least])
+                and self._holds_stop(tokens[:end], tokens[:least], first)
             ):
                 return end
         return None
 
-    def cut(self, text: str, exempt: list[int]) -> str:
+    def cut(self, text: str, exempt: list[int], first: int = 0) -> str:
         """Cut the text at its first stop string, ignoring any that end within `exempt`.
 
-        `exempt` is the text's first tokens.
+        `exempt` is the text's first tokens. The search begins at the character `first`.
         """
-        return text[: min(self._starts(text, exempt), default=len(text))]
+        return text[: min(self._starts(text, exempt, first), default=len(text))]
 
-    def _starts(self, text: str, exempt: list[int] | None) -> list[int]:
+    def _starts(self, text: str, exempt: list[int] | None, first: int) -> list[int]:
         safe = 0
         if exempt and self._stops:
             safe = len(self._text.decode([exempt])[0].rstrip("\N{REPLACEMENT CHARACTER}"))
-        starts = (text.find(stop, max(0, safe + 1 - len(stop))) for stop in self._stops)
+        starts = (text.find(stop, max(first, safe + 1 - len(stop))) for stop in self._stops)
         return [start for start in starts if start >= 0]
 
     def _could_complete(self, token: int) -> bool:
@@ -115,9 +137,11 @@ class StopStrings:
             self._suspect[token] = not text or not self._endings.isdisjoint(text)
         return self._suspect[token]
 
-    def _holds_stop(self, tokens: list[int], exempt: list[int] | None = None) -> bool:
+    def _holds_stop(
+        self, tokens: list[int], exempt: list[int] | None = None, first: int = 0
+    ) -> bool:
         (text,) = self._text.decode([tokens])
-        return bool(self._starts(text, exempt))
+        return bool(self._starts(text, exempt, first))
 
 
 def token_bytes(tokenizer: "PreTrainedTokenizerBase") -> dict[int, bytes]:

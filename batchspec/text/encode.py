@@ -10,23 +10,18 @@ import numpy as np
 
 from batchspec.core.errors import BatchspecError, RowError, bad_settings, prompt_too_long
 from batchspec.core.schema import FLAG
+from batchspec.text.chat import ChatRenderer
 from batchspec.text.chat_template import refuse_unread, template_arguments
+from batchspec.text.messages import standard_messages, text_of, transposed
+from batchspec.text.truncate import Truncation
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-# transformers passes no functions to a template, so the clock is replaced from inside it.
-_FIXED_CLOCK = (
-    "{% macro strftime_now(format) %}{% set out = namespace(text=format) %}"
-    "{% for code, value in fixed_clock.items() %}"
-    "{% set out.text = out.text.replace(code, value) %}"
-    "{% endfor %}{{ out.text }}{% endmacro %}{{ '' }}"
-)
-# Text beyond both limits is refused without the seconds that tokenizing it would take.
+# Longer text is costly to tokenize. It is refused at once if it also has more than
+# `_TOKEN_CHARACTERS` for each token of the context, or else truncated from its two ends.
 _FREE_CHARACTERS, _TOKEN_CHARACTERS = 2**20, 32
-_DATE_LETTERS = "aAbBcdDeFHIjmMpRSTuUVwWxXyYzZ"
-SIDES = ("left", "middle", "right")
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,10 +52,17 @@ class PromptEncoder:
         add_special_tokens: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
+        sanitize_control_tokens: bool | None = None,
         now: datetime | None = None,  # the date that chat templates see, instead of the clock's
         context: int | None = None,  # A prompt that would fill this context is an error.
+        version: int = 2,  # See `PromptOptions.version`.
     ) -> None:
-        for name, flag in (("chat", chat), ("add_special_tokens", add_special_tokens)):
+        flags = {
+            "chat": chat,
+            "add_special_tokens": add_special_tokens,
+            "sanitize_control_tokens": sanitize_control_tokens,
+        }
+        for name, flag in flags.items():
             FLAG.check(f"prompt.{name}", False if flag is None else flag)
         FLAG.check("prompt.continue_final_message", continue_final_message)
         self._arguments = template_arguments(chat_template_kwargs, "prompt.chat_template_kwargs")
@@ -77,9 +79,14 @@ class PromptEncoder:
         self._chat_option = next((key for key, value in given.items() if value), None)
         if self._chat_option and not self.chat:
             raise BatchspecError(f"{self._chat_option} needs a chat template, and none is in use")
-        if self._arguments:
-            template = tokenizer.get_chat_template()
-            refuse_unread(self._arguments, template, "prompt.chat_template_kwargs")
+        if sanitize_control_tokens and not self.chat:
+            raise BatchspecError(
+                "prompt.sanitize_control_tokens needs a chat template, and none is in use"
+            )
+        sanitize = sanitize_control_tokens is not False
+        self._renderer = ChatRenderer(tokenizer, now, sanitize, version) if self.chat else None
+        if self._renderer and self._arguments:
+            refuse_unread(self._arguments, self._renderer.template, "prompt.chat_template_kwargs")
         if add_special_tokens and self.chat:
             raise BatchspecError(
                 "prompt.add_special_tokens applies to raw text, since a chat template writes its "
@@ -87,30 +94,61 @@ class PromptEncoder:
             )
         self._tokenizer, self._system, self._context = tokenizer, system, context
         self._add_special_tokens = not self.chat and add_special_tokens is not False
-        self._template_names: dict[str, Any] = {}
-        if now and self.chat and "strftime_now" in (template := tokenizer.get_chat_template()):
-            codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in _DATE_LETTERS]
-            clock = {code: now.strftime(code) for code in codes}
-            self._template_names = {"chat_template": _FIXED_CLOCK + template, "fixed_clock": clock}
+        self._version = version
+        self._control_tokens = self._renderer.control_tokens if self._renderer else None
 
     def encode(self, prompts: Sequence[object]) -> list[list[int] | RowError]:
         """Tokenize each prompt. An unusable one gives a RowError, and a RowError passes through."""
+        return [tokens for tokens, _ in self.encode_truncated(prompts, None)]
+
+    def encode_truncated(
+        self, prompts: Sequence[object], truncation: Truncation | None
+    ) -> list[tuple[list[int] | RowError, int]]:
+        """Like `encode`, but each result comes with the number of tokens that were removed."""
         rendered = [self._render_or_fail(prompt) for prompt in prompts]
+        removed = [0] * len(prompts)
+        for i, text in enumerate(rendered):
+            huge = isinstance(text, str) and len(text) > _FREE_CHARACTERS
+            if truncation and huge and self._version > 1:
+                rendered[i], removed[i] = truncation.without_middle(str(text), self._count)
         usual = self._add_special_tokens
         special = [p.add_special_tokens if isinstance(p, Raw) else usual for p in prompts]
+        rendered = [self._tokenize_alone(*pair) for pair in zip(rendered, special, strict=True)]
         pairs = list(zip(rendered, special, strict=True))
         texts = {s: [t for t, own in pairs if own == s and isinstance(t, str)] for s in {*special}}
         encoded = {s: iter(self._tokenize(group, s)) for s, group in texts.items() if group}
-        results = [next(encoded[s]) if isinstance(item, str) else item for item, s in pairs]
-        return [self._check_length(r) if isinstance(r, list) else r for r in results]
+        results: list[tuple[list[int] | RowError, int]] = []
+        for (item, s), skipped in zip(pairs, removed, strict=True):
+            tokens = next(encoded[s]) if isinstance(item, str) else item
+            if isinstance(tokens, RowError):
+                results.append((tokens, 0))
+            else:
+                kept = truncation(tokens) if truncation else tokens
+                results.append((self._check_length(kept), skipped + len(tokens) - len(kept)))
+        return results
+
+    def opens_turn(self, prompt: Any) -> bool:
+        """Tells whether a valid prompt ends by opening a new message from the assistant."""
+        chat = self._as_chat(prompt)
+        return chat is not None and chat.add_generation_prompt and not self._continues(chat)
 
     def continued(self, prompt: Any) -> str:
         """The text of the message that a valid prompt's completion continues, or "" if none."""
-        if isinstance(prompt, Raw):
+        chat = self._as_chat(prompt)
+        if chat is None or not self._continues(chat):
             return ""
-        chat = prompt if isinstance(prompt, Chat) else Chat(prompt)
-        last: Any = chat.messages[-1]
-        return str(last["content"]) if self._continues(chat) else ""
+        return text_of(standard_messages(chat.messages[-1:])[0])
+
+    def _as_chat(self, prompt: Any) -> Chat | None:
+        """The conversation in a prompt, or None if the prompt is something else."""
+        if isinstance(prompt, Chat):
+            return prompt
+        if isinstance(prompt, str):
+            return Chat([{"role": "user", "content": prompt}]) if prompt and self.chat else None
+        if isinstance(prompt, Mapping):
+            prompt = transposed(prompt)
+        is_list = isinstance(prompt, list | tuple | np.ndarray)
+        return Chat(prompt) if is_list and not _is_ids(prompt) else None
 
     def _continues(self, chat: Chat) -> bool:
         own = chat.continue_final_message
@@ -120,6 +158,24 @@ class PromptEncoder:
         if self._context is not None and len(tokens) >= self._context:
             return prompt_too_long(f"{len(tokens)} tokens", self._context)
         return tokens or RowError("empty_prompt: it has no tokens")
+
+    def _count(self, text: str) -> int:
+        tokens = self._tokenize_alone(text, False)
+        return len(tokens if isinstance(tokens, list) else self._tokenize([text], False)[0])
+
+    def _tokenize_alone(
+        self, item: str | list[int] | RowError, special: bool
+    ) -> str | list[int] | RowError:
+        """Tokenizes a text that cannot join a batch, and returns any other item as it is."""
+        if not isinstance(item, str):
+            return item
+        if self._control_tokens and self._control_tokens.first_hidden(item):
+            try:
+                return self._control_tokens.tokenize(item)
+            except RowError as error:
+                return error.with_traceback(None)
+        # The tokenizer needs hundreds of bytes for each token, and holds a whole batch's at once.
+        return self._tokenize([item], special)[0] if len(item) > _FREE_CHARACTERS // 8 else item
 
     def _tokenize(self, texts: list[str], special: bool) -> list[list[int]]:
         encoded: list[list[int]] = self._tokenizer(
@@ -153,8 +209,8 @@ class PromptEncoder:
     def _render(self, prompt: object) -> str | list[int]:
         if isinstance(prompt, RowError):
             raise prompt
-        if isinstance(prompt, Chat):
-            return self._apply_template(prompt)
+        if chat := self._as_chat(prompt):
+            return self._apply_template(chat)
         raw = False
         if isinstance(prompt, Raw):
             raw, prompt = True, prompt.prompt
@@ -166,30 +222,26 @@ class PromptEncoder:
         if not prompt:
             raise RowError("empty_prompt: the prompt is empty")
         if isinstance(prompt, str):
-            if raw or not self.chat:
-                return prompt
-            return self._apply_template(Chat([{"role": "user", "content": prompt}]))
-        if all(isinstance(token, Integral) and not isinstance(token, bool) for token in prompt):
-            if self._chat_option and not raw:
-                raise RowError(f"bad_prompt: {self._chat_option} cannot be added to token ids")
-            return [int(token) for token in prompt]
-        if raw:
+            return prompt
+        if not _is_ids(prompt):
             raise RowError("bad_prompt: expected text or token ids")
-        return self._apply_template(Chat(prompt))
+        if self._chat_option and not raw:
+            raise RowError(f"bad_prompt: {self._chat_option} cannot be added to token ids")
+        return [int(token) for token in prompt]
 
     def _apply_template(self, chat: Chat) -> str | list[int]:
-        if not self.chat:
+        if self._renderer is None:
             raise RowError("bad_messages: messages need a chat template, and none is in use")
-        messages = [_message(message, i) for i, message in enumerate(chat.messages)]
+        messages = standard_messages(chat.messages)
         continues = self._continues(chat)
         if chat.arguments:
             try:
-                template = self._tokenizer.get_chat_template()
-                refuse_unread(chat.arguments, template, "chat_template_kwargs")
+                refuse_unread(chat.arguments, self._renderer.template, "chat_template_kwargs")
             except BatchspecError as error:
                 raise bad_settings(error) from None
         if self._system is not None:
-            if messages[0]["role"] == "system":
+            role = messages[0]["role"]
+            if role == "system" or (role == "developer" and self._version > 1):
                 raise RowError(
                     "bad_messages: the row has a system message, and prompt.system is set"
                 )
@@ -199,50 +251,12 @@ class PromptEncoder:
                 "bad_messages: continue_final_message needs a last message from the assistant, "
                 f"not from {messages[-1]['role']!r}"
             )
-        # Text is tokenized in batches, unless the model asks that control tokens in messages be
-        # escaped, which can only be done while the template is applied.
-        escapes = getattr(self._tokenizer, "sanitize_control_tokens", False)
-        try:
-            rendered: Any = self._tokenizer.apply_chat_template(
-                messages,
-                tokenize=escapes,
-                return_dict=False,
-                add_generation_prompt=chat.add_generation_prompt and not continues,
-                continue_final_message=continues,
-                **{**self._arguments, **chat.arguments},
-                **self._template_names,
-            )
-        # The template is the model's own program, and may raise anything.
-        except Exception as error:
-            raise RowError(f"bad_messages: the chat template failed: {error}") from None
-        return list(rendered) if escapes else str(rendered)
-
-
-@dataclass(frozen=True)
-class Truncation:
-    """Shortens a prompt that is too long, for `prompt.truncate`."""
-
-    side: str  # the side from which tokens are removed
-    tokens: int  # the number of tokens that remain
-    bos: int | None  # This first token is kept even when cutting from the left.
-
-    def __call__(self, prompt: list[int]) -> list[int]:
-        if len(prompt) <= self.tokens:
-            return prompt
-        heads = {
-            "left": int(prompt[0] == self.bos),
-            "middle": self.tokens // 2,
-            "right": self.tokens,
+        options = {
+            "add_generation_prompt": chat.add_generation_prompt and not continues,
+            "continue_final_message": continues,
         }
-        head = heads[self.side]
-        return prompt[:head] + prompt[len(prompt) - (self.tokens - head) :]
+        return self._renderer.render(messages, {**self._arguments, **chat.arguments, **options})
 
 
-def _message(message: object, index: int) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RowError(f"bad_messages: message {index} has no role")
-    message = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in message.items()}
-    if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
-        raise RowError(f"bad_messages: the content of message {index} is not text")
-    # Arrow fills in, as null, the keys that only other messages have.
-    return {key: value for key, value in message.items() if value is not None}
+def _is_ids(prompt: Sequence[object]) -> bool:
+    return all(isinstance(token, Integral) and not isinstance(token, bool) for token in prompt)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
@@ -45,7 +46,6 @@ _NO_OP_VALUES: dict[str, list[object]] = {
     "length_penalty": [1],
     "bad_words": [[]],
     "add_special_tokens": [False],
-    "skip_special_tokens": [True],
     "include_stop_str_in_output": [False],
     "structured_outputs.json_object": [False],
     "structured_outputs.disable_fallback": [False, True],
@@ -55,15 +55,18 @@ _NO_OP_VALUES: dict[str, list[object]] = {
 
 
 class OpenAIRequestParser:
-    def __init__(self, model: str, sampling: Sampling, logprobs_config: LogprobsConfig) -> None:
+    def __init__(
+        self, model: str, sampling: Sampling, logprobs_config: LogprobsConfig, version: int = 2
+    ) -> None:
         """The job's settings apply wherever a line omits a key or sets it to null."""
         self._model, self._samples, self._logprobs_config = model, sampling.n, logprobs_config
         self._overrides = SamplingOverrides(sampling)
         self._plain = replace(sampling, json_schema=None, regex=None, choices=None)
         self._plain_overrides = SamplingOverrides(self._plain)
+        self._version = version  # See `PromptOptions.version`.
         self._warned = False
 
-    def parse(self, batch: pa.RecordBatch) -> list[RowRequest]:
+    def parse(self, batch: pa.RecordBatch, row_indices: Sequence[int] = ()) -> list[RowRequest]:
         requests = []
         for line in batch.to_pylist():
             try:
@@ -84,7 +87,7 @@ class OpenAIRequestParser:
         whole(1, 2**31 - 1).check("n", n := body.pop("n", self._samples))
         if n > self._samples:
             raise BatchspecError(f"n is {n}, so the job needs sampling.n={n} or more")
-        prompt = _chat(body) if url == CHAT_URL else _raw(body)
+        prompt = _chat(body, self._version) if url == CHAT_URL else _raw(body)
         logprobs_config = (
             self._chat_logprobs(body) if url == CHAT_URL else self._text_logprobs(body)
         )
@@ -145,7 +148,7 @@ def _flag(body: Body, name: str) -> bool | None:
     return bool(body.pop(name))
 
 
-def _chat(body: Body) -> Chat:
+def _chat(body: Body, version: int) -> Chat:
     messages = body.pop("messages", None)
     if not isinstance(messages, list) or not messages:
         raise RowError("bad_messages: the body has no list of messages")
@@ -156,27 +159,17 @@ def _chat(body: Body) -> Chat:
     if continues and opens:
         raise BatchspecError("continue_final_message and add_generation_prompt are both true")
     return Chat(
-        [_message(message, index) for index, message in enumerate(messages)],
+        # Version 1 renamed this role even for a template that knows it.
+        [_without_developer(message) for message in messages] if version == 1 else messages,
         arguments,
         False if opens else continues,
         opens is not False,
     )
 
 
-def _message(message: object, index: int) -> object:
-    if not isinstance(message, dict):
-        return message  # The encoder will report the error.
-    if message.get("role") == "developer":  # Open models' templates know only the older name.
-        message["role"] = "system"
-    if isinstance(parts := message.get("content"), list):
-        for part in parts:
-            kind = part.get("type") if isinstance(part, dict) else None
-            if kind != "text" or not isinstance(part.get("text"), str):
-                raise RowError(
-                    f"bad_messages: message {index} has a part of type {kind!r:.80} without text, "
-                    "and only text is supported"
-                )
-        message["content"] = "\n".join(part["text"] for part in parts)
+def _without_developer(message: object) -> object:
+    if isinstance(message, dict) and message.get("role") == "developer":
+        return message | {"role": "system"}
     return message
 
 

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from batchspec.core.errors import BatchspecError
 from batchspec.core.schema import Flag, Syntax, Text, one_of, validate, whole
 from batchspec.text.chat_template import check_recordable, template_arguments
-from batchspec.text.encode import SIDES, PromptEncoder
+from batchspec.text.encode import PromptEncoder
 from batchspec.text.template import template_columns
+from batchspec.text.truncate import SIDES
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -26,6 +27,8 @@ class PromptOptions:
     add_special_tokens: Flag | None = None
     truncate: Annotated[str | None, one_of(*SIDES)] = None
     max_tokens: Annotated[int | None, whole(2, 2**31 - 1)] = None
+    sanitize_control_tokens: Flag | None = None
+    parse_json: Flag | None = None
     # This is the version of the rules that turn rows into prompts and tokens into answers. It is
     # pinned, but no key sets it: a job keeps the rules of the release that started it.
     version: int = field(default=2, metadata={"settable": False})
@@ -44,6 +47,8 @@ class PromptOptions:
                 "prompt.continue_final_message needs a column of messages, and prompt.template "
                 "writes one user message"
             )
+        if self.parse_json and self.template is not None:
+            raise BatchspecError("prompt.parse_json applies to prompt.column, not to a template")
         if self.truncate is None and self.max_tokens is not None:
             raise BatchspecError(
                 "prompt.max_tokens is the length to truncate to: set prompt.truncate"
@@ -59,13 +64,17 @@ class PromptOptions:
     def encoder(
         self, tokenizer: "PreTrainedTokenizerBase", now: datetime | None, context: int | None
     ) -> PromptEncoder:
+        # Version 1 knew only a template that transformers had loaded with the tokenizer.
+        unknown = self.version == 1 and not tokenizer.init_kwargs.get("chat_template")
         return PromptEncoder(
             tokenizer,
-            chat=self.chat,
+            chat=False if unknown else self.chat,
             system=self.system,
             add_special_tokens=self.add_special_tokens,
             chat_template_kwargs=self.chat_template_kwargs,
             continue_final_message=self.continue_final_message,
+            sanitize_control_tokens=self.sanitize_control_tokens,
             now=now,
             context=context,
+            version=self.version,
         )

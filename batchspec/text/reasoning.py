@@ -1,25 +1,19 @@
 """Separates a completion's thinking from its answer."""
 
 import re
-from enum import IntEnum
 from typing import TYPE_CHECKING
 
 from batchspec.core.completion import Completion
-from batchspec.text.detokenize import Detokenizer
+from batchspec.core.sampling import Sampling, structure_of
+from batchspec.core.work import Reply, Start
+from batchspec.text.detokenize import Detokenizer, StopStrings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _BLANK_TOKENS = 8  # At most this many blank tokens lie between a tag and the prompt's end.
 _BEFORE_ANSWER = re.compile(r"\s*\n|[ \t]*")  # The answer's first line keeps its indent.
-
-
-class Start(IntEnum):
-    """The section, thinking or answer, in which a completion begins."""
-
-    EITHER = 0
-    THINKING = 1
-    ANSWER = 2
+_BEFORE_STRUCTURE = re.compile(r"\n{0,2}")  # The grammar allows only this gap.
 
 
 class ReasoningParser:
@@ -41,12 +35,30 @@ class ReasoningParser:
             return Start.THINKING
         return Start.EITHER
 
-    def split(self, completion: Completion, start: Start) -> tuple[str | None, str | None]:
+    def reply(self, prompt: list[int], continued: str, sampling: Sampling, new_turn: bool) -> Reply:
+        """Describes a completion whose stop strings and structure wait for its answer."""
+        start = self.start(prompt, continued)
+        # Before a structure, the model may open a block only with a token that is the whole tag.
+        # Thinking could not otherwise be told from a structure that spells the tag.
+        if start == Start.EITHER and structure_of(sampling):
+            start = start if self._open in self._text.added_ids else Start.ANSWER
+        # A stop string that holds the closing tag can only be meant for the thinking.
+        waits = start != Start.ANSWER and not any(self._close in s for s in sampling.stop or ())
+        return Reply(new_turn, start, (self._open, self._close) if waits else None)
+
+    def split(
+        self, completion: Completion, reply: Reply, sampling: Sampling
+    ) -> tuple[str | None, str | None]:
         """Returns the thinking, or None if there was none, and the answer."""
-        text = completion.text
+        text, tokens, start = completion.text, completion.token_ids, reply.start
         if text is None or start == Start.ANSWER:
             return None, text
-        opening, closing = self._find(self._open, completion), self._find(self._close, completion)
+        decoder = self._text.for_row(sampling, reply.new_turn)
+        structured = structure_of(sampling) is not None
+        if structured and start == Start.EITHER and tokens[:1] != [decoder.added_ids[self._open]]:
+            return None, text
+        opening = _find(self._open, text, tokens, decoder)
+        closing = _find(self._close, text, tokens, decoder, by_id=structured)
         if opening and closing and closing < opening:
             opening = None
         if opening and not text[: opening[0]].strip():
@@ -57,7 +69,8 @@ class ReasoningParser:
             return None, text
         if closing is None:
             return text[first:].strip(), ""
-        return text[first : closing[0]].strip(), _BEFORE_ANSWER.sub("", text[closing[1] :], count=1)
+        gap = _BEFORE_STRUCTURE if structured else _BEFORE_ANSWER
+        return text[first : closing[0]].strip(), gap.sub("", text[closing[1] :], count=1)
 
     def join(self, thinking: str, answer: str, start: Start, capped: bool) -> str:
         """Undoes `split`, guessing at the whitespace that it dropped."""
@@ -66,12 +79,62 @@ class ReasoningParser:
             opening + thinking + ("" if capped and not answer else f"\n{self._close}\n\n{answer}")
         )
 
-    def _find(self, tag: str, completion: Completion) -> tuple[int, int] | None:
-        """The span of the tag's first occurrence in the text. A special token's span is empty."""
-        if (token := self._text.special_ids.get(tag)) is None:
-            at = (completion.text or "").find(tag)
-            return None if at < 0 else (at, at + len(tag))
-        if token not in completion.token_ids:
-            return None
-        (before,) = self._text.decode([completion.token_ids[: completion.token_ids.index(token)]])
-        return len(before), len(before)
+
+class AnswerFinder:
+    """Watches one growing output for the start of its answer, where stop strings begin to count."""
+
+    def __init__(
+        self, tags: tuple[str, str], start: Start, text: Detokenizer, closing: StopStrings
+    ) -> None:
+        """`closing` searches for the closing tag, in case it is not a special token."""
+        self._open, self._close = tags
+        self._text, self._closing = text, closing
+        self._thinking = start == Start.THINKING
+        self._searched = 0  # This many tokens are known not to complete the closing tag.
+        self._closed = False
+        # The answer's first character that is not blank has this index in the text, once known.
+        self.character: int | None = None
+
+    def advance(self, tokens: list[int]) -> int | None:
+        """Returns None until the answer has begun, and then a number of tokens that precede it."""
+        if self.character is None and not self._thinking:
+            self._read_opening(tokens)
+        if self.character is None and self._thinking and self._is_closed(tokens):
+            text = self._text.decode([tokens])[0].rstrip("\N{REPLACEMENT CHARACTER}")
+            if (span := _find(self._close, text, tokens, self._text)) and text[span[1] :].strip():
+                self.character = len(text) - len(text[span[1] :].lstrip())
+        return None if self.character is None else self._searched
+
+    def _read_opening(self, tokens: list[int]) -> None:
+        (text,) = self._text.decode([tokens])
+        opening = _find(self._open, text, tokens, self._text)
+        if opening and not text[: opening[0]].strip():
+            self._thinking = True
+        elif not self._open.startswith(text.lstrip().rstrip("\N{REPLACEMENT CHARACTER}")):
+            self.character = 0
+
+    def _is_closed(self, tokens: list[int]) -> bool:
+        if not self._closed:
+            if (token := self._text.special_ids.get(self._close)) is not None:
+                self._closed = token in tokens[self._searched :]
+            else:
+                self._closed = self._closing.find(tokens, self._searched) is not None
+            self._searched = self._searched if self._closed else len(tokens)
+        return self._closed
+
+
+def _find(
+    tag: str, text: str, tokens: list[int], decoder: Detokenizer, by_id: bool = False
+) -> tuple[int, int] | None:
+    """The span of the tag's first occurrence in the text. A skipped special token's span is empty.
+
+    With `by_id`, a tag that is any added token is found only as that token, as a grammar finds it.
+    """
+    if (token := (decoder.added_ids if by_id else decoder.special_ids).get(tag)) is None:
+        at = text.find(tag)
+        return None if at < 0 else (at, at + len(tag))
+    if token not in tokens:
+        return None
+    index = tokens.index(token)
+    before, through = decoder.decode([tokens[:index], tokens[: index + 1]])
+    return len(before), len(through)

@@ -1,6 +1,7 @@
 """Parses input rows into requests: a prompt, and any settings of the row's own."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,10 +10,17 @@ import pyarrow as pa
 from batchspec.core.errors import BatchspecError, RowError
 from batchspec.core.options import LogprobsConfig
 from batchspec.core.sampling import Sampling
-from batchspec.inputs.columns import column_values, find_column
+from batchspec.inputs.columns import column_values, find_column, normalize_name
+from batchspec.text.cells import cell_values
+from batchspec.text.messages import parse_prompt, spells_messages
 from batchspec.text.options import PromptOptions
 from batchspec.text.row_settings import ColumnSettings
 from batchspec.text.template import TemplatePrompts
+
+log = logging.getLogger(__name__)
+
+# In a column with one of these names, text that spells a list of messages is surely meant as one.
+_CONVERSATION_NAMES = ("messages", "conversation", "conversations", "chat", "dialog", "dialogue")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +31,7 @@ class RowRequest:
 
 
 class RequestParser(Protocol):
-    def parse(self, batch: pa.RecordBatch) -> list[RowRequest]: ...
+    def parse(self, batch: pa.RecordBatch, row_indices: Sequence[int]) -> list[RowRequest]: ...
 
 
 class ColumnRequestParser:
@@ -37,14 +45,14 @@ class ColumnRequestParser:
         schema: pa.Schema,
     ) -> None:
         self._prompts = (
-            _ColumnPrompts(str(prompt.column), schema)
+            _ColumnPrompts(prompt, schema)
             if prompt.template is None
-            else TemplatePrompts(prompt.template, schema)
+            else TemplatePrompts(prompt.template, schema, sampling.seed, prompt.version)
         )
         self._settings = ColumnSettings(sampling, columns, schema) if columns else None
 
-    def parse(self, batch: pa.RecordBatch) -> list[RowRequest]:
-        prompts = self._prompts.of(batch)
+    def parse(self, batch: pa.RecordBatch, row_indices: Sequence[int]) -> list[RowRequest]:
+        prompts = self._prompts.of(batch, row_indices)
         if self._settings is None:
             return [RowRequest(prompt) for prompt in prompts]
         return [
@@ -54,9 +62,10 @@ class ColumnRequestParser:
 
 
 class _ColumnPrompts:
-    def __init__(self, name: str, schema: pa.Schema) -> None:
+    def __init__(self, options: PromptOptions, schema: pa.Schema) -> None:
+        self._options, self._warned = options, False
         hint = ". Set prompt.column to one of them, or write a prompt.template"
-        self._column = find_column(name, schema.names, "prompt.column", hint)
+        self._column = find_column(str(options.column), schema.names, "prompt.column", hint)
         dtype = schema.field(self._column).type
         if pa.types.is_primitive(dtype) and not pa.types.is_null(dtype):
             raise BatchspecError(
@@ -64,5 +73,24 @@ class _ColumnPrompts:
                 "prompt.template can turn it into text"
             )
 
-    def of(self, batch: pa.RecordBatch) -> list[object]:
-        return column_values(batch[self._column])
+    def of(self, batch: pa.RecordBatch, row_indices: Sequence[int]) -> list[object]:
+        if self._options.version == 1:
+            return column_values(batch[self._column])
+        cells = cell_values(batch[self._column], null_fields=False)
+        return [self._from_text(cell) if isinstance(cell, str) else cell for cell in cells]
+
+    def _from_text(self, text: str) -> object:
+        if (parse := self._options.parse_json) is not None:
+            return parse_prompt(text) if parse and text else text
+        if not spells_messages(text):
+            return text
+        if normalize_name(self._column) in _CONVERSATION_NAMES and self._options.chat is not False:
+            return parse_prompt(text)
+        if not self._warned:
+            self._warned = True
+            log.warning(
+                "the column %r holds JSON text that looks like messages, and the model will read "
+                "it as text; set prompt.parse_json=true for messages, or false for text",
+                self._column,
+            )
+        return text

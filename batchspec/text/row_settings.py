@@ -11,7 +11,8 @@ import pyarrow as pa
 
 from batchspec.core.errors import BatchspecError, RowError, bad_settings
 from batchspec.core.sampling import STRUCTURES, Sampling
-from batchspec.inputs.columns import column_values, find_column
+from batchspec.inputs.columns import find_column
+from batchspec.text.cells import cell_values
 
 SETTINGS = tuple(field.name for field in fields(Sampling) if field.name != "n")
 _WHOLE = ("top_k", "max_tokens", "min_tokens", "seed", "stop_token_ids")
@@ -87,12 +88,13 @@ class ColumnSettings:
         }
 
     def of(self, batch: pa.RecordBatch) -> list[Sampling | RowError | None]:
-        columns = [column_values(batch[column]) for column in self._columns.values()]
-        dtypes = [batch[column].type for column in self._columns.values()]
+        columns = [
+            cell_values(batch[column], null_fields=False) for column in self._columns.values()
+        ]
         results: list[Sampling | RowError | None] = []
         for cells in zip(*columns, strict=True):
             try:
-                values = map(_setting, self._columns, cells, dtypes)
+                values = map(_setting, self._columns, cells)
                 results.append(self._overrides.of(dict(zip(self._columns, values, strict=True))))
             except BatchspecError as error:
                 results.append(bad_settings(error))
@@ -101,12 +103,12 @@ class ColumnSettings:
         return results
 
 
-def _setting(name: str, cell: object, dtype: pa.DataType) -> object:
+def _setting(name: str, cell: object) -> object:
     """Convert a cell to a setting's value. CSV cells are all text, and an empty one is null."""
     if isinstance(cell, RowError):
         raise cell
     if not isinstance(cell, str):
-        return _as_written(cell, dtype)
+        return _floats(cell)
     if name in _TEXT:
         return cell or None
     if not cell.strip():
@@ -130,20 +132,11 @@ def _from_json(name: str, text: str) -> object:
     return value
 
 
-def _as_written(value: Any, dtype: pa.DataType) -> object:
-    """Restore a nested value to the form in which it was written.
-
-    Arrow gives a map as pairs, and fills a struct with the keys that only other rows have.
-    """
-    if value is None:
-        return None
-    if pa.types.is_map(dtype):
-        return {key: _as_written(item, dtype.item_type) for key, item in value}
-    if pa.types.is_struct(dtype):
-        present = (field for field in dtype if value[field.name] is not None)
-        return {field.name: _as_written(value[field.name], field.type) for field in present}
-    if pa.types.is_list(dtype) or pa.types.is_large_list(dtype):
-        return [_as_written(item, dtype.value_type) for item in value]
+def _floats(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _floats(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_floats(item) for item in value]
     return float(value) if isinstance(value, Decimal) else value
 
 

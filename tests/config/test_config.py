@@ -1,9 +1,11 @@
+import json
 import os
 import re
 from pathlib import Path
 
 import pytest
 
+from batchspec import BatchspecError
 from batchspec.config.compose import compose_settings
 from batchspec.config.job_file import job_file_text
 from running import write_prompts
@@ -242,3 +244,17 @@ def test_an_entry_joins_a_mapping_and_a_whole_mapping_replaces_it(job_file):
     joined = job_file(text, f"{key}.b=false")["prompt"]["chat_template_kwargs"]
     assert joined == {"a": "${x}", "b": False, "c": 1}
     assert job_file(text, f"{key}={{d: 2}}")["prompt"]["chat_template_kwargs"] == {"d": 2}
+
+
+def test_a_job_file_from_json_dumps_keeps_its_emoji_and_exponents(tmp_path):
+    job = {"prompt": {"system": "Hi 😀"}, "sampling": {"stop": ["😀"], "logit_bias": {"5": -1e-5}}}
+    (path := tmp_path / "job.yaml").write_text(json.dumps(job))
+    settings = compose_settings([f"job={path}"])
+    assert all(job[block].items() <= settings[block].items() for block in job)
+    path.write_text("sampling.logit_bias: {5: -1e2}")
+    assert compose_settings([f"job={path}"])["sampling"]["logit_bias"] == {5: -100}
+    path.write_text(json.dumps({"prompt": {"system": "\ud83d"}}))
+    with pytest.raises(BatchspecError, match="half of a surrogate pair"):
+        compose_settings([f"job={path}"])
+    with pytest.raises(BatchspecError, match="not valid UTF-8"):
+        compose_settings(["prompt.system='caf\udce9'"])

@@ -1,8 +1,11 @@
 """SentencePiece's habits: a dropped first space, and rare characters spelled as byte tokens."""
 
+import random
+
 import pytest
 from transformers import LlamaTokenizer
 
+from batchspec import Sampling
 from batchspec.text.detokenize import Detokenizer, StopStrings
 
 VOCAB = [
@@ -42,3 +45,17 @@ def test_a_stop_string_between_spelled_characters_is_found_at_once(text):
 @pytest.mark.parametrize("lost", [1, 2, 3])
 def test_a_character_cut_by_the_cap_takes_nothing_with_it(text, lost):
     assert text.decode([spelled("é\n\n🦜")[:-lost]]) == ["é\n\n"]
+
+
+@pytest.mark.parametrize("skip", [True, False])
+def test_a_new_turn_is_decoded_as_transformers_decodes_it(text, skip):
+    rng, variant = random.Random(0), text.for_row(Sampling(skip_special_tokens=skip), True)
+    pieces = [[1], [2], spelled("é"), spelled("\n"), *([i] for i in range(259, len(VOCAB)))]
+    for _ in range(200):
+        ids = [token for piece in rng.choices(pieces, k=rng.randrange(5)) for token in piece]
+        assert variant.decode([ids]) == [text._tokenizer.decode(ids, skip_special_tokens=skip)]
+
+
+def test_continued_text_and_a_structure_keep_their_first_space(text):
+    for sampling, new_turn in [(Sampling(), False), (Sampling(choices=[" b"]), True)]:
+        assert text.for_row(sampling, new_turn).decode([[VOCAB.index("▁b")]]) == [" b"]

@@ -1,3 +1,4 @@
+import random
 from datetime import datetime
 from inspect import signature
 
@@ -5,8 +6,9 @@ import pyarrow as pa
 import pytest
 
 from batchspec import BatchspecError
-from batchspec.text.encode import PromptEncoder, Truncation
+from batchspec.text.encode import PromptEncoder
 from batchspec.text.template import TemplatePrompts
+from batchspec.text.truncate import Truncation
 from tiny_models import BOS, make_tokenizer
 
 CHAT = [{"role": "user", "content": "hi"}]
@@ -18,7 +20,9 @@ def encode(prompt, tokenizer=None, **options):
 
 def render(template, **columns):
     batch = pa.record_batch(columns)
-    prompts = TemplatePrompts(template, batch.schema).of(batch)
+    prompts = TemplatePrompts(template, batch.schema, seed=0, version=2).of(
+        batch, range(len(batch))
+    )
     return [str(prompt) for prompt in prompts]
 
 
@@ -137,3 +141,73 @@ def test_only_an_assistants_message_is_continued():
 def test_which_tokens_truncation_keeps(side, kept):
     assert Truncation(side, 4, bos=0)(list(range(10))) == kept
     assert Truncation(side, 10, bos=0)(list(range(10))) == list(range(10))
+
+
+ORDER = {"items": ["tea", "l'é & <b> 中"], "id": 7}
+ITEMS = '["tea", "l\'é & <b> 中"]'
+
+
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [
+        ("{{ order.items }}", ITEMS),
+        ("{{ order.items | tojson }}", ITEMS),
+        ("{{ '' ~ order.items }}", ITEMS),
+        ("{{ order.items | string | trim }}", ITEMS),
+        ("{{ '%s' % order.items }}", ITEMS),
+        ("{{ '%s %03d' | format(order.items, order.id) }}", ITEMS + " 007"),
+        ("{{ '{} {n:.1f}'.format(order.items, n=order.id) }}", ITEMS + " 7.0"),
+        ("{{ [order] | join(attribute='items') }}", ITEMS),
+        ("{{ [order] | map(attribute='items') | first }}", ITEMS),
+        ("{{ order | tojson }}", f'{{"items": {ITEMS}, "id": 7}}'),
+        ("{% for k, v in order.items() %}{{ loop.index }}{{ k }}{% endfor %}", "1items2id"),
+        ("{{ order.get('x', order.items[0].upper()) }} {{ order.id % 4 }}", "TEA 3"),
+        ("{{ order.values is defined }} {{ order['keys'] | default('-') }}", "False -"),
+    ],
+)
+def test_a_template_sees_fields_and_prints_them_as_json(template, text):
+    assert render(template, order=[ORDER]) == [text]
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        *("order.values", "order['keys']", "order.items[0].title", "order.keys()", "range", "self"),
+        *("order.items | map('upper')", "'' ~ note", "[note] | join", "note | upper", "lipsum()"),
+    ],
+)
+def test_no_python_object_reaches_a_prompt(expression):
+    (text,) = render(f"{{{{ {expression} }}}}", order=[ORDER], note=[None])
+    assert text.startswith("template_error: ")
+
+
+def test_arrows_maps_bytes_and_json_print_as_their_data():
+    tags = pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int8()))
+    answer = pa.array(['"Nile"'], pa.json_())
+    columns = {"tags": tags, "raw": ["é".encode()], "answer": answer}
+    assert render("{{ tags.a }} {{ raw }} {{ answer }}", **columns) == ["1 é Nile"]
+
+
+def test_a_random_choice_follows_the_seed_and_the_row():
+    def drawn(seed, rows):
+        batch = pa.record_batch({"text": [""] * len(rows)})
+        template = "{{ text }}{{ ['a', 'b'] | random }}{{ ['a', 'b'] | random }}"
+        return TemplatePrompts(template, batch.schema, seed, version=2).of(batch, rows)
+
+    assert set(drawn(0, range(40))) == {"aa", "ab", "ba", "bb"}
+    assert drawn(0, range(40))[20:] == drawn(0, range(20, 40)) != drawn(1, range(20, 40))
+
+
+@pytest.mark.parametrize("side", ["left", "middle", "right"])
+def test_a_huge_prompt_is_truncated_without_being_tokenized_whole(side, monkeypatch):
+    monkeypatch.setattr("batchspec.text.encode._FREE_CHARACTERS", 1000)
+    rng, tokenizer = random.Random(0), make_tokenizer()
+    text = "".join(rng.choices(["a", "é", " ", "中", "<|end|>"], k=80_000))
+    encoder, truncation = PromptEncoder(tokenizer), Truncation(side, 100, BOS)
+    (whole,) = encoder.encode([text])
+    ((kept, removed),) = encoder.encode_truncated([text], truncation)
+    assert kept == truncation(whole)
+    assert removed == pytest.approx(len(whole) - 100, rel=0.02)
+    read = []
+    ends, _ = truncation.without_middle("a" * 10**7, lambda part: read.append(part) or len(part))
+    assert len(ends) + sum(map(len, read)) < 10**5

@@ -4,11 +4,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from batchspec import Sampling
 from batchspec.core.completion import Completion
+from batchspec.core.work import Start
 from batchspec.output.folder import OutputFolder
 from batchspec.output.transcripts import TranscriptReader
-from batchspec.text.detokenize import Detokenizer
-from batchspec.text.reasoning import ReasoningParser
+from batchspec.text.detokenize import Detokenizer, StopStrings
+from batchspec.text.reasoning import AnswerFinder, ReasoningParser
 from running import read_rows
 from tiny_models import EOS, make_tokenizer, save_reciter
 
@@ -33,14 +35,17 @@ TAGS = ("<think>", "</think>")
         ("Q[assistant]<think>\n\n</think>\n\n", "It ends at </think>.", None, ...),
     ],
 )
-def test_thinking_is_told_from_the_answer(special, prompt, output, thinking, answer):
+@pytest.mark.parametrize("skip", [True, False])
+def test_thinking_is_told_from_the_answer(skip, special, prompt, output, thinking, answer):
     tokenizer = make_tokenizer()
     tokenizer.add_tokens(list(special), special_tokens=True)
     ids = tokenizer.encode(output, add_special_tokens=False)
-    (text,) = Detokenizer(tokenizer).decode([ids])
+    sampling = Sampling(skip_special_tokens=skip)
+    (text,) = Detokenizer(tokenizer).for_row(sampling, False).decode([ids])
     row = Completion(row_index=0, sample_index=0, text=text, token_ids=ids, finish_reason="stop")
     reasoning = ReasoningParser(TAGS, tokenizer)
-    halves = reasoning.split(row, reasoning.start(tokenizer.encode(prompt)))
+    reply = reasoning.reply(tokenizer.encode(prompt), "", sampling, new_turn=False)
+    halves = reasoning.split(row, reply, sampling)
     assert halves == (thinking, text if answer is ... else answer)
 
 
@@ -86,3 +91,41 @@ def test_rows_that_still_hold_their_thinking_are_not_kept(jobs):
     jobs.run()
     again = ["output.keep_from=out", "output.dir=new", "output.reasoning=true"]
     assert "still hold their thinking" in jobs.run(*again, status=2)
+
+
+def test_stop_strings_and_structures_wait_for_the_answer(run):
+    chat = [{"role": "assistant", "content": "("}]
+    rows = [("b", None), ("d", None), ("b)", None), (None, "c|x"), (None, "cd?e")]
+    columns = {"prompt": [chat] * 5, "stop": [s for s, _ in rows], "form": [f for _, f in rows]}
+    own = "sampling.columns={stop: stop, regex: form}"
+    halves = run(columns, own, "prompt.continue_final_message=true", "drafter.tokens=4")
+    assert halves == [("ab", "cd"), ("ab", "c"), ("a", ""), ("ab", "c"), ("ab", "cde")]
+
+
+def test_a_stop_string_waits_if_the_model_opens_the_block(run):
+    columns = {"prompt": ["q", "a"], "stop": ["b", "b"]}
+    halves = run(columns, "sampling.columns.stop=stop", "prompt.chat=false")
+    assert halves == [("ab", "cd"), (None, "")]
+
+
+@pytest.mark.parametrize("special", [(), TAGS])
+@pytest.mark.parametrize("step", [1, 3, 100])
+@pytest.mark.parametrize(
+    ("start", "output", "answer"),
+    [
+        (Start.THINKING, "a\n\nb</think>\n\né\n\nc", "é\n\nc"),
+        (Start.EITHER, "\n<think>\n\n</think>\n\nb</think>", "b</think>"),
+        (Start.EITHER, "<thin ice", "<thin ice"),
+        (Start.EITHER, "<think>a</think>\n\n", None),
+        (Start.THINKING, "a", None),
+    ],
+)
+def test_the_answer_starts_at_one_place_however_tokens_arrive(special, step, start, output, answer):
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(list(special), special_tokens=True)
+    text = Detokenizer(tokenizer).for_row(Sampling(skip_special_tokens=False), False)
+    ids = tokenizer.encode(output, add_special_tokens=False)
+    finder = AnswerFinder(TAGS, start, text, StopStrings(TAGS[1:], text))
+    for end in range(step, len(ids) + step, step):
+        finder.advance(ids[:end])
+    assert finder.character == (answer and len(output) - len(answer))

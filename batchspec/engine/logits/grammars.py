@@ -7,7 +7,8 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, hf
 
 from batchspec.core.errors import BatchspecError
-from batchspec.core.structures import grammar_of, unsupported
+from batchspec.core.structures import after_thinking, grammar_of, unsupported
+from batchspec.core.work import Reply, Start
 from batchspec.engine.request_grammar import GrammarState, failure_of
 
 
@@ -21,14 +22,21 @@ class Grammars:
             self._tokenizer = hf.from_tokenizer(tokenizer, max(vocab, len(tokenizer)), ends)
         except ValueError as error:
             raise BatchspecError(f"structured output cannot use this tokenizer: {error}") from None
+        self._ends, self._added_ids = ends, tokenizer.get_added_vocab()
         self.grammar_states = lru_cache(256)(self._grammar_states)
 
     def _grammar_states(
-        self, name: str, structure: str | Sequence[str]
+        self, name: str, structure: str | Sequence[str], reply: Reply | None = None
     ) -> Callable[[], GrammarState]:
         """Compiles a grammar, and returns a factory that makes each request's state in it."""
+        grammar = grammar_of(name, structure)
+        if reply and reply.tags:
+            opening, closing = reply.tags
+            first = None if reply.start == Start.THINKING else self._added_ids[opening]
+            last = self._added_ids.get(closing, closing)
+            grammar = after_thinking(grammar, first, last, self._ends)
         limits = LLParserLimits(verbose_errors=False)
-        start = LLMatcher(self._tokenizer, grammar_of(name, structure), log_level=0, limits=limits)
+        start = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         start.compute_bitmask()
         if start.is_error():
             raise unsupported(name, failure_of(start))

@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, hf
 from tokenizers import normalizers
 
 from batchspec import BatchspecError, Engine, Sampling
+from batchspec.core.work import Reply, Start
 from batchspec.engine.logits.grammars import Grammars
 from batchspec.engine.request_grammar import GrammarState, Masker, Tree
 from tiny_models import END_OF_TURN, EOS, VOCAB, make_tokenizer, save_model
@@ -127,7 +128,15 @@ def allowed(mask):
     return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
 
 
-@pytest.mark.parametrize("structure", [("json_schema", json.dumps(SCHEMA)), ("regex", "(ab|é)*c?")])
+@pytest.mark.parametrize(
+    "structure",
+    [
+        ("json_schema", json.dumps(SCHEMA)),
+        ("regex", "(ab|é)*c?"),
+        ("regex", "(ab|é)*c?", Reply(start=Start.THINKING, tags=("(", ")"))),
+        ("choices", ("a", "bc"), Reply(start=Start.THINKING, tags=("(", "<s>"))),
+    ],
+)
 def test_a_nodes_mask_is_that_of_a_new_guide_on_its_prefix(structure):
     grammar_states = Grammars(make_tokenizer(), VOCAB, (EOS, END_OF_TURN)).grammar_states(
         *structure
@@ -139,7 +148,7 @@ def test_a_nodes_mask_is_that_of_a_new_guide_on_its_prefix(structure):
         masker.fill([Tree(grammar_states(), prefix, 0, [], [])], masks)
         return allowed(masks[0])
 
-    for _ in range(30):
+    for _ in range(30 if len(structure) == 2 else 3):  # Random thinking is long.
         grammar, output = grammar_states(), []
         while not {EOS, END_OF_TURN} & set(output):
             paths, ancestors, reachable, chain = [[]], [0], [True], rng.random() < 0.5
@@ -175,3 +184,35 @@ def test_a_draft_on_which_the_library_gives_up_spoils_no_other_node():
     assert grammar.failure
     masker.fill([Tree(grammar, [b], 0, [b], [1])], masks)
     assert [allowed(mask) for mask in masks] == [[b], [EOS]]
+
+
+@pytest.mark.parametrize("kind", ["text", "added", "special"])
+@pytest.mark.parametrize(
+    ("structure", "answer"),
+    [
+        (("choices", ("no", " yes")), " yes"),
+        (("regex", "a+"), "aa"),
+        (("json_schema", '{"type": "array"}'), "[1]"),
+    ],
+)
+def test_thinking_is_free_and_the_structure_follows_it(kind, structure, answer):
+    tokenizer, tags = make_tokenizer(), ("<think>", "</think>")
+    tokenizer.add_tokens([] if kind == "text" else list(tags), special_tokens=kind == "special")
+    grammars = Grammars(tokenizer, len(tokenizer), (EOS,))
+
+    def accepts(start, text):
+        grammar = grammars.grammar_states(*structure, Reply(start=start, tags=tags))()
+        ids, masks = tokenizer.encode(text + "</s>")[1:], np.zeros((1, 9), np.int32)
+        for i, token in enumerate(ids):
+            Masker().fill([Tree(grammar, ids[:i], 0, [], [])], masks)
+            if token not in allowed(masks[0]):
+                return False
+        return True
+
+    for thinking in ("</think>", "é </thi {\n</think>\n\n"):
+        assert accepts(Start.THINKING, thinking + answer)
+    for text in (answer, "a</think>", f"a</think>b{answer}", f"</think>a</think>{answer}"):
+        assert not accepts(Start.THINKING, text)
+    if kind != "text":
+        assert accepts(Start.EITHER, answer) and accepts(Start.EITHER, f"<think>x</think>{answer}")
+        assert not accepts(Start.EITHER, f"x</think>{answer}")
