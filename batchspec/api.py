@@ -17,6 +17,7 @@ from batchspec.core.schema import Auto
 from batchspec.core.work import Reply, Work
 from batchspec.engine.generation import Generation
 from batchspec.engine.runtime import Runtime
+from batchspec.text.chat_template import refuse_hidden_format
 from batchspec.text.encode import PromptEncoder
 
 if TYPE_CHECKING:  # Importing transformers takes seconds.
@@ -72,8 +73,8 @@ class Engine:
             depth=draft_depth,
             suffix=draft_suffix,
         )
-        checkpoint = Checkpoint.find(target.name, target.revision)
-        self._runtime = Runtime(checkpoint, target, engine, drafting)
+        self._checkpoint = Checkpoint.find(target.name, target.revision)
+        self._runtime = Runtime(self._checkpoint, target, engine, drafting)
         self._streaming = False
 
     def stream(
@@ -208,6 +209,7 @@ class Engine:
         sanitize: bool | None,
     ) -> PromptEncoder:
         tokenizer = self._runtime.tokenizer
+        refuse_hidden_format(self._checkpoint, bool(tokenizer.chat_template), chat)
         return PromptEncoder(
             tokenizer,
             chat=chat,

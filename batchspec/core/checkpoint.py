@@ -18,7 +18,10 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
+# The Hub's patterns match across folders, so they would also ask for Llama's original/params.json.
+_SUBFOLDERS = ["*/*"]
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"]
+_SAMPLE = "Name a river,\nand its 2 banks."
 _INDEX = "model.safetensors.index.json"
 PICKLED_WEIGHTS = "pytorch_model.bin"
 
@@ -41,7 +44,9 @@ class Checkpoint:
         elif name.startswith(("/", "./", "../", "~")):
             raise BatchspecError(f"there is no model folder {name}")
         else:
-            folder = _download(name, revision, _SMALL_FILES, tqdm_class=_NoBar)
+            folder = _download(
+                name, revision, _SMALL_FILES, ignore_patterns=_SUBFOLDERS, tqdm_class=_NoBar
+            )
             checkpoint = cls(name, folder, folder.name)
         if not (folder / "config.json").is_file():
             raise BatchspecError(f"{name} has no config.json, so it is not a transformers model")
@@ -106,17 +111,42 @@ class Checkpoint:
     def has_tokenizer(self) -> bool:
         return any((self.folder / name).is_file() for name in _TOKENIZER_FILES)
 
+    @property
+    def processor_template(self) -> str | None:
+        """The chat template in chat_template.json, which transformers gives only to processors."""
+        template = self.read_json("chat_template.json").get("chat_template")
+        return template if isinstance(template, str) else None
+
     def tokenizer(self) -> "PreTrainedTokenizerBase":
-        from transformers import AutoTokenizer  # A refused job skips this slow import.
+        # A refused job skips this slow import.
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
         if not self.has_tokenizer:
             raise BatchspecError(f"{self.name} has no tokenizer files")
         try:
             # Whether mistral-common happens to be installed must not change the prompts.
             options = {"mistral_format": False} if (self.folder / "tekken.json").is_file() else {}
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False, **options)
+            tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+                self.folder, trust_remote_code=False, **options
+            )
+            # A tokenizer class replaces parts of tokenizer.json with its own, which garbles text if
+            # the checkpoint names the wrong class. The generic class takes the file as it is.
+            if _round_trip(tokenizer) != _SAMPLE and (self.folder / "tokenizer.json").is_file():
+                tokenizer = PreTrainedTokenizerFast.from_pretrained(self.folder)
+            returned = _round_trip(tokenizer)
         except Exception as error:  # The tokenizers library raises plain Exceptions.
             raise BatchspecError(f"cannot load the tokenizer of {self.name}: {error}") from error
+        if returned != _SAMPLE:
+            raise BatchspecError(
+                f"the tokenizer of {self.name} changes text: {_SAMPLE!r} comes back as {returned!r}"
+            )
+        tokenizer.chat_template = tokenizer.chat_template or self.processor_template
+        return tokenizer
+
+
+def _round_trip(tokenizer: "PreTrainedTokenizerBase") -> str:
+    ids = tokenizer.encode(_SAMPLE, add_special_tokens=False)
+    return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False)).strip()
 
 
 class _NoBar(tqdm):

@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.errors import BatchspecError
+from batchspec.core.generation_config import unapplied_settings
 from batchspec.core.options import DrafterOptions, EngineOptions, ModelOptions
 from batchspec.device.choice import choose_device
 from batchspec.drafters.load import prepare_drafter
@@ -26,9 +27,6 @@ if TYPE_CHECKING:
     from batchspec.engine.logits.grammars import Grammars
 
 log = logging.getLogger(__name__)
-
-# Settings of a generation config that would change the text, with their neutral values.
-_NOT_APPLIED = {"no_repeat_ngram_size": 0, "typical_p": 1, "num_beams": 1}
 
 
 def eos_ids(checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
@@ -62,9 +60,8 @@ class Runtime:
         self.tokenizer = checkpoint.tokenizer()
         self.detokenizer = Detokenizer(self.tokenizer)
         self.generation_config = checkpoint.read_json("generation_config.json")
-        for name, neutral in _NOT_APPLIED.items():
-            if (value := self.generation_config.get(name)) not in (None, neutral):
-                log.warning("the model suggests %s=%s, which is not applied", name, value)
+        for name, value in unapplied_settings(checkpoint).items():
+            log.warning("the model suggests %s=%.200s, which is not applied", name, value)
         self.eos_ids = eos_ids(checkpoint, self.tokenizer)
 
         build_drafter = prepare_drafter(drafter, spec, self.tokenizer)

@@ -1,5 +1,6 @@
 """Sets up a job's conversion of input rows to token ids, and tries it on the first rows."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime
@@ -15,11 +16,14 @@ from batchspec.job.job import Job
 from batchspec.job.pipeline import EVIDENCE_ROWS, ErrorGuard
 from batchspec.output.schema import InputRow
 from batchspec.output.shards import Ledger
+from batchspec.text.chat_template import refuse_hidden_format
 from batchspec.text.reasoning import ReasoningParser
 from batchspec.text.truncate import Truncation
 
 if TYPE_CHECKING:  # This module imports torch.
     from batchspec.models.spec import ModelSpec
+
+log = logging.getLogger(__name__)
 
 
 class InputPreprocessor:
@@ -32,6 +36,13 @@ class InputPreprocessor:
         # The encoder must let a long prompt through if it is to be truncated.
         self._context = None if config.prompt.truncate else spec.context
         chat = config.prompt.encoder(self.tokenizer, None, self._context).chat
+        if config.prompt.version > 1 and config.input.format != "openai":
+            refuse_hidden_format(job.checkpoint, chat, config.prompt.chat)
+        if chat:
+            log.info("prompts go through the model's chat template")
+        else:
+            cause = "prompt.chat is false" if config.prompt.chat is False else "none was found"
+            log.info("prompts are raw text, without a chat template: %s", cause)
         self._truncation = _truncation(config, spec.context, chat, self.tokenizer.bos_token_id)
         tags = config.output.reasoning_tags
         reasoning = ReasoningParser(tags, self.tokenizer) if tags else None

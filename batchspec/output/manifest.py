@@ -19,8 +19,12 @@ ADDED_KEYS: dict[str, Any] = {
     "prompt.sanitize_control_tokens": False,
     "prompt.parse_json": False,
     "sampling.skip_special_tokens": True,
+    "model.processor_template": None,
 }
-_DIGESTS = ("model.config", "model.tokenizer", "model.chat_template", "model.weights")
+_DIGESTS = (
+    *("model.config", "model.weights"),
+    *("model.tokenizer", "model.chat_template", "model.processor_template"),
+)
 _LONGEST_SHOWN = 100  # characters of a setting's value
 
 

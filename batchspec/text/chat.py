@@ -1,10 +1,11 @@
 """Renders a conversation with a model's chat template, in the shape that this template takes."""
 
 import logging
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from batchspec.core.errors import BatchspecError, RowError
@@ -25,6 +26,8 @@ _FIXED_CLOCK = (
 )
 _DATE_LETTERS = "aAbBcdDeFHIjmMpRSTuUVwWxXyYzZ"
 _PROBE = "batchspecprobe"  # Trial conversations show by this word what a template prints.
+_USER = {"role": "user", "content": "a"}
+_CALL_ID = "abcdefghi"  # Mistral's templates want nine letters.
 _MOST_KINDS = 64  # At most this many kinds of message are tried, since any text can be a role.
 
 
@@ -50,6 +53,8 @@ class ChatRenderer:
             codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in _DATE_LETTERS]
             clock = {code: now.strftime(code) for code in codes}
             self._clock = {"chat_template": _FIXED_CLOCK + self.template, "fixed_clock": clock}
+        self._knows_developer = re.search("['\"]developer['\"]", self.template) is not None
+        self._forms = lru_cache(_MOST_KINDS)(self._content_forms)
         self._tried: set[tuple[str, str]] = set()
         self._warned_of_tokens = False
 
@@ -72,10 +77,13 @@ class ChatRenderer:
 
     def _adapted(self, message: Message) -> Message:
         message, current = dict(message), self._version > 1
-        if isinstance(message.get("content"), list) and not (current and self._takes_parts):
-            message["content"] = text_of(message)
-        if current and message["role"] == "developer" and "developer" not in self.template:
+        if current and message["role"] == "developer" and not self._knows_developer:
             message["role"] = "system"  # Most open models know only the older name.
+        takes_text, takes_parts = self._forms(message["role"]) if current else (True, False)
+        if isinstance(content := message.get("content"), list) and not takes_parts:
+            message["content"] = text_of(message)
+        elif isinstance(content, str) and takes_parts and not takes_text:
+            message["content"] = _parts(content)
         # An empty list is dropped, since some templates take the key alone for a call.
         if current and (calls := message.pop("tool_calls", None)):
             message["tool_calls"] = standard_tool_calls(calls, self._takes_parsed_arguments)
@@ -102,22 +110,29 @@ class ChatRenderer:
         except Exception:
             return None
 
-    @cached_property
-    def _takes_parts(self) -> bool:
-        """Whether the template prints the text of each part of a message's content."""
-        parts = [{"type": "text", "text": f"{_PROBE}{i}"} for i in range(2)]
-        text = self._trial([{"role": "user", "content": parts}], {}) or ""
-        quoted = f"{_PROBE}0'" in text or f'{_PROBE}0"' in text  # The list was printed whole.
-        return text.count(_PROBE) >= len(parts) and not quoted
+    def _prints(self, role: str, content: object) -> bool:
+        """Tells whether the template prints the probe word in this role's content, and no repr."""
+        messages: list[Message] = [{"role": role, "content": content}]
+        if role in ("system", "developer"):
+            messages = [*messages, _USER]
+        elif role == "tool":
+            call = _caller("f", {} if self._takes_parsed_arguments else "{}")
+            messages = [_USER, call, messages[0] | {"tool_call_id": _CALL_ID}]
+        elif role != "user":
+            messages = [_USER, *messages]
+        text = self._trial(messages, {}) or ""
+        return _PROBE in text and not re.search(f"{_PROBE}['\"]", text)
+
+    def _content_forms(self, role: str) -> tuple[bool, bool]:
+        """Whether the template takes this role's content as text, and whether as parts."""
+        return self._prints(role, _PROBE), self._prints(role, _parts(_PROBE))
 
     @cached_property
     def _takes_parsed_arguments(self) -> bool:
         """False for a template that, like DeepSeek's, takes a call's arguments only as text."""
 
         def shown(arguments: object) -> str:
-            return (
-                self._trial([{"role": "user", "content": "a"}, _caller("f", arguments)], {}) or ""
-            )
+            return self._trial([_USER, _caller("f", arguments)], {}) or ""
 
         text, parsed = f'{{"{_PROBE}": 1}}', shown({_PROBE: 1})
         garbled = _PROBE not in parsed or f"'{_PROBE}'" in parsed
@@ -145,14 +160,17 @@ class ChatRenderer:
                 self._tried.add(kind)
                 probe = _caller(_PROBE, {})[key] if key == "tool_calls" else _PROBE
                 if key == "content" and isinstance(message[key], list):
-                    probe = [{"type": "text", "text": _PROBE}]
+                    probe = _parts(_PROBE)
                 trial = [*messages[:i], message | {key: probe}, *messages[i + 1 :]]
                 if (text := self._trial(trial, options)) is not None and _PROBE not in text.lower():
                     log.warning("the chat template leaves out the %s of the role %.80r", *kind)
 
 
+def _parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
+
+
 def _caller(name: str, arguments: object) -> Message:
-    """An assistant's message with one tool call. Mistral's templates want an id of nine letters."""
     function = {"name": name, "arguments": arguments}
-    call = {"id": "abcdefghi", "type": "function", "function": function}
+    call = {"id": _CALL_ID, "type": "function", "function": function}
     return {"role": "assistant", "tool_calls": [call]}

@@ -64,7 +64,7 @@ def text_of(message: Message) -> str:
 
 
 def standard_tool_calls(calls: object, parse_arguments: bool) -> object:
-    """Drops the calls' null keys. Arguments may be JSON text, as OpenAI's API gives them."""
+    """Drops the calls' null keys. Their arguments become objects, or else JSON text."""
     if isinstance(calls, str):
         with suppress(ValueError, RecursionError):
             calls = json.loads(calls)
@@ -82,6 +82,8 @@ def _tool_call(call: object, parse_arguments: bool) -> object:
     if parse_arguments and isinstance(text := call.get("arguments"), str):
         with suppress(ValueError, RecursionError):  # A model may once have written broken JSON.
             call["arguments"] = json.loads(text.strip() or "{}")
+    elif not parse_arguments and isinstance(call.get("arguments"), dict):
+        call["arguments"] = json.dumps(call["arguments"], ensure_ascii=False, default=str)
     return call
 
 

@@ -88,6 +88,17 @@ def preview(hub, name="org/model", offline="0"):
     return done.returncode, (done.stdout + done.stderr).count("trying again")
 
 
+def test_a_cache_without_the_repositorys_subfolders_loads_offline(hub, tiny, tmp_path):
+    hub.commit(tiny)
+    hub.commits[hub.main]["original/params.json"] = b"{}"
+    env = os.environ | {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path)}
+    download = "import huggingface_hub as h; h.snapshot_download('org/model', ignore_patterns='o*')"
+    find = "from batchspec.core.checkpoint import Checkpoint; print(Checkpoint.find('org/model'))"
+    subprocess.run([sys.executable, "-c", download], env=env | {"HF_HUB_OFFLINE": "0"}, check=True)
+    found = subprocess.check_output([sys.executable, "-c", find], env=env | {"HF_HUB_OFFLINE": "1"})
+    assert hub.main in found.decode()
+
+
 def test_a_dropped_connection_is_retried(jobs, hub):
     write_prompts()
     hub.commit(jobs.model)

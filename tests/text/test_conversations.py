@@ -157,6 +157,7 @@ def test_a_template_gets_the_shape_that_it_takes():
     assert shown(chat, f"={{{{ {arguments} }}}}") == '={"a":1}'
     assert shown(chat, "({{ messages[1].content.strip() }})") == "()"
     assert shown(chat, "{{ messages[1].content is defined }}") == "False"
+    assert shown("a", "{% for p in messages[0].content %}{{ p.text }}{% endfor %}") == "a"
     parts = [{"role": "developer", "content": [{"type": "text", "text": t} for t in "ab"]}]
     assert shown(parts, "{{ messages[0].role }} {{ messages[0].content }}") == "system a\nb"
     assert shown(parts, "{% for p in messages[0].content %}{{ p.text }}{% endfor %}") == "ab"
