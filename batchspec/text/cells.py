@@ -1,6 +1,5 @@
 """Reads a column's cells as the Python values that the same data would give as JSON."""
 
-import json
 from typing import Any
 
 import pyarrow as pa
@@ -10,37 +9,31 @@ from batchspec.inputs.columns import column_values
 
 
 def cell_values(column: pa.Array, *, null_fields: bool) -> list[object]:
-    """A cell that cannot be read gives a RowError. See `as_written` for `null_fields`."""
-    values = column_values(column)
-    for i, value in enumerate(values):
-        try:
-            if not isinstance(value, RowError):
-                values[i] = as_written(value, column.type, null_fields=null_fields)
-        except (ValueError, RecursionError) as error:
-            values[i] = RowError(f"bad_row: a value of Arrow's JSON type is not JSON: {error}")
-    return values
+    """A cell that cannot be read gives a RowError. See `_as_written` for `null_fields`."""
+    return [
+        value if isinstance(value, RowError) else _as_written(value, column.type, null_fields)
+        for value in column_values(column)
+    ]
 
 
-def as_written(value: Any, dtype: pa.DataType, *, null_fields: bool) -> Any:
+def _as_written(value: Any, dtype: pa.DataType, null_fields: bool) -> Any:
     """Restores a value to the form in which it was written.
 
-    Arrow gives a map as pairs, and its JSON type as text. It also fills a struct with nulls for the
-    keys that only other rows have, and these are dropped unless `null_fields` is true.
+    Arrow gives a map as pairs. It also fills a struct with nulls for the keys that only other rows
+    have, and these are dropped unless `null_fields` is true.
     """
     if value is None:
         return None
-    if getattr(dtype, "extension_name", None) == "arrow.json":
-        return json.loads(value)
     if pa.types.is_map(dtype):
-        return {k: as_written(v, dtype.item_type, null_fields=null_fields) for k, v in value}
+        return {k: _as_written(v, dtype.item_type, null_fields) for k, v in value}
     if pa.types.is_struct(dtype):
         return {
-            field.name: as_written(value[field.name], field.type, null_fields=null_fields)
+            field.name: _as_written(value[field.name], field.type, null_fields)
             for field in dtype
             if null_fields or value[field.name] is not None
         }
     inner = getattr(dtype, "value_type", None)
     # Lists of numbers are left as they are, since token ids would be slow to walk.
     if isinstance(value, list) and inner is not None and not pa.types.is_primitive(inner):
-        return [as_written(item, inner, null_fields=null_fields) for item in value]
+        return [_as_written(item, inner, null_fields) for item in value]
     return value

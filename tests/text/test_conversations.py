@@ -92,7 +92,8 @@ def sources(chats, folder):
         batch = pa.record_batch({"messages": list(map(write, chats))})
         yield write.__name__, parsed(batch, column="messages")
     texts = pa.array([list(map(json.dumps, chat)) for chat in chats])
-    yield "Arrow JSON", parsed(pa.record_batch({"prompt": texts.cast(pa.list_(pa.json_()))}))
+    pq.write_table(pa.table({"prompt": texts.cast(pa.list_(pa.json_()))}), folder / "json.parquet")
+    yield "Arrow JSON", read(path=str(folder / "json.parquet"))
     keys = ("role", "content", "tool_calls")
     lists = [{key: [message.get(key) for message in chat] for key in keys} for chat in chats]
     yield "a list for each key", parsed(pa.record_batch({"prompt": lists}))

@@ -181,11 +181,9 @@ def test_no_python_object_reaches_a_prompt(expression):
     assert text.startswith("template_error: ")
 
 
-def test_arrows_maps_bytes_and_json_print_as_their_data():
+def test_arrows_maps_and_bytes_print_as_their_data():
     tags = pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int8()))
-    answer = pa.array(['"Nile"'], pa.json_())
-    columns = {"tags": tags, "raw": ["é".encode()], "answer": answer}
-    assert render("{{ tags.a }} {{ raw }} {{ answer }}", **columns) == ["1 é Nile"]
+    assert render("{{ tags.a }} {{ raw }}", tags=tags, raw=["é".encode()]) == ["1 é"]
 
 
 def test_a_random_choice_follows_the_seed_and_the_row():

@@ -6,14 +6,22 @@ job.yaml, the second without three rows of shard 1; `head` was trained on the fi
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 
 from batchspec import Engine, Sampling
+from batchspec.config.compose import compose_settings
+from batchspec.config.job import job_config
+from batchspec.job.pinning import resumed_config
 from batchspec.output.folder import OutputFolder
+from batchspec.text.options import PromptOptions
+from batchspec.text.row_requests import ColumnRequestParser
 from cards import card_counts
 from running import read_rows
+from tiny_models import END_OF_TURN, make_tokenizer
 
 # The rest depends on the drafter and on timing, or is exact only up to rounding.
 FIXED = ["id", "topic", "input_error", "row_index", "sample_index", "completion", "token_ids"]
@@ -82,3 +90,23 @@ def test_a_trained_head_still_drafts_what_it_learned(tmp_path):
     sampling = Sampling(temperature=0.8, top_p=0.9, max_tokens=12, n=2, seed=7)
     done = engine.generate(["Name rivers.", "Name lakes."], sampling, system="Be brief.")
     assert sum(c.num_accepted_draft_tokens for c in done) > sum(c.num_spec_steps for c in done)
+
+
+def test_a_setting_that_is_newer_than_a_job_cannot_change_it(jobs):
+    job = ["job=job.yaml", "output.dir=interrupted", "shard.index=1"]
+    refusal = jobs.main(*job, "sampling.skip_special_tokens=false", status=2)
+    assert "sampling.skip_special_tokens was True and is now False" in refusal
+
+
+def test_an_old_job_keeps_the_prompts_of_its_release(jobs):
+    """The expected text is what release 0.1.0 gave for these settings."""
+    template = "{{ d | tojson }} {{ d.values() | list }}<|end|>"
+    config = job_config(compose_settings(["job=job.yaml"]))
+    config = replace(config, prompt=PromptOptions(template=template))
+    options = resumed_config(config, OutputFolder(Path("interrupted")).manifest()).prompt
+    batch, tokenizer = pa.record_batch({"d": [{"q": "é"}]}), make_tokenizer()
+    (request,) = ColumnRequestParser(options, Sampling(), {}, batch.schema).parse(batch, [0])
+    assert request.prompt == """{"q": "\\u00e9"} ['é']<|end|>"""
+    assert (
+        options.encoder(tokenizer, None, None).encode([request.prompt])[0].count(END_OF_TURN) == 2
+    )
