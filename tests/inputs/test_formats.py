@@ -168,6 +168,8 @@ def test_headers_and_cells():
     assert rows_of(write("a.csv", "Title\nID;PROMPT\n1;a,b\n")) == [{"ID": "1", "PROMPT": "a,b"}]
     assert rows_of(write("a.csv", ",prompt\n0,a\n")) == [{"column_1": "0", "prompt": "a"}]
     assert rows_of(write("a.csv", 'id, prompt\n1, "a, b"\n')) == [{"id": "1", "prompt": "a, b"}]
+    assert rows_of(write("a.csv", '"a, b",prompt\n x, y\n')) == [{"a, b": " x", "prompt": " y"}]
+    assert prompts_of(write("a.tsv", 'prompt\n"Hi" I said\n"open\n')) == ['"Hi" I said', '"open']
     one_column = 'Title\nprompt\na, b; c\n"d,e"\n""\nprompt\n'
     assert prompts_of(write("a.csv", one_column)) == ["a, b; c", "d,e", "", "prompt"]
     assert prompts_of(write("a.tsv", 'id\tprompt\n1\t"Hi" she said\n')) == ['"Hi" she said']

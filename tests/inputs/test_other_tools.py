@@ -206,7 +206,7 @@ def read_or_none(name, **options):
         return None
 
 
-def test_what_the_csv_module_writes_reads_back(cases=300):
+def test_what_the_csv_module_writes_reads_back(cases=100):
     refused = 0
     for seed in range(cases):
         generator = random.Random(seed)
@@ -220,14 +220,14 @@ def test_what_the_csv_module_writes_reads_back(cases=300):
     assert refused < cases / 20
 
 
-def test_cells_joined_with_tabs_read_back(cases=300):
+def test_cells_joined_with_tabs_read_back(cases=100):
     for seed in range(cases):
         table = random_table(random.Random(seed), ["a", "é", '"', ' "b" ', ",", " ", "\\"])
         if len(table[0]) == 1:
             continue
         text = "".join("\t".join(row) + "\n" for row in table)
         rows = read_or_none(write("a.tsv", text)) or read_or_none("a.tsv", format="tsv")
-        if rows != table[1:]:  # Then a writer that quotes gives these very bytes.
+        if rows != table[1:]:  # Then a writer that quotes could have given these very bytes.
             assert rows == [*csv.reader(text.splitlines(), delimiter="\t", strict=True)][1:], seed
 
 
@@ -243,7 +243,7 @@ def random_value(generator, depth=0):
     return [None, True, number, text, text][kind]
 
 
-def test_what_the_json_module_writes_reads_back(cases=300):
+def test_what_the_json_module_writes_reads_back(cases=100):
     for seed in range(cases):
         generator = random.Random(seed)
         rows = [

@@ -35,7 +35,7 @@ def format_name(file_name: str) -> str | None:
 def open_format(name: str, options: InputOptions, columns: Sequence[str]) -> FileFormat[Any]:
     """`columns` are the columns that the prompt needs, which help to find a CSV header."""
     if name in ("csv", "tsv"):
-        return Csv(options, columns)
+        return Csv(options, columns, is_tsv=name == "tsv")
     reason = f"does not apply to {name} input; if that is not the format, set input.format"
     options.refuse("delimiter", reason=reason)
     if name in ("json", "jsonl"):

@@ -28,7 +28,7 @@ from batchspec.inputs.formats.base import (
     parse_wanted,
 )
 from batchspec.inputs.formats.text import BLANK, Line, LongLine, TextFile
-from batchspec.inputs.formats.tsv_quoting import quoting_signs
+from batchspec.inputs.formats.tsv_quoting import is_unquoted, quoting_signs
 from batchspec.inputs.options import InputOptions
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\uffff"  # A one-column file uses this noncharacter, so commas stay in cells.
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*\n?', re.IGNORECASE)
 _TITLE_LINES = 3
-_UNQUOTED = "unquoted"
+_UNQUOTED, _UNPADDED = "unquoted", "unpadded"  # These are the dialects.
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ class Header:
 class Csv:
     seeks = False
 
-    def __init__(self, options: InputOptions, needed: Sequence[str]) -> None:
-        self._options, self._needed = options, needed
+    def __init__(self, options: InputOptions, needed: Sequence[str], is_tsv: bool) -> None:
+        self._options, self._needed, self._is_tsv = options, needed, is_tsv
         # The csv module has only this process-wide limit, so it is raised and never lowered.
         csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_SIZE))
 
@@ -100,20 +100,17 @@ class Csv:
             yield from parse_wanted(table.records(), wanted, table.parse, table.batch)
 
     def _dialect(self, text: TextFile) -> str | None:
-        """Tells whether a tab-separated file has quoting, since many are written without any."""
-        table = self._table(text, None)
-        if table is None or table.header.delimiter != "\t" or self._options.format == "csv":
+        if (table := self._table(text, None)) is None:
             return None
-        signs = quoting_signs(table.header_line, table.body, table.widths)
-        if signs.quoted and not (signs.unquoted and signs.unclear):
-            return None
-        if signs.unclear and (signs.quoted or not signs.unquoted) and not self._options.format:
-            raise BatchspecError(
-                f"line {signs.unclear}: a quote may open a cell of several lines, or be plain "
-                "text. Set input.format=tsv if quotes are plain text, or input.format=csv if "
-                "cells are quoted"
-            )
-        return _UNQUOTED if signs.unquoted or signs.unclear else None
+        delimiter = table.header.delimiter
+        has_tabs = delimiter == "\t" or (delimiter == _NO_DELIMITER and self._is_tsv)
+        if has_tabs and self._options.format != "csv":
+            signs = quoting_signs(table.header_line, table.body, table.widths)
+            if is_unquoted(signs, declared=self._options.format == "tsv"):
+                return _UNQUOTED
+        # A space after a delimiter within a quoted name is no sign of padding.
+        names = next(csv.reader([table.header_line], delimiter=delimiter))
+        return _UNPADDED if table.padded and not "".join(names[1:2]).startswith(" ") else None
 
     def _table(self, text: TextFile, dialect: str | None) -> "_Table | None":
         lines, sample, size = text.lines(), list[Line](), 0
@@ -159,9 +156,13 @@ class _Table:
         self.title = next((line for line in above if line and "sep=" not in line.lower()), None)
         # Spaces after a delimiter are padding only if the header and the first row both have them.
         below = next((line for line in sample[header.stop :] if line.strip(BLANK)), "")
-        self._padded = header.delimiter != " " and all(
-            line.partition(header.delimiter)[2].startswith(" ")
-            for line in (sample[header.start], below)
+        self.padded = (
+            dialect is None
+            and header.delimiter != " "
+            and all(
+                line.partition(header.delimiter)[2].startswith(" ")
+                for line in (sample[header.start], below)
+            )
         )
 
     def records(self) -> Iterator[Record[Cells]]:
@@ -172,7 +173,7 @@ class _Table:
                 if self._quoting and line.quotes % 2:
                     raise BatchspecError(f"line {number}: {TOO_LARGE}, and its end is unclear")
                 yield number, 0, TOO_LARGE
-            elif self._quoting and ('"' in line or self._padded):
+            elif (self._quoting and '"' in line) or self.padded:
                 if (record := self._quoted(number, line)) is not None:
                     yield record
             elif line.strip(BLANK + delimiter):
@@ -246,9 +247,7 @@ class _Table:
 
     def _split(self, lines: Iterable[str], strict: bool = True) -> list[str]:
         delimiter = self.header.delimiter
-        reader = csv.reader(
-            lines, delimiter=delimiter, skipinitialspace=self._padded, strict=strict
-        )
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=self.padded, strict=strict)
         return next(reader)
 
 
