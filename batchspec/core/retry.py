@@ -87,7 +87,9 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         yield error
-        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        # `datasets` reports a failed download as a missing file, `from None`.
+        is_final = error.__suppress_context__ and isinstance(error, BatchspecError)
+        error = error.__cause__ or (None if is_final else error.__context__)
 
 
 def _is_transient(error: BaseException) -> bool:

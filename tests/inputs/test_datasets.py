@@ -5,14 +5,16 @@ import os
 import re
 import subprocess
 import sys
+import time
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from input_files import refusal, write
+from batchspec.inputs import dataset
+from input_files import refusal, rows_of, write
 from running import read_rows, texts, write_prompts
-from servers import Hub
+from servers import DROP, Hub
 
 datasets = pytest.importorskip("datasets")
 
@@ -157,6 +159,27 @@ def test_a_hub_dataset_without_parquet_is_streamed_at_the_given_revision(hub):
     hub.commit({"train.jsonl": b'{"id": 8, "prompt": "b"}\n'})
     assert task(hub, "org/corpus", revision) == [7]
     assert task(hub, "org/corpus", revision, HF_HUB_OFFLINE="1").startswith("BatchspecError")
+
+
+def test_a_dropped_connection_does_not_pass_for_a_missing_dataset(hub):
+    hub.busy = {"README.md": [DROP] * 12}
+    assert task(hub, "org/corpus") == [0, 1, 2, 3, 4]
+
+
+def test_a_stream_goes_on_where_a_fault_stopped_it(tmp_path, monkeypatch):
+    write_stream(tmp_path / "corpus/train.jsonl", 1000)
+    tables, faults = dataset._tables, [3, 0, 2]
+
+    def failing(builder, split):
+        for index, table in enumerate(tables(builder, split)):
+            if faults and index == faults[-1]:
+                raise ConnectionResetError(faults.pop())
+            yield table
+
+    monkeypatch.setattr(dataset, "_tables", failing)
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    assert [row["id"] for row in rows_of(dataset=str(tmp_path / "corpus"))] == [*range(1000)]
+    assert not faults
 
 
 def test_a_dataset_that_the_hub_lacks_is_refused(hub):
