@@ -50,11 +50,9 @@ class FileSource:
         self._fingerprints: dict[str, tuple[_Stamp, str]] = {}
 
     def plan(self) -> InputPlan:
-        if kind := self._listing.table_format:
-            raise BatchspecError(
-                f"{self._listing.root} is a {kind} table, whose files also hold deleted and "
-                "outdated rows. Export the table to Parquet"
-            )
+        if self._listing.confirm:
+            with reading(self._listing.root):
+                with_backoff(self._listing.confirm)
         names = list(self._listing.sizes)
         pool = ThreadPoolExecutor(_PLANNING_THREADS)
         try:

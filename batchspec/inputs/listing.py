@@ -6,6 +6,7 @@ import posixpath
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from glob import has_magic
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -40,7 +41,7 @@ class Listing:
     format: str
     open: Callable[[str, bool], BinaryIO]  # It takes a name, and whether the reader seeks.
     partitioned: bool = False  # It tells whether folders named key=value give columns.
-    table_format: str | None = None  # Such a folder also holds files whose rows were deleted.
+    confirm: Callable[[], None] | None = None  # It raises if no new job should read these files.
 
 
 def list_files(options: InputOptions, output: Path) -> Listing:
@@ -70,8 +71,8 @@ def _list(path: str, options: InputOptions, output: Path) -> Listing:
     root, found, kind = _find(fs, base, options, output)
     sizes = {name: _size(fs, root, name, info) for name, info in found.items()}
     partitioned = kind != "openai"  # An OpenAI batch file has a fixed set of columns.
-    opener = _opener(fs, root, sizes)
-    return Listing(root, sizes, kind, opener, partitioned, _table_format(fs, root, base))
+    confirm = partial(_confirm_plain_folder, fs, root, kind) if root == base else None
+    return Listing(root, sizes, kind, _opener(fs, root, sizes), partitioned, confirm)
 
 
 def _list_url(fs: fsspec.AbstractFileSystem, url: str, options: InputOptions) -> Listing:
@@ -222,7 +223,20 @@ def _opener(
     return lambda name, seeks: open_remote(fs, posixpath.join(root, name), sizes[name])
 
 
-def _table_format(fs: fsspec.AbstractFileSystem, root: str, base: str) -> str | None:
-    """Names the table format of a folder. A glob or a file's path asks for the files as such."""
-    logs = _TABLE_LOGS.items() if root == base else ()
-    return next((name for folder, name in logs if fs.isdir(f"{root}/{folder}")), None)
+def _confirm_plain_folder(fs: fsspec.AbstractFileSystem, folder: str, kind: str) -> None:
+    """Refuses a folder whose listed files are not the rows that other tools would show."""
+    for name, table_format in _TABLE_LOGS.items():
+        if fs.isdir(f"{folder}/{name}"):
+            raise BatchspecError(
+                f"it is a {table_format} table, whose files also hold deleted and outdated rows. "
+                "Export the table to Parquet"
+            )
+    if not isinstance(fs, LocalFileSystem):
+        return
+    for path, info in fs.find(folder, detail=True).items():
+        is_link = info["islink"] and not _is_hidden(path.removeprefix(folder))
+        if is_link and any(format_name(file.name) == kind for file in Path(path).rglob("*")):
+            raise BatchspecError(
+                f"{path} is a link to a folder, which is not followed. Link its files instead, "
+                "or leave it out with a glob"
+            )

@@ -48,7 +48,7 @@ class InputFile:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "InputFile":
         spans = tuple(Span(**span) for span in dict(data).get("spans", ()))
-        return cls(**data | {"spans": spans})
+        return replace(cls(**data), spans=spans)
 
 
 @dataclass(frozen=True)

@@ -220,6 +220,12 @@ def test_what_the_csv_module_writes_reads_back(cases=100):
     assert refused < cases / 20
 
 
+def test_a_cell_keeps_its_carriage_returns_if_rows_end_without_them():
+    frame = pytest.importorskip("pandas").DataFrame({"prompt": ["a\r\nb\r", "\rc\n"], "n": "1"})
+    frame.to_csv("a.csv", index=False, lineterminator="\n", quoting=csv.QUOTE_ALL)
+    assert rows_of("a.csv") == frame.to_dict("records")
+
+
 def test_cells_joined_with_tabs_read_back(cases=100):
     for seed in range(cases):
         table = random_table(random.Random(seed), ["a", "é", '"', ' "b" ', ",", " ", "\\"])

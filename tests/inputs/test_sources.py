@@ -57,6 +57,16 @@ def test_a_folder_is_read_in_name_order_without_its_side_files():
     assert prompts_of("in/.c*/*") == ["hidden"]
 
 
+def test_rows_behind_a_link_to_a_folder_are_not_lost_silently():
+    write("in/a.jsonl", lines("a"))
+    write("more/notes.md", "")
+    os.symlink("../more", "in/more")
+    assert prompts_of("in") == ["a"]
+    write("more/b.jsonl", lines("b"))
+    assert "in/more is a link to a folder" in refusal("in")
+    assert prompts_of("in/*.jsonl") == ["a"]
+
+
 def test_a_folder_of_several_formats_needs_a_choice():
     write("in/a.jsonl", lines("a"))
     write("in/b.csv", "prompt\nb\n")

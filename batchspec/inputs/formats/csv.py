@@ -27,7 +27,7 @@ from batchspec.inputs.formats.base import (
     parse_all,
     parse_wanted,
 )
-from batchspec.inputs.formats.text import BLANK, Line, LongLine, TextFile
+from batchspec.inputs.formats.text import BLANK, CrLine, Line, LongLine, TextFile
 from batchspec.inputs.formats.tsv_quoting import is_unquoted, quoting_signs
 from batchspec.inputs.options import InputOptions
 
@@ -42,7 +42,9 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\uffff"  # A one-column file uses this noncharacter, so commas stay in cells.
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*\n?', re.IGNORECASE)
 _TITLE_LINES = 3
-_UNQUOTED, _UNPADDED = "unquoted", "unpadded"  # These are the dialects.
+# In the exact dialect, a quoted cell keeps its CRs if rows end in LF, and a space within a quoted
+# name is no sign of padding. In the unquoted dialect, a quote is plain text.
+_EXACT, _UNQUOTED = "exact", "unquoted"
 
 
 @dataclass(frozen=True)
@@ -74,9 +76,9 @@ class Csv:
 
     def scan(self, open_file: Opener) -> Scan[pa.Schema]:
         with open_file() as file:
-            dialect = self._dialect(TextFile(file, self._options))
+            dialect = _UNQUOTED if self._is_unquoted(TextFile(file, self._options)) else _EXACT
         with open_file() as file:
-            text, counts = TextFile(file, self._options), RowCounts()
+            text, counts = TextFile(file, self._options, notes_cr=True), RowCounts()
             if (table := self._table(text, dialect)) is None:
                 return Scan(counts, [], pa.schema([]))
             if table.title:
@@ -88,7 +90,9 @@ class Csv:
                     unused = {i for i in unused if not cells[i].strip(BLANK)}
         text.confirm_encoding(counts.rows)
         names = [name for i, name in enumerate(table.names) if i not in unused]
-        return Scan(counts, names, pa.schema((name, pa.string()) for name in names), dialect)
+        schema = pa.schema((name, pa.string()) for name in names)
+        # Plans that give the same rows must be equal, so a dialect is recorded only if it matters.
+        return Scan(counts, names, schema, dialect if table.dialect_matters else None)
 
     def schema(self, files: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
         return unify_schemas(files)
@@ -96,21 +100,17 @@ class Csv:
     def read(
         self, file: BinaryIO, schema: pa.Schema, wanted: Wanted, dialect: str | None
     ) -> Iterator[Chunk]:
-        if table := self._table(TextFile(file, self._options), dialect):
+        if table := self._table(TextFile(file, self._options, notes_cr=True), dialect):
             yield from parse_wanted(table.records(), wanted, table.parse, table.batch)
 
-    def _dialect(self, text: TextFile) -> str | None:
-        if (table := self._table(text, None)) is None:
-            return None
+    def _is_unquoted(self, text: TextFile) -> bool:
+        if self._options.format == "csv" or (table := self._table(text, None)) is None:
+            return False
         delimiter = table.header.delimiter
-        has_tabs = delimiter == "\t" or (delimiter == _NO_DELIMITER and self._is_tsv)
-        if has_tabs and self._options.format != "csv":
-            signs = quoting_signs(table.header_line, table.body, table.widths)
-            if is_unquoted(signs, declared=self._options.format == "tsv"):
-                return _UNQUOTED
-        # A space after a delimiter within a quoted name is no sign of padding.
-        names = next(csv.reader([table.header_line], delimiter=delimiter))
-        return _UNPADDED if table.padded and not "".join(names[1:2]).startswith(" ") else None
+        if delimiter != "\t" and not (delimiter == _NO_DELIMITER and self._is_tsv):
+            return False
+        signs = quoting_signs(table.header_line, table.body, table.widths)
+        return is_unquoted(signs, declared=self._options.format == "tsv")
 
     def _table(self, text: TextFile, dialect: str | None) -> "_Table | None":
         lines, sample, size = text.lines(), list[Line](), 0
@@ -127,7 +127,8 @@ class Csv:
         texts = [line[:_SAMPLE_SIZE] if isinstance(line, str) else "\n" for _, line in sample]
         if (header := find_header(texts, sample[0][0], self._options, self._needed)) is None:
             return None
-        return _Table(text, header, texts, chain(sample[header.stop :], lines), dialect)
+        keeps_cr = dialect == _EXACT and not isinstance(sample[header.stop - 1][1], CrLine)
+        return _Table(text, header, texts, chain(sample[header.stop :], lines), dialect, keeps_cr)
 
 
 class _Table:
@@ -138,7 +139,9 @@ class _Table:
         sample: list[str],
         body: Iterator[Line],
         dialect: str | None,
+        keeps_cr: bool,
     ) -> None:
+        self._keeps_cr, self.dialect_matters = keeps_cr, dialect == _UNQUOTED
         self._text, self.header, self.body = text, header, body
         self.header_line, self._quoting = sample[header.start], dialect != _UNQUOTED
         self._returned: deque[Line] = deque()  # Lines swallowed by a bad quote are read again.
@@ -156,14 +159,18 @@ class _Table:
         self.title = next((line for line in above if line and "sep=" not in line.lower()), None)
         # Spaces after a delimiter are padding only if the header and the first row both have them.
         below = next((line for line in sample[header.stop :] if line.strip(BLANK)), "")
-        self.padded = (
-            dialect is None
+        self._padded = (
+            self._quoting
             and header.delimiter != " "
             and all(
                 line.partition(header.delimiter)[2].startswith(" ")
                 for line in (sample[header.start], below)
             )
         )
+        if self._padded and dialect == _EXACT:
+            names = next(csv.reader([self.header_line], delimiter=header.delimiter))
+            self._padded = "".join(names[1:2]).startswith(" ")
+            self.dialect_matters = not self._padded
 
     def records(self) -> Iterator[Record[Cells]]:
         delimiter = self.header.delimiter
@@ -173,7 +180,7 @@ class _Table:
                 if self._quoting and line.quotes % 2:
                     raise BatchspecError(f"line {number}: {TOO_LARGE}, and its end is unclear")
                 yield number, 0, TOO_LARGE
-            elif (self._quoting and '"' in line) or self.padded:
+            elif (self._quoting and '"' in line) or self._padded:
                 if (record := self._quoted(number, line)) is not None:
                     yield record
             elif line.strip(BLANK + delimiter):
@@ -207,13 +214,13 @@ class _Table:
 
         def lines() -> Iterator[str]:
             nonlocal size
-            yield first
+            yield self._as_written(first)
             while size <= MAX_ROW_SIZE and len(taken) < _MAX_LINES and (line := self._next_line()):
                 taken.append(line)
                 if isinstance(line[1], LongLine):
                     return
                 size += len(line[1])
-                yield line[1]
+                yield self._as_written(line[1])
 
         try:
             cells = self._split(lines())
@@ -225,9 +232,14 @@ class _Table:
             return number, 0, "a quote is not closed, or text follows a closing quote"
         if size > MAX_ROW_SIZE:
             return number, 0, TOO_LARGE
+        if self._keeps_cr and "\r" in "".join(cells):
+            self.dialect_matters = True
         # In a table of one column, "" is how an empty cell is told from a blank line.
         is_row = any(cell.strip(BLANK) for cell in cells) or len(self.names) == 1
         return (number, size, cells) if is_row else None
+
+    def _as_written(self, line: str) -> str:
+        return line.written if self._keeps_cr and isinstance(line, CrLine) else line
 
     def _resume_after(self, number: int, taken: list[Line]) -> None:
         """Gives back the lines after a broken row's first, if they are plainly rows themselves."""
@@ -247,7 +259,9 @@ class _Table:
 
     def _split(self, lines: Iterable[str], strict: bool = True) -> list[str]:
         delimiter = self.header.delimiter
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=self.padded, strict=strict)
+        reader = csv.reader(
+            lines, delimiter=delimiter, skipinitialspace=self._padded, strict=strict
+        )
         return next(reader)
 
 

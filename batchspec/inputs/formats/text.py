@@ -53,16 +53,23 @@ class LongLine:
     quotes: int
 
 
+class CrLine(str):
+    """A line that ends in LF here, and in CR or CRLF as it was `written`."""
+
+    written: str
+
+
 Line = tuple[int, str | LongLine]  # Numbers start at 1, and the text keeps its line end.
 
 
 class TextFile:
     """A decompressed and decoded file, in which every line end reads as a line feed."""
 
-    def __init__(self, file: BinaryIO, options: InputOptions) -> None:
+    def __init__(self, file: BinaryIO, options: InputOptions, notes_cr: bool = False) -> None:
+        """With `notes_cr`, `lines` yields a CrLine where one applies, and `text` keeps its CRs."""
         stream = decompressed(file)
         codec, declared = _choose_codec(stream.peek(), options.encoding)
-        self.text = TextIOWrapper(stream, codec, _MARK_INVALID)
+        self.text = TextIOWrapper(stream, codec, _MARK_INVALID, newline="" if notes_cr else None)
         self._encoding, self._guessed = codec.removesuffix("-sig"), not declared
         self._valid = self._invalid = 0  # These count only the rows that are not plain ASCII.
         self._garbled = 0
@@ -115,10 +122,14 @@ class TextFile:
 
     def _line(self, begun: str = "") -> str | LongLine:
         line = begun + self.text.readline(MAX_ROW_SIZE + 1 - len(begun))
+        if line.endswith(("\r", "\r\n")):
+            noted = CrLine(line.rstrip("\r\n") + "\n")
+            noted.written = line
+            return noted
         if len(line) <= MAX_ROW_SIZE or line.endswith("\n"):
             return line
         quotes = line.count('"')
-        while not line.endswith("\n") and (line := self.text.readline(2**20)):
+        while not line.endswith(("\n", "\r")) and (line := self.text.readline(2**20)):
             quotes += line.count('"')
         return LongLine(quotes)
 
