@@ -118,5 +118,5 @@ def _check_text(key: str, value: object) -> None:
                 "numbers, yes, no, [...] and {...} are not text."
             )
         # Python reads an argument's invalid bytes as lone surrogates. Only a path may have them.
-        if key in VERBATIM and item and not is_unicode(item):
+        if key in VERBATIM and isinstance(item, str) and not is_unicode(item):
             raise BatchspecError(f"{key} is not valid UTF-8: {item!a}")

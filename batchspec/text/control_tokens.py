@@ -72,7 +72,8 @@ class ControlTokens:
             if token["id"] in self._spellings:
                 token["content"] = _secret_name(token["id"])
         renamed = Tokenizer.from_str(json.dumps(layout))
-        return renamed, {renamed.token_to_id(t["content"]): t["id"] for t in layout["added_tokens"]}
+        new_ids = {token.content: id_ for id_, token in renamed.get_added_tokens_decoder().items()}
+        return renamed, {new_ids[t["content"]]: t["id"] for t in layout["added_tokens"]}
 
 
 # The Python API builds an encoder for each call, and copying a large tokenizer takes a second.
