@@ -17,8 +17,8 @@ from batchspec.core.schema import Auto
 from batchspec.core.work import Reply, Work
 from batchspec.engine.generation import Generation
 from batchspec.engine.runtime import Runtime
-from batchspec.text.chat_template import refuse_hidden_format
 from batchspec.text.encode import PromptEncoder
+from batchspec.text.tokenizer_checks import refuse_hidden_format, warn_of_changes
 
 if TYPE_CHECKING:  # Importing transformers takes seconds.
     from transformers import PreTrainedModel
@@ -75,6 +75,7 @@ class Engine:
         )
         self._checkpoint = Checkpoint.find(target.name, target.revision)
         self._runtime = Runtime(self._checkpoint, target, engine, drafting)
+        warn_of_changes(self._runtime.tokenizer)
         self._streaming = False
 
     def stream(

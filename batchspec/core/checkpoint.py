@@ -21,7 +21,7 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
 # The Hub's patterns match across folders, so they would also ask for Llama's original/params.json.
 _SUBFOLDERS = ["*/*"]
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"]
-_SAMPLE = "Name a river,\nand its 2 banks."
+_SAMPLE = "Name a river, and its 2 banks."
 _INDEX = "model.safetensors.index.json"
 PICKLED_WEIGHTS = "pytorch_model.bin"
 

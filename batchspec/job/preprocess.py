@@ -16,8 +16,8 @@ from batchspec.job.job import Job
 from batchspec.job.pipeline import EVIDENCE_ROWS, ErrorGuard
 from batchspec.output.schema import InputRow
 from batchspec.output.shards import Ledger
-from batchspec.text.chat_template import refuse_hidden_format
 from batchspec.text.reasoning import ReasoningParser
+from batchspec.text.tokenizer_checks import refuse_hidden_format, warn_of_changes
 from batchspec.text.truncate import Truncation
 
 if TYPE_CHECKING:  # This module imports torch.
@@ -33,6 +33,7 @@ class InputPreprocessor:
         self._config, self._job, self._vocab = config, job, spec.vocab
         # Tokenizers are not thread-safe, so the reader does not share the engine's.
         self.tokenizer = job.checkpoint.tokenizer()
+        warn_of_changes(self.tokenizer)
         # The encoder must let a long prompt through if it is to be truncated.
         self._context = None if config.prompt.truncate else spec.context
         chat = config.prompt.encoder(self.tokenizer, None, self._context).chat

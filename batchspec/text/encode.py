@@ -10,9 +10,9 @@ import numpy as np
 
 from batchspec.core.errors import BatchspecError, RowError, bad_settings, prompt_too_long
 from batchspec.core.schema import FLAG
-from batchspec.text.chat import ChatRenderer
-from batchspec.text.chat_template import refuse_unread, template_arguments
-from batchspec.text.messages import standard_messages, text_of, transposed
+from batchspec.text.chat.arguments import refuse_unread, template_arguments
+from batchspec.text.chat.messages import standard_messages, text_of, transposed
+from batchspec.text.chat.render import ChatRenderer
 from batchspec.text.truncate import Truncation
 
 if TYPE_CHECKING:

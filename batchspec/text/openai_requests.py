@@ -13,7 +13,7 @@ from batchspec.core.errors import BatchspecError, RowError, bad_settings
 from batchspec.core.options import MAX_TOP_LOGPROBS, LogprobsConfig
 from batchspec.core.sampling import STRUCTURES, Sampling
 from batchspec.core.schema import FLAG, whole
-from batchspec.text.chat_template import template_arguments
+from batchspec.text.chat.arguments import template_arguments
 from batchspec.text.encode import Chat, Raw
 from batchspec.text.row_requests import RowRequest
 from batchspec.text.row_settings import SETTINGS, SamplingOverrides

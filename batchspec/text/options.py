@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from batchspec.core.errors import BatchspecError
 from batchspec.core.schema import Flag, Syntax, Text, one_of, validate, whole
-from batchspec.text.chat_template import check_recordable, template_arguments
+from batchspec.text.chat.arguments import check_recordable, template_arguments
 from batchspec.text.encode import PromptEncoder
 from batchspec.text.template import template_columns
 from batchspec.text.truncate import SIDES

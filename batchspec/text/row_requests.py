@@ -12,7 +12,7 @@ from batchspec.core.options import LogprobsConfig
 from batchspec.core.sampling import Sampling
 from batchspec.inputs.columns import column_values, find_column, normalize_name
 from batchspec.text.cells import cell_values
-from batchspec.text.messages import parse_prompt, spells_messages
+from batchspec.text.chat.messages import parse_prompt, spells_messages
 from batchspec.text.options import PromptOptions
 from batchspec.text.row_settings import ColumnSettings
 from batchspec.text.template import TemplatePrompts

@@ -5,13 +5,13 @@ import shutil
 from pathlib import Path
 
 import pytest
-from tokenizers import normalizers
+from tokenizers import normalizers, processors
 
 from batchspec import BatchspecError
 from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.generation_config import unapplied_settings
 from running import read_rows, write_prompts
-from tiny_models import CHAT_TEMPLATE, VOCAB, make_tokenizer
+from tiny_models import CHAT_TEMPLATE, EOS, VOCAB, make_tokenizer
 
 
 @pytest.fixture
@@ -38,6 +38,17 @@ def test_a_tokenizer_that_changes_text_is_refused(model):
     tokenizer.save_pretrained(model)
     with pytest.raises(BatchspecError, match="comes back as 'Nameariver"):
         Checkpoint.find("model").tokenizer()
+
+
+def test_a_tokenizers_surprises_are_warned_of(jobs, model):
+    assert "the tokenizer" not in jobs.run("command=preview")
+    tokenizer = make_tokenizer()
+    backend = tokenizer.backend_tokenizer
+    backend.normalizer = normalizers.NFKC()
+    backend.post_processor = processors.TemplateProcessing("$A </s>", None, [("</s>", EOS)])
+    tokenizer.save_pretrained(model)
+    printed = jobs.run("command=preview")
+    assert "it reads 'x² ½' as 'x2" in printed and "ends raw text with </s>" in printed
 
 
 def test_a_processors_template_applies_and_is_pinned(jobs, model):

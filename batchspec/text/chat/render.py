@@ -9,8 +9,8 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from batchspec.core.errors import BatchspecError, RowError
-from batchspec.text.control_tokens import control_tokens
-from batchspec.text.messages import Message, standard_tool_calls, text_of
+from batchspec.text.chat.control_tokens import control_tokens
+from batchspec.text.chat.messages import Message, standard_tool_calls, text_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -1,4 +1,4 @@
-"""Checks that a model's chat template can be used, and the arguments that a user gives to it."""
+"""Checks the keyword arguments that a user gives to a model's chat template."""
 
 import json
 import re
@@ -8,7 +8,6 @@ from typing import Any
 
 from jinja2 import Environment, TemplateError, meta
 
-from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.errors import BatchspecError
 
 # These are the parameters of `apply_chat_template`, and the names that it or the encoder passes to
@@ -24,16 +23,6 @@ _RESERVED = frozenset(
 )
 # transformers adds this tag to Jinja, which cannot parse it alone.
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
-
-
-def refuse_hidden_format(checkpoint: Checkpoint, has_template: bool, chat: bool | None) -> None:
-    """Refuses to send raw text, unasked, to a model whose chat format is not a template."""
-    if chat is None and not has_template and (checkpoint.folder / "tekken.json").is_file():
-        raise BatchspecError(
-            f"{checkpoint.name} has no chat template, since tekken.json leaves its chat format to "
-            "Mistral's own library. Add a chat_template.jinja to a copy of the model, or set "
-            "prompt.chat=false and begin each prompt with <s>"
-        )
 
 
 def template_arguments(given: object, key: str) -> dict[str, Any]:
