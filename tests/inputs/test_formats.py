@@ -140,6 +140,7 @@ def test_utf_16_without_a_mark_is_told_from_utf_8_with_a_nul():
 def test_damaged_wide_text_without_a_mark_needs_its_encoding(codec, line):
     write("a.txt", f"{line}\n\udc00\n{line}\n".encode(codec, "surrogatepass"))
     assert "input.encoding" in refusal("a.txt")
+    assert "input.encoding" in refusal("a.txt", format="csv")
     first, bad, last = prompts_of("a.txt", encoding=codec)
     assert first == last == line and bad.startswith("bad_row")
 

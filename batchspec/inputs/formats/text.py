@@ -114,7 +114,7 @@ class TextFile:
                 "input.encoding to its encoding (cp1252 for Western Windows), or to "
                 f"{self._encoding} to make them error rows"
             )
-        if self._guessed and 2 * self._garbled >= rows > 0:
+        if self._guessed and 2 * self._garbled >= max(1, rows):
             raise BatchspecError(
                 f"its text is garbled when read as {self._encoding}. Set input.encoding to its "
                 "encoding, such as utf-16-le or utf-16-be"
