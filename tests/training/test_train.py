@@ -132,7 +132,7 @@ def test_prompts_are_rebuilt_from_a_column_of_mixed_types(jobs, values):
     jobs.run("input.path=in.jsonl", 'prompt.template="{{ x }}"', "prompt.chat=false")
     decode = make_tokenizer().decode
     prompts = [decode(t.tokens[1 : t.prompt_tokens]) for t in transcripts(jobs.model)]
-    assert prompts == list(map(str, values))
+    assert prompts == [v if isinstance(v, str) else json.dumps(v) for v in values]
 
 
 def test_rows_kept_from_another_prompt_are_left_out_even_if_truncated(jobs):
