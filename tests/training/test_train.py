@@ -65,7 +65,7 @@ def test_the_engine_accepts_exactly_what_the_trainer_reports(jobs, predictable, 
         model, predictable = make_model(family, **settings), Path("model").resolve()
         for name, weight in model.named_parameters():
             if family == "gemma3_text" and ".post_" in name:  # These set the branches' size.
-                weight.data = weight.data / 30 - 1
+                weight.data = weight.data / 100 - 1
         model.save_pretrained(predictable)
         make_tokenizer().save_pretrained(predictable)
     jobs.model = predictable
