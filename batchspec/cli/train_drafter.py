@@ -36,7 +36,7 @@ def train_drafter(config: TrainConfig) -> None:
     model = config.model(manifest.model, manifest.pinned["model.revision"])
     if config.output.resolve().is_relative_to(source.data.resolve()):
         raise BatchspecError(f"{source.data} is for the job's rows; give a new folder for the head")
-    order = {
+    head_settings = {
         "job": manifest.created.isoformat(),
         "model.name": os.path.normpath(model.name),
         "input.limit": config.limit,
@@ -45,7 +45,7 @@ def train_drafter(config: TrainConfig) -> None:
         "train.minutes": config.train.minutes,
     }
     if (saved := head.config()) is not None:
-        _refuse_another_head(head, saved, order)
+        _refuse_another_head(head, saved, head_settings)
         print(f"the head in {head.path} is already trained: {_summary(saved[_REPORT])}")
         return
     try:
@@ -90,9 +90,9 @@ def train_drafter(config: TrainConfig) -> None:
         settings, weights = train_head(
             target, training, held_out, manifest.sampling, config.train, config.engine
         )
-    settings[_REPORT]["settings"] = order
+    settings[_REPORT]["settings"] = head_settings
     head.save(settings, partial(save_file, weights, metadata={"format": "pt"}))
-    _refuse_another_head(head, saved := head.config() or {}, order)
+    _refuse_another_head(head, saved := head.config() or {}, head_settings)
     print(f"the head is in {head.path}: {_summary(saved[_REPORT])}")
     print(f"To use it: drafter={config.train.kind} drafter.name={head.path}")
 
@@ -117,13 +117,17 @@ def _check_model(checkpoint: Checkpoint, manifest: Manifest, source: OutputFolde
         )
 
 
-def _refuse_another_head(head: HeadFolder, saved: Mapping[str, Any], order: dict[str, Any]) -> None:
+def _refuse_another_head(
+    head: HeadFolder, saved: Mapping[str, Any], head_settings: dict[str, Any]
+) -> None:
     report = saved.get(_REPORT)
     earlier = report.get("settings") if isinstance(report, dict) else None
-    if earlier != order:
+    if earlier != head_settings:
         what = "another model"
         if isinstance(earlier, dict):
-            key = next((key for key in order if earlier.get(key) != order[key]), "job")
+            key = next(
+                (key for key in head_settings if earlier.get(key) != head_settings[key]), "job"
+            )
             what = f"a head trained with {key}={earlier.get(key)}"
         raise BatchspecError(f"output.dir={head.path} holds {what}; give a new folder for the head")
 

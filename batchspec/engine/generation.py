@@ -90,7 +90,7 @@ class Generation(Generic[Tag]):
             [] if isinstance(prompt, RowError) else prompt, work.row_index, index
         )
         if logprobs_config != _NO_LOGPROBS:
-            request.scores = RequestLogprobs(logprobs_config)
+            request.logprobs = RequestLogprobs(logprobs_config)
         self._open[request] = _Sample(work, index, resolved, resolved.answer_finder())
         self._has_stops |= bool(resolved.stops)
         if isinstance(prompt, RowError):
@@ -172,11 +172,11 @@ def _completion(sample: _Sample[Tag], request: Request, text: str) -> Completion
 
 def _logprob_fields(request: Request) -> dict[str, Any]:
     fields: dict[str, Any] = {}
-    if logprobs := request.scores:
-        if logprobs.wanted.logprobs:
+    if logprobs := request.logprobs:
+        if logprobs.config.logprobs:
             fields["logprobs"] = logprobs.chosen(len(request.output))
-        if logprobs.wanted.top_logprobs:
+        if logprobs.config.top_logprobs:
             fields["top_token_ids"], fields["top_logprobs"] = logprobs.top(len(request.output))
-        if logprobs.wanted.prompt_logprobs:
+        if logprobs.config.prompt_logprobs:
             fields["prompt_logprobs"] = [None, *logprobs.prompt]
     return fields

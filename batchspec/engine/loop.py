@@ -12,7 +12,7 @@ from batchspec.device.choice import on_device
 from batchspec.drafters.protocol import Drafter, needs_of
 from batchspec.engine.limits import Settings, choose_limits
 from batchspec.engine.request import Request
-from batchspec.engine.schedule.budget import AutoBudget, Drafting, FixedBudget, StepShape
+from batchspec.engine.schedule.budget import AutoBudget, DraftPlan, FixedBudget, StepShape
 from batchspec.engine.schedule.scheduler import Scheduler
 from batchspec.engine.schedule.step import Plan
 from batchspec.engine.worker.features import PLAIN, SamplingFeatures
@@ -30,7 +30,7 @@ class StepRecord:
 class _InFlight:
     plan: Plan
     shape: StepShape
-    drafting: Drafting
+    drafting: DraftPlan
     launched: Launched
 
 
@@ -73,17 +73,21 @@ class Loop:
 
     def add(self, request: Request) -> None:
         """A request that can never run is failed at once, and appears in no record."""
-        plain = not (request.penalties or request.grammar or request.scores)
+        plain = not (request.penalties or request.grammar or request.logprobs)
         self._plain = plain and (self._plain or not self.busy)
         self.scheduler.add(request)
 
     def step(self) -> StepRecord:
-        drafts = (self.limits.max_drafts, self._budget.room) if self._speculating else (0, 0.0)
+        drafts = (
+            (self.limits.max_drafts, self._budget.reserved_drafts)
+            if self._speculating
+            else (0, 0.0)
+        )
         plan = self.scheduler.plan(*drafts)
         record = None
         if plan.tokens:
             shape = StepShape(len(plan.decoding), plan.sampling, plan.tokens)
-            drafting = self._budget.choose(shape) if self._speculating else Drafting()
+            drafting = self._budget.choose(shape) if self._speculating else DraftPlan()
             features = PLAIN if self._plain else SamplingFeatures.of(plan)
             with self._on_device():
                 started = self._runner.start(plan, drafting, features)
@@ -125,8 +129,8 @@ class Loop:
             if count and self.scheduler.record(running, line[2 : 2 + count], drafted):
                 advanced.append(running.request)
                 emitted += count
-        for scores in step.launched.scores:
-            scores.deliver(set(advanced))
+        for collected in step.launched.logprobs:
+            collected.deliver(set(advanced))
         return StepRecord(advanced, emitted)
 
     @contextmanager

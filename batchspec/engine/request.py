@@ -44,7 +44,7 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     penalties: Penalties | None = None
     grammar: "GrammarState | None" = None
-    scores: RequestLogprobs | None = None
+    logprobs: RequestLogprobs | None = None
     output: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: str | None = None
@@ -56,16 +56,20 @@ class Request:
         return len(self.prompt) + len(self.output)
 
     @property
-    def prompt_unscored(self) -> bool:
+    def needs_prompt_logprobs(self) -> bool:
         """Whether some of the prompt's log-probabilities are wanted and still missing."""
-        if not (self.scores and self.scores.wanted.prompt_logprobs):
+        if not (self.logprobs and self.logprobs.config.prompt_logprobs):
             return False
-        return len(self.scores.prompt) < len(self.prompt) - 1
+        return len(self.logprobs.prompt) < len(self.prompt) - 1
 
     @property
     def shareable(self) -> int:
         """This many tokens may come from the prefix cache, which gives no logits."""
-        return len(self.scores.prompt) if self.scores and self.prompt_unscored else len(self) - 1
+        return (
+            len(self.logprobs.prompt)
+            if self.logprobs and self.needs_prompt_logprobs
+            else len(self) - 1
+        )
 
     def page_hashes(self, lookahead: int) -> list[bytes]:
         """Returns the prefix cache's hash of each full page so far. None is computed twice."""

@@ -59,7 +59,7 @@ class Tree:
     ancestors: list[int]
 
 
-class Masker:
+class BitmaskFiller:
     """Fills a step's bitmasks, in parallel threads for all requests whose drafts do not branch."""
 
     def __init__(self) -> None:

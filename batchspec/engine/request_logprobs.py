@@ -12,8 +12,8 @@ class RequestLogprobs:
     """Holds logprobs in packed arrays, since Python floats would take ten times the memory."""
 
     def __init__(self, wanted: LogprobsConfig) -> None:
-        self.wanted = wanted
-        self.of_output = wanted.logprobs or wanted.top_logprobs > 0
+        self.config = wanted
+        self.has_output_logprobs = wanted.logprobs or wanted.top_logprobs > 0
         self.prompt = array("f")  # prompt logprobs, from the prompt's second token on
         self._chosen, self._top_ids, self._top = array("f"), array("i"), array("f")
 
@@ -26,7 +26,7 @@ class RequestLogprobs:
         `top_logprobs`.
         """
         self._chosen.frombytes(chosen.tobytes())
-        if count := self.wanted.top_logprobs:
+        if count := self.config.top_logprobs:
             self._top_ids.frombytes(top_ids[:, :count].tobytes())
             self._top.frombytes(top[:, :count].tobytes())
 
@@ -34,6 +34,6 @@ class RequestLogprobs:
         return self._chosen[:tokens].tolist()
 
     def top(self, tokens: int) -> tuple[list[list[int]], list[list[float]]]:
-        shape = (-1, self.wanted.top_logprobs)
+        shape = (-1, self.config.top_logprobs)
         ids, logprobs = (np.reshape(flat, shape)[:tokens] for flat in (self._top_ids, self._top))
         return ids.tolist(), logprobs.tolist()

@@ -15,7 +15,6 @@ import torch
 from batchspec.core.sampling import Sampling, kernel_settings, noise_key
 from batchspec.device.transfer import upload
 from batchspec.models.decoder import Decoder
-from batchspec.training.fit import mixed_precision
 from batchspec.training.student import Student
 from batchspec.training.teacher import run_teacher
 from batchspec.training.windows import TrainingWindow
@@ -80,7 +79,8 @@ def _runs(
     logits = target.logits(teacher.states.flatten(0, 1))
     samples = kernels.sample(logits, rows.flatten().contiguous(), drawn.flatten(), *noise)
     samples = samples.view_as(drawn)
-    with mixed_precision(device):
+    # The head runs in the engine's dtype, since other rounding would flip some close draws.
+    with torch.autocast(device.type, target.dtype, enabled=target.dtype != torch.float32):
         drafted = list(student.steps(teacher))
     right = []
     for step, logits in enumerate(drafted):

@@ -31,10 +31,6 @@ class Effort:
     tokens: int  # anchors trained on, repeats included
 
 
-def mixed_precision(device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda")
-
-
 def fit(
     student: Student,
     target: Decoder,
@@ -52,7 +48,7 @@ def fit(
         teacher = run_teacher(target, batch, student.aux_layers, steps)
         if not updates:
             student.calibrate(teacher)
-        with mixed_precision(target.device):
+        with torch.autocast(target.device.type, torch.bfloat16, target.device.type == "cuda"):
             logits = list(student.steps(teacher))
         loss = draft_loss(logits, teacher, head, temperature)
         loss.backward()

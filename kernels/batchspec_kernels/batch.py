@@ -24,7 +24,7 @@ class Nodes:
     starts: Tensor  # [requests] the root's index among the nodes
     roots: Tensor  # [requests] the root's index in the flat batch
     # The rest are [most nodes]. Past the step's nodes, they keep earlier, valid values.
-    places: Tensor  # index in the flat batch
+    batch_indices: Tensor  # index in the flat batch
     req_indices: Tensor
     positions: Tensor  # of the token to be drawn
 
@@ -210,7 +210,7 @@ def fill_batch(
         req_indices,
         kv_indices,
         metadata.ancestors,
-        nodes.places,
+        nodes.batch_indices,
         nodes.req_indices,
         nodes.positions,
         requests,
@@ -247,7 +247,7 @@ def fill_batch_ref(
         positions.add_((depths - 1 - draft) * is_draft)
         metadata.ancestors.copy_(masks * is_draft)
     places = (used & (draft >= -1) & (nodes.counts[request] > 0)).nonzero()[:, 0]
-    nodes.places[: len(places)] = places
+    nodes.batch_indices[: len(places)] = places
     nodes.req_indices[: len(places)] = req_index[places]
     nodes.positions[: len(places)] = positions[places] + 1
 

@@ -1,6 +1,7 @@
 """What the launchers need to know about a device."""
 
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -23,4 +24,5 @@ def shared_memory(device: torch.device) -> int:
     """Returns the bytes that one program can have. Triton's interpreter is taken for Hopper."""
     if device.type != "cuda":
         return 227 * 1024
-    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
+    properties: Any = torch.cuda.get_device_properties(device)  # Its type stub lacks this field.
+    return int(properties.shared_memory_per_block_optin)

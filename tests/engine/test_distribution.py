@@ -22,14 +22,16 @@ def exact_distribution(model, temperature, top_k, top_p, min_p):
     outputs = torch.tensor(list(product(range(VOCAB), repeat=LENGTH)))
     ids = torch.cat([torch.tensor(PROMPT).expand(len(outputs), -1), outputs], dim=1)
     with torch.no_grad():
-        scores = model(ids).logits[:, -LENGTH - 1 : -1].flatten(0, 1).double() / temperature
+        request_logprobs = (
+            model(ids).logits[:, -LENGTH - 1 : -1].flatten(0, 1).double() / temperature
+        )
     for warper in (
         MinPLogitsWarper(min_p),
         TopKLogitsWarper(top_k or VOCAB),
         TopPLogitsWarper(top_p),
     ):
-        scores = warper(ids, scores)
-    chances = scores.softmax(1).gather(1, outputs.view(-1, 1)).view(-1, LENGTH).prod(1)
+        request_logprobs = warper(ids, request_logprobs)
+    chances = request_logprobs.softmax(1).gather(1, outputs.view(-1, 1)).view(-1, LENGTH).prod(1)
     return dict(zip(map(tuple, outputs.tolist()), chances.tolist(), strict=True))
 
 

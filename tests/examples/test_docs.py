@@ -12,6 +12,7 @@ import yaml
 
 from batchspec.config.keys import default_settings, known_keys, split_entry
 from running import read_rows, texts, write_prompts
+from tiny_models import save_model
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -65,7 +66,9 @@ def test_the_readmes_first_job_runs_as_written(jobs, capsys):
     assert capsys.readouterr().out.count("'completion': ") == 4
 
 
-def test_the_examples_two_files_make_a_drafter(jobs):
+def test_the_examples_files_make_a_drafter_and_a_family(jobs):
+    layers = ["sliding_attention", "full_attention"]
+    jobs.model = save_model("model", "cwm", sliding_window=8, layer_types=layers, pad_token_id=0)
     for folder in ("batchspec", "conf"):
         shutil.copytree(ROOT / folder, folder, ignore=shutil.ignore_patterns("__pycache__"))
     text = (ROOT / "docs/contributing.md").read_text()
@@ -73,7 +76,10 @@ def test_the_examples_two_files_make_a_drafter(jobs):
         Path(path).write_text(content)
     os.rename("conf", "batchspec_conf")
     write_prompts()
-    jobs.run("drafter=none", "output.dir=plain")
-    subprocess.run(jobs.command("drafter=repeat", "drafter.tokens=3"), check=True)
+    assert "transformers' own modules" in jobs.run("drafter=none", "output.dir=plain")
+    command = jobs.command("drafter=repeat", "drafter.tokens=3")
+    assert (
+        "fused path" in subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    )
     assert texts() == texts("plain")
     assert all(row["num_draft_tokens"] for row in read_rows() if row["completion_tokens"] > 2)

@@ -27,7 +27,7 @@ from batchspec_kernels.gemm.gated import gated_matmul
 from batchspec_kernels.gemm.moe import HEIGHTS
 from batchspec_kernels.gemm.norm import RMSNorm
 from batchspec_kernels.sampling.penalties import Histories, PenaltyTables
-from batchspec_kernels.spec.select import Chosen, Offers
+from batchspec_kernels.spec.select import Proposals, SelectedDrafts
 
 CAPABILITY = int(sys.argv[1])
 HOPPER = CAPABILITY == 90
@@ -135,8 +135,8 @@ def other_kernels(routes):
     TRITON.compact_paths(cache, ints, ints, table.long(), ints)
     TRITON.record_ngrams(ints, table, ints, ints, ints, ints, ints)
     TRITON.continue_ngrams(ints, table, ints, ints, ints, ints, ints, settings, 8)
-    offers, costs = Offers(*torch.zeros(4, 8, 5).long()), table[0]
-    TRITON.select_drafts(offers, ints, costs, ints, Chosen(ints, ints), table.long())
+    offers, costs = Proposals(*torch.zeros(4, 8, 5).long()), table[0]
+    TRITON.select_drafts(offers, ints, costs, ints, SelectedDrafts(ints, ints), table.long())
     TRITON.tally_drafts(offers, table.long(), ints, settings)
     gated_matmul(floats(4, 512), floats(512, 512), "gelu_tanh")
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from batchspec_kernels import REFERENCE, TRITON
-from batchspec_kernels.sampling.penalties import MOST_ENTRIES, Histories, PenaltyTables
+from batchspec_kernels.sampling.penalties import MAX_LOGIT_BIASES, Histories, PenaltyTables
 
 VOCAB = 9001  # more than two blocks, and no whole number of mask words
 
@@ -15,8 +15,8 @@ def test_penalties_match_their_reference(dtype):
         active=torch.tensor([1, 1, 1, 0]).int(),
         rates=torch.tensor([[1.3, 0, 0], [1, 0.5, 0.01], [0.7, -1, 2], [2, 2, 2]]),
         sizes=torch.tensor([[700, 0, 0], [5, 1202, 0], [600, 0, 0], [1, 0, 0]]).int(),
-        ids=torch.stack([torch.randperm(VOCAB)[:MOST_ENTRIES] for _ in range(4)]).int(),
-        biases=torch.randn(4, 2, MOST_ENTRIES),
+        ids=torch.stack([torch.randperm(VOCAB)[:MAX_LOGIT_BIASES] for _ in range(4)]).int(),
+        biases=torch.randn(4, 2, MAX_LOGIT_BIASES),
     )
     penalties.sizes[:, 2] = entries
     penalties.biases[1, 0, 0] = -torch.inf
@@ -43,7 +43,7 @@ def test_penalties_match_their_reference(dtype):
 
 def test_the_last_draft_of_the_widest_chain_counts_them_all():
     one = torch.ones(1).int()
-    table = torch.zeros(1, MOST_ENTRIES).int(), torch.zeros(1, 2, MOST_ENTRIES)
+    table = torch.zeros(1, MAX_LOGIT_BIASES).int(), torch.zeros(1, 2, MAX_LOGIT_BIASES)
     penalties = PenaltyTables(
         one, torch.tensor([[1.0, 0, 1]]), torch.tensor([[1, 0, 0]]).int(), *table
     )

@@ -5,7 +5,7 @@ import torch
 
 from batchspec_kernels import REFERENCE, TRITON
 from batchspec_kernels.spec import select as selection
-from batchspec_kernels.spec.select import Chosen, Offers
+from batchspec_kernels.spec.select import Proposals, SelectedDrafts
 from trees import random_parents
 
 
@@ -15,10 +15,10 @@ def step(kernels, requests, num_proposers, width, budget):
     rng, lines = random.Random(width), requests * num_proposers
     parents = torch.tensor([random_parents(rng, width) for _ in range(lines)])
     tokens, buckets = torch.randint(2, (lines, width)), torch.randint(-1, 8, (lines, width))
-    offers = Offers(tokens, parents, buckets, torch.full_like(buckets, 77))
+    offers = Proposals(tokens, parents, buckets, torch.full_like(buckets, 77))
     limits = torch.randint(width + 1, (requests,)).index_fill(0, torch.tensor([0]), width + 3)
     costs = torch.tensor([1, 1, 30, 30, 90, 200, 700, 1792]).int()
-    chosen = Chosen(torch.full_like(limits, 77), torch.zeros(3, requests, width).long())
+    chosen = SelectedDrafts(torch.full_like(limits, 77), torch.zeros(3, requests, width).long())
     proposed, tallies = torch.full((width, 20), 77), torch.ones(8, 2)
     kernels.select_drafts(offers, limits, costs, torch.tensor(budget), chosen, proposed)
     emitted = torch.randint(2, (requests, width + 3))[:, 2:]

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from batchspec.device.graph_runner import Event
 from batchspec.device.transfer import download, upload
-from batchspec.engine.request_grammar import Masker, Tree
+from batchspec.engine.request_grammar import BitmaskFiller, Tree
 from batchspec.engine.schedule.step import Plan
 from batchspec.layers.batch import Batch
 from batchspec_kernels import Kernels
@@ -16,7 +16,7 @@ from batchspec_kernels.batch import Nodes
 class GrammarMasks:
     def __init__(self, nodes: int, words: int, device: torch.device, kernels: Kernels) -> None:
         on_gpu = device.type == "cuda"
-        self._device, self._kernels, self._masker = device, kernels, Masker()
+        self._device, self._kernels, self._filler = device, kernels, BitmaskFiller()
         self._staged = torch.zeros(nodes, words, dtype=torch.int32, device="cpu", pin_memory=on_gpu)
         self._masks = self._staged.to(device)
         self._masked = torch.zeros(nodes, dtype=torch.int32, device=device)
@@ -33,7 +33,7 @@ class GrammarMasks:
         """Every earlier step's tokens must have reached the requests."""
         assert self._watched is not None
         (requests, tokens, laid_out), self._watched = self._watched, None
-        laid_out.wait()  # so the step before has finished with both copies of the masks
+        laid_out.wait()  # The step before has then finished with both copies of the masks.
         (counts, starts, roots), (ids, ancestors) = requests.tolist(), tokens.tolist()
         trees, masked = [], [0] * len(self._masked)
         for running, count, start, root in zip(plan.scheduled, counts, starts, roots, strict=False):
@@ -44,7 +44,7 @@ class GrammarMasks:
                     Tree(request.grammar, request.output, start, ids[drafts], ancestors[drafts])
                 )
                 masked[start : start + count] = [1] * count
-        self._masker.fill(trees, self._staged.numpy())
+        self._filler.fill(trees, self._staged.numpy())
         if self._stream is not None:
             used = sum(counts)
             with torch.cuda.stream(self._stream):

@@ -1,4 +1,4 @@
-"""Computes log-probabilities on the device, and hands each request its own."""
+"""Computes logprobs on the device, and hands each request its own."""
 
 from array import array
 from collections.abc import Callable, Container
@@ -16,15 +16,15 @@ from batchspec.engine.schedule.step import Plan
 from batchspec_kernels import Kernels
 from batchspec_kernels.batch import Nodes
 
-_PROMPT_ROWS = 512  # of logits at once: these are outside the graphs' memory
+_PROMPT_ROWS = 512  # Only this many logits are made at once, outside the graphs' memory.
 
 
 @dataclass(frozen=True)
 class NodeLogprobs:
-    """On the host, valid once the step has ended."""
+    """The logprobs of a step's nodes. They are on the host, and valid once the step has ended."""
 
     plan: Plan
-    walks: Tensor  # [requests, 2 + width]: tokens emitted, the root's node, the accepted drafts
+    walks: Tensor  # [requests, 2 + max_drafts]: tokens emitted, the root's node, accepted drafts
     chosen: Tensor  # [nodes]
     top_ids: Tensor  # [nodes, top]
     top: Tensor
@@ -38,24 +38,24 @@ class NodeLogprobs:
         ends = counts.cumsum().tolist()
         for running, start, end in zip(self.plan.scheduled, [0, *ends], ends, strict=False):
             if (
-                (scores := running.request.scores)
-                and scores.of_output
+                (collected := running.request.logprobs)
+                and collected.has_output_logprobs
                 and running.request in advanced
             ):
-                scores.extend(chosen[start:end], top_ids[start:end], top[start:end])
+                collected.extend(chosen[start:end], top_ids[start:end], top[start:end])
 
 
 @dataclass(frozen=True)
 class PromptLogprobs:
-    """Likewise. They hold for a preempted request too."""
+    """The logprobs of a step's prompt tokens, which hold even if the request is preempted."""
 
     spans: list[tuple[RequestLogprobs, range]]  # the positions whose next tokens were scored
     logprobs: Tensor
 
     def deliver(self, advanced: Container[Request]) -> None:
         logprobs, start = array("f", self.logprobs.numpy().tobytes()), 0
-        for scores, span in self.spans:
-            scores.prompt[span.start : span.stop] = logprobs[start : start + len(span)]
+        for collected, span in self.spans:
+            collected.prompt[span.start : span.stop] = logprobs[start : start + len(span)]
             start += len(span)
 
 
@@ -91,10 +91,10 @@ class LogprobsComputer:
         """Call it after the forward pass. `starts` is where each request's segment begins."""
         spans, wanted = [], []
         for index, (running, chunk) in enumerate(zip(plan.prefilling, plan.chunks, strict=True)):
-            prompt, scores = running.request.prompt, running.request.scores
+            prompt, collected = running.request.prompt, running.request.logprobs
             span = range(running.prefilled - chunk, min(running.prefilled, len(prompt) - 1))
-            if scores and running.request.prompt_unscored and span:
-                spans.append((scores, span))
+            if collected and running.request.needs_prompt_logprobs and span:
+                spans.append((collected, span))
                 request = len(plan.decoding) + index
                 wanted += [(request, at - span.start, prompt[at + 1]) for at in span]
         logprobs = [self._chosen[:0]]

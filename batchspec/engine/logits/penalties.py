@@ -1,4 +1,4 @@
-"""The owner of the requests' penalties and biases on the device."""
+"""The logits processor for penalties and biases. It owns their tables on the device."""
 
 import numpy as np
 import torch
@@ -10,9 +10,9 @@ from batchspec.engine.schedule.step import Plan, RunningRequest
 from batchspec.layers.batch import Batch
 from batchspec_kernels import Kernels
 from batchspec_kernels.batch import Nodes
-from batchspec_kernels.sampling.penalties import MOST_ENTRIES, Histories, PenaltyTables
+from batchspec_kernels.sampling.penalties import MAX_LOGIT_BIASES, Histories, PenaltyTables
 
-_NODES = 512  # adjusted at once, which bounds the memory that float32 logits take
+_NODES = 512  # Only this many are penalized at once, which bounds their float32 logits.
 
 
 class PenaltyProcessor:
@@ -25,8 +25,8 @@ class PenaltyProcessor:
             active=zeros(torch.int32),
             rates=zeros(torch.float32, 3),
             sizes=zeros(torch.int32, 3),
-            ids=zeros(torch.int32, MOST_ENTRIES),
-            biases=zeros(torch.float32, 2, MOST_ENTRIES),
+            ids=zeros(torch.int32, MAX_LOGIT_BIASES),
+            biases=zeros(torch.float32, 2, MAX_LOGIT_BIASES),
         )
 
     def load(self, plan: Plan) -> None:
@@ -37,16 +37,16 @@ class PenaltyProcessor:
         self._penalties.active.copy_(upload(active, np.int32, self._device))
 
     def sample(self, logits: Tensor, batch: Batch, nodes: Nodes, part: slice) -> Tensor:
-        """Tokens for this part of the nodes.
+        """Returns the tokens for this part of the nodes.
 
-        A request without adjustments is drawn from the logits as they are, as in any other step.
+        A request without penalties is drawn from the logits as they are, as in any other step.
         Each draw is greedy for the other's rows, which costs next to nothing.
         """
         state, sample, active = self._state, self._kernels.sample, self._penalties.active != 0
         histories = Histories(state.tokens, state.lengths, batch.tokens, batch.metadata.ancestors)
         req_indices, places, positions = (
             nodes.req_indices[part],
-            nodes.places[part],
+            nodes.batch_indices[part],
             nodes.positions[part],
         )
         plain = sample(
@@ -55,7 +55,7 @@ class PenaltyProcessor:
         settings, drawn = state.settings * active[:, None], []
         for start in range(0, len(logits), _NODES):
             few = slice(start, start + _NODES)
-            adjusted = self._kernels.penalize(
+            penalized = self._kernels.penalize(
                 logits[few],
                 req_indices[few],
                 places[few],
@@ -63,8 +63,8 @@ class PenaltyProcessor:
                 histories,
                 self._penalties,
             )
-            drawn.append(sample(adjusted, req_indices[few], positions[few], state.keys, settings))
-            del adjusted
+            drawn.append(sample(penalized, req_indices[few], positions[few], state.keys, settings))
+            del penalized
         return torch.cat(drawn).where(active[req_indices], plain)
 
     def _admit(self, scheduled: list[RunningRequest]) -> None:

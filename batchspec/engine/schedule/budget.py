@@ -16,7 +16,7 @@ _PROBE_SHARE, _PROBE_EVERY = 0.01, (8, 512)
 
 
 @dataclass(frozen=True)
-class Drafting:
+class DraftPlan:
     """The host's decision for a step. The device then picks the `tokens` likeliest drafts."""
 
     depth: int | None = None  # None: the drafter does not propose
@@ -51,7 +51,7 @@ class StepShape:
 
 
 @dataclass(frozen=True)
-class Measured:
+class StepStats:
     """What the device reports about a step."""
 
     draft_seconds: float
@@ -64,14 +64,14 @@ class FixedBudget:
 
     def __init__(self, max_drafts: int, depth: int) -> None:
         self._max_drafts, self._depth = max_drafts, depth
-        self.room = float(max_drafts)
+        self.reserved_drafts = float(max_drafts)
 
-    def choose(self, shape: StepShape) -> Drafting:
+    def choose(self, shape: StepShape) -> DraftPlan:
         if not shape.decoding:
-            return Drafting()
-        return Drafting(self._depth, shape.decoding * self._max_drafts)
+            return DraftPlan()
+        return DraftPlan(self._depth, shape.decoding * self._max_drafts)
 
-    def learn(self, shape: StepShape, drafting: Drafting, measured: Measured) -> None:
+    def learn(self, shape: StepShape, drafting: DraftPlan, measured: StepStats) -> None:
         """Nothing measured changes a fixed budget."""
 
 
@@ -108,7 +108,7 @@ class _DepthStats:
         histogram: NDArray[np.float64] = requests * self._proposed[: max(1, depth)].sum(0)[::-1]
         return histogram
 
-    def learn(self, requests: int, depth: int, measured: Measured) -> None:
+    def learn(self, requests: int, depth: int, measured: StepStats) -> None:
         levels = max(1, depth)
         past_weight = _DECAY * self._evidence[:levels]
         self._evidence[:levels] = past_weight + requests
@@ -132,16 +132,16 @@ class AutoBudget:
         self._stats = [_DepthStats(group) for group in groups if group]
         self._overhead = 0.0  # seconds per step beyond the start-up costs, mostly for reading KV
         # The scheduler reserves this many drafts per decoding request before it adds prefill.
-        self.room = 0.0
+        self.reserved_drafts = 0.0
 
-    def choose(self, shape: StepShape) -> Drafting:
-        self.room = self._drafts_to_reserve(shape.decoding)
-        choice = self._choice(shape) if shape.decoding else Drafting()
+    def choose(self, shape: StepShape) -> DraftPlan:
+        self.reserved_drafts = self._drafts_to_reserve(shape.decoding)
+        choice = self._choice(shape) if shape.decoding else DraftPlan()
         for stats in self._stats:
             stats.idle_steps = 0 if choice.depth == stats.depths[-1] else stats.idle_steps + 1
         return choice
 
-    def learn(self, shape: StepShape, drafting: Drafting, measured: Measured) -> None:
+    def learn(self, shape: StepShape, drafting: DraftPlan, measured: StepStats) -> None:
         tokens, nodes = np.array([[shape.tokens], [shape.sampling]]) + drafting.tokens
         expected = float(self._costs.seconds(tokens, nodes)[0])
         # One stalled step must not distort the estimate for long.
@@ -151,19 +151,19 @@ class AutoBudget:
             if drafting.depth is not None and drafting.depth in stats.depths:
                 stats.learn(shape.decoding, drafting.depth, measured)
 
-    def _choice(self, shape: StepShape) -> Drafting:
+    def _choice(self, shape: StepShape) -> DraftPlan:
         requests = shape.decoding
-        best, choice = self._best(shape, None, 0.0)[0], Drafting()
+        best, choice = self._best(shape, None, 0.0)[0], DraftPlan()
         for stats in self._stats:
             if stats.wants_probe(requests, step_seconds=requests / best):
                 depth = stats.depths[-1]
-                return Drafting(depth, self._best(shape, stats.histogram(requests, depth), 0.0)[1])
+                return DraftPlan(depth, self._best(shape, stats.histogram(requests, depth), 0.0)[1])
         for stats in self._stats:
             for depth in stats.depths:
                 histogram = stats.histogram(requests, depth)
                 rate, tokens = self._best(shape, histogram, stats.seconds(requests, depth))
                 if rate > best:
-                    best, choice = rate, Drafting(depth, tokens)
+                    best, choice = rate, DraftPlan(depth, tokens)
         return choice
 
     def _drafts_to_reserve(self, requests: int) -> float:

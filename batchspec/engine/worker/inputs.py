@@ -14,7 +14,7 @@ from batchspec_kernels import Kernels
 from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.attention.paging import PAGE_SIZE
 from batchspec_kernels.batch import Nodes
-from batchspec_kernels.spec.select import Chosen
+from batchspec_kernels.spec.select import SelectedDrafts
 
 
 class InputBuffers:
@@ -60,7 +60,7 @@ class InputBuffers:
         ids, positions = whole.tokens[:size], whole.positions[:size]
         return Batch(ids, positions, whole.req_indices[:size], whole.kv_indices[:size], metadata)
 
-    def build(self, size: int, chosen: Chosen | None) -> None:
+    def build(self, size: int, chosen: SelectedDrafts | None) -> None:
         """Fills `batch(size)` and `nodes`."""
         state, batch = self._state, self.batch(size)
         counts, drafts = (chosen.counts, chosen.drafts) if chosen else (None, None)
@@ -80,4 +80,4 @@ class InputBuffers:
         metadata.query_lens.copy_((size - metadata.query_starts).clamp(max=each))
         metadata.draft_offsets.copy_(metadata.query_lens)
         self._batch.tokens[:size] = place * 7919 % vocab
-        self.nodes.places[:size] = place
+        self.nodes.batch_indices[:size] = place

@@ -17,7 +17,7 @@ from batchspec.device.transfer import download
 from batchspec.drafters.protocol import DraftContext, Drafter, needs_of
 from batchspec.engine.limits import Limits
 from batchspec.engine.logits.logprobs import NodeLogprobs, PromptLogprobs
-from batchspec.engine.schedule.budget import Drafting, Measured, StepCosts
+from batchspec.engine.schedule.budget import DraftPlan, StepCosts, StepStats
 from batchspec.engine.schedule.step import Plan, StepInput
 from batchspec.engine.worker.features import PLAIN, SamplingFeatures
 from batchspec.engine.worker.inputs import InputBuffers
@@ -37,7 +37,7 @@ class Started:
     """A step that is queued up to the end of its forward pass."""
 
     plan: Plan
-    drafting: Drafting
+    drafting: DraftPlan
     features: SamplingFeatures
     events: tuple[Event, Event]  # its start, the end of drafting
 
@@ -49,13 +49,13 @@ class Launched:
     events: tuple[Event, Event, Event]  # its start, the end of drafting, its end
     report: Tensor  # on the host, valid after the end
     proposed: Tensor
-    scores: list[NodeLogprobs | PromptLogprobs]
+    logprobs: list[NodeLogprobs | PromptLogprobs]
 
-    def wait(self) -> tuple[list[list[int]], Measured]:
+    def wait(self) -> tuple[list[list[int]], StepStats]:
         """Returns [tokens emitted, drafts verified, *tokens] for each request, and the timings."""
         start, drafted, end = self.events
         target_seconds = end.since(drafted)
-        return self.report.tolist(), Measured(
+        return self.report.tolist(), StepStats(
             drafted.since(start), target_seconds, self.proposed.numpy()
         )
 
@@ -98,7 +98,7 @@ class Runner:
         if device.type == "cuda":
             self._warm_up()
 
-    def start(self, plan: Plan, drafting: Drafting, features: SamplingFeatures) -> Started:
+    def start(self, plan: Plan, drafting: DraftPlan, features: SamplingFeatures) -> Started:
         run, drafted = self._graphs.run, drafting.depth is not None
         tokens = self._pad(plan.tokens + drafting.tokens)
         self._load(plan.step_input(), drafting.tokens)
@@ -124,17 +124,17 @@ class Runner:
         # A capture can neither compile a kernel nor make a lasting buffer.
         (run if features in self._compiled else operator.call)(self._verify, nodes, features)
         self._compiled.add(features)
-        scores: list[NodeLogprobs | PromptLogprobs] = []
+        collected: list[NodeLogprobs | PromptLogprobs] = []
         if features.top is not None:
-            scores.append(verifier.node_logprobs(plan, self._inputs.nodes, nodes, features.top))
-        if any(running.request.prompt_unscored for running in plan.prefilling):
-            scores.append(verifier.prompt_logprobs(plan, self._inputs.batch(0), self._pad))
+            collected.append(verifier.node_logprobs(plan, self._inputs.nodes, nodes, features.top))
+        if any(running.request.needs_prompt_logprobs for running in plan.prefilling):
+            collected.append(verifier.prompt_logprobs(plan, self._inputs.batch(0), self._pad))
         run(self._commit, drafting.depth is not None)
         if speculating:
             run(self._observe, self._pad(plan.tokens + drafting.tokens))
         report = download(verifier.report[: plan.sampling])
         proposed = download(self._selector.proposed)
-        return Launched((*step.events, Event(self._device)), report, proposed, scores)
+        return Launched((*step.events, Event(self._device)), report, proposed, collected)
 
     def measure_costs(self) -> StepCosts:
         """Times steps of each size. No request may have run yet.

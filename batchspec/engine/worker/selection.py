@@ -6,7 +6,7 @@ from torch import Tensor
 from batchspec.drafters.step import Accepted, Drafts
 from batchspec.engine.schedule.budget import ACCEPT_PROB_BINS
 from batchspec_kernels import Kernels
-from batchspec_kernels.spec.select import COST_UNIT, Chosen, Offers
+from batchspec_kernels.spec.select import COST_UNIT, Proposals, SelectedDrafts
 
 _PRIOR_WEIGHT = 4.0  # A drafter's prior counts as this many observations.
 # A confidence bucket remembers this many observations, so that its estimate follows the job.
@@ -27,11 +27,11 @@ class DraftSelector:
         def zeros(*shape: int) -> Tensor:
             return priors.new_zeros(shape, dtype=torch.int64)
 
-        self.chosen = Chosen(zeros(requests), zeros(3, requests, max_drafts))
+        self.chosen = SelectedDrafts(zeros(requests), zeros(3, requests, max_drafts))
         # The host reads these counts of drafts, by depth and by bin of acceptance probability.
         self.proposed = zeros(max_drafts, ACCEPT_PROB_BINS)
         self._kernels = kernels
-        self._offers = Offers(*(zeros(requests * num_proposers, max_drafts) for _ in range(4)))
+        self._offers = Proposals(*(zeros(requests * num_proposers, max_drafts) for _ in range(4)))
         # Both counts are [buckets, 2]: the drafts tried, and those that were correct.
         one_observation = torch.stack([torch.ones_like(priors), priors], 1).float()
         self._prior_counts = _PRIOR_WEIGHT * one_observation

@@ -52,7 +52,7 @@ class Verifier:
 
     def prepare(self, plan: Plan, features: SamplingFeatures, batch: Batch, nodes: Nodes) -> None:
         """Call it between laying out the step and its forward pass."""
-        if features.adjusted:
+        if features.penalized:
             self._penalty_processor.load(plan)
         if features.mask_words:
             if self._masks is None:
@@ -107,13 +107,13 @@ class Verifier:
     def _sample(
         self, batch: Batch, nodes: Nodes, part: slice, features: SamplingFeatures
     ) -> Tensor:
-        state, logits = self._state, self._target.logits(nodes.places[part])
+        state, logits = self._state, self._target.logits(nodes.batch_indices[part])
         if features.top is not None:
             self._logprobs_computer.measure(logits, part, features.top)
         if features.mask_words:
             assert self._masks is not None
             self._masks.apply(logits, part)
-        if features.adjusted:
+        if features.penalized:
             tokens = self._penalty_processor.sample(logits, batch, nodes, part)
         else:
             noise = (nodes.req_indices[part], nodes.positions[part], state.keys, state.settings)

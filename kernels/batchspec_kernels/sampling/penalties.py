@@ -15,8 +15,8 @@ from torch import Tensor
 
 # A token's tally is one int32. Bits 0-10 hold its entry in the bias table, counted from 1; bit 11
 # says that it is in the prompt; the bits above count it in the output.
-MOST_ENTRIES = 2047
-_ENTRY, _IN_PROMPT, _ONCE = (tl.constexpr(n) for n in (MOST_ENTRIES, 2048, 4096))
+MAX_LOGIT_BIASES = 2047
+_ENTRY, _IN_PROMPT, _ONCE = (tl.constexpr(n) for n in (MAX_LOGIT_BIASES, 2048, 4096))
 _TOKENS, _LOGITS = 512, 4096  # history tokens per loop round, and logits per program
 
 

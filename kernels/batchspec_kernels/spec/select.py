@@ -21,7 +21,7 @@ _BLOCK = 8192
 
 
 @dataclass(frozen=True)
-class Offers:
+class Proposals:
     """The step's proposals.
 
     Each tensor is [requests * proposers, max_drafts], and a request's proposals are adjacent.
@@ -34,7 +34,7 @@ class Offers:
 
 
 @dataclass(frozen=True)
-class Chosen:
+class SelectedDrafts:
     """The drafts to verify, packed to the front of each request's columns, parents first."""
 
     counts: Tensor  # [requests]
@@ -142,11 +142,11 @@ def _pack_drafts(
 
 
 def select_drafts(
-    offers: Offers,  # `ancestors` is written: 0 for a draft that is missing or an orphan
+    offers: Proposals,  # `ancestors` is written: 0 for a draft that is missing or an orphan
     limits: Tensor,  # [requests] only this many of a proposal's first drafts may be chosen
     bucket_costs: Tensor,  # [buckets] int32
     budget: Tensor,  # []
-    chosen: Chosen,  # written
+    chosen: SelectedDrafts,  # written
     proposed: Tensor,  # [max_drafts, bins], written
 ) -> None:
     """Chooses at most `budget` drafts, the cheapest first. A tie goes to the earlier draft.
@@ -192,11 +192,11 @@ def select_drafts(
 
 
 def select_drafts_ref(
-    offers: Offers,
+    offers: Proposals,
     limits: Tensor,
     bucket_costs: Tensor,
     budget: Tensor,
-    chosen: Chosen,
+    chosen: SelectedDrafts,
     proposed: Tensor,
 ) -> None:
     requests, (num_proposals, max_drafts) = len(limits), offers.tokens.shape
@@ -266,7 +266,7 @@ def _tally_drafts(
 
 
 def tally_drafts(
-    offers: Offers,  # as `select_drafts` left them
+    offers: Proposals,  # as `select_drafts` left them
     emitted: Tensor,  # [requests, max_drafts + 1]; requests may be strided
     counts: Tensor,  # [requests] how many tokens of `emitted` are valid
     tallies: Tensor,  # [buckets, 2] fp32, added to: drafts tried, and those that were correct
@@ -289,7 +289,7 @@ def tally_drafts(
     )
 
 
-def tally_drafts_ref(offers: Offers, emitted: Tensor, counts: Tensor, tallies: Tensor) -> None:
+def tally_drafts_ref(offers: Proposals, emitted: Tensor, counts: Tensor, tallies: Tensor) -> None:
     num_proposals, max_drafts = offers.tokens.shape
     emitted, counts = (t.repeat_interleave(num_proposals // len(t), 0) for t in (emitted, counts))
     members = offers.ancestors[:, :, None] >> torch.arange(max_drafts, device=counts.device) & 1

@@ -61,7 +61,7 @@ def workload():
             wanted = LogprobsConfig(
                 logprobs=True, top_logprobs=row % 2 * row, prompt_logprobs=row > 4
             )
-            item.scores = RequestLogprobs(wanted)
+            item.logprobs = RequestLogprobs(wanted)
         requests.append(item)
     return requests
 
@@ -73,13 +73,17 @@ def reference(dtype):
     return source, target, requests
 
 
-def scores(item):
+def request_logprobs(item):
     """(The numbers, the ids.)"""
-    if item.scores is None:
+    if item.logprobs is None:
         return [], []
     count = len(item.output)
-    ids, top = item.scores.top(count) if item.scores.wanted.top_logprobs else ([], [])
-    return [*item.scores.prompt, *item.scores.chosen(count), *(x for row in top for x in row)], ids
+    ids, top = item.logprobs.top(count) if item.logprobs.config.top_logprobs else ([], [])
+    return [
+        *item.logprobs.prompt,
+        *item.logprobs.chosen(count),
+        *(x for row in top for x in row),
+    ], ids
 
 
 @pytest.mark.parametrize(
@@ -105,9 +109,9 @@ def test_no_drafter_batch_or_preemption_changes_tokens_or_scores(tmp_path, name,
         assert (item.output, item.finish_reason) == (alone.output, alone.finish_reason)
         assert item.error is None
         if dtype == torch.bfloat16:
-            assert scores(item) == scores(alone)
+            assert request_logprobs(item) == request_logprobs(alone)
         else:
-            assert scores(item)[0] == pytest.approx(scores(alone)[0], abs=5e-3)
+            assert request_logprobs(item)[0] == pytest.approx(request_logprobs(alone)[0], abs=5e-3)
     if fixed and name in ("suffix", "perfect", "oracle tree"):
         sped = [item for item in requests if item.acceptance().steps < len(item.output)]
         assert any(item.grammar and item.penalties for item in sped)
@@ -118,7 +122,7 @@ def test_a_plain_request_is_the_same_beside_extras_and_after_them():
     loop, requests = make_loop(target, overlap=True), workload()
     run(loop, requests)
     for item in (requests := workload()):
-        item.penalties = item.grammar = item.scores = None
+        item.penalties = item.grammar = item.logprobs = None
     outputs = run(loop, requests)
     for output, item in zip(outputs, expected, strict=True):
         if item.grammar or not item.penalties:  # a penalty need not change a short text

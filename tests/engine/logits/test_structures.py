@@ -12,7 +12,7 @@ from tokenizers import normalizers
 from batchspec import BatchspecError, Engine, Sampling
 from batchspec.core.work import Reply, Start
 from batchspec.engine.logits.grammars import Grammars
-from batchspec.engine.request_grammar import GrammarState, Masker, Tree
+from batchspec.engine.request_grammar import BitmaskFiller, GrammarState, Tree
 from tiny_models import END_OF_TURN, EOS, VOCAB, make_tokenizer, save_model
 
 SMALL = {"dtype": "float32", "max_requests": 8, "kv_cache_tokens": 2048, "draft_tokens": 3}
@@ -141,7 +141,7 @@ def test_a_nodes_mask_is_that_of_a_new_guide_on_its_prefix(structure):
     grammar_states = Grammars(make_tokenizer(), VOCAB, (EOS, END_OF_TURN)).grammar_states(
         *structure
     )
-    masker, rng = Masker(), random.Random(0)
+    masker, rng = BitmaskFiller(), random.Random(0)
 
     def afresh(prefix):
         masks = np.zeros((1, 9), np.int32)
@@ -178,7 +178,7 @@ def test_a_draft_on_which_the_library_gives_up_spoils_no_other_node():
     grammar = GrammarState(
         LLMatcher(hf.from_tokenizer(tokenizer), grammar, log_level=0, limits=limits), VOCAB
     )
-    masks, masker = np.zeros((2, 9), np.int32), Masker()
+    masks, masker = np.zeros((2, 9), np.int32), BitmaskFiller()
     masker.fill([Tree(grammar, [], 0, [a], [1])], masks)
     assert [allowed(mask) for mask in masks] == [[a, b], []]
     assert grammar.failure
@@ -204,7 +204,7 @@ def test_thinking_is_free_and_the_structure_follows_it(kind, structure, answer):
         grammar = grammars.grammar_states(*structure, Reply(start=start, tags=tags))()
         ids, masks = tokenizer.encode(text + "</s>")[1:], np.zeros((1, 9), np.int32)
         for i, token in enumerate(ids):
-            Masker().fill([Tree(grammar, ids[:i], 0, [], [])], masks)
+            BitmaskFiller().fill([Tree(grammar, ids[:i], 0, [], [])], masks)
             if token not in allowed(masks[0]):
                 return False
         return True

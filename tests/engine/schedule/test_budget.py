@@ -10,9 +10,9 @@ from batchspec.drafters.step import Accepted, Drafts
 from batchspec.engine.schedule.budget import (
     ACCEPT_PROB_BINS,
     AutoBudget,
-    Measured,
     StepCosts,
     StepShape,
+    StepStats,
 )
 from batchspec.engine.worker.selection import DraftSelector
 from batchspec_kernels import REFERENCE
@@ -33,7 +33,7 @@ def settle(budget, requests, chances, kv_seconds=0.0, level_seconds=1e-5):
         tokens = np.array([requests + drafting.tokens])
         seconds = COSTS.seconds(tokens, tokens)[0] + kv_seconds
         drafted = level_seconds * (drafting.depth or 0)
-        budget.learn(shape, drafting, Measured(drafted, seconds, proposed))
+        budget.learn(shape, drafting, StepStats(drafted, seconds, proposed))
     return choices
 
 
@@ -54,7 +54,7 @@ def test_only_drafts_that_pay_are_verified(requests, chances, kv_seconds, tokens
 def test_drafts_take_room_from_prefill_only_where_they_save_reading_kv(kv_seconds, room):
     budget = AutoBudget(4, (4,), COSTS, 2048)
     settle(budget, 512, [0.8, 0.5, 0.1, 0.05], kv_seconds)
-    assert budget.room == pytest.approx(room)
+    assert budget.reserved_drafts == pytest.approx(room)
 
 
 def test_on_a_cpu_drafts_share_in_no_overhead():
@@ -80,7 +80,7 @@ def test_lookup_goes_on_alone_where_its_learned_rival_does_not_pay():
     proposed[0, 16] = 64
     for _ in range(100):
         depths.append((drafting := budget.choose(shape)).depth)
-        budget.learn(shape, drafting, Measured(0.05 if drafting.depth else 1e-4, 5e-3, proposed))
+        budget.learn(shape, drafting, StepStats(0.05 if drafting.depth else 1e-4, 5e-3, proposed))
     assert depths.count(0) == 99
 
 
