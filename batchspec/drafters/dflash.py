@@ -58,7 +58,9 @@ class DFlashDrafter:
         tokens = anchors[:, None].where(column == 0, block.mask_token).flatten()
         starts = torch.arange(len(req_indices), device=req_indices.device) * size
         no_tree = torch.zeros_like(tokens)
-        metadata = AttentionMetadata(req_indices, starts, counts, newest, counts, no_tree)
+        # A slot that counts as a draft without ancestors has the anchor's window.
+        draft_offsets = counts.clamp(max=1) if block.shared_window else counts
+        metadata = AttentionMetadata(req_indices, starts, counts, newest, draft_offsets, no_tree)
         owners, kv_indices = req_indices.repeat_interleave(size), index.masked_fill(~used, -1)
         batch = Batch(tokens, index.flatten(), owners, kv_indices.flatten(), metadata)
         states = self._head.forward(batch, (newest + counts).repeat_interleave(size), context.cache)

@@ -86,7 +86,7 @@ def test_a_head_for_another_target_is_refused(tmp_path, target, layout, other, c
         ("eagle3-specforge", {"eagle_aux_hidden_state_layer_ids": [1, 2, 3]}, "layers twice"),
         ("eagle1-speculators", {"layernorms": True}, "layernorms=true"),
         ("dflash-zlab", {"architectures": ["DFlash2DraftModel"]}, "DFlash2DraftModel"),
-        ("dflash-zlab", {"layer_types": ["sliding_attention"] * 2, "sliding_window": 8}, "sliding"),
+        ("dflash-zlab", {"use_swa": True}, "use_swa=True"),
         ("dflash-zlab", {"input_embedding_scale": 2.0}, "input_embedding_scale=2.0"),
         ("dspark-deepspec", {"markov_head_type": "gated"}, "markov_head_type=gated"),
         ("dspark-deepspec", {"mask_token_id": 259}, "mask_token_id=259"),

@@ -126,6 +126,16 @@ def test_with_kv_lens_a_token_sees_that_many_keys_wherever_it_lies(dtype, close)
     close(ours[0, 0].float(), (q[0, 0].float() @ keys.T / 32**0.5).softmax(0) @ values)
 
 
+def test_a_block_of_drafts_without_ancestors_shares_its_roots_window(dtype, close):
+    cache = make_cache([120], 1, 16, dtype)
+    block = replace(make_metadata([(0, 100, 20, [])], padding=0), draft_offsets=torch.tensor([1]))
+    q = torch.randn(20, 8, 16).to(dtype)  # These take three tiles.
+    keys, values = first_head(cache, torch.arange(100 + 1 - 30, 120))
+    for kernels in (TRITON, REFERENCE):
+        ours = attend(kernels, q, cache, block, 30, kv_lens=torch.full((20,), 120))
+        close(ours.float(), (q.float() @ keys.T / 4).softmax(2) @ values)
+
+
 @pytest.fixture
 def small_splits(monkeypatch):
     for module in (attention, planning):

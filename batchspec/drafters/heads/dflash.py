@@ -2,10 +2,11 @@
 
 The context's keys and values come from the target's states. A block is the newest token, the
 anchor, and then mask tokens; every slot sees the context and, as a rule, the whole block.
+A sliding layer sees only the end of the context and, as a rule, only the slots up to its own.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -28,11 +29,12 @@ _ANCHOR_PREDICTS = {
     "DSparkDraftModel": True,
     "Qwen3DSparkModel": True,
     "dflash": False,
-    "dspark": True,
+    "dspark": False,  # Files that lack sample_from_anchor are older than that setting.
 }
 # Later variants have these settings, which no tensor gives away. These values change nothing.
 _UNSUPPORTED = {
     "use_swa": False,
+    "swa_window_size": None,
     "shift_label": False,
     "input_embedding_scale": 1,
     "output_multiplier": 1,
@@ -46,7 +48,9 @@ class Block:
     mask_token: int
     # This is the first slot that predicts: 1 if a slot predicts its own token, 0 if the next.
     first_draft: int
-    causal: bool  # A slot sees only the slots before it, rather than the whole block.
+    shared_window: (
+        bool  # Every slot's window ends at the anchor, as the speculators library trains.
+    )
 
     @property
     def most_drafts(self) -> int:
@@ -73,7 +77,7 @@ def _block(config: Config, target: ModelSpec) -> Block:
         size=config.size("block_size"),
         mask_token=config.get("mask_token_id", int),
         first_draft=int(not from_anchor),
-        causal=config.get("causal", bool, config.get("is_causal", bool, False)),
+        shared_window="speculators_model_type" in config,
     )
     if block.most_drafts < 1:
         raise BatchspecError(f"{config.name}: block_size={block.size} leaves no room for a draft")
@@ -82,6 +86,12 @@ def _block(config: Config, target: ModelSpec) -> Block:
             f"{config.name}: mask_token_id={block.mask_token} is no token of {target.name}"
         )
     return block
+
+
+def _is_causal(config: Config, sliding: bool) -> bool:
+    """Tells whether a layer's slots see only the slots up to their own."""
+    usual = sliding and not config.get("sliding_window_non_causal", bool, False)
+    return config.get("causal", bool, config.get("is_causal", bool, usual))
 
 
 def _spread_aux_layers(layers: int, target_layers: int) -> tuple[int, ...]:
@@ -96,8 +106,10 @@ class DFlashHead:
         self.block, self._kernels = _block(config, spec), build.kernels
         shape = HeadLayers.read(config, spec, qk_norm=True)
         hidden, count = shape.hidden, len(shape.attention)
-        if any(attention.window for attention in shape.attention):
-            raise BatchspecError(f"{files.name}: sliding_attention layers are not supported")
+        self._causal = [_is_causal(config, bool(layer.window)) for layer in shape.attention]
+        if self.block.shared_window:  # That library's window does not count the anchor.
+            longer = (replace(a, window=a.window and a.window + 1) for a in shape.attention)
+            shape = replace(shape, attention=tuple(longer))
         for key, wanted in [
             ("num_target_layers", spec.layers),
             ("target_hidden_size", spec.hidden),
@@ -135,9 +147,9 @@ class DFlashHead:
 
     def forward(self, batch: Batch, ends: Tensor, cache: Sequence[PagedKV]) -> Tensor:
         """Returns the blocks' states. `ends` [tokens] is the position after each token's block."""
-        kv_lens = None if self.block.causal else ends
         stream = ResidualStream(self.vocabulary.embedding[batch.tokens], self._kernels)
-        for layer, kv in zip(self.layers, cache, strict=True):
+        for layer, kv, causal in zip(self.layers, cache, self._causal, strict=True):
+            kv_lens = batch.positions + 1 if causal else ends
             layer.finish(stream, layer.mixer(layer.mixer_input(stream), batch, kv, kv_lens))
         return stream.normalized(self._norm)
 

@@ -34,6 +34,8 @@ def _problem(config: PreTrainedConfig, text: PreTrainedConfig) -> str | None:
         return "it is an encoder-decoder model"
     kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if kind is None or kind.__name__ not in (config.architectures or [kind.__name__]):
+        if text is not config:
+            return "transformers cannot load its text half alone"
         return "it is not a causal language model"
     others = set(getattr(text, "layer_types", None) or ()) - _ATTENTION
     if others or getattr(kind, "_is_stateful", False):

@@ -123,7 +123,7 @@ def _paged_attention(
             seen_by_all = tl.min(tl.where(live, kv_len, end))
         if WINDOW > 0:
             # The pages before `tile_oldest` may have been freed, so they are never read.
-            tile_oldest = tl.maximum(tl.minimum(first, drafts_at) + 1 - WINDOW, 0)
+            tile_oldest = tl.maximum(tl.minimum(first + 1, drafts_at) - WINDOW, 0)
             begin += tile_oldest // SPLIT * SPLIT
         if splits > 1:
             end = tl.where(split + 1 < splits, tl.minimum(end, begin + SPLIT), end)
@@ -216,16 +216,16 @@ def paged_attention(
     cache: PagedKV,  # It already holds this batch's keys and values, and may be in FP8.
     metadata: AttentionMetadata,
     plan: AttentionPlan,
-    kv_lens: Tensor | None = None,  # [tokens], each at least 1; not together with a window
+    kv_lens: Tensor | None = None,  # [tokens], each at least 1
     scale: float | None = None,  # of the scores; by default 1 / sqrt(head_dim)
     softcap: float = 0.0,  # Unless it is 0, a scaled score s becomes softcap * tanh(s / softcap).
 ) -> Tensor:
     """Each token attends to its request's earlier tokens, to its ancestors and to itself.
 
     With `kv_lens`, a token instead sees that many of its request's first keys, wherever it lies.
+    A window ends at the token's position, which for a draft is the root's plus its ancestors.
     Returns [tokens, heads, head_dim], in which the rows of padding tokens are undefined.
     """
-    assert kv_lens is None or not plan.window
     (tokens, heads, dim), kv_heads = q.shape, cache.data.shape[2]
     out, scale = q.new_empty(q.shape), scale or 1 / math.sqrt(dim)
     data, pack = (cache.data.view(torch.int16), 2) if cache.data.dtype == FP8 else (cache.data, 1)
@@ -290,11 +290,7 @@ def paged_attention_ref(
     out, (_, heads, dim), kv_heads = torch.zeros_like(q), q.shape, cache.data.shape[2]
     for which, count in _alike(metadata):
         own = metadata.query_starts[which, None] + torch.arange(count, device=q.device)
-        if kv_lens is None:
-            visible = _visibility(metadata, which, own, plan.window)
-        else:
-            ends = kv_lens[own][:, :, None]
-            visible = torch.arange(int(ends.max()), device=q.device) < ends
+        visible = _visibility(metadata, which, own, plan.window, kv_lens)
         # A key that no query sees may hold anything, so one that they do see stands in for it.
         seen = visible.any(1)
         key = torch.arange(seen.shape[1], device=q.device).where(seen, seen.max(1, True).indices)
@@ -327,16 +323,20 @@ def _alike(metadata: AttentionMetadata) -> list[tuple[Tensor, int]]:
     return [(metadata.req_indices.new_tensor(members), count) for members, count in groups]
 
 
-def _visibility(metadata: AttentionMetadata, which: Tensor, own: Tensor, window: int) -> Tensor:
+def _visibility(
+    metadata: AttentionMetadata, which: Tensor, own: Tensor, window: int, kv_lens: Tensor | None
+) -> Tensor:
     """Returns [requests, tokens, keys]: which keys each query sees."""
     cached = metadata.context_lens[which, None, None]
+    drafts_at = cached + metadata.draft_offsets[which, None, None]
     index = cached + torch.arange(own.shape[1], device=own.device)[:, None]
-    key = torch.arange(int(index.max()) + 1, device=own.device)
-    draft = key - cached - metadata.draft_offsets[which, None, None]
-    visible = key <= index
+    ends = index + 1 if kv_lens is None else kv_lens[own][:, :, None]
+    key = torch.arange(int(ends.max()), device=own.device)
+    visible, depth = key < ends, torch.zeros_like(index)
     if (ancestors := metadata.ancestors[own][:, :, None]).any():
-        visible &= (draft < 0) | (ancestors >> draft.clamp(0, 62) & 1 == 1)
+        depth = (ancestors >> torch.arange(63, device=own.device) & 1).sum(2, keepdim=True)
+        if kv_lens is None:
+            visible &= (key < drafts_at) | (ancestors >> (key - drafts_at).clamp(0, 62) & 1 == 1)
     if window:
-        position = visible.sum(2, keepdim=True) - 1
-        visible &= key > position - window
+        visible &= key > index.minimum(drafts_at - 1) + depth - window
     return visible

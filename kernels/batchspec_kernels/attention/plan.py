@@ -92,7 +92,7 @@ def _plan_attention(
         drafts_at = cached + tl.load(draft_offsets_ptr + request, request < requests, 0)
         splits = tl.maximum((cached + count + SPLIT - 1) // SPLIT, 1)
         if WINDOW > 0:  # A tile numbers its splits from the first that it can see.
-            oldest = tl.maximum(tl.minimum(cached, drafts_at) + 1 - WINDOW, 0)
+            oldest = tl.maximum(tl.minimum(cached + 1, drafts_at) - WINDOW, 0)
             splits = tl.maximum(splits - (oldest // SPLIT).to(tl.int32), 1)
         tall = count > SHORT
         share = tl.where(tall, all_keys * KV_HEADS // TALL_SHARES, all_keys * KV_HEADS // SHARES)

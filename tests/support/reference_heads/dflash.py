@@ -7,6 +7,7 @@ import torch
 from .layers import Head, Shape, on_cpu, speculators_config
 
 RANK = 24
+SLIDING = {"layer_types": ["sliding_attention", "full_attention"]}
 
 
 class DFlash(Head):
@@ -19,6 +20,7 @@ class DFlash(Head):
         self.first_slot = 0 if anchor_predicts else 1
         self.most_drafts = block - self.first_slot
         self.confidence_with_markov = False
+        self.first_layer = lambda anchor, rows: {"causal": False}  # its mask
         gain = 2 / target.tap_size(taps)  # not one, so that skipping hidden_norm shows
         weights.add_linear("fc", shape.hidden, len(taps) * target.hidden, gain)
         weights.add_norm("hidden_norm", shape.hidden)
@@ -62,7 +64,8 @@ class DFlash(Head):
             layer = f"layers.{index}"
             rows = torch.cat([verified, self.norm(f"{layer}.input_layernorm", x)])
             # The verified rows only supply keys and values; their outputs are dropped.
-            x = x + self.self_attention(layer, rows, causal=False)[len(verified) :]
+            mask = {"causal": False} if index else self.first_layer(len(verified), len(rows))
+            x = x + self.self_attention(layer, rows, **mask)[len(verified) :]
             x = self.add_mlp(layer, x)
         return self.norm("norm", x[self.first_slot + len(path)])
 
@@ -86,10 +89,13 @@ class DFlash(Head):
         return float(self.linear("confidence_head.proj", x).sigmoid())
 
 
-def dflash_zlab(weights, target):
+def dflash_zlab(weights, target, window=None):
     ids = [0, 3, target.layers - 2]
     head = DFlash(weights, target, [i + 1 for i in ids], block=6)
     nested = {"dflash_config": {"mask_token_id": head.mask, "target_layer_ids": ids}}
+    if window:
+        nested |= SLIDING | {"sliding_window": window}
+        head.first_layer = lambda _, rows: {"oldest": torch.arange(rows)[:, None] + 1 - window}
     weights.save(head.flat_config("DFlashDraftModel") | nested, dtype=torch.bfloat16)
     return head
 
@@ -103,9 +109,9 @@ def dflash_default_ids(weights, target):
     return head
 
 
-def speculators(weights, target, dspark):
+def speculators(weights, target, dspark, older=False, window=None, non_causal=False):
     ids = [1, 4, target.layers - 2]
-    head = DFlash(weights, target, ids, block=5, anchor_predicts=dspark)
+    head = DFlash(weights, target, ids, block=5, anchor_predicts=dspark and not older)
     weights.add_copy("embed_tokens", target.embedding)
     draft_vocab = weights.add_lm_head(head.shape, reduced=True)
     config = speculators_config(
@@ -116,8 +122,13 @@ def speculators(weights, target, dspark):
         mask_token_id=head.mask,
         aux_hidden_state_layer_ids=ids,
         draft_vocab_size=draft_vocab,
-        sample_from_anchor=dspark,
     )
+    if not older:
+        config["sample_from_anchor"] = dspark
+    if window:
+        config["transformer_layer_config"] |= SLIDING | {"sliding_window": window}
+        config["sliding_window_non_causal"] = non_causal
+        head.first_layer = lambda anchor, _: {"causal": not non_causal, "oldest": anchor - window}
     weights.save(config | (head.add_dspark_heads(draft_vocab) if dspark else {}))
     return head
 
@@ -151,5 +162,9 @@ LAYOUTS = {
     "dspark-deepspec": partial(deepspec, rank=RANK),
     "dflash-deepspec": partial(deepspec, rank=0),
     "dspark-specforge": dspark_specforge,
+    "dflash-zlab-sliding": partial(dflash_zlab, window=9),
+    "dflash-speculators-sliding": partial(speculators, dspark=False, window=9),
+    "dspark-speculators-sliding": partial(speculators, dspark=True, window=9, non_causal=True),
+    "dspark-speculators-older": partial(speculators, dspark=True, older=True),
     "dspark-speculators": partial(speculators, dspark=True),
 }

@@ -231,8 +231,8 @@ class Head:
     def embed(self, tokens, name="embed_tokens"):
         return self.weights.get(f"{name}.weight", self.target.embedding)[torch.tensor(tokens)]
 
-    def self_attention(self, layer, x, causal=True):
-        """Row i of x has position i."""
+    def self_attention(self, layer, x, causal=True, oldest=0):
+        """Row i of x has position i, and sees no row before `oldest`, which may differ by row."""
         shape, name, positions = self.shape, f"{layer}.self_attn", torch.arange(len(x))
         q, k, v = (
             self.linear(f"{name}.{part}_proj", x).unflatten(-1, (-1, shape.head_dim))
@@ -241,7 +241,7 @@ class Head:
         q, k = self.norm_if_stored(f"{name}.q_norm", q), self.norm_if_stored(f"{name}.k_norm", k)
         q, k = (rope(part, positions, shape.theta, shape.scaling) for part in (q, k))
         visible = torch.ones(len(x), len(x), dtype=torch.bool)
-        visible = visible.tril() if causal else visible
+        visible = (visible.tril() if causal else visible) & (positions >= oldest)
         return self.linear(f"{name}.o_proj", attention(q, k, v, visible))
 
     def add_attention(self, layer, x):
