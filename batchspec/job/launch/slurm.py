@@ -1,10 +1,12 @@
 """`launcher=slurm`: submit the unfinished shards as an array, through submitit."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,6 +18,12 @@ from batchspec.job.launch.plan import prepare_launch
 
 _ARRAY_TASKS = 1000  # Slurm's default MaxArraySize admits no more
 _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
+# These variables describe the submitter's own allocation, and srun would take many as options.
+_ALLOCATION_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "PMI_", "PMIX_")
+# These say how to reach the cluster, and hold for any job.
+_CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+_GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ROCR_VISIBLE_DEVICES")
+_SCRATCH_VARIABLES = ("TMPDIR", "TRITON_CACHE_DIR")
 
 
 def launch_slurm(config: JobConfig, settings: Mapping[str, Any], launcher: SlurmLauncher) -> None:
@@ -30,6 +38,8 @@ def launch_slurm(config: JobConfig, settings: Mapping[str, Any], launcher: Slurm
     on_gpu = launcher.gpus > 0 and config.engine.device != "cpu"
     launch = prepare_launch(config, settings, None, on_gpu)
     shards = list(launch.commands)
+    # A task that cannot use the GPU that it asked for must fail, and not fall back to the CPU.
+    device = ["engine.device=cuda"] if on_gpu and config.engine.device == "auto" else []
     # Options in `additional_parameters` override the named arguments of `update_parameters`.
     options = {name.replace("-", "_"): value for name, value in launcher.options.items()}
     for start in range(0, len(shards), _ARRAY_TASKS):
@@ -52,10 +62,31 @@ def launch_slurm(config: JobConfig, settings: Mapping[str, Any], launcher: Slurm
         )
         task = partial(run_task, max_requeues=launcher.max_requeues)
         try:
-            jobs = executor.map_array(task, [launch.commands[shard] for shard in group])
+            with _clean_environment():
+                jobs = executor.map_array(task, [launch.commands[i] + device for i in group])
         except submitit.core.utils.FailedJobError as error:
             raise BatchspecError(f"sbatch refused the job: {error}") from error
         print(f"submitted shards {spans(group)} as Slurm job {jobs[0].job_id.partition('_')[0]}")
+
+
+@contextmanager
+def _clean_environment() -> Iterator[None]:
+    """Hides the submitter's allocation from sbatch, which passes its environment to the tasks.
+
+    submitit's `clean_env` would also hide SLURM_CONF, and a user's defaults such as SBATCH_ACCOUNT.
+    """
+    names = list(_GPU_VARIABLES)
+    if job := os.environ.get("SLURM_JOB_ID"):
+        names += [n for n in os.environ if n.startswith(_ALLOCATION_PREFIXES)]
+        # A scratch folder that is named after the allocation is removed with it.
+        names += [n for n in _SCRATCH_VARIABLES if job in re.findall(r"\d+", os.environ.get(n, ""))]
+    hidden = {
+        n: os.environ.pop(n) for n in names if n in os.environ and n not in _CLUSTER_VARIABLES
+    }
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 def run_task(command: list[str], max_requeues: int) -> None:
