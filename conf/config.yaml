@@ -25,6 +25,7 @@ input:
   encoding: null
   delimiter: null
   skip_lines: null
+  allow_partial: false
 
 prompt:
   column: null
@@ -92,6 +93,9 @@ output:
 
 preview:
   rows: null
+
+status:
+  verify: null
 
 export:
   path: null

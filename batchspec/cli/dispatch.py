@@ -22,7 +22,7 @@ from batchspec.config.job import (
 from batchspec.config.keys import GROUPS, group_options
 from batchspec.config.train import train_config
 from batchspec.core.errors import BatchspecError
-from batchspec.core.schema import one_of
+from batchspec.core.schema import FLAG, one_of
 from batchspec.job.launch.local import launch_local
 from batchspec.job.launch.slurm import launch_slurm
 from batchspec.job.pinning import installed_version
@@ -61,7 +61,9 @@ def dispatch(arguments: Sequence[str]) -> None:
     elif command == "preview":
         preview(settings)
     elif command == "status":
-        status(*_existing_job(settings, command))
+        if (verify := settings["status"]["verify"]) is not None:
+            FLAG.check("status.verify", verify)
+        status(*_existing_job(settings, command), verify=bool(verify))
     elif command == "report":
         from batchspec.cli.report import report
 

@@ -15,21 +15,26 @@ from batchspec.job.pinning import job_checkpoint, pinned_files
 from batchspec.output.durable import replace_durably, staging_path
 from batchspec.output.export.external_sort import in_order
 from batchspec.output.export.openai import Json, OpenAIResults
-from batchspec.output.folder import OutputFolder, open_part
+from batchspec.output.folder import OutputFolder, open_part, part_batches
 from batchspec.output.manifest import Manifest
 from batchspec.text.detokenize import token_bytes
 
 log = logging.getLogger(__name__)
 
 _BATCH_ROWS = 32
+# A file with such a name would not hold what the name promises.
+_OTHER_FORMATS = {
+    *(".parquet", ".pq", ".arrow", ".feather", ".csv", ".tsv", ".xlsx", ".xls"),
+    *(".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".zip"),
+}
 _FIRST_BYTES = b'{"id": "batch_req_'
 
 
 def export(folder: OutputFolder, manifest: Manifest, path: str | None, model: str | None) -> None:
     """Write the export file. `model` says where the job's model is, if it has moved."""
     target = folder.path / EXPORT if path is None else Path(path)
-    status(folder, manifest)  # This raises unless the job is complete.
     _check_target(target, folder)
+    status(folder, manifest)  # This raises unless the job is complete.
     _warn_of_omissions(manifest)
     results = OpenAIResults(manifest, lambda: _token_bytes(manifest, model))
     rows, failed = 0, 0
@@ -55,7 +60,7 @@ def _lines(
 
     def records() -> Iterator[tuple[int, bytes]]:
         for path in folder.parts():
-            for sample in _samples(path, results):
+            for sample in _samples(path, manifest, results):
                 yield sample["row_index"] * n + sample["sample_index"], json.dumps(sample).encode()
 
     with closing(in_order(records(), rows * n, scratch)) as ordered:
@@ -65,9 +70,9 @@ def _lines(
             yield results.line([json.loads(sample) for sample in samples])
 
 
-def _samples(path: Path, results: OpenAIResults) -> Iterator[Json]:
-    with open_part(path) as part:
-        for batch in part.iter_batches(_BATCH_ROWS, use_threads=False):
+def _samples(path: Path, manifest: Manifest, results: OpenAIResults) -> Iterator[Json]:
+    with open_part(path, manifest) as part:
+        for batch in part_batches(part, _BATCH_ROWS):
             yield from results.samples(batch)
 
 
@@ -76,6 +81,11 @@ def _check_target(target: Path, folder: OutputFolder) -> None:
         raise BatchspecError(f"export.path: there is no folder {target.parent}")
     if target.resolve().is_relative_to(folder.data.resolve()):
         raise BatchspecError(f"{folder.data} is for the job's parts; give another export.path")
+    if target.suffix.lower() in _OTHER_FORMATS:
+        raise BatchspecError(
+            f"export.path ends in {target.suffix}, but the export is plain JSONL; name a .jsonl "
+            f"file. The rows are already Parquet in {folder.data}"
+        )
     if target.is_file():
         with target.open("rb") as file:
             if file.read(len(_FIRST_BYTES)) in (_FIRST_BYTES, b""):

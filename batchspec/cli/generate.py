@@ -27,8 +27,11 @@ def generate(config: JobConfig) -> None:
     manifest = folder.manifest()
     shard = choose_shard(config.shard, len(manifest.shards) if manifest else None, os.environ)
     name = f"shard {shard.index} of {shard.count}"
-    finished = manifest is not None and not folder.committed(manifest, shard).missing
+    before = folder.committed(manifest, shard) if manifest else None
+    finished = before is not None and not before.missing
     job = Job(config, folder, manifest, shard, finished)
+    if before:  # This follows the job's checks, since a wrong shard.count makes rows look stray.
+        before.checked()
     config = job.config
     if manifest and finished:
         # The task that finished the shard may have been killed before it wrote the dataset card.
@@ -53,11 +56,13 @@ def generate(config: JobConfig) -> None:
     card = Card(folder, manifest)
     mark_card = partial(card.mark_unfinished, shard.index)
     mark_card()
+    confirm = partial(folder.confirm, manifest)
 
     def writer(next_part: int, **provenance: object) -> PartWriter:
         seconds = config.output.flush_seconds
+        provenance["job"] = manifest.job_id
         return PartWriter(
-            folder, job.columns, shard.index, next_part, seconds, provenance, mark_card
+            folder, job.columns, shard.index, next_part, seconds, provenance, mark_card, confirm
         )
 
     committed = folder.committed(manifest, shard)
@@ -90,6 +95,7 @@ def generate(config: JobConfig) -> None:
     try:
         with writer(committed.next_part, **facts) as parts:
             run_pipeline(feed, generation.run, parts, meter, guard)
+        confirm()
         if feed.stream_length is not None:
             folder.record_stream_length(feed.stream_length)
     finally:

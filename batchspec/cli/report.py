@@ -15,7 +15,7 @@ from batchspec.output.report.survey import Survey
 def report(folder: OutputFolder, manifest: Manifest) -> None:
     survey = Survey()
     for part in tqdm(folder.parts(), unit="part", disable=None, leave=False):
-        survey.add(part)
+        survey.add(part, manifest)
 
     streamed = folder.stream_length()
     most = manifest.job_rows(streamed) * manifest.samples

@@ -4,29 +4,30 @@ import time
 from collections.abc import Iterable
 from datetime import timedelta
 
+from tqdm import tqdm
+
 from batchspec.core.errors import BatchspecError, Incomplete
 from batchspec.job.launch.environment import spans
 from batchspec.output.card.publish import Card
-from batchspec.output.folder import Committed, OutputFolder
+from batchspec.output.folder import Committed, OutputFolder, verify_part
 from batchspec.output.manifest import Manifest
 
 
-def status(folder: OutputFolder, manifest: Manifest) -> None:
+def status(folder: OutputFolder, manifest: Manifest, verify: bool = False) -> None:
     """Print each shard's progress, and raise unless the whole job is complete."""
+    if verify:
+        _verify(folder, manifest)
     parts, foreign = folder.list_parts()
     count = len(manifest.shards)
     foreign += [folder.part_path(s, parts[s][0]).name for s in parts if s >= count]
-    problems = [f"{folder.data / name} is not a part of this job" for name in foreign]
+    problems = [f"{folder.data / name} is not a part of this job: move it away" for name in foreign]
 
     shards = []
     # Only one ledger is held at a time, since together they take a byte for every row.
     for shard in manifest.shards:
         committed = folder.committed(manifest, shard, parts[shard.index])
         shards.append(_ShardStatus(committed))
-        if repeats := committed.ledger.repeats:
-            problems.append(f"shard {shard.index} has {repeats:,} repeated rows")
-        if strays := committed.ledger.strays:
-            problems.append(f"shard {shard.index} has {strays:,} rows that are not its own")
+        problems += committed.problems
     _print_table(shards)
 
     if problems:
@@ -38,6 +39,20 @@ def status(folder: OutputFolder, manifest: Manifest) -> None:
     # The last task may have been killed before it wrote the dataset card.
     Card(folder, manifest).settle()
     print("Complete: no row is missing or repeated.")
+
+
+def _verify(folder: OutputFolder, manifest: Manifest) -> None:
+    parts, damaged, unsealed = folder.parts(), [], 0
+    for path in tqdm(parts, unit="part", disable=None, leave=False):
+        try:
+            unsealed += not verify_part(path, manifest)
+        except BatchspecError as error:
+            damaged.append(str(error))
+    if damaged:
+        raise BatchspecError("\n".join(damaged))
+    print(f"{len(parts) - unsealed:,} of {len(parts):,} parts match their checksums.")
+    if unsealed:
+        print("The others can be read, but have no checksum, so damage to them may go unseen.")
 
 
 class _ShardStatus:

@@ -43,6 +43,7 @@ log = logging.getLogger(__name__)
 _OTHER_COMMANDS = {
     "train.minutes": "train_drafter",
     "preview.rows": "preview",
+    "status.verify": "status",
     "export.path": "export",
 }
 # Each line of an OpenAI batch file decides these for itself.

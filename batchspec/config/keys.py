@@ -11,7 +11,7 @@ import yaml
 
 from batchspec.config.job import JobConfig
 from batchspec.core.errors import BatchspecError
-from batchspec.core.schema import PathText, Syntax, hint_parts
+from batchspec.core.schema import Flag, PathText, Syntax, hint_parts
 
 CONF = files("batchspec_conf")
 GROUPS = ("drafter", "launcher")  # The keys of these sections depend on their `kind`.
@@ -25,6 +25,7 @@ KEY_TYPES: dict[str, Any] = {
 } | {  # No option class has a field for these keys.
     "prompt.template_file": PathText,
     "sampling.columns": Annotated[Mapping[str, str], Syntax.MAPPING],
+    "status.verify": Flag,
     "export.path": PathText,
 }
 

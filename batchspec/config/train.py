@@ -13,7 +13,15 @@ from batchspec.core.options import EngineOptions, ModelOptions, TrainOptions
 from batchspec.inputs.options import DELIMITER, InputOptions
 
 # Training reads the keys with these prefixes itself. The others describe the source job.
-_OWN = ("model.", "engine.", "train.", "input.path", "input.limit", "output.dir")
+_OWN = (
+    "model.",
+    "engine.",
+    "train.",
+    "input.path",
+    "input.limit",
+    "input.allow_partial",
+    "output.dir",
+)
 _OWN_DRAFTER = ("drafter.kind", "drafter.tokens")
 
 

@@ -1,4 +1,10 @@
-"""The names of the entries in a job's output folder, which a listing of its input leaves out."""
+"""The names of the entries in a job's output folder, which the readers of inputs also need."""
+
+import re
 
 MANIFEST, REPORT, EXPORT = "manifest.json", "report.html", "openai_output.jsonl"
+STREAM_END = "stream_end.json"
 OWN_ENTRIES = ("data", "staging", "logs", MANIFEST, REPORT, EXPORT)
+PART = re.compile(r"part-(\d{5})-(\d{6,})\.parquet")  # It captures the shard and the part's number.
+# macOS, Spark and NFS leave these in a folder. They hold no rows.
+CLUTTER = re.compile(r"\.DS_Store|_SUCCESS|\._.*|\.nfs.*")

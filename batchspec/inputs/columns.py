@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -37,6 +38,20 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
         for f in schema
     ]
     return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
+def conform_rows(batch: pa.RecordBatch, schema: pa.Schema) -> tuple[pa.RecordBatch, dict[int, str]]:
+    """Like `conform`, but a row that the cast would change becomes nulls, and gets an error."""
+    with suppress(pa.ArrowInvalid):
+        return conform(batch, schema), {}
+    rows, faults = [], {}
+    for offset in range(len(batch)):
+        try:
+            rows.append(conform(pa.concat_batches([batch.slice(offset, 1)]), schema))
+        except pa.ArrowInvalid as error:
+            rows.append(pa.record_batch([pa.nulls(1, f.type) for f in schema], schema=schema))
+            faults[offset] = f"bad_row: a value does not fit the type that the files share: {error}"
+    return pa.concat_batches(rows), faults
 
 
 def decoded_type(kind: pa.DataType, dictionaries: bool = True) -> pa.DataType:

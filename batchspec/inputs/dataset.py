@@ -68,6 +68,12 @@ class DatasetSource:
             same = self._fingerprint(paths) == plan.fingerprint
             return [] if same else [f"the files of the input dataset {self._name} have changed"]
 
+    def adopt(self, plan: InputPlan) -> InputPlan | None:
+        with reading(self._setting):
+            if plan.commit != (None if self._local else self._commit()):
+                return None
+        return None if self.differences(plan, range(plan.rows or 0)) else plan
+
     def read(self, plan: InputPlan, wanted: Wanted) -> Iterator[Chunk]:
         with reading(self._setting):
             if plan.files is None:

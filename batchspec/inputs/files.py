@@ -11,14 +11,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, BinaryIO
 
+import pyarrow as pa
+
 from batchspec.core.errors import BatchspecError, Incomplete
+from batchspec.core.output_names import PART
 from batchspec.core.retry import reading, with_backoff
-from batchspec.inputs.columns import conform, normalize_name, parsing_json
+from batchspec.inputs.columns import conform_rows, normalize_name, parsing_json
 from batchspec.inputs.formats import open_format
 from batchspec.inputs.formats.base import Chunk, Extent, Scan, Wanted
 from batchspec.inputs.formats.text import decompressed
 from batchspec.inputs.listing import Listing
 from batchspec.inputs.options import InputOptions
+from batchspec.inputs.part_order import are_parts, number_rows, part_groups, read_keys, row_bounds
 from batchspec.inputs.partitions import partition_of, with_partition, with_partition_fields
 from batchspec.inputs.plan import InputFile, InputPlan
 from batchspec.inputs.spans import MAX_HASHED_BYTES, hash_spans, is_intact
@@ -46,7 +50,7 @@ class FileSource:
     ) -> None:
         self._listing, self._columns, self._version = listing, columns, version
         self._format = open_format(listing.format, options, columns)
-        self._limit = options.limit
+        self._limit, self._allow_partial = options.limit, options.allow_partial
         self._fingerprints: dict[str, tuple[_Stamp, str]] = {}
 
     def plan(self) -> InputPlan:
@@ -65,6 +69,8 @@ class FileSource:
                 path = self._path(names[0] if names else "")
                 raise BatchspecError(f"the input {path} has no rows")
             files = tuple(pool.map(self._with_spans, files, self._extents_to_hash(scans)))
+            if self._listing.format == "parquet" and are_parts(names, schema):
+                files = tuple(pool.map(self._with_bounds, files))
         finally:
             pool.shutdown(cancel_futures=True)
         schema = with_partition_fields(parsing_json(schema), [file.partition for file in files])
@@ -78,14 +84,50 @@ class FileSource:
 
         planned, sizes = {file.name: file.size for file in plan.files or ()}, self._listing.sizes
         found = [f"the input file {name} is gone" for name in planned if name not in sizes]
-        found += [f"the input file {name} is new" for name in sizes if name not in planned]
+        new = [name for name in sizes if name not in planned]
+        if self._allow_partial:  # The job that writes the input may have gone on.
+            new = [name for name in new if not PART.fullmatch(posixpath.basename(name))]
+        found += [f"the input file {name} is new" for name in new]
         changed = [name for name in sizes if planned.get(name, sizes[name]) != sizes[name]]
         if not found and not changed:
-            ours = _overlapping(plan, wanted)
-            changed = [file.name for file, own in ours.values() if self._has_changed(file, own)]
+            ours = list(_overlapping(plan, wanted).values())
+            if plan.of_parts:  # A row's number depends on every part of its group.
+                groups = (g for g in part_groups(plan.files or ()) if wanted(g.start, g.stop))
+                ours = [
+                    (file, lambda start, stop: start < stop) for g in groups for file in g.files
+                ]
+            changed = [file.name for file, own in ours if self._has_changed(file, own)]
         return found + [f"the input file {name} has changed" for name in changed]
 
+    def adopt(self, plan: InputPlan) -> InputPlan | None:
+        names = list(self._listing.sizes)
+        if plan.files is None or len(plan.files) != len(names):
+            return None
+        renamed = (replace(file, name=name) for file, name in zip(plan.files, names, strict=True))
+        plan = replace(plan, files=tuple(renamed))
+        return None if self.differences(plan, range(plan.rows or 0)) else plan
+
     def read(self, plan: InputPlan, wanted: Wanted) -> Iterator[Chunk]:
+        return self._read_parts(plan, wanted) if plan.of_parts else self._read_files(plan, wanted)
+
+    def _read_parts(self, plan: InputPlan, wanted: Wanted) -> Iterator[Chunk]:
+        for group in part_groups(plan.files or ()):
+            if not wanted(group.start, group.stop):
+                continue
+            keys = [self._keys(file) for file in group.files]
+            for planned, numbers, wanted_here in number_rows(group, keys, wanted):
+                if wanted_here(0, planned.rows):
+                    for chunk in self._read(plan, planned, wanted_here):
+                        own = numbers[chunk.start : chunk.start + len(chunk.batch)].tolist()
+                        yield replace(chunk, start=own[0], numbers=own)
+
+    def _keys(self, planned: InputFile) -> pa.Table:
+        with self._open(planned.name) as file:
+            if self._fingerprint(planned.name)[1] != planned.fingerprint:
+                raise BatchspecError(_CHANGED)
+            return read_keys(file)
+
+    def _read_files(self, plan: InputPlan, wanted: Wanted) -> Iterator[Chunk]:
         for first, (planned, wanted_here) in _overlapping(plan, wanted).items():
             if wanted_here(0, planned.rows):
                 for chunk in self._read(plan, planned, wanted_here):
@@ -108,8 +150,8 @@ class FileSource:
                     span = unchecked.popleft()
                     if span.first_row + span.rows > chunk.start and not is_intact(file, span):
                         raise BatchspecError(_CHANGED)
-                faults = {offset: fault + where for offset, fault in chunk.faults.items()}
-                batch = conform(chunk.batch, plan.schema)
+                batch, misfits = conform_rows(chunk.batch, plan.schema)
+                faults = {at: fault + where for at, fault in {**misfits, **chunk.faults}.items()}
                 yield Chunk(chunk.start, with_partition(batch, planned.partition), faults)
                 if not wanted(end, planned.rows):
                     return
@@ -123,7 +165,8 @@ class FileSource:
         partition = partition_of(name, scan.names) if self._listing.partitioned else {}
         size, rows = self._listing.sizes[name], scan.counts.rows
         modified = stamp[1] if stamp and scan.extents else None
-        return InputFile(name, size, rows, fingerprint, scan.dialect, partition, (), modified), scan
+        file = InputFile(name, size, rows, fingerprint, scan.dialect, partition)
+        return replace(file, modified=modified), scan
 
     def _extents_to_hash(self, scans: Sequence[Scan[Any]]) -> Iterator[list[Extent]]:
         """Yields each file's row groups, as far as `input.limit` and the limit on bytes reach."""
@@ -144,6 +187,10 @@ class FileSource:
             return planned
         with self._open(planned.name) as file:
             return replace(planned, spans=hash_spans(file, extents))
+
+    def _with_bounds(self, planned: InputFile) -> InputFile:
+        with self._open(planned.name) as file:
+            return replace(planned, row_bounds=row_bounds(file))
 
     def _has_changed(self, planned: InputFile, wanted: Wanted) -> bool:
         stamp, fingerprint = self._fingerprint(planned.name)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from batchspec.core.errors import BatchspecError
 from batchspec.core.options import MAX_ROWS
-from batchspec.core.schema import PathText, Rule, Text, one_of, validate, whole
+from batchspec.core.schema import Flag, PathText, Rule, Text, one_of, validate, whole
 
 FORMATS = ("parquet", "arrow", "jsonl", "json", "csv", "tsv", "text", "openai")
 FILE_OPTIONS = ("format", "encoding", "delimiter", "skip_lines")
@@ -42,6 +42,7 @@ class InputOptions:
     encoding: Annotated[Text | None, _ENCODING] = None
     delimiter: Annotated[Text | None, DELIMITER] = None
     skip_lines: Annotated[int | None, whole(0, MAX_ROWS)] = None
+    allow_partial: Flag = False
 
     def __post_init__(self) -> None:
         if bool(self.path) == bool(self.dataset):

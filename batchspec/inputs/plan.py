@@ -1,11 +1,14 @@
 """The record of a job's input. It defines `row_index`, and so the shards and the limit."""
 
 import base64
+import json
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
+from pydantic import TypeAdapter
 
+from batchspec.core.options import MAX_ROWS
 from batchspec.inputs.columns import stored_type
 
 # A job reads its input as it was planned, whatever a newer release would make of the same files.
@@ -32,6 +35,8 @@ class InputFile:
     fingerprint: str
     dialect: str | None = None  # The format names it, where one format has several readings.
     partition: dict[str, str | None] = field(default_factory=dict)  # Its folders give these.
+    # Another job's part has bounds on its `row_index`, and is numbered as part_order.py says.
+    row_bounds: tuple[int, int] | None = None
     # A file whose fingerprint only samples its content has spans, and an mtime if it is local.
     spans: tuple[Span, ...] = field(default=(), compare=False)
     modified: int | None = field(default=None, compare=False)
@@ -47,8 +52,13 @@ class InputFile:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "InputFile":
-        spans = tuple(Span(**span) for span in dict(data).get("spans", ()))
-        return replace(cls(**data), spans=spans)
+        file = _FILE.validate_json(json.dumps(data), strict=True)
+        if not 0 <= file.rows <= MAX_ROWS:
+            raise ValueError(f"{file.name} has {file.rows} rows")
+        return file
+
+
+_FILE = TypeAdapter(InputFile)
 
 
 @dataclass(frozen=True)
@@ -64,6 +74,11 @@ class InputPlan:
     @property
     def rows(self) -> int | None:
         return None if self.files is None else sum(file.rows for file in self.files)
+
+    @property
+    def of_parts(self) -> bool:
+        """Tells whether the rows are another job's, which are not numbered as they are stored."""
+        return any(file.row_bounds for file in self.files or ())
 
     def difference(self, other: "InputPlan") -> str | None:
         """Says how the current job's plan, `other`, differs from this one, ignoring file names."""
@@ -103,4 +118,6 @@ class InputPlan:
         files = None if data["files"] is None else tuple(map(InputFile.from_json, data["files"]))
         if (version := data.get("version", 1)) > PLAN_VERSION:
             raise ValueError(f"its input plan has version {version}; upgrade batchspec")
+        if not all(isinstance(data[key], str | None) for key in ("commit", "root", "fingerprint")):
+            raise ValueError("its input's commit, root or fingerprint is not text")
         return cls(schema, files, data["commit"], data["root"], data["fingerprint"], version)

@@ -22,8 +22,12 @@ class Source(Protocol):
         """Lists the changes since `plan`. Content is checked only in the files that hold `rows`."""
         ...
 
+    def adopt(self, plan: InputPlan) -> InputPlan | None:
+        """Returns another job's plan as this source's own, or None if the content differs."""
+        ...
+
     def read(self, plan: InputPlan, wanted: Wanted) -> Iterator[Chunk]:
-        """Yields at least the wanted rows, in order. A stream yields every row."""
+        """Yields at least the wanted rows, as they are stored. A stream yields every row."""
         ...
 
 

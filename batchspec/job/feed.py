@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from batchspec.core.errors import RowError
+from batchspec.core.errors import BatchspecError, RowError
 from batchspec.core.sampling import Sampling, structure_of
 from batchspec.core.work import Reply, Work
 from batchspec.inputs.formats.base import Chunk
@@ -65,22 +65,41 @@ class Feed:
         self.stream_length: int | None = None
 
     def __iter__(self) -> Iterator[list[Work[InputRow]]]:
-        end = 0
-        for chunk in self._source.read(self._plan, self._ledger.wanted):
+        ledger, end = self._ledger, 0
+        for chunk in self._source.read(self._plan, ledger.wanted):
             end = chunk.start + len(chunk.batch)
-            for start in range(chunk.start, end, _BURST_ROWS * self._ledger.rows.step):
-                stop = min(end, start + _BURST_ROWS * self._ledger.rows.step)
-                if pending := self._ledger.pending(start, stop):
-                    yield self._prepare(chunk, pending)
-            if end >= self._ledger.rows.stop:
+            if chunk.numbers is None:
+                pending = ledger.pending(chunk.start, end)
+            else:
+                pending = [work for row in chunk.numbers for work in ledger.pending(row, row + 1)]
+            offsets = {row: i for i, row in enumerate(chunk.numbers or range(chunk.start, end))}
+            for first in range(0, len(pending), _BURST_ROWS):
+                burst = pending[first : first + _BURST_ROWS]
+                yield self._prepare_or_fail(chunk, burst, [offsets[row] for row, _ in burst])
+            if chunk.numbers is None and end >= ledger.rows.stop:
                 return
         if self._plan.files is None:
             self.stream_length = end
 
-    def _prepare(
-        self, chunk: Chunk, pending: Sequence[tuple[int, Sequence[int]]]
+    def _prepare_or_fail(
+        self, chunk: Chunk, pending: Sequence[tuple[int, Sequence[int]]], offsets: list[int]
     ) -> list[Work[InputRow]]:
-        offsets = [row - chunk.start for row, _ in pending]
+        """Fails a row that breaks a parser, since it would otherwise end every run of its shard."""
+        try:
+            return self._prepare(chunk, pending, offsets)
+        except (BatchspecError, OSError, MemoryError):  # These say nothing about one row.
+            raise
+        except Exception as error:
+            failure = RowError(f"bad_row: it gives no prompt: {error!r:.400}")
+        if len(pending) > 1:
+            singles = zip(pending, offsets, strict=True)
+            return [w for one, at in singles for w in self._prepare_or_fail(chunk, [one], [at])]
+        size = chunk.batch.nbytes // len(chunk.batch)
+        return [Work(*pending[0], failure, InputRow(chunk.batch.slice(offsets[0], 1), size, 0))]
+
+    def _prepare(
+        self, chunk: Chunk, pending: Sequence[tuple[int, Sequence[int]]], offsets: list[int]
+    ) -> list[Work[InputRow]]:
         rows = [chunk.batch.slice(offset, 1) for offset in offsets]
         requests = self._parser.parse(pa.concat_batches(rows), [row for row, _ in pending])
         for i, offset in enumerate(offsets):

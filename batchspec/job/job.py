@@ -10,8 +10,10 @@ from typing import Any
 
 from batchspec.config.job import JobConfig
 from batchspec.core.checkpoint import Checkpoint
-from batchspec.core.errors import BatchspecError
-from batchspec.inputs.source import open_source
+from batchspec.core.errors import BatchspecError, Incomplete
+from batchspec.inputs.options import FILE_OPTIONS
+from batchspec.inputs.plan import PLAN_VERSION, InputPlan
+from batchspec.inputs.source import Source, open_source
 from batchspec.job.pinning import (
     job_checkpoint,
     pinned_model,
@@ -19,6 +21,7 @@ from batchspec.job.pinning import (
     pinned_weights,
     resumed_config,
 )
+from batchspec.job.upstream import check_upstream
 from batchspec.output.folder import OutputFolder
 from batchspec.output.manifest import Manifest
 from batchspec.output.reuse import EarlierJob
@@ -31,6 +34,8 @@ from batchspec.text.row_requests import ColumnRequestParser, RequestParser
 log = logging.getLogger(__name__)
 
 _MOST_NAMED = 8
+# These settings decide which rows an input gives.
+_READING_KEYS = {f"input.{name}" for name in ("dataset", "subset", "split", *FILE_OPTIONS)}
 
 
 class Job:
@@ -51,12 +56,16 @@ class Job:
         if manifest:
             self._refuse_changes(manifest, self._settings, [])
             self.dtype = manifest.pinned["model.dtype"] if self.dtype == "auto" else self.dtype
-        self.source = open_source(config.input, folder.path, config.prompt.columns)
-        self.plan = manifest.input if manifest else self.source.plan()
+        if not finished:
+            folder.check_links()
+            if manifest is None:
+                check_upstream(config.input, folder.path)
+        self.source = self._open_source()
+        keep_from = None if finished else config.output.keep_from
+        self.plan = manifest.input if manifest else self._new_plan(keep_from)
         if 0 in (self.plan.rows, config.input.limit):
             log.warning("the job has no rows, so its output will have no parts")
         self.parser, self.columns = self._parser(), self._columns()
-        keep_from = None if finished else config.output.keep_from
         self.earlier = None if keep_from is None else self._open_earlier(keep_from)
         if manifest:
             now = self._settings | {"model.dtype": self.dtype} | self._model_now(manifest, finished)
@@ -70,17 +79,29 @@ class Job:
             return job_checkpoint(manifest)
         return Checkpoint.find(model.name, model.revision)
 
+    def _open_source(self) -> Source:
+        return open_source(self.config.input, self._folder.path, self.config.prompt.columns)
+
+    def _new_plan(self, keep_from: str | None) -> InputPlan:
+        """Kept rows keep their numbers and columns, so an older release's plan stays in force."""
+        earlier = None if keep_from is None else OutputFolder(Path(keep_from)).manifest()
+        if earlier and earlier.input.version < PLAN_VERSION:
+            reading = {k: v for k, v in self._settings.items() if k in _READING_KEYS}
+            if not earlier.differences(reading) and (plan := self.source.adopt(earlier.input)):
+                return plan
+        return self.source.plan()
+
     def _model_now(self, manifest: Manifest, finished: bool) -> dict[str, Any]:
         """The model's pinned values as they are now.
 
-        A finished job's own model may have been deleted, so only what can still be read is
-        returned.
+        A finished job's own model may have been deleted or be out of reach, so only what can
+        still be read is returned.
         """
         now: dict[str, Any] = {}
         try:
             now |= pinned_model(self.config, self.checkpoint)
             now |= pinned_weights(self.checkpoint)
-        except BatchspecError:
+        except (BatchspecError, Incomplete):
             if not finished or manifest.model != self.config.model.name:
                 raise
         return now
@@ -119,6 +140,8 @@ class Job:
 
     def pin(self, dtype: str) -> Manifest:
         """Write the manifest. Call this once the job can surely run, so a mistake pins nothing."""
+        if self._manifest:
+            self._folder.confirm(self._manifest)
         self._folder.create()
         if self._manifest:
             return self._manifest
@@ -130,6 +153,10 @@ class Job:
         manifest = self._folder.publish_manifest(ours)
         other = manifest.input.difference(self.plan)
         input_changes = [f"another task planned another input: {other}"] if other else []
+        if other and self.config.input.allow_partial and manifest.input.schema == self.plan.schema:
+            # The input grew between the two tasks' listings, and the first plan holds.
+            self.source, self.plan = self._open_source(), manifest.input
+            input_changes = self.source.differences(self.plan, range(0))
         self._refuse_changes(manifest, pinned, input_changes)
         return manifest
 

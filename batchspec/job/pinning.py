@@ -53,6 +53,7 @@ def pinned_settings(config: JobConfig, shard_count: int) -> dict[str, Any]:
     """The settings that can be pinned without reading the model."""
     source = asdict(config.input)
     del source["path"]  # files are pinned by content, so they may move
+    del source["allow_partial"]  # The plan records which parts are read.
     return {
         **{f"input.{key}": value for key, value in source.items()},
         **{f"prompt.{key}": value for key, value in asdict(config.prompt).items()},

@@ -65,7 +65,8 @@ class InputPreprocessor:
     def first_rows(self, count: int) -> Iterator[Work[InputRow]]:
         bounds = (count, self._config.input.limit, self._job.plan.rows)
         rows = range(min(bound for bound in bounds if bound is not None))
-        return map(self._in_vocabulary, chain.from_iterable(self.feed(Ledger(rows, 1), None)))
+        work = map(self._in_vocabulary, chain.from_iterable(self.feed(Ledger(rows, 1), None)))
+        return iter(sorted(work, key=lambda w: w.row_index)) if self._job.plan.of_parts else work
 
     def _in_vocabulary(self, work: Work[InputRow]) -> Work[InputRow]:
         """Fails a row that the engine would fail for its token ids."""

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,10 +25,7 @@ def publish(staged: Path, target: Path) -> bool:
         _sync(staged)
         os.link(staged, target)
     except OSError as error:
-        if error.errno in (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS):
-            raise BatchspecError(
-                f"output.dir needs a filesystem with hard links, and {target.parent} has none"
-            ) from error
+        _refuse_if_unsupported(error, target.parent)
         if not target.exists() and error.errno != errno.EEXIST:
             raise
         # The winner may have removed our file; and NFS can report failure for a link that it made.
@@ -37,6 +35,30 @@ def publish(staged: Path, target: Path) -> bool:
         staged.unlink(missing_ok=True)
     sync_folder(target.parent)
     return True
+
+
+def check_links(folder: Path) -> None:
+    """Refuse a filesystem that cannot link a file into another folder, as `publish` does."""
+    with tempfile.TemporaryDirectory(
+        dir=folder, prefix=".links", ignore_cleanup_errors=True
+    ) as top:
+        file, inner = Path(top, "file"), Path(top, "inner")
+        file.touch()
+        inner.mkdir()
+        try:
+            os.link(file, inner / "file")
+        except OSError as error:
+            _refuse_if_unsupported(error, folder)
+            if not (inner / "file").exists():
+                raise
+
+
+def _refuse_if_unsupported(error: OSError, folder: Path) -> None:
+    if error.errno in (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV):
+        raise BatchspecError(
+            f"output.dir needs a filesystem with hard links from one folder to another, and "
+            f"{folder} has none ({error.strerror})"
+        ) from error
 
 
 def publish_text(text: str, staging: Path, target: Path) -> bool:

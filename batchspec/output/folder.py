@@ -2,11 +2,11 @@
 
 import json
 import os
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,17 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from batchspec.core.errors import BatchspecError
-from batchspec.core.output_names import MANIFEST
-from batchspec.output.durable import publish_text, sync_folder
+from batchspec.core.options import MAX_ROWS
+from batchspec.core.output_names import CLUTTER, MANIFEST, PART, STREAM_END
+from batchspec.core.schema import whole
+from batchspec.output.checksum import is_intact
+from batchspec.output.durable import check_links, publish_text, sync_folder
 from batchspec.output.manifest import Manifest
 from batchspec.output.shards import Ledger, Shard
 
 FOOTER_KEY = b"batchspec"
-_PART = re.compile(r"part-(\d{5})-(\d{6,})\.parquet")
-_STREAM_END = "stream_end.json"
+_REMEDY = "delete it, and its rows will be generated again"
+_MOST_NAMED = 8
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,12 @@ class Committed:
     footers: list[dict[str, Any]]
     next_part: int
     counted: bool  # whether the row count is known; it is not until a stream's end is seen
+    problems: list[str]  # Each names the parts with repeated or stray rows, and the remedy.
+
+    def checked(self) -> "Committed":
+        if self.problems:
+            raise BatchspecError("; ".join(self.problems))
+        return self
 
     def total(self, count: str) -> int:
         return sum(footer.get(count, 0) for footer in self.footers)
@@ -54,7 +63,7 @@ class OutputFolder:
             raise BatchspecError(f"output.dir={self.path} is a file")
         # The parts are listed before the manifest is read. A part is only ever committed after the
         # manifest, so parts that were listed without one cannot be a concurrent task's.
-        occupied = self.data.is_dir() and any(self.data.iterdir())
+        occupied = any(self.list_parts())
         try:
             return Manifest.from_json(file.read_bytes(), str(file))
         except FileNotFoundError:
@@ -67,6 +76,33 @@ class OutputFolder:
                     f"{self.path} holds a job's parts; that job's folder is {self.path.parent}"
                 ) from None
             return None
+
+    def confirm(self, manifest: Manifest) -> None:
+        """Raise unless the folder still holds this job. A user may delete it under a task."""
+        if self._manifest_now() != manifest.job_id:
+            raise BatchspecError(
+                f"{self.path} no longer holds the job that this task started: it was deleted or "
+                "replaced, so the task writes nothing more"
+            )
+
+    def _manifest_now(self) -> str | None:
+        """The stored job's id. A plan may be large, so it is not validated at every commit."""
+        try:
+            created = json.loads((self.path / MANIFEST).read_bytes())["created"]
+            return datetime.fromisoformat(created).isoformat()
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return None
+
+    def check_links(self) -> None:
+        """Refuse a filesystem on which no part could be published. It leaves nothing behind."""
+        inside = self.staging.absolute()
+        nearest = next(folder for folder in (inside, *inside.parents) if folder.exists())
+        if self.data.exists() and self.data.stat().st_dev != nearest.stat().st_dev:
+            raise BatchspecError(f"{self.data} must be on the same filesystem as {self.staging}")
+        try:
+            check_links(nearest)
+        except FileNotFoundError as error:
+            raise BatchspecError(f"cannot create output.dir in {nearest}") from error
 
     def create(self) -> None:
         try:
@@ -83,16 +119,14 @@ class OutputFolder:
         return Manifest.from_json(file.read_bytes(), str(file))
 
     def stream_length(self) -> int | None:
-        path = self.path / _STREAM_END
+        path = self.path / STREAM_END
         try:
-            return int(json.loads(path.read_bytes())["rows"])
+            return parse_stream_length(path.read_bytes(), str(path))
         except FileNotFoundError:
             return None
-        except (ValueError, KeyError, TypeError):
-            raise BatchspecError(f"{path} is damaged; delete it, and run the job again") from None
 
     def record_stream_length(self, rows: int) -> None:
-        publish_text(json.dumps({"rows": rows}), self.staging, self.path / _STREAM_END)
+        publish_text(json.dumps({"rows": rows}), self.staging, self.path / STREAM_END)
         if self.stream_length() != rows:
             raise BatchspecError(
                 f"the input stream has {rows} rows now, but had {self.stream_length()} before"
@@ -105,9 +139,9 @@ class OutputFolder:
         """Each shard's part numbers in order, and the names of any other files."""
         numbers, others = defaultdict(list), []
         for name in sorted(os.listdir(self.data)) if self.data.is_dir() else []:
-            if match := _PART.fullmatch(name):
+            if match := PART.fullmatch(name):
                 numbers[int(match[1])].append(int(match[2]))
-            else:
+            elif not CLUTTER.fullmatch(name):
                 others.append(name)
         return numbers, others
 
@@ -119,15 +153,39 @@ class OutputFolder:
         ledger = Ledger(manifest.rows_of(shard, streamed), manifest.samples)
         footers, next_part = [], max(listed, default=-1) + 1
         # A listing made while another task commits can skip a name, so every lower one is tried.
-        for path in (self.part_path(shard.index, number) for number in range(next_part)):
-            if path.exists():
-                footers.append(_read_part(path, ledger))
+        paths = [p for n in range(next_part) if (p := self.part_path(shard.index, n)).exists()]
+        repeating, straying = [], []
+        for path in paths:
+            repeats, strays = ledger.repeats, ledger.strays
+            footers.append(_read_part(path, manifest, ledger))
+            repeating += [path] * (ledger.repeats > repeats)
+            straying += [path] * (ledger.strays > strays)
+        problems = []
+        if repeating:
+            firsts = _sharing_rows(paths, repeating, manifest, Ledger(ledger.rows, ledger.samples))
+            where = f", which are also in {_named(firsts)}" if firsts else ""
+            problems.append(
+                f"shard {shard.index} has {ledger.repeats:,} repeated rows{where}: "
+                f"delete {_named(repeating)}, and run the job again"
+            )
+        if straying:
+            problems.append(
+                f"shard {shard.index} has {ledger.strays:,} rows that are not its own: "
+                f"delete {_named(straying)}, and run the job again"
+            )
         counted = manifest.input.rows is not None or streamed is not None
-        return Committed(ledger, footers, next_part, counted)
+        return Committed(ledger, footers, next_part, counted, problems)
 
     def parts(self) -> list[Path]:
         listed = self.list_parts()[0].items()
         return [self.part_path(shard, number) for shard, numbers in listed for number in numbers]
+
+
+def parse_stream_length(content: bytes, where: str) -> int:
+    try:
+        return int(whole(0, MAX_ROWS).check("rows", json.loads(content)["rows"]))
+    except (ValueError, KeyError, TypeError):
+        raise BatchspecError(f"{where} is damaged; delete it, and run the job again") from None
 
 
 def read_footer(part: pq.ParquetFile) -> dict[str, Any]:
@@ -135,25 +193,68 @@ def read_footer(part: pq.ParquetFile) -> dict[str, Any]:
     return dict(json.loads((part.metadata.metadata or {}).get(FOOTER_KEY, "{}")))
 
 
+def check_owner(where: Path | str, footer: Mapping[str, Any], manifest: Manifest) -> None:
+    """Refuse another job's part. A part of format 1 names no job, so only its age can tell."""
+    is_older = footer.get("format_version") == 1 < manifest.version
+    if is_older or footer.get("job", manifest.job_id) != manifest.job_id:
+        raise BatchspecError(f"{where} was written by another job; {_REMEDY}")
+
+
 @contextmanager
-def open_part(path: Path) -> Iterator[pq.ParquetFile]:
+def open_part(path: Path, manifest: Manifest) -> Iterator[pq.ParquetFile]:
+    """Opens a part of the manifest's job. Each page is checked as it is read."""
     try:
-        with pq.ParquetFile(path) as part:
+        with pq.ParquetFile(path, pre_buffer=False, page_checksum_verification=True) as part:
+            check_owner(path, read_footer(part), manifest)
             yield part
-    except (OSError, KeyError, pa.ArrowException) as error:
+    except (OSError, KeyError, UnicodeError, json.JSONDecodeError, pa.ArrowException) as error:
         if getattr(error, "errno", None):  # the filesystem failed, not the file
             raise
-        raise BatchspecError(
-            f"{path} is damaged ({error}); delete it, and its rows will be generated again"
-        ) from error
+        raise BatchspecError(f"{path} is damaged ({error}); {_REMEDY}") from error
+
+
+def part_batches(part: pq.ParquetFile, rows: int) -> Iterator[pa.RecordBatch]:
+    """No batch spans row groups, whose size the writer has bounded however large a row is."""
+    for group in range(part.num_row_groups):
+        yield from part.iter_batches(rows, [group], use_threads=False)
+
+
+def verify_part(path: Path, manifest: Manifest) -> bool:
+    """Read a whole part, and raise if it is damaged. Returns whether it has a checksum."""
+    with open_part(path, manifest) as part:
+        if (checksum := read_footer(part).get("checksum")) is None:
+            for batch in part_batches(part, 256):
+                batch.validate(full=True)
+        elif not is_intact(path, str(checksum)):
+            raise BatchspecError(f"{path} is damaged (its checksum does not match); {_REMEDY}")
+    return checksum is not None
 
 
 def indices(batch: pa.RecordBatch) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     return np.asarray(batch["row_index"], np.int64), np.asarray(batch["sample_index"], np.int64)
 
 
-def _read_part(path: Path, ledger: Ledger) -> dict[str, Any]:
-    with open_part(path) as part:
+def _named(paths: list[Path]) -> str:
+    more = f" and {len(paths) - _MOST_NAMED:,} more" if len(paths) > _MOST_NAMED else ""
+    return ", ".join(map(str, paths[:_MOST_NAMED])) + more
+
+
+def _sharing_rows(
+    paths: list[Path], repeating: list[Path], manifest: Manifest, ledger: Ledger
+) -> list[Path]:
+    """Finds the other parts that share a row with those in `repeating`. `ledger` starts empty."""
+    for path in repeating:
+        _read_part(path, manifest, ledger)
+    found = []
+    for path in sorted(set(paths) - set(repeating)):
+        repeats = ledger.repeats
+        _read_part(path, manifest, ledger)
+        found += [path] * (ledger.repeats > repeats)
+    return found
+
+
+def _read_part(path: Path, manifest: Manifest, ledger: Ledger) -> dict[str, Any]:
+    with open_part(path, manifest) as part:
         for batch in part.iter_batches(columns=["row_index", "sample_index"], use_threads=False):
             ledger.add(*indices(batch))
         return read_footer(part)

@@ -6,10 +6,17 @@ from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Any
 
+import pyarrow as pa
+from pydantic import TypeAdapter
+
 from batchspec.core.errors import BatchspecError
+from batchspec.core.options import MAX_ROWS, MAX_SHARDS, LogprobsConfig, ModelOptions
+from batchspec.core.retry import one_line
 from batchspec.core.sampling import Sampling
+from batchspec.core.schema import whole
 from batchspec.inputs.plan import InputPlan
 from batchspec.output.shards import Shard
+from batchspec.text.options import PromptOptions
 
 FORMAT_VERSION = 2
 # Each key that was pinned after the first release is listed here, with the value that gives the
@@ -25,6 +32,17 @@ _DIGESTS = (
     *("model.config", "model.weights"),
     *("model.tokenizer", "model.chat_template", "model.processor_template"),
 )
+# Commands read these pinned keys one by one. Options classes check the others that they read.
+_READ_KEYS: dict[str, Any] = {
+    **dict.fromkeys(("model.config", "model.weights", "model.tokenizer"), str),
+    **dict.fromkeys(("model.chat_template", "model.dtype"), str),
+    **dict.fromkeys(("model.revision", "input.format", "input.dataset"), str | None),
+    **dict.fromkeys(("prompt.column", "prompt.template", "prompt.system"), str | None),
+    **dict.fromkeys(("model.quantization", "model.eos_token_id"), Any),
+    **dict.fromkeys(("output.token_ids", "output.reasoning"), bool),
+    "output.reasoning_tags": tuple[str, str] | None,
+    "sampling.columns": dict[str, str] | None,
+}
 _LONGEST_SHOWN = 100  # characters of a setting's value
 
 
@@ -41,6 +59,12 @@ class Manifest:
     input: InputPlan
     # The stored manifest lacks these keys, so `pinned` has their values from `ADDED_KEYS`.
     implied: frozenset[str] = frozenset()
+    version: int = FORMAT_VERSION
+
+    @property
+    def job_id(self) -> str:
+        """The creation time identifies a job, even if its folder is moved."""
+        return self.created.isoformat()
 
     @property
     def shards(self) -> list[Shard]:
@@ -55,6 +79,11 @@ class Manifest:
     @property
     def sampling(self) -> Sampling:
         return Sampling(**{f.name: self.pinned[f"sampling.{f.name}"] for f in fields(Sampling)})
+
+    @property
+    def prompt(self) -> PromptOptions:
+        names = (field.name for field in fields(PromptOptions))
+        return PromptOptions(**{name: self.pinned[f"prompt.{name}"] for name in names})
 
     def rows_of(self, shard: Shard, streamed: int | None = None) -> range:
         """A shard's input rows. `streamed` is a stream's length, once a task has seen its end."""
@@ -88,9 +117,10 @@ class Manifest:
     def from_json(cls, text: bytes, where: str) -> "Manifest":
         try:
             content = json.loads(text)
-            if (version := content["format_version"]) in range(1, FORMAT_VERSION + 1):
+            whole(1).check("format_version", version := content["format_version"])
+            if version <= FORMAT_VERSION:
                 implied = {k: v for k, v in ADDED_KEYS.items() if k not in content["pinned"]}
-                return cls(
+                manifest = cls(
                     created=datetime.fromisoformat(content["created"]),
                     model=content["model"],
                     model_revision=content["model_revision"],
@@ -98,13 +128,47 @@ class Manifest:
                     pinned=content["pinned"] | implied,
                     input=InputPlan.from_json(content["input"]),
                     implied=frozenset(implied),
+                    version=version,
                 )
-        except (ValueError, KeyError, TypeError, OSError) as error:
-            raise BatchspecError(f"{where} is not a batchspec manifest: {error!r}") from error
+                _validate(manifest)
+                return manifest
+        except (
+            ValueError,
+            KeyError,
+            TypeError,
+            OSError,
+            RecursionError,
+            pa.ArrowException,
+        ) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else one_line(error)
+            raise BatchspecError(
+                f"{where} is damaged, or is not a batchspec manifest: {cause}"
+            ) from error
         raise BatchspecError(
             f"{where} has format version {version}, and this release reads up to "
             f"{FORMAT_VERSION}; upgrade batchspec"
         )
+
+
+def _validate(manifest: Manifest) -> None:
+    """Raises if a value that a command relies on is missing or of the wrong kind."""
+    pinned = manifest.pinned
+    values = [(key, pinned[key], kind) for key, kind in _READ_KEYS.items()]
+    values += [("model", manifest.model, str), ("model_files", manifest.model_files, list[str])]
+    values += [("model_revision", manifest.model_revision, str | None)]
+    for key, value, kind in values:
+        try:
+            TypeAdapter(kind).validate_json(json.dumps(value), strict=True)
+        except ValueError:
+            raise ValueError(f"{key} is {value!r}") from None
+    whole(1).check("prompt.version", pinned["prompt.version"])
+    whole(1, MAX_SHARDS).check("shard.count", pinned["shard.count"])
+    if pinned["input.limit"] is not None:
+        whole(0, MAX_ROWS).check("input.limit", pinned["input.limit"])
+    # Each options class validates its values as it is built.
+    ModelOptions(name=manifest.model, dtype=pinned["model.dtype"])
+    LogprobsConfig(**{f.name: pinned[f"output.{f.name}"] for f in fields(LogprobsConfig)})
+    _ = manifest.sampling, manifest.prompt
 
 
 def _change(key: str, was: str, now: str) -> str:

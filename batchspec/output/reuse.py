@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from batchspec.core.errors import BatchspecError
 from batchspec.inputs.plan import InputPlan
-from batchspec.output.folder import OutputFolder, indices, open_part, read_footer
+from batchspec.output.folder import OutputFolder, indices, open_part, part_batches, read_footer
 from batchspec.output.shards import Ledger
 
 _BATCH_ROWS = 256
@@ -25,10 +25,9 @@ class EarlierJob:
                 f"the job in {folder.path} read another input: {difference}. "
                 "New rows need a job of their own."
             )
-        # The creation time identifies the job even if its folder is moved.
-        self.identity = f"the job of {manifest.created.isoformat()}"
+        self._manifest, self.identity = manifest, f"the job of {manifest.job_id}"
         for path in folder.parts()[:1]:
-            with open_part(path) as part:
+            with open_part(path, manifest) as part:
                 names, inputs = part.schema_arrow.names, len(plan.schema)
             # A new result column can force an input column to be renamed.
             renamed = set(names[:inputs]) - set(schema.names[:inputs])
@@ -50,11 +49,11 @@ class EarlierJob:
         Rows whose finish reason is in `redo` are left out.
         """
         for path in self._folder.parts():
-            with open_part(path) as part:
+            with open_part(path, self._manifest) as part:
                 least, most = read_footer(part).get("row_index", (0, ledger.rows.stop))
                 if not ledger.wanted(least, most + 1):
                     continue
-                for batch in part.iter_batches(_BATCH_ROWS, use_threads=False):
+                for batch in part_batches(part, _BATCH_ROWS):
                     rows, samples = indices(batch)
                     bad = pc.is_in(batch["finish_reason"], pa.array(redo, pa.string()))
                     keep = ledger.lacks(rows, samples) & ~np.asarray(bad)

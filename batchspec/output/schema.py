@@ -87,6 +87,8 @@ class OutputColumns:
         known: dict[str, Sequence[object]] = {
             "truncated_tokens": [row.truncated_tokens for row in rows],
             "completion": [completion.text for completion in completions],
+            # An error may quote half of a surrogate pair, which Arrow cannot store.
+            "error": [c.error and c.error.encode(errors="backslashreplace") for c in completions],
         }
         if self._reasoning is not None:
             replies, settings = [row.reply for row in rows], [row.sampling for row in rows]

@@ -3,7 +3,6 @@
 import logging
 import random
 from collections.abc import Iterator
-from dataclasses import fields
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,10 +14,9 @@ import pyarrow.compute as pc
 from batchspec.core.options import MAX_ROWS, LogprobsConfig
 from batchspec.core.transcript import Transcript
 from batchspec.inputs.columns import stored_type, unstored
-from batchspec.output.folder import OutputFolder, open_part, read_footer
+from batchspec.output.folder import OutputFolder, open_part, part_batches, read_footer
 from batchspec.output.manifest import Manifest
 from batchspec.text.openai_requests import OpenAIRequestParser
-from batchspec.text.options import PromptOptions
 from batchspec.text.reasoning import ReasoningParser
 from batchspec.text.row_requests import ColumnRequestParser, RequestParser
 from batchspec.text.truncate import Truncation
@@ -39,9 +37,8 @@ class TranscriptReader:
     def __init__(
         self, folder: OutputFolder, manifest: Manifest, tokenizer: "PreTrainedTokenizerBase"
     ) -> None:
-        self._folder, self._tokenizer = folder, tokenizer
-        names = (field.name for field in fields(PromptOptions))
-        options = PromptOptions(**{name: manifest.pinned[f"prompt.{name}"] for name in names})
+        self._folder, self._manifest, self._tokenizer = folder, manifest, tokenizer
+        options = manifest.prompt
         self._inputs = manifest.input.schema
         self._truncate = options.truncate
         self._parser: RequestParser = (
@@ -80,14 +77,17 @@ class TranscriptReader:
                 break
         if lost:
             log.warning("%s rows are left out: their prompts cannot be rebuilt", f"{lost:,}")
-        return transcripts
+        # The order in which rows finished must not decide the order in which they are trained on.
+        return sorted(transcripts, key=lambda t: (t.row_index, t.sample_index))
 
     def _batches(self, limit: int) -> Iterator[pa.RecordBatch]:
         """Yields a batch from each part in turn, since one part's rows may all be similar."""
         parts = self._folder.parts()
         random.Random(0).shuffle(parts)
         for start in range(0, len(parts), _OPEN_PARTS):
-            readers = [_good_rows(path, limit) for path in parts[start : start + _OPEN_PARTS]]
+            readers = [
+                _good_rows(p, self._manifest, limit) for p in parts[start : start + _OPEN_PARTS]
+            ]
             yield from filter(None, chain.from_iterable(zip_longest(*readers)))
 
     def _prompts_of(
@@ -135,9 +135,9 @@ class TranscriptReader:
                 row["token_ids"] = ids + [self._tokenizer.eos_token_id or 0] * ended
 
 
-def _good_rows(path: Path, limit: int) -> Iterator[pa.RecordBatch]:
-    with open_part(path) as part:
+def _good_rows(path: Path, manifest: Manifest, limit: int) -> Iterator[pa.RecordBatch]:
+    with open_part(path, manifest) as part:
         least, _ = read_footer(part).get("row_index", (0, 0))
-        for batch in part.iter_batches(_BATCH_ROWS) if least < limit else ():
+        for batch in part_batches(part, _BATCH_ROWS) if least < limit else ():
             wanted = (pc.field("row_index") < limit) & (pc.field("finish_reason") != "error")
             yield from pa.table(batch).filter(wanted).to_batches()

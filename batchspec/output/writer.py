@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from batchspec.core.completion import Completion
 from batchspec.core.errors import Incomplete
+from batchspec.output.checksum import BLANK, seal
 from batchspec.output.durable import publish, staging_path
 from batchspec.output.folder import FOOTER_KEY, OutputFolder
 from batchspec.output.manifest import FORMAT_VERSION
@@ -37,6 +38,7 @@ class PartWriter:
         flush_seconds: float,
         provenance: Mapping[str, object],  # This goes into every part's footer.
         after_commit: Callable[[], None] = lambda: None,
+        before_commit: Callable[[], None] = lambda: None,  # It raises to prevent the commit.
     ) -> None:
         self._folder, self._columns, self._shard, self._number = folder, columns, shard, next_part
         self._flush_seconds, self._provenance = flush_seconds, provenance
@@ -47,6 +49,7 @@ class PartWriter:
         self._part: _StagedPart | None = None
         self._oldest: float | None = None  # when the oldest uncommitted row arrived
         self._timeline, self._after_commit = Timeline(time.time()), after_commit
+        self._before_commit = before_commit
 
     @property
     def seconds_left(self) -> float:
@@ -82,6 +85,9 @@ class PartWriter:
             return
         now, target = time.time(), self._folder.part_path(self._shard, self._number)
         times = {"started": self._timeline.started, "ended": now, **self._timeline.footer_fields()}
+        # The part is already staged. So if the folder is replaced after this check, the staged
+        # file goes with it, and cannot be published into the new one.
+        self._before_commit()
         part.close({"shard": self._shard, **times, **self._provenance})
         # Whoever commits part k has read parts 0 to k-1, so no row can be committed twice.
         if not publish(part.path, target):
@@ -132,7 +138,7 @@ def _numbers_in(completion: Completion) -> int:
 class _StagedPart:
     def __init__(self, path: Path, schema: pa.Schema) -> None:
         self.path, self.size = path, 0
-        self._writer = pq.ParquetWriter(path, schema, compression="zstd")
+        self._writer = pq.ParquetWriter(path, schema, compression="zstd", write_page_checksum=True)
         self._totals = dict.fromkeys(("rows", "errors", "capped", "completion_tokens"), 0)
         self._row_indices: list[int] = []  # the least and the greatest row index
 
@@ -149,9 +155,10 @@ class _StagedPart:
     def close(self, facts: Mapping[str, object]) -> None:
         footer = {"format_version": FORMAT_VERSION, "row_index": self._row_indices}
         self._writer.add_key_value_metadata(
-            {FOOTER_KEY: json.dumps({**footer, **self._totals, **facts})}
+            {FOOTER_KEY: json.dumps({**footer, **self._totals, **facts, "checksum": BLANK})}
         )
         self._writer.close()
+        seal(self.path)
 
     def discard(self) -> None:
         with suppress(OSError):  # the disk may be full

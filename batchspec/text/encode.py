@@ -200,7 +200,7 @@ class PromptEncoder:
                 ):
                     raise prompt_too_long(f"{len(rendered)} characters", self._context)
                 rendered.encode()  # A lone surrogate would fail the tokenizer's whole batch.
-        except UnicodeEncodeError as error:
+        except (UnicodeEncodeError, RecursionError) as error:
             return RowError(f"bad_prompt: {error}")
         except RowError as error:
             return error.with_traceback(None)

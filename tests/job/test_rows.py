@@ -161,3 +161,35 @@ def test_a_parquet_map_column_is_the_same_input_to_every_task(jobs):
     for index in range(2):
         jobs.run("shard.count=2", f"shard.index={index}")
     assert pq.read_table("out/data")["meta"].to_pylist() == [[("k", 1)]] * 2
+
+
+@pytest.mark.parametrize(
+    ("cells", "setting", "error"),
+    [
+        (["[1]", "[" * 900 + "]" * 900, "[2]"], "prompt.parse_json=true", "bad_prompt"),
+        (
+            pa.array([[], [([1], 1)], []], pa.map_(pa.list_(pa.int8()), pa.int8())),
+            "prompt.template='a{{ prompt }}'",
+            "bad_row: it gives no prompt: TypeError",
+        ),
+        (
+            pa.array(['"{}"', '"{0:\\ud800\\ud800}"', '"{}"'], pa.json_()),
+            "prompt.template='{{ prompt.format(1) }}'",
+            "template_error",
+        ),
+    ],
+    ids=["deep", "unhashable", "surrogate"],
+)
+def test_a_row_that_breaks_a_parser_or_the_writer_fails_alone(jobs, cells, setting, error):
+    pq.write_table(pa.table({"prompt": cells}), "in.parquet")
+    jobs.run(setting)
+    errors = pq.read_table("out/data").sort_by("row_index")["error"].to_pylist()
+    assert errors[0] is errors[2] is None and errors[1].startswith(error)
+
+
+def test_a_value_that_does_not_fit_the_files_common_type_fails_alone(jobs):
+    pq.write_table(pa.table({"prompt": ["a", "b"], "x": [2**53 + 1, 2]}), "1.parquet")
+    pq.write_table(pa.table({"prompt": ["c"], "x": [0.5]}), "2.parquet")
+    jobs.run("input.path=*.parquet")
+    assert [row["x"] for row in read_rows()] == [None, 2, 0.5]
+    assert [bool(row["error"]) for row in read_rows()] == [True, False, False]

@@ -150,7 +150,7 @@ def test_a_slow_task_does_not_leave_its_stale_card_over_the_final_one(jobs, monk
 def test_only_the_last_task_reads_every_footer(jobs, monkeypatch):
     write_prompts()
     opened, open_part = [], card.open_part
-    monkeypatch.setattr(card, "open_part", lambda path: (opened.append(path), open_part(path))[1])
+    monkeypatch.setattr(card, "open_part", lambda *a: (opened.append(a[0]), open_part(*a))[1])
 
     def footers_read(index):
         opened.clear()

@@ -33,11 +33,13 @@ Record = tuple[int, int, Raw]
 
 @dataclass(frozen=True)
 class Chunk:
-    """Holds consecutive input rows. `faults` has each unreadable row's error, by its offset."""
+    """Holds rows that are stored together. `faults` has each unreadable row's error, by offset."""
 
     start: int
     batch: pa.RecordBatch
     faults: Mapping[int, str] = field(default_factory=dict)
+    # The rows count up from `start`, unless they are another job's and have these numbers.
+    numbers: Sequence[int] | None = None
 
 
 @dataclass

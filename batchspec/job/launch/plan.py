@@ -42,7 +42,9 @@ def prepare_launch(
     if manifest:
         parts, _ = folder.list_parts()
         missing = (
-            s for s in manifest.shards if folder.committed(manifest, s, parts[s.index]).missing
+            s
+            for s in manifest.shards
+            if folder.committed(manifest, s, parts[s.index]).checked().missing
         )
         unfinished = [shard.index for shard in missing]
     job = Job(config, folder, manifest, Shard(0, count), finished=not unfinished)

@@ -79,7 +79,7 @@ class Card:
         for shard in shards:
             counts = Counter[str]()
             for number in parts.get(shard.index, ()):
-                counts.update(_part_counts(self._folder.part_path(shard.index, number)))
+                counts.update(_part_counts(self._folder.part_path(shard.index, number), manifest))
             expected = len(manifest.rows_of(shard, streamed)) * manifest.samples
             if counts["rows"] != expected:
                 return shard
@@ -105,6 +105,7 @@ class Card:
         content = text.encode(errors="backslashreplace")
         content += _checksum(content) + b" -->\n"
         with staged_bytes(content, self._folder.staging, self._path.name) as staged:
+            self._folder.confirm(self._manifest)
             self._state()  # This checks for a person's edit at the last possible moment.
             staged.replace(self._path)
         sync_folder(self._folder.path)
@@ -128,8 +129,8 @@ def _checksum(content: bytes) -> bytes:
     return hashlib.blake2b(content, digest_size=8).hexdigest().encode()
 
 
-def _part_counts(path: Path) -> dict[str, int]:
-    with open_part(path) as part:
+def _part_counts(path: Path, manifest: Manifest) -> dict[str, int]:
+    with open_part(path, manifest) as part:
         footer, rows = read_footer(part), part.metadata.num_rows
         kept = {"kept": rows if "kept_from" in footer else 0}
         if footer.get("rows") == rows:

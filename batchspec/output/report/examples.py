@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from batchspec.core.completion import FinishReason
 from batchspec.output.folder import indices, open_part
+from batchspec.output.manifest import Manifest
 from batchspec.output.report.cells import cell_text
 
 PER_REASON = 4
@@ -43,10 +44,10 @@ class ExampleRows:
             ]
             self._places[reason] = sorted(self._places[reason] + offered)[:PER_REASON]
 
-    def rows(self) -> list[dict[str, str | None]]:
+    def rows(self, manifest: Manifest) -> list[dict[str, str | None]]:
         """The chosen rows, successful ones first, with each column as text to show."""
         return [
-            _read(place)
+            _read(place, manifest)
             for reason in get_args(FinishReason)
             for place in sorted(self._places[reason], key=lambda place: place.indices)
         ]
@@ -58,8 +59,8 @@ def _mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return values
 
 
-def _read(place: _Place) -> dict[str, str | None]:
-    with open_part(place.path) as part:
+def _read(place: _Place, manifest: Manifest) -> dict[str, str | None]:
+    with open_part(place.path, manifest) as part:
         group, position = 0, place.position
         while position >= (rows := part.metadata.row_group(group).num_rows):
             group, position = group + 1, position - rows

@@ -66,7 +66,7 @@ def render_page(name: str, manifest: Manifest, expected: int | None, survey: Sur
         prompts=_lengths(survey.prompt_lengths),
         completions=_lengths(survey.completion_lengths),
         failures=sorted(survey.failures.items(), key=lambda item: -item[1].rows),
-        examples=survey.examples.rows(),
+        examples=survey.examples.rows(manifest),
         per_reason=PER_REASON,
         settings={
             key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from batchspec.core.errors import error_code
 from batchspec.output.folder import open_part, read_footer
+from batchspec.output.manifest import Manifest
 from batchspec.output.report.cells import clipped
 from batchspec.output.report.examples import ExampleRows
 from batchspec.output.report.throughput import Throughput
@@ -44,8 +45,8 @@ class Survey:
         self.provenance = defaultdict[str, set[str]](set)  # devices, drafters, libraries' versions
         self.throughput, self.examples = Throughput(), ExampleRows()
 
-    def add(self, path: Path) -> None:
-        with open_part(path) as part:
+    def add(self, path: Path, manifest: Manifest) -> None:
+        with open_part(path, manifest) as part:
             footer, first = read_footer(part), 0
             kept = "kept_from" in footer
             for batch in part.iter_batches(_BATCH_ROWS, columns=_COLUMNS, use_threads=False):

@@ -18,7 +18,7 @@ def stored(tmp_path):
 
 
 def test_an_interrupted_job_of_format_2_resumes_to_the_rows_of_the_finished_one(jobs):
-    jobs.main("job=status", "output.dir=finished")
+    assert "2 of 2 parts" in jobs.main("job=status", "output.dir=finished", "status.verify=true")
     jobs.main("job=status", "output.dir=interrupted", status=75)
     jobs.main("job=job.yaml", "output.dir=interrupted", "shard.index=1")
     for ours, theirs in zip(read_rows("interrupted"), read_rows("finished"), strict=True):
