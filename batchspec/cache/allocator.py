@@ -1,4 +1,4 @@
-"""The rules of one group of layers: which of a request's pages it needs, and for how long."""
+"""The rules of each kind of state: what a request needs of it to resume, and for how long."""
 
 from collections.abc import Sequence
 
@@ -38,3 +38,23 @@ class PagedAllocator:
 
     def allocate(self) -> Page:
         return self._pool.allocate(len(self.tables))
+
+
+class RecurrentAllocator:
+    """A request owns its states. Others can share only a snapshot, by copying it."""
+
+    def __init__(self, pool: BlockPool, blocks: int) -> None:
+        self._pool, self.blocks = pool, blocks
+
+    def longest_hit(self, hashes: Sequence[bytes], most: int) -> int:
+        return next((pages for pages in range(most, 0, -1) if self.find(hashes[pages - 1])), 0)
+
+    def find(self, page_hash: bytes) -> Page | None:
+        """Returns the snapshot that was taken at the end of this page."""
+        return self._pool.find(page_hash)
+
+    def publish(self, snapshot: Page, page_hash: bytes) -> None:
+        self._pool.publish(snapshot, page_hash)
+
+    def allocate(self) -> Page:
+        return self._pool.allocate(self.blocks)

@@ -7,12 +7,16 @@ A group's page takes as many blocks as its layers need, and each of those blocks
 For example, Gemma 3 4B has 5 full and 29 sliding layers. With 5 planes, a page of the full group
 is one block and a page of the sliding group is six, so any free block can serve either group.
 A model with one kind of layer has one group and one table, and a plane for each layer.
+
+The states of a request's recurrent layers lie one after another in as many blocks as they need.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from batchspec.cache.spec import KVSpec
+from batchspec.cache.spec import KVSpec, StateSpec
+from batchspec_kernels.recurrent.state import RecurrentSpec
 
 _MOST_WASTE = 0.1  # of a group's page. Fewer planes waste less, but need more page tables.
 
@@ -34,31 +38,50 @@ class Placement:
 
 
 @dataclass(frozen=True)
+class StatePlacement:
+    spec: RecurrentSpec
+    offset: int  # in bytes, among the recurrent states of one request
+
+
+@dataclass(frozen=True)
 class CacheLayout:
     groups: tuple[CacheGroup, ...]  # The group without a window comes first.
-    placements: tuple[Placement, ...]  # one for each layer
+    placements: tuple[Placement | StatePlacement, ...]  # one for each layer
     planes: int
     plane_bytes: int  # of one block in one plane
+    state_blocks: int  # that the recurrent states of one request take
 
     @classmethod
-    def of(cls, specs: Sequence[KVSpec]) -> "CacheLayout":
-        plane_bytes = max(spec.page_bytes for spec in specs)
-        cells = {
+    def of(cls, layers: Sequence[StateSpec]) -> "CacheLayout":
+        """At least one layer must have KV."""
+        placed: dict[int, Placement | StatePlacement] = {}
+        specs, state_bytes, alignment = {}, 0, 1
+        for layer, spec in enumerate(layers):
+            if isinstance(spec, KVSpec):
+                specs[layer] = spec
+            else:
+                placed[layer] = StatePlacement(spec, state_bytes)
+                state_bytes += spec.offsets()["end"]
+                alignment = math.lcm(alignment, 2 * spec.alignment)  # A plane has two halves.
+        widest = max(spec.page_bytes for spec in specs.values())
+        plane_bytes = widest + -widest % alignment
+        shelves = {
             window: _pack(specs, window, plane_bytes)
-            for window in sorted({spec.window for spec in specs})
+            for window in sorted({spec.window for spec in specs.values()})
         }
-        planes = _count_planes([len(group) for group in cells.values()])
+        planes = _count_planes([len(group) for group in shelves.values()])
         groups: list[CacheGroup] = []
-        placed: dict[int, Placement] = {}
-        for window, group in cells.items():
+        for window, group in shelves.items():
             first = groups[-1].tables.stop if groups else 0
             groups.append(CacheGroup(window, range(first, first - (-len(group) // planes))))
-            for index, layers in enumerate(group):
+            for index, shelf in enumerate(group):
                 (table, plane), offset = divmod(index, planes), 0
-                for layer in layers:
+                for layer in shelf:
                     placed[layer] = Placement(specs[layer], first + table, plane, offset)
                     offset += specs[layer].page_bytes
-        return cls(tuple(groups), tuple(placed[i] for i in range(len(specs))), planes, plane_bytes)
+        placements = tuple(placed[layer] for layer in range(len(layers)))
+        state_blocks = -(-state_bytes // (planes * plane_bytes))
+        return cls(tuple(groups), placements, planes, plane_bytes, state_blocks)
 
     @property
     def block_bytes(self) -> int:
@@ -70,24 +93,24 @@ class CacheLayout:
         return self.groups[-1].tables.stop
 
 
-def _pack(specs: Sequence[KVSpec], window: int, plane_bytes: int) -> list[list[int]]:
-    """Puts a group's layers into cells of one plane's width, the widest layers first."""
-    layers = [layer for layer, spec in enumerate(specs) if spec.window == window]
-    cells: list[list[int]] = []
+def _pack(specs: Mapping[int, KVSpec], window: int, plane_bytes: int) -> list[list[int]]:
+    """Puts a group's layers on shelves of one plane's width, the widest layers first."""
+    layers = [layer for layer, spec in specs.items() if spec.window == window]
+    shelves: list[list[int]] = []
     for layer in sorted(layers, key=lambda layer: -specs[layer].page_bytes):
-        for cell in cells:
-            if sum(specs[other].page_bytes for other in (*cell, layer)) <= plane_bytes:
-                cell.append(layer)
+        for shelf in shelves:
+            if sum(specs[other].page_bytes for other in (*shelf, layer)) <= plane_bytes:
+                shelf.append(layer)
                 break
         else:
-            cells.append([layer])
-    return cells
+            shelves.append([layer])
+    return shelves
 
 
-def _count_planes(cells: Sequence[int]) -> int:
+def _count_planes(shelves: Sequence[int]) -> int:
     """Returns the most planes at which every group nearly fills its blocks."""
     return max(
         planes
-        for planes in range(1, min(cells) + 1)
-        if all(-count % planes <= _MOST_WASTE * count for count in cells)
+        for planes in range(1, min(shelves) + 1)
+        if all(-count % planes <= _MOST_WASTE * count for count in shelves)
     )

@@ -6,12 +6,12 @@ whatever a step in flight reads or writes there precedes the next owner's writes
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from batchspec.cache.allocator import PagedAllocator
+from batchspec.cache.allocator import PagedAllocator, RecurrentAllocator
 from batchspec.cache.layout import CacheLayout
 from batchspec.cache.pool import BlockPool, Page
 from batchspec_kernels.attention.paging import PAGE_SIZE, pages_for
@@ -23,6 +23,9 @@ class PrefixHit:
 
     tokens: int
     pages: list[list[Page]]  # for each group, the last pages of the prefix that it needs
+    paged_tokens: int  # The prefix would be this long if no layer were recurrent.
+    snapshot: Page | None = None  # of the recurrent states at the prefix's end
+    ready: bool = True  # It is False if the step being planned has yet to write that snapshot.
 
     @property
     def blocks_in_use(self) -> int:
@@ -38,6 +41,33 @@ class Allocation:
     pages: list[deque[Page]]  # for each group. All groups end at `slots`, but begin differently.
     slots: int  # The request's KV indices below this have a page.
     published: int  # The pages before this one have been offered to the prefix cache.
+    state: Page | None = None  # the blocks of its recurrent states
+
+
+def _no_rows() -> NDArray[np.int64]:
+    return np.zeros((0, 0), np.int64)
+
+
+@dataclass(frozen=True)
+class CacheUpdates:
+    """What the store must apply before a step."""
+
+    pages: NDArray[np.int64] = field(default_factory=_no_rows)  # rows: table, request, page, block
+    # Each row has a request, a position and the blocks of a state. In `states` the request starts
+    # there, and in `snapshots` it writes a snapshot when it gets there.
+    states: NDArray[np.int64] = field(default_factory=_no_rows)
+    snapshots: NDArray[np.int64] = field(default_factory=_no_rows)
+    copies: NDArray[np.int64] = field(default_factory=_no_rows)  # [states, 2, blocks]: from, to
+
+
+@dataclass
+class _Step:
+    """What has changed since the last step was planned."""
+
+    pages: list[int] = field(default_factory=list)
+    states: list[tuple[int, ...]] = field(default_factory=list)
+    snapshots: dict[Page, tuple[int, ...]] = field(default_factory=dict)
+    copies: list[tuple[Page, Page]] = field(default_factory=list)
 
 
 class CacheManager:
@@ -46,20 +76,23 @@ class CacheManager:
         self.pool = BlockPool(blocks)
         self._allocators = [PagedAllocator(self.pool, group, lookahead) for group in layout.groups]
         self._blocks_per_page = layout.tables
-        self._updates: list[int] = []  # the rows of `take_updates`, one after another
+        blocks = layout.state_blocks
+        self._recurrent = RecurrentAllocator(self.pool, blocks) if blocks else None
+        self._step = _Step()
 
     def find_prefix(self, hashes: Sequence[bytes], most_tokens: int) -> PrefixHit:
         """Returns the longest prefix of at most `most_tokens` that every group has cached."""
-        pages, agreed = min(len(hashes), most_tokens // PAGE_SIZE), -1
-        while pages != agreed:
-            agreed = pages
-            for allocator in self._allocators:
-                pages = allocator.longest_hit(hashes, pages)
+        pages = paged = _agreed(self._allocators, hashes, most_tokens // PAGE_SIZE)
+        snapshot = None
+        if self._recurrent:
+            pages = _agreed([*self._allocators, self._recurrent], hashes, paged)
+            snapshot = self._recurrent.find(hashes[pages - 1]) if pages else None
         tokens, found = pages * PAGE_SIZE, []
         for allocator in self._allocators:
             needed = hashes[allocator.first_needed(tokens) : pages]
             found.append([page for page in map(allocator.find, needed) if page])
-        return PrefixHit(tokens, found)
+        ready = snapshot not in self._step.snapshots
+        return PrefixHit(tokens, found, paged * PAGE_SIZE, snapshot, ready)
 
     def admit(self, req_index: int, hit: PrefixHit) -> Allocation:
         end = hit.tokens // PAGE_SIZE
@@ -67,7 +100,14 @@ class CacheManager:
             for index, page in enumerate(pages, end - len(pages)):
                 self.pool.share(page)
                 self._map(allocator, req_index, index, page)
-        return Allocation(req_index, list(map(deque, hit.pages)), hit.tokens, published=end)
+        allocation = Allocation(req_index, list(map(deque, hit.pages)), hit.tokens, published=end)
+        if self._recurrent:
+            if hit.snapshot:  # It is held until the step is planned, so that nothing evicts it.
+                self.pool.share(hit.snapshot)
+            state = allocation.state = self._recurrent.allocate()
+            self._step.states.append((req_index, hit.tokens, *state.blocks))
+            self._step.copies += [(hit.snapshot, state)] if hit.snapshot else []
+        return allocation
 
     def reserve(self, allocation: Allocation, slots: int) -> bool:
         """Gives the request pages for this many slots, or none at all if they do not fit."""
@@ -90,6 +130,13 @@ class CacheManager:
                 allocator.publish(pages[index - end], hashes[index])
         allocation.published += len(new)
 
+    def snapshot(self, allocation: Allocation, hashes: Sequence[bytes], position: int) -> None:
+        """Has the step save the request's states at this position, if there is room for that."""
+        recurrent, page_hash = self._recurrent, hashes[position // PAGE_SIZE - 1]
+        if recurrent and recurrent.blocks <= self.pool.free and not recurrent.find(page_hash):
+            recurrent.publish(saved := recurrent.allocate(), page_hash)
+            self._step.snapshots[saved] = (allocation.req_index, position, *saved.blocks)
+
     def slide(self, allocation: Allocation, cached: int) -> None:
         """Frees the pages that the windows have left, now that `cached` tokens have KV."""
         end = allocation.slots // PAGE_SIZE
@@ -98,15 +145,37 @@ class CacheManager:
                 self.pool.release(pages.popleft())
 
     def free(self, allocation: Allocation) -> None:
+        if allocation.state:
+            self.pool.release(allocation.state)
         for pages in reversed(allocation.pages):
             while pages:  # A prefix's tail is released first, so it is evicted before its head.
                 self.pool.release(pages.pop())
 
-    def take_updates(self) -> NDArray[np.int64]:
-        """Returns the new entries of the page tables, as rows of: table, request, page, block."""
-        updates, self._updates = self._updates, []
-        return np.array(updates, np.int64).reshape(-1, 4)
+    def take_updates(self) -> CacheUpdates:
+        """Ends the planning of a step, and returns what it changed."""
+        step, self._step = self._step, _Step()
+        # A snapshot that was just used is released last, so that it is evicted last.
+        for snapshot in [*step.snapshots, *(source for source, _ in step.copies)]:
+            self.pool.release(snapshot)
+        return CacheUpdates(
+            pages=np.array(step.pages, np.int64).reshape(-1, 4),
+            states=np.array(step.states, np.int64),
+            snapshots=np.array(list(step.snapshots.values()), np.int64),
+            copies=np.array([(source.blocks, to.blocks) for source, to in step.copies], np.int64),
+        )
 
     def _map(self, allocator: PagedAllocator, req_index: int, index: int, page: Page) -> None:
         for table, block in zip(allocator.tables, page.blocks, strict=True):
-            self._updates += (table, req_index, index, block)
+            self._step.pages += (table, req_index, index, block)
+
+
+def _agreed(
+    allocators: Sequence[PagedAllocator | RecurrentAllocator], hashes: Sequence[bytes], most: int
+) -> int:
+    """Returns the most pages after which every allocator can resume."""
+    pages, before = min(most, len(hashes)), -1
+    while pages != before:
+        before = pages
+        for allocator in allocators:
+            pages = allocator.longest_hit(hashes, pages)
+    return pages

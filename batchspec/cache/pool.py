@@ -23,6 +23,8 @@ def extend_hashes(hashes: list[bytes], tokens: Sequence[int], lookahead: int) ->
 
 @dataclass(eq=False, slots=True)
 class Page:
+    """The blocks of one group's page, or of one request's recurrent states."""
+
     blocks: tuple[int, ...]
     users: int = 1
     key: bytes | None = None  # The prefix cache finds it under this key, once it is published.

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from batchspec_kernels.attention.paging import PAGE_SIZE
+from batchspec_kernels.attention.paging import PAGE_SIZE, PagedKV
+from batchspec_kernels.recurrent.state import RecurrentSpec, RecurrentState
 
 
 @dataclass(frozen=True)
@@ -24,3 +25,8 @@ class KVSpec:
     @property
     def page_bytes(self) -> int:
         return 2 * self.kv_heads * PAGE_SIZE * self.head_dim * self.dtype.itemsize
+
+
+# A layer declares one of the first kind, and the cache hands it the matching one of the second.
+StateSpec = KVSpec | RecurrentSpec
+StateView = PagedKV | RecurrentState

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from batchspec.drafters.accepted import accepted_batch
 from batchspec.drafters.heads.eagle import EagleHead
+from batchspec.drafters.heads.mtp import MtpHead
 from batchspec.drafters.heads.source import HeadSource
 from batchspec.drafters.protocol import Builder, DraftContext, DrafterConfig, DrafterNeeds
 from batchspec.drafters.step import Accepted
@@ -19,7 +20,7 @@ def prepare(setup: DrafterConfig) -> Builder:
 
 
 class EagleDrafter(TreeDrafter):
-    def __init__(self, shape: TreeShape, head: EagleHead, kernels: Kernels) -> None:
+    def __init__(self, shape: TreeShape, head: EagleHead | MtpHead, kernels: Kernels) -> None:
         super().__init__(shape, kernels, head.vocabulary.logits, head.vocabulary.ids)
         self.needs = DrafterNeeds(
             states=[layer.mixer.state for layer in head.layers],

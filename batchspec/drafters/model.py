@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from batchspec.cache.spec import KVSpec
+from batchspec.core.errors import BatchspecError
 from batchspec.drafters.accepted import accepted_batch
 from batchspec.drafters.model_source import find_draft_model
 from batchspec.drafters.protocol import Builder, DraftContext, Drafter, DrafterConfig, DrafterNeeds
@@ -12,6 +14,7 @@ from batchspec.drafters.step import Accepted, Drafts
 from batchspec.drafters.tree.drafter import TreeDrafter
 from batchspec.drafters.tree.shape import TreeShape
 from batchspec.layers.batch import Batch
+from batchspec.models.decoder import outline
 from batchspec.models.load import load_model
 from batchspec.models.protocol import Model, forward
 from batchspec_kernels.attention.paging import PagedKV
@@ -19,6 +22,8 @@ from batchspec_kernels.attention.paging import PagedKV
 
 def prepare(setup: DrafterConfig) -> Builder:
     shape, (spec, source) = TreeShape.of(setup.options), find_draft_model(setup)
+    if not spec.hf_reason and not all(isinstance(s, KVSpec) for s in outline(spec).states):
+        raise BatchspecError(f"{spec.name} has recurrent layers, so it cannot be a draft model")
 
     def build(target: Model) -> Drafter:
         model = load_model(spec, source, target.dtype, target.device, invariant=False)
@@ -32,7 +37,7 @@ class ModelDrafter(TreeDrafter):
         vocab = min(model.spec.vocab, target_vocab)  # Models pad one vocabulary differently.
         super().__init__(shape, model.kernels, lambda x: model.logits(x)[:, :vocab], None)
         self.needs = DrafterNeeds(
-            states=model.states,
+            states=[state for state in model.states if isinstance(state, KVSpec)],
             activation_width=model.activation_width,
             syncs=model.syncs,
             slots=shape.slots,

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor
 
-from batchspec.cache.spec import KVSpec
+from batchspec.cache.spec import KVSpec, StateView
 from batchspec.core.options import DrafterOptions
 from batchspec.drafters.step import Accepted, Drafts, RequestStates
 from batchspec.layers.batch import Batch
@@ -54,7 +54,7 @@ class DraftContext:
     requests: RequestStates
     cache: Sequence[PagedKV]  # one for each of `needs.states`
     draft_states: Tensor  # [max_requests, needs.draft_state_size]
-    target_cache: Sequence[PagedKV]
+    target_cache: Sequence[StateView]
     aux_states: Tensor  # [tokens, needs.aux_layers, target's hidden] of the step being observed
 
 

@@ -8,6 +8,7 @@ import torch
 
 from batchspec.cache.footprint import Footprint
 from batchspec.cache.layout import CacheLayout
+from batchspec.cache.spec import KVSpec
 from batchspec.core.errors import BatchspecError
 from batchspec.device.padding import PART_ROWS
 from batchspec.drafters.protocol import Drafter, DrafterNeeds, needs_of
@@ -64,7 +65,7 @@ class Limits:
     @property
     def cache_tokens(self) -> int:
         """The cache holds this many tokens in every layer. Windows let requests be longer."""
-        return self.blocks // self.cache.tables * PAGE_SIZE
+        return (self.blocks - 2 * self.cache.state_blocks) // self.cache.tables * PAGE_SIZE
 
     @property
     def min_prefill(self) -> int:
@@ -86,7 +87,7 @@ def choose_limits(
     auto_requests = min(_AUTO_REQUESTS[kind], _AUTO_FIXED_TOKENS // (1 + fixed))
     limits = Limits(
         requests=settings.max_requests or auto_requests,
-        cache=_cache_layout(target, needs),
+        cache=_cache_layout(target, needs, max_drafts),
         blocks=0,
         context=target.spec.context,
         step_tokens=settings.step_tokens or _AUTO_STEP_TOKENS[kind],
@@ -105,11 +106,12 @@ def choose_limits(
         spare = psutil.virtual_memory().available
         auto_bytes = min(spare // 2, max(_CPU_CACHE_BYTES, one_context * block_bytes))
 
+    one_request = 2 * limits.cache.state_blocks  # its recurrent states, and a snapshot of them
     if settings.kv_cache_tokens is None:
         blocks = min(auto_bytes // block_bytes, 2 * limits.requests * one_context)
     else:
-        blocks = pages_for(settings.kv_cache_tokens) * limits.cache.tables
-    if blocks < limits.cache.tables:
+        blocks = pages_for(settings.kv_cache_tokens) * limits.cache.tables + one_request
+    if blocks < limits.cache.tables + one_request:
         raise BatchspecError(
             f"{target.spec.name} leaves no memory on {target.device} for a KV cache; "
             "lower engine.max_requests, or use a smaller model or a larger GPU"
@@ -123,11 +125,14 @@ def choose_limits(
     return replace(limits, blocks=blocks)
 
 
-def _cache_layout(target: Model, needs: DrafterNeeds) -> CacheLayout:
-    """A layer whose KV the drafter reads keeps all its pages, even if it has a window."""
-    first_read = len(target.states) - needs.target_kv_layers
-    read = [replace(state, window=0) for state in target.states[first_read:]]
-    return CacheLayout.of([*target.states[:first_read], *read, *needs.states])
+def _cache_layout(target: Model, needs: DrafterNeeds, max_drafts: int) -> CacheLayout:
+    states = list(target.states)
+    for index, state in enumerate(states):
+        if not isinstance(state, KVSpec):
+            states[index] = replace(state, max_drafts=max_drafts)
+        elif index >= len(states) - needs.target_kv_layers:
+            states[index] = replace(state, window=0)  # The drafter reads all of this layer's KV.
+    return CacheLayout.of([*states, *needs.states])
 
 
 def _working_bytes(limits: Limits, target: Model, needs: DrafterNeeds) -> int:

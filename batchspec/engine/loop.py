@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from batchspec.cache.spec import KVSpec
 from batchspec.core.errors import BatchspecError
 from batchspec.device.choice import on_device
 from batchspec.drafters.protocol import Drafter, needs_of
@@ -34,15 +35,25 @@ class _InFlight:
     launched: Launched
 
 
+def _check_trees(target: Model, drafter: Drafter) -> None:
+    for state in target.states:
+        if not isinstance(state, KVSpec):
+            raise BatchspecError(
+                f"{target.spec.name} has recurrent layers, which verify chains and no draft trees; "
+                "leave drafter.top_k at 1"
+            )
+        if 0 < state.window <= drafter.max_drafts:
+            raise BatchspecError("a draft tree must be smaller than the model's sliding window")
+
+
 class Loop:
     """A target, at most one drafter, and the KV cache and graphs that were built for the two."""
 
     def __init__(
         self, target: Model, drafter: Drafter | None, fixed_drafts: bool, settings: Settings
     ) -> None:
-        windows = [state.window for state in target.states if state.window]
-        if drafter and drafter.branches and any(w <= drafter.max_drafts for w in windows):
-            raise BatchspecError("a draft tree must be smaller than the model's sliding window")
+        if drafter and drafter.branches:
+            _check_trees(target, drafter)
         self._device = target.device
         on_gpu = self._device.type == "cuda"
         self.limits = choose_limits(settings, target, drafter, fixed_drafts)

@@ -1,6 +1,7 @@
 """Grouped-query attention over a paged KV cache."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,11 +11,12 @@ from batchspec.core.errors import BatchspecError
 from batchspec.layers.batch import Batch
 from batchspec.layers.builder import LayerBuilder
 from batchspec.layers.linear.base import Activations, LinearSpec
-from batchspec.layers.norm import NormSpec
+from batchspec.layers.norm import NormSpec, ResidualStream
 from batchspec.layers.rotary import Rope
 from batchspec_kernels import Kernels
 from batchspec_kernels.attention.paging import PagedKV
 from batchspec_kernels.attention.tiles import MAX_GROUP
+from batchspec_kernels.gemm.norm import RMSNorm
 
 _MAX_HEAD_DIM = 256
 
@@ -30,6 +32,7 @@ class AttentionSpec:
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: NormSpec | None = None  # for each head, before RoPE
+    output_gate: bool = False  # Each query head is followed by a gate for its output.
 
     def check(self, model: str) -> None:
         """Refuses sizes that the kernels cannot run."""
@@ -57,9 +60,8 @@ def attend(
     softcap: float = 0.0,
 ) -> Tensor:
     """Runs `paged_attention` with the batch's plan for this shape of layer."""
-    if (key := (q.shape, cache.data.shape[2], window)) not in batch.plans:
-        batch.plans[key] = kernels.plan_attention(batch.metadata, q, cache, window)
-    plan = batch.plans[key]
+    make_plan = partial(kernels.plan_attention, batch.metadata, q, cache, window)
+    plan = batch.plan((q.shape, cache.data.shape[2], window), make_plan)
     return kernels.paged_attention(q, cache, batch.metadata, plan, kv_lens, scale, softcap)
 
 
@@ -76,7 +78,8 @@ class Attention:
         self.spec, self._kernels = spec, build.kernels
         self.state = spec.state(build.kv_dtype or build.weights.dtype, build.context)
         q, kv = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        qkv = {f"{module}.q_proj": q, f"{module}.k_proj": kv, f"{module}.v_proj": kv}
+        self._q_rows = q * (1 + spec.output_gate)
+        qkv = {f"{module}.q_proj": self._q_rows, f"{module}.k_proj": kv, f"{module}.v_proj": kv}
         self.in_proj = build.linear(LinearSpec(qkv, inputs or hidden, spec.qkv_bias))
         self.out_proj = build.linear(LinearSpec({f"{module}.o_proj": hidden}, q, spec.out_bias))
         self._cos_sin = build.cos_sin(spec.rope, spec.head_dim)
@@ -86,6 +89,9 @@ class Attention:
             k_norm = norm.build(build.weights, f"{module}.k_norm", spec.head_dim)
             self._qk_norm = (q_norm.weight, k_norm.weight, norm.eps)
 
+    def normalize(self, stream: ResidualStream, norm: RMSNorm) -> Activations:
+        return self.in_proj.normalize(stream, norm)
+
     def __call__(
         self, x: Activations, batch: Batch, cache: PagedKV, kv_lens: Tensor | None = None
     ) -> Tensor:
@@ -94,15 +100,20 @@ class Attention:
         With `kv_lens`, each token sees that many of its request's keys, whatever its position.
         """
         spec = self.spec
-        q = self._store(self.in_proj(x), batch, cache)[:, : spec.heads]
+        heads = self._store(self.in_proj(x), batch, cache)[:, : self._q_rows // spec.head_dim]
+        q = heads[:, ::2] if spec.output_gate else heads
         mixed = attend(self._kernels, q, batch, cache, self.state.window, kv_lens, spec.scale)
+        if spec.output_gate:
+            mixed *= heads[:, 1::2].sigmoid()
         return mixed.flatten(1)
 
     def write_kv(self, x: Activations, batch: Batch, cache: PagedKV) -> None:
-        self._store(self.in_proj.outputs_from(x, self.out_proj.inputs), batch, cache)
+        self._store(self.in_proj.outputs_from(x, self._q_rows), batch, cache)
 
     def _store(self, projected: Tensor, batch: Batch, cache: PagedKV) -> Tensor:
         heads = projected.view(len(projected), -1, self.spec.head_dim)
         places = (batch.positions, batch.req_indices, batch.kv_indices)
-        self._kernels.rope_and_store(heads, *places, self._cos_sin, cache, *self._qk_norm)
+        self._kernels.rope_and_store(
+            heads, *places, self._cos_sin, cache, *self._qk_norm, self.spec.output_gate
+        )
         return heads

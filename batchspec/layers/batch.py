@@ -1,14 +1,16 @@
 """The flat batch that every model reads. Tensors are int64 unless noted."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from batchspec_kernels.attention.metadata import AttentionMetadata, owners
-from batchspec_kernels.attention.plan import AttentionPlan
+
+Plan = TypeVar("Plan")
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,7 @@ class Batch:
     req_indices: Tensor  # [tokens] each token's request
     kv_indices: Tensor  # [tokens] where in its request's KV the token goes; -1 for padding
     metadata: AttentionMetadata
-    # The first attention layer of each shape leaves its plan here for the others.
-    plans: dict[Hashable, AttentionPlan] = field(default_factory=dict, init=False)
+    _plans: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     @classmethod
     def of_texts(cls, tokens: Tensor, lengths: Tensor) -> "Batch":
@@ -36,6 +37,13 @@ class Batch:
         metadata = AttentionMetadata(requests, starts, lengths, cached, lengths, no_trees)
         req_indices, positions, _ = owners(lengths, len(tokens))
         return cls(tokens, positions, req_indices, positions, metadata)
+
+    def plan(self, key: Hashable, make: Callable[[], Plan]) -> Plan:
+        """Returns a work list, which the first layer with this key makes for the others."""
+        if key not in self._plans:
+            self._plans[key] = make()
+        plan: Plan = self._plans[key]
+        return plan
 
     @cached_property
     def token_mask(self) -> Tensor:

@@ -1,17 +1,16 @@
 """A decoder layer: a token mixer and a feed-forward layer, each on a residual branch."""
 
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from torch import Tensor
 
-from batchspec.cache.spec import KVSpec
+from batchspec.cache.spec import StateSpec
 from batchspec.layers.attention import Attention, AttentionSpec
 from batchspec.layers.batch import Batch
 from batchspec.layers.builder import LayerBuilder
 from batchspec.layers.linear.base import Activations, Linear
 from batchspec.layers.norm import NormSpec, ResidualStream
-from batchspec_kernels.attention.paging import PagedKV
 from batchspec_kernels.gemm.norm import RMSNorm
 
 
@@ -21,11 +20,17 @@ class TokenMixer(Protocol):
     It declares that state, and is handed the cache's view of it in every pass.
     """
 
-    state: KVSpec
     in_proj: Linear
     out_proj: Linear
 
-    def __call__(self, x: Activations, batch: Batch, cache: PagedKV) -> Tensor:
+    @property
+    def state(self) -> StateSpec: ...
+
+    def normalize(self, stream: ResidualStream, norm: RMSNorm) -> Activations:
+        """Returns the normalized stream, as the mixer reads it fastest."""
+        ...
+
+    def __call__(self, x: Activations, batch: Batch, cache: Any) -> Tensor:
         """Updates the state, and returns the input of `out_proj`."""
         ...
 
@@ -57,7 +62,7 @@ class DecoderLayer(Generic[Mixer]):
     def mixer_input(self, stream: ResidualStream) -> Activations:
         if self.mixer_norm is None:
             return stream.summed()
-        return self.mixer.in_proj.normalize(stream, self.mixer_norm)
+        return self.mixer.normalize(stream, self.mixer_norm)
 
     def finish(self, stream: ResidualStream, mixed: Tensor, batch: Batch | None = None) -> None:
         """Runs all that follows the mixing. From here on, no token depends on another."""
@@ -68,7 +73,9 @@ class DecoderLayer(Generic[Mixer]):
     def activation_width(self) -> int:
         """An upper estimate of the values that the layer holds at once for one token."""
         in_proj, out_proj = self.mixer.in_proj, self.mixer.out_proj
-        return self.mlp.activation_width + in_proj.outputs + out_proj.inputs + 5 * out_proj.outputs
+        return (
+            self.mlp.activation_width + 2 * in_proj.outputs + out_proj.inputs + 5 * out_proj.outputs
+        )
 
 
 def llama_layer(

@@ -13,6 +13,7 @@ from batchspec.layers.batch import Batch
 from batchspec.layers.builder import LayerBuilder
 from batchspec.layers.linear.autotune import probe_inputs
 from batchspec.layers.linear.base import LinearSpec
+from batchspec.layers.mlp import GatedMLP
 from batchspec.layers.norm import ResidualStream
 from batchspec_kernels.gemm.activation import Activation
 from batchspec_kernels.gemm.moe import HEIGHTS
@@ -31,6 +32,7 @@ class MoESpec:
     intermediate: int
     activation: Activation
     renormalize: bool  # The weights of a token's experts sum to 1.
+    shared_intermediate: int = 0  # Every token also passes an expert this wide, under its own gate.
 
 
 def unstack_experts(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
@@ -62,19 +64,31 @@ class MoE:
         }
         down = {f"{expert}.down_proj": hidden for expert in experts}
         router = LinearSpec({f"{module}.gate": spec.experts}, hidden)
+        self.shared: GatedMLP | None = None
+        if size := spec.shared_intermediate:
+            self.shared = GatedMLP(build, f"{module}.shared_expert", hidden, size, spec.activation)
+            # Its gate is one more output of the router, which cuBLAS wants in multiples of 16.
+            outputs = {**router.outputs, f"{module}.shared_expert_gate": 1}
+            router = LinearSpec(outputs, hidden, padding=-(spec.experts + 1) % 16)
         self.router = build.linear(router, quantize=False)
         self.gate_up = build.expert_linear(LinearSpec(gate_up, hidden, activation=spec.activation))
         self.down = build.expert_linear(LinearSpec(down, spec.intermediate))
-        self.activation_width = spec.top_k * (2 * spec.intermediate + hidden)
+        self.activation_width = spec.top_k * (2 * spec.intermediate + hidden) + 3 * size
         self._may_be_tall = build.weights.device.type != "cuda"
         build.calibrated.append(self)
 
     def __call__(self, stream: ResidualStream, norm: RMSNorm, batch: Batch | None) -> Tensor:
-        """The batch's padding gets zeros, and makes no expert's weights be read."""
+        """The batch's padding is routed nowhere, and so makes no expert's weights be read."""
         x = stream.normalized(norm)
         tall = self._may_be_tall and len(x) * self.spec.top_k > _SHORT * self.spec.experts
         token_mask = batch.token_mask if batch else None
-        return self._apply(x, self.router(x), token_mask, _TALL if tall else _SHORT)
+        logits, experts = self.router(x), self.spec.experts
+        out = self._apply(
+            x, logits[:, :experts].contiguous(), token_mask, _TALL if tall else _SHORT
+        )
+        if shared := self.shared:
+            out += shared.down(shared.gate_up.gated(x)).mul_(logits[:, experts, None].sigmoid())
+        return out
 
     @property
     def calibration_key(self) -> Hashable:

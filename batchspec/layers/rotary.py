@@ -13,14 +13,15 @@ Rope = Mapping[str, Any]  # transformers' rope_parameters, as `read_rope` return
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
-def read_rope(rope: Mapping[str, Any], positions: int) -> Rope:
+def read_rope(rope: Mapping[str, Any], positions: int, partial: bool = False) -> Rope:
     """Checks a config's rope_parameters, and fills in YaRN's optional settings.
 
-    `positions` is the config's max_position_embeddings.
+    `positions` is the config's max_position_embeddings. `partial` is for the families whose
+    partial_rotary_factor leaves the end of each head unrotated.
     """
     if (rope_type := rope.get("rope_type")) not in _ROPE_TYPES:
         raise UnsupportedSetting(f"rope_type={rope_type!r}")
-    if (share := rope.get("partial_rotary_factor")) not in (1, None):
+    if (share := rope.get("partial_rotary_factor")) not in (1, None) and not partial:
         raise UnsupportedSetting(f"partial_rotary_factor={share!r}")
     given = {key: value for key, value in rope.items() if value is not None}
     if given.get("rope_type") != "yarn":
@@ -43,11 +44,12 @@ def read_rope(rope: Mapping[str, Any], positions: int) -> Rope:
 
 
 def cos_sin_table(rope: Rope, head_dim: int, context: int, device: torch.device) -> Tensor:
-    """Returns [context, head_dim] in fp32: cosines, then sines.
+    """Returns [context, rotated dimensions] in fp32: cosines, then sines.
 
     The angles are rounded to fp32 as in training; more precise ones would be another model.
     """
-    exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+    rotated = int(head_dim * (rope.get("partial_rotary_factor") or 1))
+    exponents = torch.arange(0, rotated, 2, dtype=torch.float32) / rotated
     frequencies = 1.0 / rope["rope_theta"] ** exponents
     if rope["rope_type"] != "default":
         kept = _kept(rope, frequencies)

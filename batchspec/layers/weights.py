@@ -36,12 +36,17 @@ class WeightLoader:
     def tensor(self, name: str, rows: int, *trailing: int) -> Tensor:
         return self.stacked({name: rows}, *trailing)
 
-    def stacked(self, rows: Mapping[str, int], *trailing: int) -> Tensor:
-        """Returns one tensor that holds the rows of each named tensor in turn."""
-        whole = self.empty(sum(rows.values()), *trailing)
+    def stacked(self, rows: Mapping[str, int], *trailing: int, padding: int = 0) -> Tensor:
+        """Returns one tensor that holds the rows of each named tensor in turn, then zero rows."""
+        whole = self.empty(sum(rows.values()) + padding, *trailing)
+        if padding:
+            whole[-padding:] = 0
         for name, own in row_slices(rows):
             self.expect(name, partial(self.copy, name, whole, own))
         return whole
+
+    def expect_into(self, name: str, destination: Tensor) -> None:
+        self.expect(name, partial(self.copy, name, destination, slice(None)))
 
     def expect(self, name: str, load: Callable[[Tensor], None], required: bool = True) -> None:
         self._loaders[name] = load

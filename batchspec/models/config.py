@@ -1,5 +1,7 @@
 """Reads a model's config, and chooses its backend: the fused path, or transformers' modules."""
 
+from dataclasses import replace
+
 import torch
 from transformers import PreTrainedConfig
 
@@ -14,7 +16,7 @@ from batchspec.models.spec import ModelSpec
 
 
 def read_spec(checkpoint: Checkpoint) -> ModelSpec:
-    return spec_of(checkpoint.config(), checkpoint.name)
+    return replace(spec_of(checkpoint.config(), checkpoint.name), checkpoint=checkpoint)
 
 
 def spec_of(config: PreTrainedConfig, name: str) -> ModelSpec:
@@ -55,7 +57,7 @@ def _fused_spec(config: PreTrainedConfig, name: str) -> ModelSpec:
 def _context(config: PreTrainedConfig) -> int:
     positions, rope = int(config.max_position_embeddings), config.rope_parameters or {}
     if rope.get("rope_type") == "yarn":  # Publishers add it without raising the other figure.
-        yarn = read_rope(rope, positions)
+        yarn = read_rope(rope, positions, partial=True)
         positions = max(positions, int(yarn["factor"] * yarn["original_max_position_embeddings"]))
     if chunks := getattr(config, "dual_chunk_attention_config", None):
         # Dual chunk attention equals plain attention only within its first chunk.

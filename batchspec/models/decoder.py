@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from batchspec.cache.spec import KVSpec
+from batchspec.cache.spec import StateSpec, StateView
+from batchspec.layers.attention import Attention, AttentionSpec
 from batchspec.layers.batch import Batch
 from batchspec.layers.builder import LayerBuilder
 from batchspec.layers.linear.base import LinearSpec
@@ -18,7 +19,6 @@ from batchspec.models.protocol import AuxHiddenStates
 from batchspec.models.registry import families
 from batchspec.models.spec import ModelSpec
 from batchspec_kernels import REFERENCE, Kernels
-from batchspec_kernels.attention.paging import PagedKV
 from batchspec_kernels.gemm.fp8 import FP8
 
 _EMBEDDING, _LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -44,12 +44,16 @@ class Decoder:
         # transformers rounds the scale to the model's dtype.
         scale = torch.tensor(family.embedding_scale(config), dtype=self.dtype, device="cpu")
         self._embedding_scale = float(scale)
-        self.states: Sequence[KVSpec] = [layer.mixer.state for layer in self.layers]
+        self.states: Sequence[StateSpec] = [layer.mixer.state for layer in self.layers]
         self.carried_widths: tuple[int, ...] = (spec.hidden, self.layers[-1].mixer.out_proj.inputs)
         self.activation_width = max(layer.activation_width for layer in self.layers)
 
+    @property
+    def attention(self) -> list[AttentionSpec]:
+        return [layer.mixer.spec for layer in self.layers if isinstance(layer.mixer, Attention)]
+
     def begin(
-        self, batch: Batch, cache: Sequence[PagedKV], aux: AuxHiddenStates | None = None
+        self, batch: Batch, cache: Sequence[StateView], aux: AuxHiddenStates | None = None
     ) -> tuple[Tensor, ...]:
         """Stops after the last layer's mixer, and returns the residual stream and its output."""
         stream = ResidualStream(self.embedding[batch.tokens], self.kernels)

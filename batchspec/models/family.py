@@ -7,7 +7,7 @@ from typing import Any
 from batchspec.core.errors import BatchspecError
 from batchspec.layers.attention import Attention, AttentionSpec
 from batchspec.layers.builder import LayerBuilder
-from batchspec.layers.decoder_layer import DecoderLayer, FeedForward, llama_layer
+from batchspec.layers.decoder_layer import DecoderLayer, FeedForward, TokenMixer, llama_layer
 from batchspec.layers.mlp import GatedMLP, read_activation
 from batchspec.layers.norm import NormSpec
 from batchspec.layers.rotary import read_rope
@@ -21,11 +21,13 @@ class Family:
     architectures: tuple[str, ...]  # A config that lists architectures must name one of these.
     # Builds the layer with this index, whose tensors lie under this module name. It raises
     # UnsupportedSetting for a config that must run on the Transformers backend.
-    layer: Callable[[LayerBuilder, str, Config, int], DecoderLayer[Attention]]
+    layer: Callable[[LayerBuilder, str, Config, int], DecoderLayer[TokenMixer]]
     final_norm: Callable[[Config], NormSpec] = lambda config: NormSpec(config.rms_norm_eps)
     embedding_scale: Callable[[Config], float] = lambda config: 1.0
     # Translates a checkpoint's tensor name to the one that the layers declare. None skips it.
     rename: Callable[[str], str | None] = lambda name: name
+    # Builds the layer of the checkpoint's own multi-token prediction head, if the family has one.
+    mtp_layer: Callable[[LayerBuilder, str, Config], DecoderLayer[Any]] | None = None
 
 
 def attention_of(config: Config, **settings: Any) -> AttentionSpec:

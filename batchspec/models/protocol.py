@@ -7,11 +7,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from batchspec.cache.spec import KVSpec
+from batchspec.cache.spec import StateSpec, StateView
 from batchspec.layers.batch import Batch
 from batchspec.models.spec import ModelSpec
 from batchspec_kernels import Kernels
-from batchspec_kernels.attention.paging import PagedKV
 
 
 @dataclass(frozen=True)
@@ -37,13 +36,13 @@ class Model(Protocol):
     kernels: Kernels
     dtype: torch.dtype
     device: torch.device
-    states: Sequence[KVSpec]  # what each layer keeps in the cache
+    states: Sequence[StateSpec]  # what each layer keeps in the cache
     carried_widths: tuple[int, ...]  # of the tensors that `begin` returns
     activation_width: int  # an upper estimate of the values that a pass holds for one token
     syncs: bool  # Its pass waits for the device, which no CUDA graph can do.
 
     def begin(
-        self, batch: Batch, cache: Sequence[PagedKV], aux: AuxHiddenStates | None = None
+        self, batch: Batch, cache: Sequence[StateView], aux: AuxHiddenStates | None = None
     ) -> tuple[Tensor, ...]:
         """Runs all that later tokens depend on. Returns tensors with a row for each token."""
         ...
@@ -56,7 +55,7 @@ class Model(Protocol):
 
 
 def forward(
-    model: Model, batch: Batch, cache: Sequence[PagedKV], aux: AuxHiddenStates | None = None
+    model: Model, batch: Batch, cache: Sequence[StateView], aux: AuxHiddenStates | None = None
 ) -> Tensor:
     """Runs both parts of a pass, and returns every token's final state, [tokens, hidden]."""
     states = model.finish(*model.begin(batch, cache, aux))

@@ -83,5 +83,5 @@ def _in_fp8(spec: ModelSpec, fp8: Fp8Format) -> ModelSpec:
 
 def _has_key_bias(spec: ModelSpec) -> bool:
     """Returns whether a bias reaches the cached keys with no norm to bound it."""
-    attention = [] if spec.hf_reason else [layer.mixer.spec for layer in outline(spec).layers]
+    attention = [] if spec.hf_reason else outline(spec).attention
     return any(each.qkv_bias and not each.qk_norm for each in attention)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedConfig
 
+from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.errors import BatchspecError
 from batchspec.layers.linear.fp8 import Fp8Format
 
@@ -21,6 +22,7 @@ class ModelSpec:
     fp8: Fp8Format | None = None  # Embeddings, routers and the LM head are never in FP8.
     fp8_cache: bool = False
     hf_reason: str | None = None  # The model runs on the Transformers backend for this setting.
+    checkpoint: Checkpoint | None = None  # It is None for a model in memory.
 
 
 def require_fused(spec: ModelSpec, feature: str) -> None:

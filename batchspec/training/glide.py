@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batchspec.cache.spec import KVSpec
+from batchspec.core.errors import BatchspecError
 from batchspec.models.decoder import Decoder
 from batchspec.training.student import Layer, Rotary, Student, attention, inverse_size, projections
 from batchspec.training.teacher import TeacherBatch
@@ -14,7 +16,9 @@ from batchspec.training.teacher import TeacherBatch
 class GlideStudent(Student):
     def __init__(self, target: Decoder, ids: Tensor) -> None:
         super().__init__(target, ids)
-        spec, theirs = target.spec, target.layers[-1].mixer.spec
+        spec, theirs = target.spec, target.attention[-1]
+        if not isinstance(target.states[-1], KVSpec):
+            raise BatchspecError(f"GLIDE reads the last layer's KV, which {spec.name} lacks")
         self._theirs, self._rotated = theirs, Rotary(theirs, target)
         wide = theirs.heads * theirs.head_dim
         self.layer = Layer(target, inputs=spec.hidden)

@@ -34,8 +34,10 @@ class Rotary:
         if self._cos_sin is None:
             return heads
         cos, sin = self._cos_sin[positions].unsqueeze(-2).chunk(2, -1)
-        first, second = heads.chunk(2, -1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+        half = cos.shape[-1]
+        first, second, rest = heads.tensor_split([half, 2 * half], -1)
+        turned = [first * cos - second * sin, second * cos + first * sin]
+        return torch.cat([*turned, rest], -1).to(x.dtype)
 
 
 class Layer(nn.Module):
@@ -44,12 +46,13 @@ class Layer(nn.Module):
     def __init__(self, target: Decoder, inputs: int) -> None:
         super().__init__()
         # It attends to the whole context, so it copies a layer that does too, if there is one.
-        specs = [layer.mixer.spec for layer in target.layers]
-        spec = max(specs, key=lambda spec: (bool(spec.rope), not spec.window))
-        self.rope = spec.rope or _LLAMA_ROPE
+        spec = max(target.attention, key=lambda spec: (bool(spec.rope), not spec.window))
+        # A Llama layer rotates whole heads, along one axis.
+        rope = (spec.rope or _LLAMA_ROPE).items()
+        self.rope = {key: value for key, value in rope if not key.startswith(("partial", "mrope"))}
         spec = self.spec = replace(spec, rope=self.rope)
         hidden, eps = target.spec.hidden, target.norm.eps
-        wide = target.spec.config.get_text_config().intermediate_size
+        wide = getattr(target.spec.config.get_text_config(), "intermediate_size", 0)
         self.intermediate: int = max(wide, min(8 * hidden, _FREE_INTERMEDIATE))
         q, kv = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         self.self_attn = projections(q=(inputs, q), k=(inputs, kv), v=(inputs, kv), o=(q, hidden))

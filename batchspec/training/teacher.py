@@ -17,7 +17,7 @@ from batchspec.layers.batch import Batch
 from batchspec.models.decoder import Decoder
 from batchspec.models.protocol import AuxHiddenStates, forward
 from batchspec.training.windows import TrainingWindow
-from batchspec_kernels.attention.paging import PAGE_SIZE, pages_for
+from batchspec_kernels.attention.paging import PAGE_SIZE, PagedKV, pages_for
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class TeacherBatch:
     steps: int
     tokens: Tensor  # [rows, length]
     aux_states: Tensor  # [rows, length, aux layers * hidden]
-    keys_and_values: Tensor  # [rows, length, 2, kv_heads, head_dim] of the target's last layer
+    keys_and_values: Tensor  # [rows, length, 2, kv_heads, head_dim] of the last attention layer
     positions: Tensor  # [rows, anchors + steps - 1] from the first anchor on
     states: Tensor  # [rows, anchors + steps - 1, hidden] the target's final states there
     labelled: Tensor  # [rows, anchors + steps - 1] bool: the window has a next token
@@ -51,17 +51,18 @@ def run_teacher(
     cache = scratch_cache(target.states, count, pages, device, one_pass=True)
     aux_states = tokens.new_empty(len(tokens), len(aux_layers), spec.hidden, dtype=target.dtype)
     states = forward(target, batch, cache, AuxHiddenStates(aux_layers, aux_states))
+    kv = [layer for layer in cache if isinstance(layer, PagedKV)][-1]
 
     last = ends[:, None] - 1
     padded = torch.arange(pages * PAGE_SIZE, device=device).minimum(last)
     anchors = pages_for(max(window.anchors for window in windows)) * PAGE_SIZE
     positions = (firsts[:, None] + torch.arange(anchors + steps - 1, device=device)).minimum(last)
-    places, (page, offset) = starts[:, None] + padded, cache[-1].locate(rows[:, None], padded)
+    places, (page, offset) = starts[:, None] + padded, kv.locate(rows[:, None], padded)
     return TeacherBatch(
         steps=steps,
         tokens=tokens[places],
         aux_states=aux_states[places].flatten(2),
-        keys_and_values=cache[-1].data[:, page, :, offset].to(target.dtype),
+        keys_and_values=kv.data[:, page, :, offset].to(target.dtype),
         positions=positions,
         states=states[starts[:, None] + positions],
         labelled=positions < last,

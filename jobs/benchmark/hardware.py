@@ -6,7 +6,7 @@ costs time, and nothing overlaps. Drafts can exceed it, since they save steps an
 
 A step reads only the experts that its tokens choose, which are taken to be chosen evenly at random.
 FP8 weights take half the bytes, and half the time to multiply. A sliding layer reads only the keys
-in its window.
+in its window. A recurrent layer reads each request's matrix once a step.
 """
 
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 from triton.testing import do_bench
 
+from batchspec.cache.spec import KVSpec
 from batchspec.layers.moe import MoE
 from batchspec.models.decoder import Decoder
 from batchspec_kernels.attention.paging import PAGE_SIZE
@@ -50,6 +51,9 @@ class Gpu:
         prefill, kv = flops_per_byte * used * prefilled.sum(), 0.0
         for layer in model.layers:
             state = layer.mixer.state
+            if not isinstance(state, KVSpec):
+                kv += running.sum() * 4 * state.value_heads * state.head_dim**2
+                continue
             window = state.window or np.inf
             pairs = (prefilled**2 - np.maximum(prefilled - window, 0) ** 2).sum() / 2
             prefill += 4 * pairs * layer.mixer.out_proj.inputs
@@ -69,6 +73,8 @@ def _layer_bytes(model: Decoder, tokens: NDArray[np.int64]) -> NDArray[np.float6
         total += layer.mixer.in_proj.weight.nbytes + layer.mixer.out_proj.weight.nbytes
         if isinstance(mlp, MoE):
             total += mlp.router.weight.nbytes
+            if shared := mlp.shared:
+                total += shared.gate_up.weight.nbytes + shared.down.weight.nbytes
             share = 1 - (1 - mlp.spec.top_k / mlp.spec.experts) ** tokens
         total += share * (mlp.gate_up.weight.nbytes + mlp.down.weight.nbytes)
     return total

@@ -50,12 +50,17 @@ PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp3
 _APPLIED = {"temperature", "top_k", "top_p", "min_p", "ignore_eos", *STRUCTURES}
 
 
-def random_tensors(model: Path, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+def random_tensors(
+    model: Path, device: torch.device, prefix: str = ""
+) -> Iterator[tuple[str, Tensor]]:
     with torch.device("meta"):
-        outline = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
+        outline = AutoModelForCausalLM.from_config(
+            AutoConfig.from_pretrained(model).get_text_config()
+        )
     for name, tensor in outline.named_parameters():
-        values = torch.empty(tensor.shape, device=device)
-        yield name, values.uniform_(-RANDOM_WEIGHTS, RANDOM_WEIGHTS)
+        if name.startswith(prefix):
+            values = torch.empty(tensor.shape, device=device)
+            yield name, values.uniform_(-RANDOM_WEIGHTS, RANDOM_WEIGHTS)
 
 
 class Bench:

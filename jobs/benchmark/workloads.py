@@ -55,6 +55,37 @@ _GEMMA3_4B = {
     "sliding_window": 1024,
     "max_position_embeddings": 131072,
 }
+_QWEN3_5 = {
+    "dtype": "bfloat16",
+    "vocab_size": 248320,
+    "num_attention_heads": 16,
+    "head_dim": 256,
+    "max_position_embeddings": 262144,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "mamba_ssm_dtype": "float32",
+    "mtp_num_hidden_layers": 1,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [11, 11, 10],
+    },
+}
+_QWEN3_5_SIZES = ("num_hidden_layers", "hidden_size", "num_key_value_heads")
+_QWEN3_5_SHAPES = {
+    "qwen3.5-9b": ((32, 4096, 4), {"intermediate_size": 12288}),
+    "qwen3.5-35b-a3b": (
+        (40, 2048, 2),
+        {
+            "num_experts": 256,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 512,
+            "shared_expert_intermediate_size": 512,
+        },
+    ),
+}
 _FORMS = (
     "a step-by-step tutorial",
     "a list of questions and answers",
@@ -92,6 +123,19 @@ class Workload:
         """As many requests, but so short that no cache or drafter learns the real ones."""
         prompts = [prompt[:64][::-1] for prompt in self.prompts]
         return Workload(self.name, self.sampling, prompts, [8] * len(prompts))
+
+
+def qwen3_5_config(text: dict[str, Any]) -> dict[str, Any]:
+    """Returns the published layout of a config, which has a vision half, for these text sizes."""
+    kind, name = ("qwen3_5_moe", "Qwen3_5Moe") if "num_experts" in text else ("qwen3_5", "Qwen3_5")
+    vision = {"out_hidden_size": text["hidden_size"], "deepstack_visual_indexes": []}
+    return {
+        "architectures": [f"{name}ForConditionalGeneration"],
+        "model_type": kind,
+        "tie_word_embeddings": False,
+        "text_config": _QWEN3_5 | text | {"model_type": f"{kind}_text"},
+        "vision_config": vision | {"model_type": kind},
+    }
 
 
 def random_workloads() -> Iterator[Workload]:
@@ -151,6 +195,8 @@ def main() -> None:
         name: _QWEN3 | dict(zip(_SIZES, sizes, strict=True)) | others
         for name, (sizes, others) in _SHAPES.items()
     }
+    for name, (sizes, others) in _QWEN3_5_SHAPES.items():
+        configs[name] = qwen3_5_config(dict(zip(_QWEN3_5_SIZES, sizes, strict=True)) | others)
     for name, config in (configs | {"gemma3-4b": _GEMMA3_4B}).items():
         (args.folder / name).mkdir(parents=True, exist_ok=True)
         (args.folder / name / "config.json").write_text(json.dumps(config, indent=1))

@@ -6,6 +6,7 @@ The references are the CPU path and the kernels' test oracle. This package is in
 from batchspec_kernels import batch
 from batchspec_kernels.attention import compact, paged, plan, rope
 from batchspec_kernels.gemm import activation, fp8, moe, norm
+from batchspec_kernels.recurrent import delta
 from batchspec_kernels.sampling import logprobs, masks, penalties, sample
 from batchspec_kernels.spec import ngrams, rank, select, verify
 
@@ -27,6 +28,7 @@ class Kernels:
     advance_requests = staticmethod(batch.advance_requests)
     plan_attention = staticmethod(plan.plan_attention)
     paged_attention = staticmethod(paged.paged_attention)
+    gated_delta_rule = staticmethod(delta.gated_delta_rule)
     top_logprobs = staticmethod(logprobs.top_logprobs)
     mask_logits = staticmethod(masks.mask_logits)
     penalize = staticmethod(penalties.penalize)
@@ -57,6 +59,7 @@ class ReferenceKernels(Kernels):
     advance_requests = staticmethod(batch.advance_requests_ref)
     plan_attention = staticmethod(plan.plan_attention_ref)
     paged_attention = staticmethod(paged.paged_attention_ref)
+    gated_delta_rule = staticmethod(delta.gated_delta_rule_ref)
     top_logprobs = staticmethod(logprobs.top_logprobs_ref)
     mask_logits = staticmethod(masks.mask_logits_ref)
     penalize = staticmethod(penalties.penalize_ref)

@@ -55,7 +55,7 @@ def test_no_two_layers_or_requests_overlap(seed):
     for req_index in range(2):
         assert manager.reserve(manager.admit(req_index, manager.find_prefix([], 0)), 32)
     assert manager.pool.free == 0
-    store.update_tables(manager.take_updates())
+    store.update(manager.take_updates())
     owners = [(kv, half, page) for kv in store.target for half in kv.data for page in range(4)]
     for mark, (kv, half, page) in enumerate(owners):
         half[kv.page_table.flatten()[page]] = mark

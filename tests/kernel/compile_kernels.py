@@ -8,13 +8,15 @@ import re
 import subprocess
 import sys
 import tempfile
+from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction, mangle_type
+from triton.runtime.jit import JITFunction
 
+from batchspec.cache.spec import KVSpec
+from batchspec.cache.store import scratch_cache
 from batchspec_kernels import TRITON, pdl
 from batchspec_kernels.attention import tiles
 from batchspec_kernels.attention.metadata import AttentionMetadata
@@ -26,6 +28,8 @@ from batchspec_kernels.gemm.fp8 import FP8, TILES
 from batchspec_kernels.gemm.gated import gated_matmul
 from batchspec_kernels.gemm.moe import HEIGHTS
 from batchspec_kernels.gemm.norm import RMSNorm
+from batchspec_kernels.recurrent.delta import DeltaWeights, Projections, plan_delta
+from batchspec_kernels.recurrent.state import RecurrentSpec
 from batchspec_kernels.sampling.penalties import Histories, PenaltyTables
 from batchspec_kernels.spec.select import Proposals, SelectedDrafts
 
@@ -42,26 +46,14 @@ def stack_bytes(compiled):
         return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
-def compile_instead(kernel, *args, grid, warmup, **options):
-    values = dict(zip(kernel.arg_names, args, strict=False))
-    values |= {name: options.pop(name) for name in kernel.arg_names if name in options}
-    signature, constants, aligned = {}, {}, {}
-    for index, parameter in enumerate(kernel.params):
-        value = values[parameter.name]
-        if parameter.is_constexpr or value is None:
-            signature[parameter.name], constants[parameter.name] = "constexpr", value
-        else:
-            signature[parameter.name] = mangle_type(value)
-            if isinstance(value, torch.Tensor) and not parameter.do_not_specialize:
-                aligned[(index,)] = [["tt.divisibility", 16]]
-    source = ASTSource(kernel, signature, constants, aligned)
-    compiled = triton.compile(source, target=GPUTarget("cuda", CAPABILITY, 32), options=options)
+def compile_instead(kernel, *args, grid, warmup, run=JITFunction.run, **options):
+    compiled = run(kernel, *args, grid=grid, warmup=True, **options)
     assert compiled.metadata.shared <= SHARED_BYTES, (kernel.__name__, compiled.metadata.shared)
     if HOPPER and kernel.__name__ == "_paged_attention":
         # With wider operands, a short tile would group its sums differently from a tall one.
         assert set(re.findall(r"kWidth = (\d+)", compiled.asm["ttgir"])) == {"2"}
         assert "st.global.b16" not in compiled.asm["ptx"]  # results are written in vectors
-        if constants["DIM"] == 256:
+        if options["DIM"] == 256:
             assert stack_bytes(compiled) == 0, "heads of 256 spill registers"
     print(kernel.__name__)
     return compiled
@@ -80,7 +72,16 @@ def attend(q, cache, window=0, **options):
     TRITON.paged_attention(q, cache, metadata, plan, **options)
 
 
+def mix_recurrently():
+    spec = RecurrentSpec(2, 4, 128, 4, torch.bfloat16, max_drafts=3)
+    (state,) = scratch_cache([spec, KVSpec(4, 256, spec.dtype)], 4, 1, torch.device("cpu"))[:1]
+    x = Projections(*floats(2, 4, 2, 128), *floats(2, 4, 2, 2, 128), *floats(2, 4, 2, 2))
+    weights = DeltaWeights(floats(4, 1024), *torch.zeros(2, 4), RMSNorm(floats(128), 1e-6))
+    TRITON.gated_delta_rule(x, weights, ints, ints, plan_delta(metadata, state), state)
+
+
 def large_kernels():
+    mix_recurrently()
     for dim in (128, 256):
         attend(floats(4, 16, dim)[:, :8], PagedKV(floats(2, 4, 4, 16, dim), table))
     routes = TRITON.route_tokens(floats(4, 4), ints.bool(), 2, True)
@@ -105,6 +106,7 @@ def other_kernels(routes):
     TRITON.rope_and_store(qkv[:, :16], *places, None, cache)
     TRITON.rope_and_store(qkv[:, :32], *places, cos_sin, None)
     TRITON.rope_and_store(qkv, *places, cos_sin, small)
+    TRITON.rope_and_store(qkv, *places, cos_sin[:, :32], cache, *floats(2, 128), gated=True)
     attend(qkv[:, :32], cache, kv_lens=ints)
     attend(qkv[:, :32], cache, 4096, softcap=50.0)
     attend(qkv[:, :32], small)
@@ -142,6 +144,12 @@ def other_kernels(routes):
 
 
 if __name__ == "__main__":
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", CAPABILITY, 32),
+    )
+    triton.runtime.driver.set_active(driver)
     JITFunction.run = compile_instead
     pdl.supported = lambda device: CAPABILITY >= 90
     tiles.has_hopper_tiles = lambda device: HOPPER

@@ -58,11 +58,14 @@ def test_gated_matmul(activation):
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim"), [(4, 2, 16), (9, 3, 80), (32, 8, 128), (0, 3, 64), (9, 0, 64)]
 )
-@pytest.mark.parametrize(("normed", "rotated"), [(False, True), (True, True), (False, False)])
-def test_rope_and_store(dtype, close, heads, kv_heads, dim, normed, rotated):
-    qkv = torch.randn(6, heads + 2 * kv_heads, dim).to(dtype)
+@pytest.mark.parametrize(
+    ("normed", "rotated", "gated"),
+    [(False, 1, False), (True, 1, False), (False, 0, False), (True, 0.25, True)],
+)
+def test_rope_and_store(dtype, close, heads, kv_heads, dim, normed, rotated, gated):
+    qkv = torch.randn(6, (1 + gated) * heads + 2 * kv_heads, dim).to(dtype)
     places = torch.tensor([[0, 7, 31, 2, 2, 19], [0, 0, 0, 1, 1, 0], [5, 16, -1, 15, 1, 0]])
-    angles = 10 * torch.randn(32, dim // 2)
+    angles = 10 * torch.randn(32, int(rotated * dim) // 2)
     cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1) if rotated else None
     # Each page lies beside another layer's, which must stay as it is.
     cache = torch.randn(2, 3, 2, kv_heads, PAGE_SIZE, dim).to(dtype)
@@ -71,7 +74,7 @@ def test_rope_and_store(dtype, close, heads, kv_heads, dim, normed, rotated):
     reference_qkv, reference_cache = qkv.clone(), cache.clone()
     for kernels, x, kv in [(TRITON, qkv, cache), (REFERENCE, reference_qkv, reference_cache)]:
         layer = PagedKV(kv[:, :, 1], table) if kv_heads else None
-        kernels.rope_and_store(x, *places, cos_sin, layer, *norms, 1e-6)
+        kernels.rope_and_store(x, *places, cos_sin, layer, *norms, 1e-6, gated)
     close(qkv, reference_qkv)
     close(cache, reference_cache)
 

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from batchspec import BatchspecError, Engine, Sampling
 from batchspec.models import quantization
 from greedy import edit_config
+from hybrids import make_hybrid, save_hybrid
 from tiny_models import DEVICE, save_model
 
 SMALL = {
@@ -23,7 +24,9 @@ FAMILIES = {
     "smollm3": WIDE | {"no_rope_layers": [1, 0], "pad_token_id": 0},
     "qwen3_moe": WIDE | {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 144},
 }
+HYBRID = WIDE | {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
 PROMPTS = [list(range(5, 60)), [7, 8, 9] * 9]
+QUANTIZED = ("_proj.weight", "in_proj_qkv.weight", "in_proj_z.weight", "in_proj_qkvz.weight")
 FLOATS = {"type": "float", "num_bits": 8}
 
 
@@ -51,7 +54,7 @@ def publish(folder, form):
     """Rewrites a checkpoint as FP8 ones are published, with very different scales in a tensor."""
     config, suffix, block = FORMATS[form]
     tensors = load_file(folder / "model.safetensors")
-    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+    for name in [name for name in tensors if name.endswith(QUANTIZED)]:
         weight = tensors[name]
         rows, columns = (size or whole for size, whole in zip(block, weight.shape, strict=True))
         shape = (-(-len(weight) // rows), -(-weight.shape[1] // columns))
@@ -89,6 +92,12 @@ def test_fp8_stays_near_the_model(any_card, tmp_path, caplog, family, option):
 def test_a_published_checkpoint_stays_near_its_source(any_card, tmp_path, family, form):
     exact = scores(save_model(tmp_path, family, **FAMILIES[family]))
     assert_near_but_not_equal(scores(publish(tmp_path, form)), exact)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "qwen3_next"])
+def test_a_hybrid_in_its_published_block_layout_stays_near_its_source(any_card, tmp_path, family):
+    exact = scores(save_hybrid(tmp_path, make_hybrid(family, **HYBRID)))
+    assert_near_but_not_equal(scores(publish(tmp_path, "block"), kv_cache_dtype="fp8"), exact)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

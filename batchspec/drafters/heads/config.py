@@ -92,7 +92,7 @@ class HeadLayers:
         return llama_layer(build, module, hidden, self.norm, attention, mlp, inputs, mixer_norm)
 
 
-def rope_of(layer: Config) -> Rope:
+def rope_of(layer: Config, partial: bool = False) -> Rope:
     given = layer.with_block("rope_scaling").with_block("rope_parameters")
     kind = given.get("rope_type", str, given.get("type", str, "default"))
     if not (base := given.get("rope_theta", float, 10000.0)) > 0:
@@ -106,7 +106,7 @@ def rope_of(layer: Config) -> Rope:
     if kind == "yarn":
         rope |= {key: given.get(key, float) for key in _YARN_OPTIONS if key in given}
         rope["truncate"] = given.get("truncate", bool, True)
-    return read_rope(rope, positions=1)
+    return read_rope(rope, positions=1, partial=partial)
 
 
 def require_same(config: Config, key: str, value: int, wanted: int, target: ModelSpec) -> None:

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from batchspec.cache.spec import StateView
 from batchspec.core.errors import BatchspecError
 from batchspec.drafters.heads.config import HeadLayers, require_same, rope_of
 from batchspec.drafters.heads.files import Config, HeadFiles
 from batchspec.drafters.heads.vocabulary import Vocabulary
-from batchspec.layers.attention import AttentionSpec, attend
+from batchspec.layers.attention import Attention, AttentionSpec, attend
 from batchspec.layers.batch import Batch
 from batchspec.layers.builder import LayerBuilder
 from batchspec.layers.linear.base import LinearSpec
@@ -45,8 +46,15 @@ class GlideHead:
     """In both passes, `kv_lens` [tokens] is how many of the target's keys each token sees."""
 
     def __init__(self, files: HeadFiles, target: Decoder, build: LayerBuilder) -> None:
-        config, last = files.config, target.layers[-1].mixer.spec
-        shape = HeadLayers.read(config, target.spec, qk_norm=False)
+        config, shape = files.config, HeadLayers.read(files.config, target.spec, qk_norm=False)
+        mixers = [layer.mixer for layer in target.layers[-len(shape.attention) :]]
+        read = [mixer.spec for mixer in mixers if isinstance(mixer, Attention)]
+        if len(read) < len(mixers):
+            raise BatchspecError(
+                f"{files.name} reads the KV of the last {len(mixers)} layers of "
+                f"{target.spec.name}, but some of those are recurrent"
+            )
+        last = read[-1]
         for key, default, wanted in [
             ("large_hidden_size", 4096, last.heads * last.head_dim),
             ("large_num_attention_heads", 32, last.heads),
@@ -57,26 +65,28 @@ class GlideHead:
                 f"{files.name} has more layers than {target.spec.name}, whose KV it reads"
             )
         # Published heads were trained with base 10000, whatever their target's.
-        rope = rope_of(Config(files.name, config.get("cross_rope_parameters", dict, {})))
+        rope = rope_of(
+            Config(files.name, config.get("cross_rope_parameters", dict, {})), partial=True
+        )
         modules = [f"model.layers.{index}" for index in range(count)]
         self.vocabulary = Vocabulary(
             files, build.weights, shape.hidden, target, True, embedding="model.embed_tokens"
         )
         self.layers = [shape.layer(build, module, index) for index, module in enumerate(modules)]
         self._cross = [
-            _CrossAttention(build, f"{module}.cross_attn", theirs.mixer.spec, rope, shape.hidden)
-            for module, theirs in zip(modules, target.layers[-count:], strict=True)
+            _CrossAttention(build, f"{module}.cross_attn", theirs, rope, shape.hidden)
+            for module, theirs in zip(modules, read, strict=True)
         ]
         self._norm = shape.norm.build(build.weights, "model.norm", shape.hidden)
         self._kernels = build.kernels
 
     def forward(
-        self, batch: Batch, kv_lens: Tensor, cache: Sequence[PagedKV], theirs: Sequence[PagedKV]
+        self, batch: Batch, kv_lens: Tensor, cache: Sequence[PagedKV], theirs: Sequence[StateView]
     ) -> Tensor:
         return self._run(len(self.layers), batch, kv_lens, cache, theirs).normalized(self._norm)
 
     def write_kv(
-        self, batch: Batch, kv_lens: Tensor, cache: Sequence[PagedKV], theirs: Sequence[PagedKV]
+        self, batch: Batch, kv_lens: Tensor, cache: Sequence[PagedKV], theirs: Sequence[StateView]
     ) -> None:
         """In a one-layer head, the KV depends on the tokens alone."""
         stream = self._run(len(self.layers) - 1, batch, kv_lens, cache, theirs)
@@ -88,13 +98,14 @@ class GlideHead:
         batch: Batch,
         kv_lens: Tensor,
         cache: Sequence[PagedKV],
-        theirs: Sequence[PagedKV],
+        theirs: Sequence[StateView],
     ) -> ResidualStream:
         stream = ResidualStream(self.vocabulary.embedding[batch.tokens], self._kernels)
         for index, layer in enumerate(self.layers[:layers]):
             mixed = layer.mixer(layer.mixer_input(stream), batch, cache[index])
             stream.add(layer.mixer.out_proj(mixed))
             read = theirs[index - len(self.layers)]
+            assert isinstance(read, PagedKV)
             stream.add(self._cross[index](stream.summed(), batch, read, kv_lens))
             stream.add(layer.mlp(stream, layer.mlp_norm, batch))
         return stream

@@ -14,7 +14,17 @@ from batchspec.models.decoder import Decoder
 _MAPS = ("d2t", "t2d")
 
 
-class Vocabulary:
+class TargetVocabulary:
+    def __init__(self, target: Decoder) -> None:
+        self.embedding, self._lm_head = target.embedding, target.lm_head.weight
+        # [logits] int32 has each logit's token id. It is None if those are the logits' indices.
+        self.ids: Tensor | None = None
+
+    def logits(self, states: Tensor) -> Tensor:
+        return states @ self._lm_head.T
+
+
+class Vocabulary(TargetVocabulary):
     def __init__(
         self,
         files: HeadFiles,
@@ -30,19 +40,15 @@ class Vocabulary:
         own_embedding = bool(embedding) or name in files.tensors
         if not (own_head and own_embedding):
             require_same(files.config, "hidden_size", hidden, spec.hidden, spec)
-        self.embedding, self._lm_head = target.embedding, target.lm_head.weight
+        super().__init__(target)
         if own_embedding:
             self.embedding = weights.tensor(name, spec.vocab, hidden)
         if own_head:
             self._lm_head = weights.tensor("lm_head.weight", self.size, hidden)
         ids = _token_ids(files, self.size, spec.vocab)
-        # [size] int32 has each logit's token id. It is None if the two vocabularies are the same.
         self.ids = None if ids is None else ids.to(weights.device)
         if weights.device.type != "meta":
             weights.after_loading(lambda: self._share(target))
-
-    def logits(self, states: Tensor) -> Tensor:
-        return states @ self._lm_head.T
 
     def _share(self, target: Decoder) -> None:
         """Many checkpoints hold copies of the target's tensors, which need no memory twice."""

@@ -5,13 +5,14 @@ pages for the upper bound, and publishes and frees them by the lower one.
 """
 
 from collections import deque
-from itertools import count
+from itertools import count, islice
 
-from batchspec.cache.manager import CacheManager
+from batchspec.cache.manager import CacheManager, PrefixHit
 from batchspec.core.errors import prompt_too_long
 from batchspec.engine.limits import Limits
 from batchspec.engine.request import Request
 from batchspec.engine.schedule.forecast import Forecast, OutputLengths
+from batchspec.engine.schedule.snapshots import snapshot_positions
 from batchspec.engine.schedule.step import Plan, RunningRequest
 from batchspec_kernels.attention.paging import PAGE_SIZE
 from batchspec_kernels.sampling.sample import NO_TOKEN
@@ -21,6 +22,8 @@ _SPARE_PAGES = 2  # Admission leaves this many free for each running request to 
 # preempted requests cost to prefill again.
 _FORECAST_FROM = 192
 _FORECAST_STEPS = 8  # One forecast serves this many steps.
+_UPCOMING = 32  # A new request looks among this many waiting ones for prefixes that they share.
+_MOST_DEFERRED = 512  # In one step, this many requests may be passed over to wait for a snapshot.
 
 
 class Scheduler:
@@ -86,11 +89,13 @@ class Scheduler:
         reserved = int(len(plan.decoding) * (1 + reserved_drafts))
         token_budget = max(self._limits.step_tokens - reserved, self._limits.min_prefill)
         admitting = self.preemptions == preemptions
-        while token_budget and (running := unfilled or (admitting and self._admit(plan))):
-            if not (chunk := self._prefill(running, token_budget, plan)):
+        deferred: list[Request] = []
+        while token_budget and (running := unfilled or (admitting and self._admit(plan, deferred))):
+            token_budget, unfilled = token_budget - self._prefill(running, token_budget, plan), None
+            if running.prefilled < running.known:
                 break
-            token_budget, unfilled = token_budget - chunk, None
-        plan.page_updates = self.cache.take_updates()
+        self.waiting.extendleft(reversed(deferred))
+        plan.cache_updates = self.cache.take_updates()
         return plan
 
     def record(self, running: RunningRequest, tokens: list[int], drafted: int) -> bool:
@@ -166,20 +171,33 @@ class Scheduler:
         hashes = running.request.page_hashes(self._limits.lookahead)
         self.cache.publish(running.allocation, hashes, cached)
 
-    def _admit(self, plan: Plan) -> RunningRequest | None:
-        limits = self._limits
-        spare = self.cache.pool.free - _SPARE_PAGES * limits.cache.tables * len(self._running)
-        if not self.waiting or not self._free_indices or spare <= 0:
+    def _next_ready(self, deferred: list[Request]) -> PrefixHit | None:
+        """Defers the requests whose prefix is ready only after this step. Returns the next hit."""
+        while self.waiting and len(deferred) < _MOST_DEFERRED:
+            request = self.waiting[0]
+            hashes = request.page_hashes(self._limits.lookahead)
+            if (hit := self.cache.find_prefix(hashes, request.shareable)).ready:
+                return hit
+            deferred.append(self.waiting.popleft())
+        return None
+
+    def _admit(self, plan: Plan, deferred: list[Request]) -> RunningRequest | None:
+        limits, layout = self._limits, self._limits.cache
+        spare = self.cache.pool.free - _SPARE_PAGES * layout.tables * len(self._running)
+        spare -= layout.state_blocks  # A request reads a snapshot or writes one.
+        if not self._free_indices or spare <= 0 or not (hit := self._next_ready(deferred)):
             return None
         request = self.waiting[0]
-        hit = self.cache.find_prefix(request.page_hashes(limits.lookahead), request.shareable)
         cost = limits.footprint.blocks(len(request)) - hit.blocks_in_use
         limit = min(len(request.prompt) + request.max_tokens, limits.length)
         if cost > spare or not self._will_fit(request, hit.blocks_in_use, limit):
             return None
         self.waiting.popleft()
         self._most_blocks += limits.footprint.blocks(limit)
-        req_index = self._free_indices.pop()
+        req_index, snapshots = self._free_indices.pop(), []
+        if layout.state_blocks:
+            upcoming = islice(self.waiting, _UPCOMING)
+            snapshots = snapshot_positions(request, hit, upcoming, limits.lookahead)
         running = self._running[request] = RunningRequest(
             request=request,
             serial=next(self._serials),
@@ -188,6 +206,7 @@ class Scheduler:
             known=len(request),
             prefilled=hit.tokens,
             allocation=self.cache.admit(req_index, hit),
+            snapshots=snapshots,
         )
         plan.admitted.append((running, hit.tokens))
         return running
@@ -205,6 +224,9 @@ class Scheduler:
     def _prefill(self, running: RunningRequest, token_budget: int, plan: Plan) -> int:
         """Returns the chunk's tokens, or 0 if it must wait for decoding requests to free pages."""
         chunk = min(token_budget, running.known - running.prefilled)
+        due = [position for position in running.snapshots if position <= running.prefilled + chunk]
+        if len(due) > 1:  # A request writes at most one snapshot in a step.
+            chunk = due[0] - running.prefilled
         self.cache.slide(running.allocation, running.prefilled)
         if not self.cache.reserve(running.allocation, running.prefilled + chunk):
             return 0
@@ -212,6 +234,9 @@ class Scheduler:
         # Each layer writes the whole batch's KV before it attends, so a request later in this very
         # step can share these pages. That is how the samples of one prompt prefill it once.
         self._publish(running, running.prefilled)
+        if due:
+            hashes = running.request.page_hashes(self._limits.lookahead)
+            self.cache.snapshot(running.allocation, hashes, running.snapshots.pop(0))
         plan.prefilling.append(running)
         plan.chunks.append(chunk)
         if running.prefilled == running.known:

@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from batchspec.cache.manager import Allocation
+from batchspec.cache.manager import Allocation, CacheUpdates
 from batchspec.engine.request import Request
 
 
@@ -21,6 +21,7 @@ class RunningRequest:
     known: int  # its length when it was admitted. These tokens are prefilled.
     prefilled: int  # Of those, this many came from the prefix cache or have been planned.
     allocation: Allocation
+    snapshots: list[int]  # It is still to save its recurrent states at these positions.
     in_flight: int = 0  # steps whose tokens the host has not seen
 
 
@@ -49,13 +50,13 @@ class Admissions:
 
 @dataclass(frozen=True)
 class StepInput:
-    """All that the target's pass needs from the host. It holds no object, so it can be sent."""
+    """All that the target's pass needs from the host. It holds only arrays, so it can be sent."""
 
     req_indices: NDArray[np.int64]  # Decoding requests come first.
     chunks: NDArray[np.int64]  # each request's uncached tokens in this step
     num_decoding: int
     admissions: Admissions | None
-    page_updates: NDArray[np.int64]  # as `CacheManager.take_updates` returns them
+    cache_updates: CacheUpdates
 
 
 @dataclass
@@ -67,7 +68,7 @@ class Plan:
     chunks: list[int] = field(default_factory=list)  # the tokens of each prefilling request
     sampling: int = 0  # The first this many requests get a token. Only the last chunk may not.
     admitted: list[tuple[RunningRequest, int]] = field(default_factory=list)  # with cached tokens
-    page_updates: NDArray[np.int64] = field(default_factory=lambda: np.zeros((0, 4), np.int64))
+    cache_updates: CacheUpdates = field(default_factory=CacheUpdates)
 
     @property
     def scheduled(self) -> list[RunningRequest]:
@@ -84,5 +85,5 @@ class Plan:
             chunks=np.array([1] * len(self.decoding) + self.chunks, np.int64),
             num_decoding=len(self.decoding),
             admissions=Admissions.of(self.admitted) if self.admitted else None,
-            page_updates=self.page_updates,
+            cache_updates=self.cache_updates,
         )

@@ -26,7 +26,7 @@ from batchspec.engine.worker.selection import DraftSelector
 from batchspec.engine.worker.target import TargetPass
 from batchspec.engine.worker.verifier import Verifier
 from batchspec.models.protocol import Model
-from batchspec_kernels.attention.paging import pages_for
+from batchspec_kernels.attention.paging import PagedKV, pages_for
 
 _CPU_TIMED_SIZES = (1, 4, 16, 64)  # Beyond these, time is proportional to tokens.
 _WARM_STEPS = 4
@@ -149,7 +149,7 @@ class Runner:
             self._graphs.prepare(self._observe, size)
             self._graphs.prepare(self._verify, size, PLAIN)
         generator = torch.Generator(self._device).manual_seed(0)
-        for page in (layer.data[:, 0] for layer in self._cache.target):
+        for page in (kv.data[:, 0] for kv in self._cache.target if isinstance(kv, PagedKV)):
             page.copy_(torch.randn(page.shape, generator=generator, device=self._device))
         events = {}
         for size in [*[sizes[-1] if padded else sizes[0]] * _WARM_STEPS, *reversed(sizes)]:
@@ -166,7 +166,7 @@ class Runner:
     def _load(self, step: StepInput, draft_budget: int) -> None:
         if step.admissions:
             self._requests.admit(step.admissions)
-        self._cache.update_tables(step.page_updates)
+        self._cache.update(step.cache_updates)
         self._inputs.load(step, draft_budget)
 
     # These are the stages. Forward and verify are apart, so that the host can act between them.

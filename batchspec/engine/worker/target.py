@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from batchspec.cache.spec import StateView
 from batchspec.layers.batch import Batch
 from batchspec.models.protocol import AuxHiddenStates, Model, forward
-from batchspec_kernels.attention.paging import PagedKV
 
 
 class TargetPass:
     """The end of the pass waits for sampling, so most tokens of a prompt skip it."""
 
     def __init__(
-        self, model: Model, cache: Sequence[PagedKV], tokens: int, aux_layers: tuple[int, ...]
+        self, model: Model, cache: Sequence[StateView], tokens: int, aux_layers: tuple[int, ...]
     ) -> None:
         def zeros(*shape: int) -> Tensor:
             return torch.zeros(tokens, *shape, dtype=model.dtype, device=model.device)

@@ -27,6 +27,7 @@ class LinearSpec:
     inputs: int
     bias: bool = False
     activation: Activation | None = None  # With one, the outputs are a gate and then an up.
+    padding: int = 0  # A dense layer without a bias gets this many more outputs, which are zero.
 
     def tensors(self, suffix: str) -> dict[str, int]:
         return {f"{module}.{suffix}": size for module, size in self.outputs.items()}

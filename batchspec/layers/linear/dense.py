@@ -59,7 +59,7 @@ class DenseLinear(Linear):
         self, spec: LinearSpec, weights: WeightLoader, kernels: Kernels, invariant: bool
     ) -> None:
         super().__init__(spec, weights, kernels)
-        self.weight = weights.stacked(spec.tensors("weight"), spec.inputs)
+        self.weight = weights.stacked(spec.tensors("weight"), spec.inputs, padding=spec.padding)
         self._invariant = invariant and self.weight.is_cuda
         self._dispatch = _Dispatch(_unprobed if self._invariant else linear)
 

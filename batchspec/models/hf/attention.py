@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
-from batchspec.cache.spec import KVSpec
+from batchspec.cache.spec import KVSpec, StateSpec, StateView
 from batchspec.layers.attention import AttentionSpec, attend
 from batchspec.layers.batch import Batch
 from batchspec_kernels import Kernels
@@ -59,7 +59,11 @@ class Paged:
     """One pass over a flat batch, which the model takes for a single sequence."""
 
     def __init__(
-        self, states: Sequence[KVSpec], kernels: Kernels, batch: Batch, cache: Sequence[PagedKV]
+        self,
+        states: Sequence[StateSpec],
+        kernels: Kernels,
+        batch: Batch,
+        cache: Sequence[StateView],
     ) -> None:
         self._kernels, self._batch = kernels, batch
         self._layers = zip(states, cache, strict=True)
@@ -69,6 +73,7 @@ class Paged:
     ) -> Tensor:
         """The inputs are [1, heads, tokens, size]. Returns [1, tokens, heads, size]."""
         (state, cache), batch = next(self._layers), self._batch
+        assert isinstance(state, KVSpec) and isinstance(cache, PagedKV)
         heads = [_widened(x[0].transpose(0, 1), state.head_dim) for x in (q, k, v)]
         qkv = torch.cat(heads, dim=1).to(v.dtype).contiguous()
         # The model has applied its own positions, so nothing is rotated here.

@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from batchspec.cache.spec import KVSpec
+from batchspec.cache.spec import StateSpec, StateView
 from batchspec.layers.attention import AttentionSpec
 from batchspec.layers.batch import Batch
 from batchspec.models.hf.attention import PAGED, SURVEY, AttentionHook, Paged, Survey, Unsupported
 from batchspec.models.protocol import AuxHiddenStates
 from batchspec.models.spec import ModelSpec
 from batchspec_kernels import Kernels
-from batchspec_kernels.attention.paging import PagedKV
 from batchspec_kernels.gemm.fp8 import FP8
 
 
@@ -46,12 +45,12 @@ class HFDecoder:
         model.set_attn_implementation(PAGED)
         self.spec = replace(spec, vocab=self.logits(states).shape[1], hidden=states.shape[1])
         kv_dtype = FP8 if spec.fp8_cache else self.dtype
-        self.states: Sequence[KVSpec] = [c.state(kv_dtype, spec.context) for c in survey.calls]
+        self.states: Sequence[StateSpec] = [c.state(kv_dtype, spec.context) for c in survey.calls]
         self.carried_widths: tuple[int, ...] = (self.spec.hidden,)
         self.activation_width = _activation_width(self.spec, survey.calls)
 
     def begin(
-        self, batch: Batch, cache: Sequence[PagedKV], aux: AuxHiddenStates | None = None
+        self, batch: Batch, cache: Sequence[StateView], aux: AuxHiddenStates | None = None
     ) -> tuple[Tensor, ...]:
         """It runs the whole model, which gives no way to stop early or to read its layers."""
         assert not (aux and aux.layers)

@@ -76,6 +76,7 @@ def _paged_attention(
     second,
     scale,
     Q_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -110,7 +111,7 @@ def _paged_attention(
         split, splits = tl.load(entry_ptr + 5), tl.load(entry_ptr + 6)
         live = member < count
         inside = live[:, None] & (lane < DIM)
-        q_at = (token * Q_STRIDE + head * DIM)[:, None] + lane
+        q_at = (token * Q_STRIDE + head * HEAD_STRIDE)[:, None] + lane
         q = tl.load(q_ptr + q_at, inside, 0.0, cache_modifier=".cg")
         if PACK == 2:
             q_even, q_odd = split_queries(q)
@@ -212,7 +213,7 @@ def _paged_attention(
 
 
 def paged_attention(
-    q: Tensor,  # [tokens, heads, head_dim]; tokens may be strided
+    q: Tensor,  # [tokens, heads, head_dim]; tokens and heads may be strided
     cache: PagedKV,  # It already holds this batch's keys and values, and may be in FP8.
     metadata: AttentionMetadata,
     plan: AttentionPlan,
@@ -254,6 +255,7 @@ def paged_attention(
             second,
             math.log2(math.e) * (softcap or scale),
             Q_STRIDE=q.stride(0),
+            HEAD_STRIDE=q.stride(1),
             PAGE_STRIDE=data.stride(1),
             KV_HEADS=kv_heads,
             GROUP=heads // kv_heads,

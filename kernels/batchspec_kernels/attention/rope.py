@@ -13,14 +13,29 @@ _LARGEST = tl.constexpr(LARGEST)
 
 
 @triton.jit
-def _rotate(heads_ptr, inside, lane, cos, sin, norm_ptr, eps, HALF: tl.constexpr):
-    first = tl.load(heads_ptr, mask=inside, other=0.0).to(tl.float32)
-    second = tl.load(heads_ptr + HALF, mask=inside, other=0.0).to(tl.float32)
+def _pairs(HALF: tl.constexpr, TURNED: tl.constexpr, BLOCK: tl.constexpr):
+    """Returns where the members of each pair lie in a head. The first TURNED pairs are rotated."""
+    lane = tl.arange(0, BLOCK)
+    if TURNED == HALF:
+        first, second = lane, lane + HALF
+    else:
+        RUN: tl.constexpr = (TURNED | HALF) & -(TURNED | HALF)  # This many lanes stay adjacent.
+        first = tl.where(lane < TURNED, lane, lane + TURNED)
+        second = tl.where(lane < TURNED, lane + TURNED, lane + HALF)
+        first = tl.max_contiguous(tl.multiple_of(first, RUN), RUN)
+        second = tl.max_contiguous(tl.multiple_of(second, RUN), RUN)
+    return first[None, :], second[None, :]
+
+
+@triton.jit
+def _rotate(heads_ptr, inside, pairs, cos, sin, norm_ptr, eps, HALF: tl.constexpr):
+    first = tl.load(heads_ptr + pairs[0], mask=inside, other=0.0).to(tl.float32)
+    second = tl.load(heads_ptr + pairs[1], mask=inside, other=0.0).to(tl.float32)
     if norm_ptr is not None:
         squares = tl.sum(first * first + second * second, axis=1)
-        scale = tl.rsqrt(squares / (2 * HALF) + eps)[:, None]
-        first *= scale * tl.load(norm_ptr + lane, lane < HALF, 0.0).to(tl.float32)
-        second *= scale * tl.load(norm_ptr + HALF + lane, lane < HALF, 0.0).to(tl.float32)
+        scale, exists = tl.rsqrt(squares / (2 * HALF) + eps)[:, None], pairs[1] < 2 * HALF
+        first *= scale * tl.load(norm_ptr + pairs[0], exists, 0.0).to(tl.float32)
+        second *= scale * tl.load(norm_ptr + pairs[1], exists, 0.0).to(tl.float32)
     dtype = heads_ptr.dtype.element_ty
     return (first * cos - second * sin).to(dtype), (second * cos + first * sin).to(dtype)
 
@@ -55,6 +70,8 @@ def _rope_and_store(
     HEADS_BLOCK: tl.constexpr,
     KV_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
+    TURNED: tl.constexpr,
+    Q_STEP: tl.constexpr,
     PAGE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     PDL: tl.constexpr,
@@ -64,35 +81,36 @@ def _rope_and_store(
     kv_index, req_index = tl.load(kv_indices_ptr + token), tl.load(req_indices_ptr + token)
     position = tl.load(positions_ptr + token)
     if kv_index >= 0:
-        lane = tl.arange(0, HALF_BLOCK)[None, :]
+        lane, pairs = tl.arange(0, HALF_BLOCK)[None, :], _pairs(HALF, TURNED, HALF_BLOCK)
         if KV_HEADS > 0:  # The page is loaded early, so that the queries' work hides the wait.
             page = tl.load(table_ptr + req_index * table_stride + kv_index // PAGE).to(tl.int64)
         if cos_sin_ptr is None:
             cos, sin = 1.0, 0.0
         else:
-            angles_ptr = cos_sin_ptr + position * 2 * HALF + lane
-            cos = tl.load(angles_ptr, lane < HALF, 0.0)
-            sin = tl.load(angles_ptr + HALF, lane < HALF, 0.0)
-        token_ptr = qkv_ptr + token * (HEADS + 2 * KV_HEADS) * 2 * HALF + lane
+            angles_ptr = cos_sin_ptr + position * 2 * TURNED + lane
+            cos = tl.load(angles_ptr, lane < TURNED, 1.0)
+            sin = tl.load(angles_ptr + TURNED, lane < TURNED, 0.0)
+        token_ptr = qkv_ptr + token * (Q_STEP * HEADS + 2 * KV_HEADS) * 2 * HALF
 
         if HEADS > 0:
             head = tl.arange(0, HEADS_BLOCK)[:, None]
             q_inside = (head < HEADS) & (lane < HALF)
-            q_ptr = token_ptr + head * 2 * HALF
-            q_first, q_second = _rotate(q_ptr, q_inside, lane, cos, sin, q_norm_ptr, eps, HALF)
+            q_ptr = token_ptr + Q_STEP * head * 2 * HALF
+            q_first, q_second = _rotate(q_ptr, q_inside, pairs, cos, sin, q_norm_ptr, eps, HALF)
             tl.debug_barrier()  # Several threads hold a small head, and all must read it first.
-            tl.store(q_ptr, q_first, mask=q_inside)
-            tl.store(q_ptr + HALF, q_second, mask=q_inside)
+            tl.store(q_ptr + pairs[0], q_first, mask=q_inside)
+            tl.store(q_ptr + pairs[1], q_second, mask=q_inside)
 
         if KV_HEADS > 0:
             kv_head = tl.arange(0, KV_BLOCK)[:, None]
             inside = (kv_head < KV_HEADS) & (lane < HALF)
-            k_ptr = token_ptr + (HEADS + kv_head) * 2 * HALF
+            k_ptr = token_ptr + (Q_STEP * HEADS + kv_head) * 2 * HALF
             v_ptr = k_ptr + KV_HEADS * 2 * HALF
-            first, second = _rotate(k_ptr, inside, lane, cos, sin, k_norm_ptr, eps, HALF)
-            at = page * PAGE_STRIDE + (kv_head * PAGE + kv_index % PAGE) * 2 * HALF + lane
-            _store(keys_ptr, values_ptr, at, first, tl.load(v_ptr, inside), inside)
-            _store(keys_ptr, values_ptr, at + HALF, second, tl.load(v_ptr + HALF, inside), inside)
+            keys = _rotate(k_ptr, inside, pairs, cos, sin, k_norm_ptr, eps, HALF)
+            at = page * PAGE_STRIDE + (kv_head * PAGE + kv_index % PAGE) * 2 * HALF
+            for i in tl.static_range(2):
+                values = tl.load(v_ptr + pairs[i], inside)
+                _store(keys_ptr, values_ptr, at + pairs[i], keys[i], values, inside)
 
 
 def rope_and_store(
@@ -100,13 +118,16 @@ def rope_and_store(
     positions: Tensor,  # [tokens]
     req_indices: Tensor,  # [tokens]
     kv_indices: Tensor,  # [tokens]; -1 marks padding, which is left alone
-    cos_sin: Tensor | None,  # [context, head_dim] in fp32: cosines, then sines. None turns nothing.
+    cos_sin: Tensor | None,  # [context, rotated dims] in fp32: cosines, then sines
     cache: PagedKV | None,  # None if `qkv` holds queries alone. FP8 saturates.
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
     eps: float = 0.0,
+    gated: bool = False,  # Each query head is followed by its output gate, which is left alone.
 ) -> None:
     """Rotates the queries in place, and writes the rotated keys and the values to the cache.
+
+    Only a head's first dims are rotated if `cos_sin` is narrower than the head.
 
     A value that overflowed is stored as zero, under a NaN key. It then fails the queries that see
     it and no others: a hidden key is masked, but a hidden value is multiplied by zero.
@@ -114,7 +135,7 @@ def rope_and_store(
     tokens, all_heads, head_dim = qkv.shape
     kv_heads = cache.data.shape[2] if cache else 0
     stored = (*cache.data, cache.page_table, cache.page_table.stride(0)) if cache else (None,) * 4
-    sizes = (all_heads - 2 * kv_heads, kv_heads, head_dim // 2)
+    sizes = ((all_heads - 2 * kv_heads) // (1 + gated), kv_heads, head_dim // 2)
     _rope_and_store[(tokens,)](
         qkv,
         positions,
@@ -127,6 +148,8 @@ def rope_and_store(
         eps,
         *sizes,
         *map(triton.next_power_of_2, sizes),
+        TURNED=(head_dim if cos_sin is None else cos_sin.shape[1]) // 2,
+        Q_STEP=1 + gated,
         PAGE=PAGE_SIZE,
         PAGE_STRIDE=cache.data.stride(1) if cache else 0,
         **pdl_kwargs(qkv.device),
@@ -143,6 +166,7 @@ def rope_and_store_ref(
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
     eps: float = 0.0,
+    gated: bool = False,
 ) -> None:
     live = (kv_indices >= 0).nonzero()[:, 0]
     kv_heads = cache.data.shape[2] if cache else 0
@@ -155,11 +179,11 @@ def rope_and_store_ref(
             x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * norm.float()
         if cos_sin is not None:
             cos, sin = cos_sin[positions[live], None].chunk(2, dim=-1)
-            first, second = x.chunk(2, dim=-1)
-            x = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+            first, second, rest = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+            x = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
         return x.to(v.dtype)
 
-    qkv[live, :heads] = rotate(q, q_norm)
+    qkv[live, : heads : 1 + gated] = rotate(q[:, :: 1 + gated], q_norm)
     if cache:
         page, offset = cache.locate(req_indices[live], kv_indices[live])
         stored = (rotate(k, k_norm).where(v.isfinite(), torch.nan), v.where(v.isfinite(), 0.0))

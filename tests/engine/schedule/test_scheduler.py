@@ -57,7 +57,7 @@ class SimulatedDevice:
                 self.tokens[at] = [next(tokens) for _ in range(length)]
                 self.cached[at], self.limits[at] = int(cached), int(limit)
                 self.tables = {key: block for key, block in self.tables.items() if key[1] != at}
-        for *key, block in step.page_updates.tolist():
+        for *key, block in step.cache_updates.pages.tolist():
             self.tables[tuple(key)] = block
 
     def step(self, plan):

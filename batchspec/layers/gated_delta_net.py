@@ -1,0 +1,90 @@
+"""Gated DeltaNet: a token mixer whose state has one size, however long the request."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from batchspec.core.errors import BatchspecError
+from batchspec.layers.batch import Batch
+from batchspec.layers.builder import LayerBuilder
+from batchspec.layers.linear.base import Activations, LinearSpec
+from batchspec.layers.norm import NormSpec, ResidualStream
+from batchspec_kernels.gemm.norm import RMSNorm
+from batchspec_kernels.recurrent.delta import DeltaWeights, Projections, plan_delta
+from batchspec_kernels.recurrent.state import RecurrentSpec, RecurrentState
+
+_HEAD_DIMS = (16, 32, 64, 128)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetSpec:
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_size: int
+    norm: NormSpec
+    sigmoid_gate: bool = False
+    # The checkpoint has two projections, whose rows are grouped by key head, as in Qwen3-Next.
+    packed: bool = False
+
+    def check(self, model: str) -> None:
+        """Refuses sizes that the kernels cannot run."""
+        for setting, value, supported in [
+            ("linear_key_head_dim", self.key_dim, self.key_dim in _HEAD_DIMS),
+            ("linear_value_head_dim", self.value_dim, self.value_dim == self.key_dim),
+            ("linear_num_value_heads", self.value_heads, self.value_heads % self.key_heads == 0),
+            ("linear_conv_kernel_dim", self.conv_size, self.conv_size > 1),
+        ]:
+            if not supported:
+                raise BatchspecError(f"{model}: {setting}={value!r} is not supported")
+
+
+class GatedDeltaNet:
+    def __init__(self, build: LayerBuilder, module: str, spec: DeltaNetSpec, hidden: int) -> None:
+        weights, heads, dim = build.weights, spec.value_heads, spec.key_dim
+        spec.check(weights.model)
+        self.spec, self._kernels = spec, build.kernels
+        self.state = RecurrentSpec(spec.key_heads, heads, dim, spec.conv_size, weights.dtype)
+        channels, values = (2 * spec.key_heads + heads) * dim, heads * dim
+        name = f"{module}.in_proj"
+        qkvz = {f"{name}_qkv": channels, f"{name}_z": values}
+        ba = {f"{name}_b": heads, f"{name}_a": heads}
+        if spec.packed:
+            qkvz, ba = {f"{name}_qkvz": channels + values}, {f"{name}_ba": 2 * heads}
+        self.in_proj = build.linear(LinearSpec(qkvz, hidden))
+        self._gates_proj = build.linear(LinearSpec(ba, hidden), quantize=False)
+        self.out_proj = build.linear(LinearSpec({f"{module}.out_proj": hidden}, values))
+
+        # The kernels read one tap of all channels at a time.
+        conv, conv_name = weights.empty(spec.conv_size, channels), f"{module}.conv1d.weight"
+        weights.expect_into(conv_name, conv.T[:, None])
+        a_log, dt_bias = (weights.empty(heads, dtype=torch.float32) for _ in range(2))
+        weights.expect_into(f"{module}.A_log", a_log)
+        weights.expect_into(f"{module}.dt_bias", dt_bias)
+        norm = spec.norm.build(weights, f"{module}.norm", dim)
+        self._weights = DeltaWeights(conv, a_log, dt_bias, norm, spec.sigmoid_gate)
+
+    def normalize(self, stream: ResidualStream, norm: RMSNorm) -> Tensor:
+        """Its two projections may differ in format, so neither prepares the input for itself."""
+        return stream.normalized(norm)
+
+    def __call__(self, x: Activations, batch: Batch, cache: RecurrentState) -> Tensor:
+        plan = batch.plan("delta", lambda: plan_delta(batch.metadata, cache))
+        projections = self._split(self.in_proj(x), self._gates_proj(x))
+        return self._kernels.gated_delta_rule(
+            projections, self._weights, batch.req_indices, batch.kv_indices, plan, cache
+        ).flatten(1)
+
+    def _split(self, qkvz: Tensor, ba: Tensor) -> Projections:
+        keys, dim = self.spec.key_heads, self.spec.key_dim
+        group = self.spec.value_heads // keys
+        if self.spec.packed:
+            q, k, v, z = qkvz.unflatten(1, (keys, -1, dim)).split([1, 1, group, group], 2)
+            b, a = ba.unflatten(1, (keys, 2, group)).unbind(2)
+        else:
+            parts = qkvz.split([keys * dim * size for size in (1, 1, group, group)], 1)
+            q, k, v, z = (part.unflatten(1, (keys, -1, dim)) for part in parts)
+            b, a = ba.unflatten(1, (2, keys, group)).unbind(1)
+        return Projections(q[:, :, 0], k[:, :, 0], v, z, a, b)

@@ -1,0 +1,2 @@
+kind: mtp
+tokens: auto

@@ -1,0 +1,1 @@
+"""The gated delta rule of Gated DeltaNet, and the recurrent state that it keeps."""

@@ -1,0 +1,196 @@
+"""The two kernels of the gated delta rule that treat each token alone: its first and its last.
+
+A program takes a few tokens and one key head, with the value heads that share it.
+"""
+
+import triton
+import triton.language as tl
+
+from batchspec_kernels.pdl import pdl_wait
+from batchspec_kernels.recurrent.state import locate
+
+_RUNTIME = ["tables_ptr", "positions_ptr", "blocks", "conv_at", "inputs_at", "gates_at", "tokens"]
+
+
+@triton.jit
+def _is_finite(x):
+    return tl.abs(x) < float("inf")
+
+
+@triton.jit
+def _convolve_head(raw_ptrs, head, places, weight_ptr, memory_ptr, blocks, conv_at, S):
+    """Returns [tokens, dim], the SiLU of one head's causal convolution. It feeds the snapshot."""
+    position, cached, table_ptr, snapshot = places
+    lane, first_row = tl.arange(0, S.DIM)[None, :], conv_at + head * S.CONV_RING
+    total = tl.zeros((position.shape[0], S.DIM), tl.float32)
+    for tap in tl.static_range(S.TAPS):
+        source = position - (S.TAPS - 1 - tap)
+        row = first_row + tl.maximum(source, 0) % S.CONV_RING
+        in_ring = (source >= 0) & (source < cached)
+        ring_ptrs = (
+            memory_ptr + locate(table_ptr, row, in_ring, blocks, S.PER_CELL, S.CELLS) * S.DIM
+        )
+        ptrs = tl.where(in_ring, ring_ptrs, raw_ptrs - (S.TAPS - 1 - tap) * S.STRIDE)
+        x = tl.load(tl.multiple_of(ptrs, 16)[:, None] + lane, (source >= 0)[:, None], 0.0)
+        weight = tl.load(
+            weight_ptr + (tap * (2 * S.KEY_HEADS + S.VALUE_HEADS) + head) * S.DIM + lane
+        )
+        total = tl.fma(x.to(tl.float32), weight.to(tl.float32), total)
+        if tap > 0:
+            saved = locate(table_ptr + S.TABLES, row, snapshot, blocks, S.PER_CELL, S.CELLS)
+            tl.store(memory_ptr + (saved * S.DIM)[:, None] + lane, x, snapshot[:, None])
+    return total * tl.sigmoid(total)
+
+
+@triton.jit
+def _unit(x):
+    return x * tl.rsqrt(tl.sum(x * x, axis=1) + 1e-6)[:, None]
+
+
+@triton.jit(do_not_specialize=_RUNTIME)
+def _delta_inputs(
+    q_ptr,
+    k_ptr,
+    v_ptr,
+    a_ptr,
+    b_ptr,
+    weight_ptr,
+    a_log_ptr,
+    dt_bias_ptr,
+    qkv_ptr,
+    gates_ptr,
+    req_indices_ptr,
+    kv_indices_ptr,
+    cached_ptr,
+    memory_ptr,
+    tables_ptr,
+    positions_ptr,
+    blocks,
+    conv_at,
+    tokens,
+    S,
+    PDL: tl.constexpr,
+):
+    """Writes each token's q, k and v, and its two gates.
+
+    A value that overflowed is stored as zero, under a NaN query. It then spoils its own token and
+    no earlier one, which a NaN in a tile's matmul would do.
+    """
+    pdl_wait(PDL)
+    token = (tl.program_id(0) * S.TOKENS + tl.arange(0, S.TOKENS)).to(tl.int64)
+    key_head, lane = tl.program_id(1), tl.arange(0, S.DIM)[None, :]
+    position = tl.load(kv_indices_ptr + token, token < tokens, -1).to(tl.int32)
+    live = position >= 0
+    req_index = tl.load(req_indices_ptr + token, live, 0)
+    snapshot = live & (position + 1 == tl.load(positions_ptr + S.REQUESTS + req_index))
+    cached = tl.load(cached_ptr + token, live, 0).to(tl.int32)
+    places = (position, cached, tables_ptr + req_index * S.RUN, snapshot)
+    out_ptrs = qkv_ptr + (token * (2 * S.KEY_HEADS + S.VALUE_HEADS) * S.DIM)[:, None] + lane
+    raw_at = token * S.STRIDE + key_head * S.QK_STRIDE
+
+    head = S.KEY_HEADS + key_head
+    k = _convolve_head(k_ptr + raw_at, head, places, weight_ptr, memory_ptr, blocks, conv_at, S)
+    k = _unit(k)
+    sound = _is_finite(k)
+    tl.store(out_ptrs + head * S.DIM, tl.where(sound, k, 0.0), live[:, None])
+    for member in tl.static_range(S.GROUP):
+        value_head = key_head * S.GROUP + member
+        head = 2 * S.KEY_HEADS + value_head
+        v_ptrs = v_ptr + token * S.STRIDE + key_head * S.V_STRIDE + member * S.DIM
+        v = _convolve_head(v_ptrs, head, places, weight_ptr, memory_ptr, blocks, conv_at, S)
+        finite = _is_finite(v.to(qkv_ptr.dtype.element_ty).to(tl.float32))
+        tl.store(out_ptrs + head * S.DIM, tl.where(finite, v, 0.0), live[:, None])
+
+        gate_at = token * S.GATE_STRIDE + key_head * S.GATE_HEAD_STRIDE + member
+        a = tl.load(a_ptr + gate_at, live, 0.0).to(tl.float32) + tl.load(dt_bias_ptr + value_head)
+        # This is softplus. The series is exact where 1 + exp(a) would round.
+        grown = tl.exp(tl.minimum(a, 20.0))
+        softplus = tl.where(a < -7.0, grown - 0.5 * grown * grown, tl.log(1 + grown))
+        log_decay = -tl.exp(tl.load(a_log_ptr + value_head)) * tl.where(a < 20.0, softplus, a)
+        beta = tl.sigmoid(tl.load(b_ptr + gate_at, live, 0.0).to(tl.float32))
+        gated = _is_finite(log_decay) & _is_finite(beta)
+        gates_ptrs = gates_ptr + (token * S.VALUE_HEADS + value_head) * 2
+        tl.store(gates_ptrs, tl.where(gated, log_decay, 0.0), live)
+        tl.store(gates_ptrs + 1, tl.where(gated, beta, 0.0), live)
+        sound = sound & finite & gated[:, None]
+    q = _convolve_head(q_ptr + raw_at, key_head, places, weight_ptr, memory_ptr, blocks, conv_at, S)
+    q = tl.where(sound, _unit(q) * S.SCALE, float("nan"))
+    tl.store(out_ptrs + key_head * S.DIM, q, live[:, None])
+
+
+@triton.jit
+def _save_row(source_ptrs, memory_ptr, table_ptr, row, wanted, blocks, S):
+    lane = tl.arange(0, S.DIM)[None, :]
+    at = locate(table_ptr, row, wanted, blocks, S.PER_CELL, S.CELLS) * S.DIM
+    content = tl.load(source_ptrs[:, None] + lane, wanted[:, None])
+    tl.store(memory_ptr + at[:, None] + lane, content, wanted[:, None])
+
+
+@triton.jit(do_not_specialize=_RUNTIME)
+def _delta_outputs(
+    q_ptr,
+    k_ptr,
+    v_ptr,
+    z_ptr,
+    qkv_ptr,
+    gates_ptr,
+    norm_ptr,
+    out_ptr,
+    req_indices_ptr,
+    kv_indices_ptr,
+    committed_ptr,
+    memory_ptr,
+    floats_ptr,
+    tables_ptr,
+    blocks,
+    conv_at,
+    inputs_at,
+    gates_at,
+    tokens,
+    eps,
+    S,
+    PDL: tl.constexpr,
+):
+    """Applies the gated norm in place, and writes the rings, which this step has now read."""
+    pdl_wait(PDL)
+    token = (tl.program_id(0) * S.TOKENS + tl.arange(0, S.TOKENS)).to(tl.int64)
+    key_head, lane = tl.program_id(1), tl.arange(0, S.DIM)[None, :]
+    position = tl.load(kv_indices_ptr + token, token < tokens, -1).to(tl.int32)
+    live = position >= 0
+    value_at = token * S.STRIDE + key_head * S.V_STRIDE
+    for member in tl.static_range(S.GROUP):
+        out_at = (token * S.VALUE_HEADS + key_head * S.GROUP + member) * S.DIM
+        x = tl.load(out_ptr + out_at[:, None] + lane, live[:, None], 0.0).to(tl.float32)
+        z = tl.load(z_ptr + value_at[:, None] + member * S.DIM + lane, live[:, None], 0.0)
+        z = z.to(tl.float32)
+        gate = tl.sigmoid(z) if S.SIGMOID_GATE else z * tl.sigmoid(z)
+        x *= tl.rsqrt(tl.sum(x * x, axis=1) / S.DIM + eps)[:, None]
+        x *= tl.load(norm_ptr + lane).to(tl.float32) * gate
+        tl.store(out_ptr + out_at[:, None] + lane, x, (token < tokens)[:, None])
+
+    committed = tl.load(committed_ptr + token, live, 0).to(tl.int32)
+    for_conv = live & (position > committed - S.TAPS)
+    open_page = live & (position >= committed // S.PAGE * S.PAGE)
+    if tl.max((for_conv | open_page).to(tl.int32)) > 0:
+        table_ptr = tables_ptr + tl.load(req_indices_ptr + token, live, 0) * S.RUN
+        raw_at, position = token * S.STRIDE + key_head * S.QK_STRIDE, tl.maximum(position, 0)
+        conv_row = conv_at + key_head * S.CONV_RING + position % S.CONV_RING
+        _save_row(q_ptr + raw_at, memory_ptr, table_ptr, conv_row, for_conv, blocks, S)
+        conv_row += S.KEY_HEADS * S.CONV_RING
+        _save_row(k_ptr + raw_at, memory_ptr, table_ptr, conv_row, for_conv, blocks, S)
+        keys_ptr = qkv_ptr + (token * (2 * S.KEY_HEADS + S.VALUE_HEADS) + S.KEY_HEADS) * S.DIM
+        row = inputs_at + key_head * S.RING + position % S.RING
+        _save_row(keys_ptr + key_head * S.DIM, memory_ptr, table_ptr, row, open_page, blocks, S)
+        for member in tl.static_range(S.GROUP):
+            value_head = key_head * S.GROUP + member
+            head = S.KEY_HEADS + value_head  # among the keys and values
+            conv_row = conv_at + (S.KEY_HEADS + head) * S.CONV_RING + position % S.CONV_RING
+            raw_ptrs = v_ptr + value_at + member * S.DIM
+            _save_row(raw_ptrs, memory_ptr, table_ptr, conv_row, for_conv, blocks, S)
+            row = inputs_at + head * S.RING + position % S.RING
+            _save_row(keys_ptr + head * S.DIM, memory_ptr, table_ptr, row, open_page, blocks, S)
+            pair = gates_at + value_head * S.RING + position % S.RING
+            at = locate(table_ptr, pair, open_page, blocks, S.CELL_BYTES // 8, S.CELLS) * 2
+            for which in tl.static_range(2):
+                source_ptrs = gates_ptr + (token * S.VALUE_HEADS + value_head) * 2 + which
+                tl.store(floats_ptr + at + which, tl.load(source_ptrs, open_page), open_page)
