@@ -46,7 +46,7 @@ class Engine:
         device: str = "auto",
         max_requests: int | Auto = "auto",
         kv_cache_tokens: int | Auto = "auto",
-        drafter: str = "suffix",
+        drafter: str = "auto",
         draft_model: DraftModel | None = None,
         draft_tokens: int | Auto = "auto",
         draft_top_k: int = 1,

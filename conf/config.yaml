@@ -1,7 +1,7 @@
 # Settings apply in this order: this file, the config groups, the job file, the command line.
 defaults:
   - _self_
-  - drafter: suffix
+  - drafter: auto
   - launcher: none
   - job: generate
 

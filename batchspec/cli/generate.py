@@ -87,7 +87,7 @@ def generate(config: JobConfig) -> None:
     )
     facts = {
         "gpu": runtime.device_name,
-        "drafter": config.drafter.kind,
+        "drafter": runtime.speculation,
         "versions": library_versions(),
     }
     log.info("%s: %s rows are done", name, f"{done:,}" + (f" of {total:,}" if counted else ""))

@@ -78,7 +78,7 @@ def _drafter_keys() -> dict[str, frozenset[str]]:
 
 @dataclass(frozen=True, kw_only=True)
 class DrafterOptions:
-    kind: str = "suffix"
+    kind: str = "auto"
     name: Annotated[Any, Syntax.PATH] = None  # The API also takes a transformers model in memory.
     tokens: Annotated[int | Auto, whole(1, MAX_DRAFTS, or_auto=True)] = "auto"
     top_k: Annotated[int, whole(1, 16)] = 1

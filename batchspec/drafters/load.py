@@ -1,22 +1,30 @@
 """From a drafter's options to the drafter."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import import_module
 
 from transformers import PreTrainedTokenizerBase
 
 from batchspec.core.options import DrafterOptions
-from batchspec.drafters import suffix
+from batchspec.drafters import mtp, suffix
 from batchspec.drafters.combined import CombinedDrafter
 from batchspec.drafters.protocol import Builder, Drafter, DrafterConfig
 from batchspec.models.protocol import Model
 from batchspec.models.spec import ModelSpec
 
 
+def resolve_auto(options: DrafterOptions, target: ModelSpec) -> DrafterOptions:
+    if options.kind != "auto":
+        return options
+    return replace(options, kind="mtp" if mtp.has_head(target) else "suffix")
+
+
 def prepare_drafter(
     options: DrafterOptions, target: ModelSpec, tokenizer: PreTrainedTokenizerBase
 ) -> Callable[[Model], Drafter | None]:
     """Refuses a wrong drafter now, before anything is loaded or freed. The result builds it."""
+    options = resolve_auto(options, target)
     if options.kind == "none":
         return lambda _: None
     setup = DrafterConfig(options, target, tokenizer)

@@ -14,7 +14,7 @@ from batchspec.core.errors import BatchspecError
 from batchspec.core.generation_config import unapplied_settings
 from batchspec.core.options import DrafterOptions, EngineOptions, ModelOptions
 from batchspec.device.choice import choose_device
-from batchspec.drafters.load import prepare_drafter
+from batchspec.drafters.load import prepare_drafter, resolve_auto
 from batchspec.drafters.protocol import Drafter
 from batchspec.engine.limits import Settings
 from batchspec.engine.loop import Loop
@@ -64,6 +64,7 @@ class Runtime:
             log.warning("the model suggests %s=%.200s, which is not applied", name, value)
         self.eos_ids = eos_ids(checkpoint, self.tokenizer)
 
+        drafter = resolve_auto(drafter, spec)
         build_drafter = prepare_drafter(drafter, spec, self.tokenizer)
         dtype = choose_dtype(model.dtype, spec, device)
         self.target = load_model(spec, checkpoint, dtype, device, invariant=True)
@@ -100,6 +101,7 @@ class Runtime:
 
     def swap_drafter(self, options: DrafterOptions) -> None:
         """Rebuilds the KV cache, sized for both models. A refused drafter changes nothing."""
+        options = resolve_auto(options, self.target.spec)
         build_drafter = prepare_drafter(options, self.target.spec, self.tokenizer)
         self._loop = None
         if options.kind == "none":

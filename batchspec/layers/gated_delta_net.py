@@ -9,6 +9,7 @@ from batchspec.core.errors import BatchspecError
 from batchspec.layers.batch import Batch
 from batchspec.layers.builder import LayerBuilder
 from batchspec.layers.linear.base import Activations, LinearSpec
+from batchspec.layers.linear.dense import DenseFormat
 from batchspec.layers.norm import NormSpec, ResidualStream
 from batchspec_kernels.gemm.norm import RMSNorm
 from batchspec_kernels.recurrent.delta import DeltaWeights, Projections, plan_delta
@@ -53,8 +54,13 @@ class GatedDeltaNet:
         ba = {f"{name}_b": heads, f"{name}_a": heads}
         if spec.packed:
             qkvz, ba = {f"{name}_qkvz": channels + values}, {f"{name}_ba": 2 * heads}
-        self.in_proj = build.linear(LinearSpec(qkvz, hidden))
-        self._gates_proj = build.linear(LinearSpec(ba, hidden), quantize=False)
+        # The gates are never quantized. Where nothing else is, one matmul serves for both.
+        self._widths, self._gates_proj = (channels + values, 2 * heads), None
+        if isinstance(build.linear_format, DenseFormat):
+            self.in_proj = build.linear(LinearSpec(qkvz | ba, hidden, padding=-2 * heads % 16))
+        else:
+            self.in_proj = build.linear(LinearSpec(qkvz, hidden))
+            self._gates_proj = build.linear(LinearSpec(ba, hidden), quantize=False)
         self.out_proj = build.linear(LinearSpec({f"{module}.out_proj": hidden}, values))
 
         # The kernels read one tap of all channels at a time.
@@ -72,7 +78,9 @@ class GatedDeltaNet:
 
     def __call__(self, x: Activations, batch: Batch, cache: RecurrentState) -> Tensor:
         plan = batch.plan("delta", lambda: plan_delta(batch.metadata, cache))
-        projections = self._split(self.in_proj(x), self._gates_proj(x))
+        qkvz, (wide, narrow) = self.in_proj(x), self._widths
+        ba = self._gates_proj(x) if self._gates_proj else qkvz[:, wide : wide + narrow]
+        projections = self._split(qkvz[:, :wide], ba)
         return self._kernels.gated_delta_rule(
             projections, self._weights, batch.req_indices, batch.kv_indices, plan, cache
         ).flatten(1)

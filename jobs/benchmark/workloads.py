@@ -63,6 +63,7 @@ _QWEN3_5 = {
     "max_position_embeddings": 262144,
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
+    "attn_output_gate": True,
     "mamba_ssm_dtype": "float32",
     "mtp_num_hidden_layers": 1,
     "rope_parameters": {

@@ -12,10 +12,10 @@ from batchspec.drafters.step import Drafts
 from batchspec.drafters.suffix import SuffixDrafter
 from batchspec.drafters.tree.shape import TreeShape
 from harness import GREEDY, TreeOracle, decoder_of, head_drafter, make_loop, request, run
-from hybrids import HYBRIDS, ReferenceMtp, make_hybrid
+from hybrids import HYBRIDS, make_hybrid, make_mtp
 from tiny_models import DEVICE, reference_greedy
 
-VOCAB = 24
+VOCAB = 32
 DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
 SAMPLED = (0.8, 0, 0.9, 0)
 
@@ -67,8 +67,7 @@ def alone(family):
 
 
 def mtp(family, model, tokens=3):
-    torch.manual_seed(0)
-    reference = ReferenceMtp(source(family))
+    reference = make_mtp(source(family))
     head = MtpHead(model, reference.state_dict(prefix="mtp.").items())
     return reference, EagleDrafter(TreeShape.chain(tokens), head, model.kernels)
 

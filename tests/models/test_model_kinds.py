@@ -1,8 +1,12 @@
 """Whole jobs on the other kinds of model."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 from batchspec.models import quantization
+from hybrids import make_hybrid, make_mtp, save_hybrid
 from running import texts, write_prompts
 from tiny_models import DEVICE, save_model
 
@@ -44,6 +48,18 @@ def test_a_head_trains_for_and_drafts_for_a_mixture_with_yarn_in_fp8(jobs, kind)
     jobs.run(*fp8, "drafter=none")
     train(jobs, f"drafter={kind}", *fp8)
     jobs.run(*fp8, f"drafter={kind}", "drafter.name=head", "drafter.tokens=2", "output.dir=again")
+    assert texts("again") == texts("out")
+
+
+def test_a_hybrid_runs_a_job_with_a_structure_and_trains_a_head(jobs):
+    model = make_hybrid("qwen3_5_moe_text", num_hidden_layers=8, layer_types=None)
+    jobs.model = save_hybrid(Path("model"), model, make_mtp(model))
+    write_prompts()
+    features = ["sampling.regex='[a-f]{9}'", "sampling.max_tokens=12", "output.logprobs=true"]
+    assert "drafter=mtp" in jobs.run(*features, "drafter.tokens=2")
+    assert all(re.fullmatch("[a-f]{9}", text) for text in texts().values())
+    train(jobs, "drafter=eagle")
+    jobs.run(*features, "drafter=eagle", "drafter.name=head", "output.dir=again")
     assert texts("again") == texts("out")
 
 

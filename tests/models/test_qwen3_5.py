@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from batchspec import BatchspecError, Engine, Sampling
 from greedy import SMALL, edit_config
-from hybrids import HYBRIDS, ReferenceMtp, make_hybrid, save_hybrid
+from hybrids import HYBRIDS, make_hybrid, make_mtp, save_hybrid
 from tiny_models import VOCAB, reference_greedy, save_model
 
 GREEDY = Sampling(temperature=0, max_tokens=20, ignore_eos=True)
@@ -25,7 +25,7 @@ def assert_equals_transformers(folder, model, **options):
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_greedy_output_equals_transformers(tmp_path, caplog, family):
     model = make_hybrid(family)
-    save_hybrid(tmp_path, model, ReferenceMtp(model))
+    save_hybrid(tmp_path, model, make_mtp(model))
     with caplog.at_level(logging.INFO, "batchspec"):
         assert_equals_transformers(tmp_path, model, drafter="mtp", draft_tokens=3)
     assert "fused path" in caplog.text
@@ -53,6 +53,12 @@ def test_prompt_logprobs_equal_transformers_after_a_cached_prefix(tmp_path):
         theirs = model(torch.tensor([prompt])).logits[0].log_softmax(1)
     expected = theirs[range(len(prompt) - 1), prompt[1:]].tolist()
     assert done.prompt_logprobs[1:] == pytest.approx(expected, abs=2e-3)
+
+
+def test_the_default_drafter_is_the_checkpoints_head_if_it_has_one(tmp_path):
+    model = make_hybrid(mtp_num_hidden_layers=1)
+    assert Engine(save_hybrid(tmp_path, model), **SMALL).speculation == "suffix"
+    assert Engine(save_hybrid(tmp_path, model, make_mtp(model)), **SMALL).speculation == "mtp"
 
 
 def test_drafters_that_cannot_work_are_refused_by_name(tmp_path):

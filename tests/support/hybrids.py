@@ -1,10 +1,8 @@
-"""Tiny Qwen3.5 models, and their MTP head made of transformers' own modules."""
-
-import copy
+"""Tiny Qwen3.5 models, and random MTP heads for them."""
 
 import torch
+from mtp_reference import ReferenceMtp
 from safetensors.torch import load_file, save_file
-from torch import nn
 
 from tiny_models import make_model, make_tokenizer
 
@@ -47,28 +45,12 @@ def make_hybrid(family="qwen3_5_text", **settings):
     return model
 
 
-class ReferenceMtp(nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        inner, hidden = model.model, model.config.hidden_size
-        self.layers = nn.ModuleList(
-            [copy.deepcopy(x) for x in inner.layers if hasattr(x, "self_attn")][-1:]
-        )
-        self.fc = nn.Linear(2 * hidden, hidden, bias=False)
-        for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
-            setattr(self, name, copy.deepcopy(inner.norm))
-        for parameter in self.parameters():
-            parameter.data.normal_(0, 0.2)
-
-    def forward(self, model, next_tokens, states):
-        embedded = self.pre_fc_norm_embedding(model.model.embed_tokens(next_tokens))
-        x = self.fc(torch.cat([embedded, self.pre_fc_norm_hidden(states)], -1))
-        length = x.shape[1]
-        positions = torch.arange(length)[None]
-        axes = positions.expand(3, 1, -1) if "3_5" in model.config.model_type else positions
-        mask = torch.full((length, length), -torch.inf).triu(1)[None, None]
-        angles = model.model.rotary_emb(x, axes)
-        return self.norm(self.layers[0](x, position_embeddings=angles, attention_mask=mask))
+def make_mtp(model):
+    torch.manual_seed(0)
+    head = ReferenceMtp(model)
+    for parameter in head.parameters():
+        parameter.data.normal_(0, 0.2)
+    return head
 
 
 def save_hybrid(folder, model, head=None):

@@ -16,14 +16,39 @@ from batchspec.layers.builder import LayerBuilder
 from batchspec.layers.decoder_layer import DecoderLayer
 from batchspec.layers.linear.base import Activations, LinearSpec
 from batchspec.layers.linear.dense import DenseFormat
+from batchspec.layers.linear.fp8 import ALIGNMENT, Fp8Format
 from batchspec.layers.moe import unstack_experts
 from batchspec.layers.norm import ResidualStream
 from batchspec.layers.weights import WeightLoader
 from batchspec.models.decoder import Decoder
 from batchspec.models.registry import families
 from batchspec_kernels.attention.paging import PagedKV
+from batchspec_kernels.device import is_hopper
 
 PREFIX = "mtp."
+_QUANTIZED_ROWS = 16384  # at a time, which bounds the memory that quantizing takes
+
+
+class _Fp8Vocabulary(TargetVocabulary):
+    """Most of a draft's time goes into reading the LM head, so drafts read a copy in FP8."""
+
+    def __init__(self, target: Decoder) -> None:
+        super().__init__(target)
+        weights = WeightLoader(target.spec.name, target.dtype, target.device)
+        build = LayerBuilder(weights, target.kernels, target.spec.context, Fp8Format())
+        parts = {f"lm_head.{i}": x for i, x in enumerate(self._lm_head.split(_QUANTIZED_ROWS))}
+        outputs = {name: len(part) for name, part in parts.items()}
+        self._fp8 = build.linear(LinearSpec(outputs, target.spec.hidden))
+        weights.load((f"{name}.weight", part) for name, part in parts.items())
+        build.calibrate()
+
+    @staticmethod
+    def suits(target: Decoder) -> bool:
+        aligned = target.spec.vocab % ALIGNMENT == target.spec.hidden % ALIGNMENT == 0
+        return aligned and target.dtype != torch.float32 and is_hopper(target.device)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self._fp8(states)
 
 
 class MtpHead:
@@ -39,7 +64,8 @@ class MtpHead:
         self.layers: list[DecoderLayer[Attention]] = [layer]
         self.hidden, self._kernels = hidden, target.kernels
         self.aux_layers: tuple[int, ...] = (spec.layers,)
-        self.vocabulary = TargetVocabulary(target)
+        vocabulary = _Fp8Vocabulary if _Fp8Vocabulary.suits(target) else TargetVocabulary
+        self.vocabulary = vocabulary(target)
         self._fc = build.linear(LinearSpec({"mtp.fc": hidden}, 2 * hidden), quantize=False)
         self._embedding_norm, self._hidden_norm, self._norm = (
             family.final_norm(config).build(weights, PREFIX + name, hidden)

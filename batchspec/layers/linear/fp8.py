@@ -28,7 +28,7 @@ from batchspec_kernels.gemm.norm import RMSNorm
 log = logging.getLogger(__name__)
 
 _REFERENCE_TILE = TILES[1]
-_ALIGNMENT = 16  # bytes, of a row that the tensor memory accelerator moves
+ALIGNMENT = 16  # bytes, of a row that the tensor memory accelerator moves
 _SCALES = ("_scale", "_scale_inv")  # Despite its name, the second multiplies too.
 # Inputs get a scale for each token as they come, and an FP8 KV cache has no scales.
 _UNUSED_SCALES = (".input_scale", ".input_scale_ub", ".k_scale", ".v_scale", ".kv_scale")
@@ -53,9 +53,9 @@ class Fp8Linear(Linear):
     ) -> None:
         super().__init__(spec, weights, kernels)
         for size in (self.inputs, self.outputs):
-            if size % _ALIGNMENT:
+            if size % ALIGNMENT:
                 raise BatchspecError(
-                    f"FP8 needs widths that are multiples of {_ALIGNMENT}, "
+                    f"FP8 needs widths that are multiples of {ALIGNMENT}, "
                     f"but {weights.model} has {size}"
                 )
         self.weight = weights.empty(self.outputs, self.inputs, dtype=FP8)

@@ -26,7 +26,7 @@ from batchspec_kernels.recurrent.tokens import _delta_inputs, _delta_outputs
 
 # These may define the last bits, so no step chooses others.
 TOKEN_TILE = (2, 1)  # the tokens and warps of a program that treats each token alone
-SCAN_TILE = (64, 4, 2, None)  # the scan's columns, warps, stages and most registers
+SCAN_TILE = (64, 4, 2, 168)  # the scan's columns, warps, stages and most registers
 
 
 @dataclass(frozen=True)

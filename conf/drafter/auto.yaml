@@ -1,0 +1,2 @@
+kind: auto
+tokens: auto
