@@ -36,7 +36,9 @@ def prepare(setup: DrafterConfig) -> Builder:
         try:
             head = MtpHead(target, read_tensors(checkpoint.weight_files(), PREFIX))
         except torch.OutOfMemoryError as error:
-            raise BatchspecError(f"the MTP head does not fit on {target.device}: {error}") from None
+            raise BatchspecError(
+                f"the MTP head does not fit on {target.device}; try drafter=suffix. {error}"
+            ) from None
         return CombinedDrafter(EagleDrafter(shape, head, target.kernels), lookup(target))
 
     return build

@@ -25,7 +25,7 @@ def test_the_command_line_beats_the_job_file_which_beats_the_defaults(job_file):
     settings = job_file("sampling: {n: 2, seed: 3, min_p: 1e-2}\noutput.dir: o", "sampling.n=4")
     chosen = [settings["sampling"][key] for key in ("n", "seed", "min_p", "max_tokens")]
     assert (chosen, settings["output"]["dir"]) == ([4, 3, 0.01, 1024], "o")
-    assert settings["drafter"] == {"kind": "suffix", "name": None, "tokens": "auto"}
+    assert settings["drafter"] == {"kind": "auto", "name": None, "tokens": "auto"}
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_text_that_looks_like_a_number_or_holds_a_newline():
         ("model=gpt2", "Use model.name"),
         ("sampling.top_p=high", "sampling.top_p must be above 0"),
         ("model.dtype=bf16", "one of auto, bfloat16"),
-        ("drafter=ngram", "one of dflash, eagle, glide, model, none, suffix"),
+        ("drafter=ngram", "one of auto, dflash, eagle, glide, model, mtp, none, suffix"),
         ("drafter=ngram", "not 'ngram'. The nearest is drafter=suffix"),
         ("drafter=model", "set drafter.name"),
         ("drafter.name=x", "use drafter=dflash|eagle|glide|model"),
@@ -155,7 +155,7 @@ def test_a_mistake_in_a_job_file_is_named(jobs, text, message):
 def test_help_lists_the_keys_and_then_the_usage(jobs):
     settings, usage = jobs.main("--help").split("Usage:")
     assert "flush_seconds: 300.0" in settings
-    assert "command=COMMAND" in usage and "glide, model, none, suffix" in usage
+    assert "command=COMMAND" in usage and "glide, model, mtp, none" in usage
     assert re.fullmatch(r"batchspec .+\n", jobs.main("--version"))
 
 

@@ -7,10 +7,13 @@ import torch
 import triton
 
 from batchspec import Engine, Sampling
+from batchspec.drafters.eagle import EagleDrafter
+from batchspec.drafters.heads.mtp import MtpHead
 from batchspec.drafters.model import ModelDrafter
 from batchspec.drafters.suffix import SuffixDrafter
 from batchspec.drafters.tree.shape import TreeShape
 from harness import decoder_of, head_drafter, make_loop, request, run
+from hybrids import make_hybrid, make_mtp
 from tiny_models import VOCAB, make_model, save_model
 
 pytestmark = pytest.mark.gpu
@@ -30,14 +33,17 @@ def test_the_callers_cublas_switches_are_left_alone(tiny):
         assert switches() == before
 
 
-@pytest.mark.parametrize("name", ["suffix", "model", "eagle31", "glide", "dspark-deepspec"])
+@pytest.mark.parametrize("name", ["suffix", "model", "eagle31", "glide", "dspark-deepspec", "mtp"])
 def test_a_step_compiles_nothing_and_waits_only_for_its_results(monkeypatch, tmp_path, name):
-    source = make_model(num_hidden_layers=8)
+    source = make_hybrid() if name == "mtp" else make_model(num_hidden_layers=8)
     target = decoder_of(source, torch.bfloat16)
     if name == "suffix":
         drafter = SuffixDrafter(3, target.kernels, target.device)
     elif name == "model":
         drafter = ModelDrafter(TreeShape.chain(3), target, VOCAB)
+    elif name == "mtp":
+        head = MtpHead(target, make_mtp(source).state_dict(prefix="mtp.").items())
+        drafter = EagleDrafter(TreeShape.chain(3), head, target.kernels)
     else:
         top_k = 3 if name == "eagle31" else 1
         drafter = head_drafter(tmp_path, name, source, target, top_k=top_k, suffix=True)

@@ -90,7 +90,7 @@ def test_the_log_names_the_path_and_its_limits(tmp_path, tiny, caplog):
     [
         ("mamba", "MambaForCausalLM", "state-space"),
         ("jamba", "JambaForCausalLM", "hybrid"),
-        ("qwen3_next", "Qwen3NextForCausalLM", "hybrid"),
+        ("nemotron_h", "NemotronHForCausalLM", "hybrid"),
         ("t5", "T5ForConditionalGeneration", "encoder-decoder"),
         ("bert", "BertForMaskedLM", "not a causal language model"),
         ("mistral3", "Mistral3ForConditionalGeneration", "text half"),

@@ -57,7 +57,7 @@ def test_a_hybrid_runs_a_job_with_a_structure_and_trains_a_head(jobs):
     write_prompts()
     features = ["sampling.regex='[a-f]{9}'", "sampling.max_tokens=12", "output.logprobs=true"]
     assert "drafter=mtp" in jobs.run(*features, "drafter.tokens=2")
-    assert all(re.fullmatch("[a-f]{9}", text) for text in texts().values())
+    assert all(re.fullmatch("[a-f]{9}", text) for *_, text in texts())
     train(jobs, "drafter=eagle")
     jobs.run(*features, "drafter=eagle", "drafter.name=head", "output.dir=again")
     assert texts("again") == texts("out")

@@ -13,14 +13,19 @@ from batchspec.engine import request as request_module
 from batchspec.engine.limits import Limits
 from batchspec.engine.schedule.scheduler import Scheduler
 from batchspec_kernels.attention.paging import PAGE_SIZE
+from batchspec_kernels.recurrent.state import RecurrentSpec
 from harness import request
 
 FORECAST_FROM = "batchspec.engine.schedule.scheduler._FORECAST_FROM"
 
 
 def make_scheduler(pages=64, requests=8, step_tokens=256, max_drafts=0, windows=(0,), **needs):
-    layout = CacheLayout.of([KVSpec(1, 2, torch.float32, window) for window in windows])
-    sizes = {"requests": requests, "blocks": pages * layout.tables, "step_tokens": step_tokens}
+    """A window of None stands for a recurrent layer."""
+    recurrent = RecurrentSpec(1, 1, 4, 2, torch.float32)
+    layers = [recurrent if w is None else KVSpec(1, 2, torch.float32, w) for w in windows]
+    layout = CacheLayout.of(layers)
+    blocks = pages * layout.tables + 2 * layout.state_blocks
+    sizes = {"requests": requests, "blocks": blocks, "step_tokens": step_tokens}
     drafts = {"max_drafts": max_drafts, "fixed_drafts": max_drafts}
     return Scheduler(Limits(cache=layout, context=256, **sizes, **drafts, **needs))
 
@@ -43,7 +48,8 @@ class SimulatedDevice:
 
     def __init__(self, rng, max_drafts, layout, lookahead):
         self.rng, self.max_drafts, self.lookahead = rng, max_drafts, lookahead
-        self.layers = layout.placements
+        self.layers = [layer for layer in layout.placements if isinstance(layer.spec, KVSpec)]
+        self.states, self.snapshots = {}, []
         self.kv, self.tables, self.tokens, self.cached, self.limits = {}, {}, {}, {}, {}
 
     def slot(self, layer, req_index, index):
@@ -59,6 +65,30 @@ class SimulatedDevice:
                 self.tables = {key: block for key, block in self.tables.items() if key[1] != at}
         for *key, block in step.cache_updates.pages.tolist():
             self.tables[tuple(key)] = block
+        for source, target in step.cache_updates.copies.tolist():
+            self.write_state(target, self.read_state(source))
+        self.states |= {at: blocks for at, _, *blocks in step.cache_updates.states.tolist()}
+        self.snapshots = step.cache_updates.snapshots.tolist()
+
+    def write_state(self, blocks, prefix):
+        """A recurrent state is the prefix behind it, and fills the blocks that KV also uses."""
+        for key in itertools.product(range(len(self.layers)), blocks, range(PAGE_SIZE)):
+            self.kv[key] = prefix
+
+    def read_state(self, blocks):
+        keys = itertools.product(range(len(self.layers)), blocks, range(PAGE_SIZE))
+        first, *others = (self.kv[key] for key in keys)
+        assert all(other == first for other in others)
+        return first
+
+    def advance_state(self, at, start):
+        tokens, blocks = self.tokens[at], self.states[at]
+        assert not start or self.read_state(blocks) == tokens[:start]
+        self.write_state(blocks, tokens[: self.cached[at]])
+        for owner, position, *saved in self.snapshots:
+            if owner == at:
+                assert start < position <= self.cached[at]
+                self.write_state(saved, tokens[:position])
 
     def step(self, plan):
         self.load(step := plan.step_input())
@@ -77,6 +107,8 @@ class SimulatedDevice:
                 kept = tokens[: index + 1] if index < self.cached[at] else "rejected"
                 for layer in self.layers:
                     self.kv[self.slot(layer, at, index)] = (layer, kept)
+            if self.states:
+                self.advance_state(at, start)
             reads.append((at, start - self.lookahead))
         for (at, first), layer in itertools.product(reads, self.layers):
             oldest = max(0, first + 1 - layer.spec.window) if layer.spec.window else 0
@@ -85,13 +117,14 @@ class SimulatedDevice:
         return results
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(90))
 def test_every_request_reads_its_own_prefix_and_returns_its_pages(monkeypatch, seed):
     rng = random.Random(seed)
     if seed % 3 == 0:
         monkeypatch.setattr(FORECAST_FROM, 1)
     max_drafts, lag = rng.choice([0, 3, 20]), rng.choice([0, 1])
     windows, lookahead = rng.choice([(0,), (17,), (0, 33, 33), (5, 20, 0)]), rng.choice([0, 1])
+    windows += (None,) * (seed >= 60)
     sizes = (rng.choice([9, 12, 64]), rng.choice([1, 3, 8]), rng.choice([5, 64]))
     scheduler = make_scheduler(*sizes, max_drafts, windows, lookahead=lookahead)
     stem = rng.choices(range(5), k=20)
