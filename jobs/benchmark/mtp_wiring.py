@@ -9,18 +9,19 @@ print the greedy acceptance length of the head alone on that folder, for held-ou
 """
 
 import argparse
+import copy
 import json
 import time
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import torch
-from mtp_reference import ReferenceMtp
 from run_vllm import start_vllm
 from safetensors.torch import save_file
 from tokenizers import ByteLevelBPETokenizer
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from workloads import Workload, qwen3_5_config
 
 _SIZES = {
@@ -36,6 +37,29 @@ _SIZES = {
 }
 _HELD_OUT, _OUTPUT, _DRAFTS = 256, 192, 3
 _ROWS, _LENGTH = 96, 192  # of a training batch
+
+
+class ReferenceMtp(nn.Module):
+    """The head from transformers' own modules. A checkpoint has its parameters under "mtp."."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        inner, hidden = model.model, model.config.hidden_size
+        attending = [layer for layer in inner.layers if hasattr(layer, "self_attn")]
+        self.layers = nn.ModuleList([copy.deepcopy(attending[-1])])
+        self.fc = nn.Linear(2 * hidden, hidden, bias=False)
+        for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+            setattr(self, name, copy.deepcopy(inner.norm))
+
+    def forward(self, model: PreTrainedModel, next_tokens: Tensor, states: Tensor) -> Tensor:
+        """`states` [rows, length, hidden] are the model's, each a position before its token."""
+        embedded = self.pre_fc_norm_embedding(model.model.embed_tokens(next_tokens))
+        x = self.fc(torch.cat([embedded, self.pre_fc_norm_hidden(states)], -1))
+        positions = torch.arange(x.shape[1], device=x.device)[None]
+        axes = positions.expand(3, 1, -1) if "3_5" in model.config.model_type else positions
+        mask = x.new_full((x.shape[1], x.shape[1]), -torch.inf).triu(1)[None, None]
+        angles = model.model.rotary_emb(x, axes)
+        return self.norm(self.layers[0](x, position_embeddings=angles, attention_mask=mask))
 
 
 def train(folder: Path, gsm8k: Path, seconds: float) -> None:

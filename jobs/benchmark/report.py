@@ -14,7 +14,7 @@ from typing import Any
 
 Result = dict[str, Any]
 _RATE = "output_tokens_per_s"
-_SAME = ("host", "gpu", "model", "precision", "workload", "requests", "max_requests")
+_SAME = ("host", "gpu", "model", "precision", "workload", "requests")
 _COLUMNS = {
     "Hardware": "---",
     "Model": "---",
@@ -63,12 +63,18 @@ class Comparison:
         ]
 
 
+def _conditions(result: Result) -> list[Any]:
+    """A limit that the workload cannot exceed is the same as none."""
+    at_a_time = min(result["max_requests"] or result["requests"], result["requests"])
+    return [*(result[key] for key in _SAME), at_a_time]
+
+
 def compare(results: list[Result]) -> list[Comparison]:
     """Rows keep the order of the results, except that those of one kind of GPU come together."""
     peers = [result for result in results if not result["engine"].startswith("batchspec")]
 
     def best_peer(ours: Result) -> Result | None:
-        alike = [peer for peer in peers if all(peer[key] == ours[key] for key in _SAME)]
+        alike = [peer for peer in peers if _conditions(peer) == _conditions(ours)]
         return max(alike, key=lambda peer: peer[_RATE], default=None)
 
     gpus = [result["gpu"] for result in results]

@@ -1,7 +1,7 @@
 """Tiny Qwen3.5 models, and random MTP heads for them."""
 
 import torch
-from mtp_reference import ReferenceMtp
+from mtp_wiring import ReferenceMtp
 from safetensors.torch import load_file, save_file
 
 from tiny_models import make_model, make_tokenizer
