@@ -30,7 +30,12 @@ log = logging.getLogger(__name__)
 
 
 def eos_ids(checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
-    declared = map(checkpoint.read_json, ("generation_config.json", "config.json"))
+    model = checkpoint.read_json("config.json")
+    declared = [
+        checkpoint.read_json("generation_config.json"),
+        model,
+        model.get("text_config") or {},
+    ]
     ids = [tokenizer.eos_token_id, *(config.get("eos_token_id") for config in declared)]
     lists = [id_ if isinstance(id_, list) else [id_] for id_ in ids if id_ is not None]
     return frozenset().union(*lists)

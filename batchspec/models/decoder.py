@@ -39,7 +39,7 @@ class Decoder:
         self.norm = family.final_norm(config).build(weights, "model.norm", spec.hidden)
         self.embedding = weights.tensor(_EMBEDDING, spec.vocab, spec.hidden)
         self.lm_head = build.linear(LinearSpec({"lm_head": spec.vocab}, spec.hidden), False)
-        self.tied = bool(spec.config.tie_word_embeddings)
+        self.tied = any(getattr(c, "tie_word_embeddings", False) for c in (spec.config, config))
         self.weight_bytes = weights.nbytes - self.embedding.nbytes * self.tied
         # transformers rounds the scale to the model's dtype.
         scale = torch.tensor(family.embedding_scale(config), dtype=self.dtype, device="cpu")

@@ -44,6 +44,16 @@ def test_the_text_half_of_a_model_with_images(tmp_path, family):
     assert_equals_transformers(tmp_path, text, drafter="none")
 
 
+def test_tied_embeddings_and_the_end_token_may_be_declared_for_the_text_half_alone(tmp_path):
+    model = make_hybrid(tie_word_embeddings=True)
+    (first,) = reference_greedy(model, PROMPTS[1], 1)
+    text = model.config.to_dict() | {"eos_token_id": first}
+    (save_hybrid(tmp_path, model) / "generation_config.json").unlink()
+    AutoConfig.for_model("qwen3_5", text_config=text).save_pretrained(tmp_path)
+    (done,) = Engine(tmp_path, **SMALL).generate(PROMPTS[1:2], Sampling(temperature=0))
+    assert (done.token_ids, done.finish_reason) == ([first], "stop")
+
+
 def test_prompt_logprobs_equal_transformers_after_a_cached_prefix(tmp_path):
     model, prompt = make_hybrid(), PROMPTS[-1]
     engine = Engine(save_hybrid(tmp_path, model), **SMALL)
