@@ -154,6 +154,20 @@ def random_workloads() -> Iterator[Workload]:
         yield Workload(name, sampling | {"ignore_eos": True}, prompts, max_tokens)
 
 
+def sharing_workloads() -> Iterator[Workload]:
+    """Their requests share long prefixes: a judge's rubric, and the prompt of many samples."""
+    rng, sampling = random.Random(0), {"temperature": 0.7, "ignore_eos": True}
+
+    def tokens(count: int) -> list[int]:
+        return rng.choices(range(10000), k=count)
+
+    rubric = tokens(2000)
+    judged = [rubric + tokens(rng.randint(100, 400)) for _ in range(1024)]
+    yield Workload("judge", sampling, judged, [96] * len(judged))
+    sampled = [prompt for _ in range(24) for prompt in [tokens(4096)] * 16]
+    yield Workload("samples", sampling, sampled, [256] * len(sampled))
+
+
 def text_workloads(tokenizer_name: str, gsm8k: Path, spec_bench: Path) -> Iterator[Workload]:
     import pyarrow.parquet as pq
     from transformers import AutoTokenizer
@@ -171,6 +185,7 @@ def text_workloads(tokenizer_name: str, gsm8k: Path, spec_bench: Path) -> Iterat
         ("math", questions, 512, {"temperature": 0.7}),
         ("rephrase", rewrites, 1024, {"temperature": 0.8}),
         ("long", questions[:96], 3072, {"temperature": 0.9, "ignore_eos": True}),
+        ("reason", questions[:160], 6144, {"temperature": 0.9, "ignore_eos": True}),
         ("json", questions[:1024], 256, {"temperature": 0.7, "json_schema": _SCHEMA}),
         ("json-free", questions[:1024], 256, {"temperature": 0.7, "ignore_eos": True}),
         ("short", questions[:64], 96, {"temperature": 0.7}),  # for a CPU
@@ -201,7 +216,8 @@ def main() -> None:
     for name, config in (configs | {"gemma3-4b": _GEMMA3_4B}).items():
         (args.folder / name).mkdir(parents=True, exist_ok=True)
         (args.folder / name / "config.json").write_text(json.dumps(config, indent=1))
-    for workload in [*random_workloads(), *(text_workloads(*texts) if all(texts) else ())]:
+    from_text = text_workloads(*texts) if all(texts) else ()
+    for workload in [*random_workloads(), *sharing_workloads(), *from_text]:
         (args.folder / f"{workload.name}.json").write_text(json.dumps(asdict(workload)))
 
 
