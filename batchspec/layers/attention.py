@@ -33,6 +33,7 @@ class AttentionSpec:
     out_bias: bool = False
     qk_norm: NormSpec | None = None  # for each head, before RoPE
     output_gate: bool = False  # Each query head is followed by a gate for its output.
+    sinks: bool = False  # Each head has a learned logit that joins its softmax and has no value.
 
     def check(self, model: str) -> None:
         """Refuses sizes that the kernels cannot run."""
@@ -58,11 +59,12 @@ def attend(
     kv_lens: Tensor | None = None,
     scale: float | None = None,
     softcap: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Runs `paged_attention` with the batch's plan for this shape of layer."""
     make_plan = partial(kernels.plan_attention, batch.metadata, q, cache, window)
     plan = batch.plan((q.shape, cache.data.shape[2], window), make_plan)
-    return kernels.paged_attention(q, cache, batch.metadata, plan, kv_lens, scale, softcap)
+    return kernels.paged_attention(q, cache, batch.metadata, plan, kv_lens, scale, softcap, sinks)
 
 
 class Attention:
@@ -88,6 +90,7 @@ class Attention:
             q_norm = norm.build(build.weights, f"{module}.q_norm", spec.head_dim)
             k_norm = norm.build(build.weights, f"{module}.k_norm", spec.head_dim)
             self._qk_norm = (q_norm.weight, k_norm.weight, norm.eps)
+        self._sinks = build.weights.tensor(f"{module}.sinks", spec.heads) if spec.sinks else None
 
     def normalize(self, stream: ResidualStream, norm: RMSNorm) -> Activations:
         return self.in_proj.normalize(stream, norm)
@@ -102,7 +105,16 @@ class Attention:
         spec = self.spec
         heads = self._store(self.in_proj(x), batch, cache)[:, : self._q_rows // spec.head_dim]
         q = heads[:, ::2] if spec.output_gate else heads
-        mixed = attend(self._kernels, q, batch, cache, self.state.window, kv_lens, spec.scale)
+        mixed = attend(
+            self._kernels,
+            q,
+            batch,
+            cache,
+            self.state.window,
+            kv_lens,
+            spec.scale,
+            sinks=self._sinks,
+        )
         if spec.output_gate:
             mixed *= heads[:, 1::2].sigmoid()
         return mixed.flatten(1)

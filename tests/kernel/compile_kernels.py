@@ -110,6 +110,9 @@ def other_kernels(routes):
     attend(qkv[:, :32], cache, kv_lens=ints)
     attend(qkv[:, :32], cache, 4096, softcap=50.0)
     attend(qkv[:, :32], small)
+    attend(
+        floats(4, 80, 64)[:, :64], PagedKV(floats(2, 4, 8, 16, 64), table), 128, sinks=floats(64)
+    )
     for data in (wide.data, wide.data.to(FP8)):
         attend(floats(4, 16, 256)[:, :8], PagedKV(data, table), 1024)
     TRITON.compact_paths(small, ints, ints, table.long(), ints)

@@ -178,6 +178,33 @@ def test_wide_heads_fold_their_splits_and_no_key_behind_a_window_is_read(
         close(attend(kernels, q, cache, metadata, window), expected)
 
 
+def test_a_sink_is_one_more_key_whose_value_is_zero():
+    cache = make_cache([21], 1, 16, torch.float32)
+    q, sinks = torch.randn(4, 3, 16), torch.tensor([3.0, -500.0, 500.0])
+    keys, values = first_head(cache, torch.arange(21))
+    weights = torch.cat([q[0] @ keys.T / 4, sinks[:, None]], 1).softmax(1)
+    for kernels in (TRITON, REFERENCE):
+        ours = attend(kernels, q, cache, make_metadata([(0, 20, 1, [])]), sinks=sinks)
+        torch.testing.assert_close(ours[0], weights[:, :-1] @ values)
+
+
+@pytest.mark.usefixtures("small_splits")
+@pytest.mark.parametrize(
+    ("dim", "window", "fp8"), [(16, 0, False), (32, 70, True), (256, 70, False)]
+)
+def test_a_sink_counts_once_however_the_keys_are_split(monkeypatch, dim, window, fp8):
+    cache = make_cache([150], 2, dim, torch.float8_e4m3fn if fp8 else torch.float16)
+    metadata = make_metadata([(0, 140, 1, [-1, -1, 0]), (0, 125, 10, [])])
+    q, sinks = torch.randn(len(metadata.ancestors), 4, dim).half(), torch.randn(4).half() + 4
+    results = []
+    for shares in (1, 2**30):
+        monkeypatch.setattr(planning, "_SHARES", shares)
+        results.append(attend(TRITON, q, cache, metadata, window, sinks=sinks))
+    assert torch.equal(*results)
+    expected = attend(REFERENCE, q, cache, metadata, window, sinks=sinks)
+    torch.testing.assert_close(results[0], expected, atol=3e-3, rtol=3e-3)
+
+
 @pytest.mark.usefixtures("small_splits")
 def test_kv_lens_may_end_before_or_after_a_cut_segment():
     cache = make_cache([270], 1, 16, torch.float32)
@@ -188,25 +215,27 @@ def test_kv_lens_may_end_before_or_after_a_cut_segment():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("with_sinks", [False, True])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "window", "fp8"),
     [
         *[(8, 2, 128, 0, False), (7, 1, 64, 0, False), (2, 1, 256, 0, False)],
         *[(8, 2, 32, 70, False), (8, 2, 32, 700, False), (8, 2, 128, 0, True)],
+        *[(16, 2, 64, 128, False), (16, 2, 64, 128, True)],
         *[(8, 4, 256, 1024, False), (8, 4, 256, 1024, True)],
     ],
 )
 def test_a_query_has_the_same_bits_in_prefill_decoding_chains_and_splits(
-    monkeypatch, dtype, heads, kv_heads, dim, window, fp8
+    monkeypatch, dtype, heads, kv_heads, dim, window, fp8, with_sinks
 ):
-    length = 2240
+    length, sinks = 2240, (torch.randn(heads) + 6).to(dtype) if with_sinks else None
     cache = make_cache([length], kv_heads, dim, torch.float8_e4m3fn if fp8 else dtype)
     q = (2 * torch.randn(length + 3, heads, dim)).to(dtype)
-    prefill = attend(TRITON, q, cache, make_metadata([(0, 0, length, [])]), window)
+    prefill = attend(TRITON, q, cache, make_metadata([(0, 0, length, [])]), window, sinks=sinks)
     for uncached, drafts in [(1, 0), (1, 1), (1, 4), (1, 19), (35, 0)]:
         chain = list(range(-1, drafts - 1))
         requests = [(0, start, uncached, chain) for start in range(0, length, uncached + drafts)]
         for shares in (1, 2**30):  # no tile is cut, or all that can be
             monkeypatch.setattr(planning, "_SHARES", shares)
             metadata = replace(make_metadata(requests), decode_only=uncached + drafts == 1)
-            assert torch.equal(attend(TRITON, q, cache, metadata, window), prefill)
+            assert torch.equal(attend(TRITON, q, cache, metadata, window, sinks=sinks), prefill)

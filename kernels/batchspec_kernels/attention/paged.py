@@ -26,6 +26,7 @@ from batchspec_kernels.attention.softmax import (
     fold_in_memory,
     fold_scales,
     store_folded,
+    with_sinks,
 )
 from batchspec_kernels.device import num_sms
 from batchspec_kernels.gemm.fp8 import FP8, halves
@@ -39,8 +40,17 @@ _REF_KEYS = 2**13  # The reference handles requests with this many keys at once,
 
 
 @triton.jit
-def _join_splits(sums_ptr, stride, splits, out_ptr, live, DIM: tl.constexpr, COLUMNS: tl.constexpr):
-    """Both pointers have one address for each row of the tile."""
+def _join_splits(
+    sums_ptr,  # one address for each row of the tile
+    stride,
+    splits,
+    out_ptr,  # likewise
+    live,
+    sinks_ptr,
+    head,
+    DIM: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
     for column in range(0, DIM, COLUMNS):
         lane = column + tl.arange(0, COLUMNS)[None, :]
         inside = live[:, None] & (lane < DIM)
@@ -55,6 +65,7 @@ def _join_splits(sums_ptr, stride, splits, out_ptr, live, DIM: tl.constexpr, COL
                 tl.load(part_ptr + DIM + 1, live, 1.0, cache_modifier=".cg"),
                 tl.load(part_ptr[:, None] + lane, inside, 0.0, cache_modifier=".cg"),
             )
+        l_sum = with_sinks(m, l_sum, sinks_ptr, head)
         out = (acc / l_sum[:, None]).to(out_ptr.dtype.element_ty)
         tl.store(out_ptr[:, None] + lane, out, inside)
 
@@ -71,6 +82,7 @@ def _paged_attention(
     past_ptr,
     ancestors_ptr,
     kv_lens_ptr,
+    sinks_ptr,
     table_ptr,
     table_stride,
     second,
@@ -190,6 +202,7 @@ def _paged_attention(
 
         out_ptrs = out_ptr + (token * KV_HEADS * GROUP + head) * DIM
         if splits == 1:
+            l_sum = with_sinks(m, l_sum, sinks_ptr, head)
             if past_ptr is None:
                 tl.store(out_ptrs[:, None] + lane, (acc / l_sum[:, None]).to(q.dtype), inside)
             else:
@@ -208,7 +221,7 @@ def _paged_attention(
             finished_ptr = entry_ptr - split * (FIELDS + KV_HEADS) + FIELDS + kv_head
             if tl.atomic_add(finished_ptr, 1) == splits - 1:
                 tl.store(finished_ptr, 0)  # The next layer counts from zero again.
-                _join_splits(sums_ptr, stride, splits, out_ptrs, live, DIM, JOINED)
+                _join_splits(sums_ptr, stride, splits, out_ptrs, live, sinks_ptr, head, DIM, JOINED)
     pdl_end_pair(second, PDL)
 
 
@@ -220,6 +233,7 @@ def paged_attention(
     kv_lens: Tensor | None = None,  # [tokens], each at least 1
     scale: float | None = None,  # of the scores; by default 1 / sqrt(head_dim)
     softcap: float = 0.0,  # Unless it is 0, a scaled score s becomes softcap * tanh(s / softcap).
+    sinks: Tensor | None = None,  # [heads] a logit that joins the softmax and has no value
 ) -> Tensor:
     """Each token attends to its request's earlier tokens, to its ancestors and to itself.
 
@@ -250,6 +264,7 @@ def paged_attention(
             past,
             metadata.ancestors,
             kv_lens,
+            sinks,
             cache.page_table,
             cache.page_table.stride(0),
             second,
@@ -287,6 +302,7 @@ def paged_attention_ref(
     kv_lens: Tensor | None = None,
     scale: float | None = None,
     softcap: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Requests of one token count and similar lengths are padded to one shape, and run together."""
     out, (_, heads, dim), kv_heads = torch.zeros_like(q), q.shape, cache.data.shape[2]
@@ -304,8 +320,11 @@ def paged_attention_ref(
         if softcap:
             scores = softcap * (scores / softcap).tanh()
         scores.view(len(which), heads, count, -1).masked_fill_(~visible[:, None], -torch.inf)
-        mixed = scores.softmax(2) @ v.flatten(0, 1)
-        out[own] = mixed.view(len(which), heads, count, dim).transpose(1, 2).to(q.dtype)
+        mixed = (scores.softmax(2) @ v.flatten(0, 1)).view(len(which), heads, count, dim)
+        if sinks is not None:  # The keys keep this share of a softmax that includes the sink.
+            total = scores.logsumexp(2).view(len(which), heads, count)
+            mixed *= (total - sinks.float()[:, None]).sigmoid()[..., None]
+        out[own] = mixed.transpose(1, 2).to(q.dtype)
     return out
 
 

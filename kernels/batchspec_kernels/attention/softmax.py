@@ -4,12 +4,15 @@ For each query, m is the highest scaled score so far, l is the sum of the weight
 and acc is the sum of the weighted values. The linter reserves `l`, so the code calls it `l_sum`.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
 from batchspec_kernels.attention.fp8_kv import weigh_fp8_values
 from batchspec_kernels.gemm.fp8 import halves
 
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _FOLDED_COLUMNS = tl.constexpr(32)  # of an accumulator that go through shared memory at once
 
 
@@ -49,6 +52,14 @@ def fold(past_m, past_l, past_acc, m, l_sum, acc):
     """Joins the sums of a KV split to those of all the splits before it."""
     m, l_sum, past_decay, decay = fold_scales(past_m, past_l, m, l_sum)
     return m, l_sum, tl.fma(past_acc, past_decay[:, None], acc * decay[:, None])
+
+
+@triton.jit
+def with_sinks(m, l_sum, sinks_ptr, head):
+    """Adds each row's sink to its finished l. A sink that overflows rightly makes the result 0."""
+    if sinks_ptr is not None:
+        l_sum += tl.exp2(tl.fma(tl.load(sinks_ptr + head).to(tl.float32), _LOG2_E, -m))
+    return l_sum
 
 
 # A wide tile keeps the earlier splits' acc in global memory, as [rows, WIDTH] at `past_ptr`. The
