@@ -97,6 +97,12 @@ def known_keys() -> tuple[str, ...]:
     return tuple({key: None for choice in choices for key in default_settings(**choice)})
 
 
+def default_options() -> dict[str, str]:
+    """Returns the drafter and the launcher of a job that chooses none."""
+    entries = yaml.safe_load((CONF / "config.yaml").read_text())["defaults"]
+    return {group: entry[group] for entry in entries for group in GROUPS if group in entry}
+
+
 def default_settings(**options: str) -> dict[str, Any]:
     """Returns the defaults by dotted key, with those of each chosen drafter or launcher."""
     tree = yaml.safe_load((CONF / "config.yaml").read_text())

@@ -1,5 +1,5 @@
 # @package _global_
-command: demo
+command: demo  # Runs a few built-in prompts and prints the results
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,2 +1,2 @@
 # @package _global_
-command: export
+command: export  # Writes the results in [OpenAI's batch format](output.md#openai-export)

@@ -1,2 +1,2 @@
 # @package _global_
-command: generate
+command: generate  # Runs or resumes one shard

@@ -1,2 +1,2 @@
 # @package _global_
-command: preview
+command: preview  # [Prints the first prompts](prompts.md#preview), without loading weights

@@ -1,2 +1,2 @@
 # @package _global_
-command: report
+command: report  # Writes [`report.html`](output.md#the-report) into `output.dir`

@@ -1,2 +1,2 @@
 # @package _global_
-command: status
+command: status  # [Checks](clusters.md#status) what is done

@@ -2,4 +2,4 @@
 defaults:
   - override /drafter: eagle
 
-command: train_drafter
+command: train_drafter  # [Trains a draft head](speculation.md#training-a-head) on a job's output

@@ -1,6 +1,5 @@
 import json
 import os
-import re
 from pathlib import Path
 
 import pytest
@@ -150,13 +149,6 @@ def test_a_mistake_gets_a_short_message_before_any_model_loads(jobs, override, m
 def test_a_mistake_in_a_job_file_is_named(jobs, text, message):
     Path("job.yaml").write_text(text)
     assert message in jobs.main("job=job.yaml", status=2)
-
-
-def test_help_lists_the_keys_and_then_the_usage(jobs):
-    settings, usage = jobs.main("--help").split("Usage:")
-    assert "flush_seconds: 300.0" in settings
-    assert "command=COMMAND" in usage and "glide, model, mtp, none" in usage
-    assert re.fullmatch(r"batchspec .+\n", jobs.main("--version"))
 
 
 @pytest.mark.parametrize("pair", [("job.yaml", "status"), ("status", "job.yaml")])

@@ -2,41 +2,28 @@
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import yaml
 
-from batchspec.config.keys import default_settings, known_keys, split_entry
+from batchspec.config.keys import known_keys, split_entry
 from running import read_rows, texts, write_prompts
 from tiny_models import save_model
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-DEFAULTS = default_settings(drafter="eagle", launcher="slurm") | default_settings(launcher="local")
 
 
-def reference():
-    """Each key of the reference's tables, with what its row gives as the default."""
-    text = "".join(
-        (ROOT / "docs" / page).read_text() for page in ("configuration.md", "clusters.md")
-    )
-    for keys, default in re.findall(r"^\| (`\w+\.[^|]+)\|([^|]*)\|.*\|$", text, re.MULTILINE):
-        yield from ((key, default) for key in re.findall(r"`([\w.]+)`", keys))
-
-
-def test_the_reference_has_every_key_and_no_other():
-    kinds = {"command", "drafter.kind", "launcher.kind"}  # explained under "Job files"
-    assert sorted(key for key, _ in reference()) == sorted(set(known_keys()) - kinds)
-
-
-def test_the_reference_gives_every_default():
-    for key, shown in reference():
-        if DEFAULTS[key] not in (None, [], {}):
-            assert DEFAULTS[key] in map(yaml.safe_load, re.findall(r"[\w.]+", shown)), key
+def test_the_reference_is_what_the_comments_in_conf_give():
+    with_tables = runpy.run_path(str(ROOT / "scripts/key-tables"))["with_tables"]
+    page = (ROOT / "docs/configuration.md").read_text()
+    assert with_tables(page) == page, "run scripts/key-tables"
+    assert with_tables(page.replace("| `sampling.n` | 1 |", "| `sampling.n` | 2 |")) == page
+    assert "| `sampling.n` | 1 | Samples of each row |" in page
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
