@@ -16,13 +16,13 @@ from batchspec.layers.linear.base import LinearSpec
 from batchspec.layers.mlp import GatedMLP
 from batchspec.layers.norm import ResidualStream
 from batchspec_kernels.gemm.activation import Activation
-from batchspec_kernels.gemm.moe import HEIGHTS
+from batchspec_kernels.gemm.moe import HEIGHTS, LOADS, Routes
 from batchspec_kernels.gemm.norm import RMSNorm
 
 log = logging.getLogger(__name__)
 
 _PROBED_TOKENS = 160
-_SHORT, _TALL = HEIGHTS
+_SAFE_LOADS: tuple[int, ...] = (HEIGHTS[0],)  # The tile for this load is the reference tile.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +32,7 @@ class MoESpec:
     intermediate: int
     activation: Activation
     renormalize: bool  # The weights of a token's experts sum to 1.
+    bias: bool = False  # The router and the experts have biases.
     shared_intermediate: int = 0  # Every token also passes an expert this wide, under its own gate.
 
 
@@ -48,22 +49,76 @@ def unstack_experts(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str
             yield name, tensor
 
 
-class MoE:
-    """Large steps get tall tiles, on a GPU where those give the bits of short ones."""
+class Experts:
+    """The routed experts, without their router.
+
+    A step's tiles suit its load, on a GPU where all tiles give the same bits.
+    """
 
     def __init__(self, build: LayerBuilder, module: str, hidden: int, spec: MoESpec) -> None:
+        """The tensors of expert i lie under `{module}.{i}`."""
         if not 1 <= spec.top_k <= spec.experts:
             raise BatchspecError(
                 f"{build.weights.model}: num_experts_per_tok={spec.top_k}, "
                 f"but it has {spec.experts} experts"
             )
         self.spec, self._kernels, self._dtype = spec, build.kernels, build.weights.dtype
-        experts = [f"{module}.experts.{index}" for index in range(spec.experts)]
+        experts = [f"{module}.{index}" for index in range(spec.experts)]
         gate_up = {
             f"{e}.{half}_proj": spec.intermediate for e in experts for half in ("gate", "up")
         }
         down = {f"{expert}.down_proj": hidden for expert in experts}
-        router = LinearSpec({f"{module}.gate": spec.experts}, hidden)
+        self.gate_up = build.expert_linear(LinearSpec(gate_up, hidden, spec.bias, spec.activation))
+        self.down = build.expert_linear(LinearSpec(down, spec.intermediate, spec.bias))
+        self.activation_width = spec.top_k * (2 * spec.intermediate + hidden)
+        self._loads = _SAFE_LOADS if build.weights.device.type == "cuda" else LOADS
+        build.calibrated.append(self)
+
+    def __call__(
+        self, x: Tensor, logits: Tensor, batch: Batch | None, scales: Tensor | None = None
+    ) -> Tensor:
+        """Routes by the softmax of `logits` [tokens, experts], and sums the experts' results.
+
+        `scales` [experts] multiplies each expert's weight in that sum. The batch's padding is
+        routed nowhere, and so makes no expert's weights be read.
+        """
+        spec, token_mask = self.spec, batch.token_mask if batch else None
+        mean = len(x) * spec.top_k / spec.experts
+        load = next((load for load in self._loads if mean <= load), self._loads[-1])
+        routes = self._kernels.route_tokens(
+            logits, token_mask, spec.top_k, spec.renormalize, scales
+        )
+        return self._apply(x, routes, load)
+
+    @property
+    def calibration_key(self) -> Hashable:
+        return (self.spec, self.gate_up.calibration_key, self.down.calibration_key)
+
+    def calibrate(self, alike: Sequence["Experts"], graph_pool: GraphPool) -> None:
+        """It also compiles every tile, which a graph's capture could not do."""
+        x, logits = (
+            probe_inputs(_PROBED_TOKENS, size, self._dtype, self.down.weight.device)
+            for size in (self.gate_up.inputs, self.spec.experts)
+        )
+        routes = self._kernels.route_tokens(logits, None, self.spec.top_k, self.spec.renormalize)
+        safe = self._apply(x, routes, *_SAFE_LOADS)
+        loads = tuple(n for n in LOADS if torch.equal(self._apply(x, routes, n), safe))
+        if loads != LOADS:
+            log.warning("the experts can use only some tiles on this GPU, which slows some steps")
+        for layer in alike:
+            layer._loads = loads or _SAFE_LOADS  # A NaN equals nothing.
+
+    def _apply(self, x: Tensor, routes: Routes, load: int) -> Tensor:
+        results = self.down.grouped(self.gate_up.grouped(x, routes, load), routes, load)
+        return self._kernels.sum_experts(results, routes.topk_weights)
+
+
+class MoE:
+    """A linear router, its experts, and any shared expert."""
+
+    def __init__(self, build: LayerBuilder, module: str, hidden: int, spec: MoESpec) -> None:
+        self.spec, self.experts = spec, Experts(build, f"{module}.experts", hidden, spec)
+        router = LinearSpec({f"{module}.gate": spec.experts}, hidden, spec.bias)
         self.shared: GatedMLP | None = None
         if size := spec.shared_intermediate:
             self.shared = GatedMLP(build, f"{module}.shared_expert", hidden, size, spec.activation)
@@ -71,43 +126,12 @@ class MoE:
             outputs = {**router.outputs, f"{module}.shared_expert_gate": 1}
             router = LinearSpec(outputs, hidden, padding=-(spec.experts + 1) % 16)
         self.router = build.linear(router, quantize=False)
-        self.gate_up = build.expert_linear(LinearSpec(gate_up, hidden, activation=spec.activation))
-        self.down = build.expert_linear(LinearSpec(down, spec.intermediate))
-        self.activation_width = spec.top_k * (2 * spec.intermediate + hidden) + 3 * size
-        self._may_be_tall = build.weights.device.type != "cuda"
-        build.calibrated.append(self)
+        self.activation_width = self.experts.activation_width + 3 * size
 
     def __call__(self, stream: ResidualStream, norm: RMSNorm, batch: Batch | None) -> Tensor:
-        """The batch's padding is routed nowhere, and so makes no expert's weights be read."""
         x = stream.normalized(norm)
-        tall = self._may_be_tall and len(x) * self.spec.top_k > _SHORT * self.spec.experts
-        token_mask = batch.token_mask if batch else None
         logits, experts = self.router(x), self.spec.experts
-        out = self._apply(
-            x, logits[:, :experts].contiguous(), token_mask, _TALL if tall else _SHORT
-        )
+        out = self.experts(x, logits[:, :experts].contiguous(), batch)
         if shared := self.shared:
             out += shared.down(shared.gate_up.gated(x)).mul_(logits[:, experts, None].sigmoid())
         return out
-
-    @property
-    def calibration_key(self) -> Hashable:
-        return (self.spec, self.gate_up.calibration_key)
-
-    def calibrate(self, alike: Sequence["MoE"], graph_pool: GraphPool) -> None:
-        """It also compiles both tiles, which a graph's capture could not do."""
-        x, logits = (
-            probe_inputs(_PROBED_TOKENS, size, self._dtype, self.router.weight.device)
-            for size in (self.router.inputs, self.spec.experts)
-        )
-        same = torch.equal(*(self._apply(x, logits, None, rows) for rows in HEIGHTS))
-        if not same:
-            log.warning("the experts keep to short tiles on this GPU, which slows large steps")
-        for layer in alike:
-            layer._may_be_tall = same
-
-    def _apply(self, x: Tensor, logits: Tensor, token_mask: Tensor | None, rows: int) -> Tensor:
-        spec, kernels = self.spec, self._kernels
-        routes = kernels.route_tokens(logits, token_mask, spec.top_k, spec.renormalize)
-        results = self.down.grouped(self.gate_up.grouped(x, routes, rows), routes, rows)
-        return kernels.sum_experts(results, routes.topk_weights)

@@ -76,5 +76,6 @@ def _layer_bytes(model: Decoder, tokens: NDArray[np.int64]) -> NDArray[np.float6
             if shared := mlp.shared:
                 total += shared.gate_up.weight.nbytes + shared.down.weight.nbytes
             share = 1 - (1 - mlp.spec.top_k / mlp.spec.experts) ** tokens
+            mlp = mlp.experts
         total += share * (mlp.gate_up.weight.nbytes + mlp.down.weight.nbytes)
     return total

@@ -16,8 +16,9 @@ def listed(routes):
 @pytest.mark.parametrize(("experts", "active", "renormalise"), [(6, 2, True), (128, 8, False)])
 def test_routing_matches_its_reference_ties_included(dtype, experts, active, renormalise):
     logits, wanted = (2 * torch.randn(20, experts)).round().to(dtype), torch.arange(20) % 7 > 0
+    scales = torch.rand(experts).to(dtype) if renormalise else None
     ours, reference = (
-        k.route_tokens(logits, wanted, active, renormalise) for k in (TRITON, REFERENCE)
+        k.route_tokens(logits, wanted, active, renormalise, scales) for k in (TRITON, REFERENCE)
     )
     torch.testing.assert_close(ours.topk_weights, reference.topk_weights)
     assert listed(ours) == listed(reference)
@@ -59,3 +60,18 @@ def test_the_grouped_product_matches_its_reference(dtype, close, height, halves,
         TRITON.sum_experts(reference, routes.topk_weights),
         REFERENCE.sum_experts(reference, routes.topk_weights),
     )
+
+
+@pytest.mark.parametrize("activation", [None, "clamped_swiglu"])
+def test_biased_experts_match_their_reference(dtype, close, activation):
+    routes = REFERENCE.route_tokens(torch.randn(9, 3), None, 2, True)
+    lines = 3 * 24 * (2 if activation else 1)
+    x, weights = (
+        torch.randint(-2, 3, (9, 32)).to(dtype),
+        torch.randint(-1, 2, (lines, 32)).to(dtype),
+    )
+    bias = torch.randint(-9, 9, (lines,)).to(dtype)  # Many sums pass the activation's limits.
+    ours, reference = torch.zeros(2, 18, 24, dtype=dtype)
+    for kernels, out in [(TRITON, ours), (REFERENCE, reference)]:
+        kernels.expert_matmul(x, None, weights, None, out, routes, HEIGHTS[0], activation, bias)
+    close(ours, reference)

@@ -69,7 +69,7 @@ def test_a_mixture_of_experts(name):
     build = new_builder(linear_format=FORMATS[name])
     spec = MoESpec(experts=16, top_k=4, intermediate=1024, activation="silu", renormalize=True)
     moe, norm = MoE(build, "mlp", 1024, spec), RMSNorm(randn(1024), 1e-6)
-    randomize(moe.router, moe.gate_up, moe.down)
+    randomize(moe.router, moe.experts.gate_up, moe.experts.down)
     build.calibrate()
     whole = moe(ResidualStream(x := randn(2048, 1024), TRITON), norm, None)
     for tokens in (32, 224, 512):

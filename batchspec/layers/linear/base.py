@@ -53,10 +53,11 @@ class Linear(ABC):
         """Returns activation(gate) * up, as the next layer of this format reads it fastest."""
 
     @abstractmethod
-    def grouped(self, x: Tensor, routes: Routes, tile_rows: int) -> Tensor:
+    def grouped(self, x: Tensor, routes: Routes, load: int) -> Tensor:
         """Treats the weight as each expert's rows in turn, and multiplies the routed tokens.
 
         Returns a row for each pair of a token and one of its experts, gated if the layer is.
+        `load`, one of `LOADS`, chooses the tile.
         """
 
     @abstractmethod

@@ -22,7 +22,7 @@ from batchspec.layers.norm import ResidualStream
 from batchspec.layers.weights import WeightLoader, row_slices
 from batchspec_kernels import Kernels
 from batchspec_kernels.gemm.fp8 import FP8, GROUP, TILES, Quantized, Tile, quantize_rows_ref
-from batchspec_kernels.gemm.moe import Routes
+from batchspec_kernels.gemm.moe import HEIGHTS, Routes
 from batchspec_kernels.gemm.norm import RMSNorm
 
 log = logging.getLogger(__name__)
@@ -77,10 +77,19 @@ class Fp8Linear(Linear):
     def gated(self, x: Activations) -> Quantized:
         return self._kernels.quantize_rows(self(x), self._activation)
 
-    def grouped(self, x: Tensor, routes: Routes, tile_rows: int) -> Tensor:
+    def grouped(self, x: Tensor, routes: Routes, load: int) -> Tensor:
         out, (values, x_scales) = self._pair_outputs(x, routes), self._kernels.quantize_rows(x)
+        height = max(load, HEIGHTS[0])
         self._kernels.expert_matmul(
-            values, x_scales, self.weight, self.scales, out, routes, tile_rows, self._activation
+            values,
+            x_scales,
+            self.weight,
+            self.scales,
+            out,
+            routes,
+            height,
+            self._activation,
+            self.bias,
         )
         return out
 

@@ -1,4 +1,4 @@
-"""The gate of a gated MLP: SwiGLU or GeGLU."""
+"""The gate of a gated MLP: SwiGLU, GeGLU, or gpt-oss's clamped SwiGLU."""
 
 from typing import Literal
 
@@ -9,7 +9,9 @@ from torch.nn.functional import gelu, silu
 
 from batchspec_kernels.pdl import pdl_kwargs, pdl_wait
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
+SWIGLU_LIMIT, SWIGLU_ALPHA = 7.0, 1.702  # of "clamped_swiglu"
+_LIMIT, _ALPHA = tl.constexpr(SWIGLU_LIMIT), tl.constexpr(SWIGLU_ALPHA)
 _BLOCK = 1024
 
 
@@ -18,9 +20,13 @@ def gated(gate, up, ACTIVATION: tl.constexpr):
     x = gate.to(tl.float32)
     if ACTIVATION == "silu":
         logit = x
+    elif ACTIVATION == "clamped_swiglu":  # A NaN must survive, so that its row is seen to fail.
+        x = tl.minimum(x, _LIMIT, tl.PropagateNan.ALL)
+        up = tl.clamp(up.to(tl.float32), -_LIMIT, _LIMIT, tl.PropagateNan.ALL) + 1
+        logit = x * _ALPHA
     else:  # (1 + tanh(y)) / 2 is sigmoid(2 y), and GELU's y is sqrt(2 / pi) (x + 0.044715 x ** 3).
         logit = x * tl.fma(x * x, 0.07135481627260025, 1.5957691216057308)
-    return (x * tl.sigmoid(logit) * up.to(tl.float32)).to(up.dtype)
+    return (x * tl.sigmoid(logit) * up.to(tl.float32)).to(gate.dtype)
 
 
 @triton.jit
@@ -53,5 +59,9 @@ def act_and_mul(gate_up: Tensor, activation: Activation) -> Tensor:
 
 def act_and_mul_ref(gate_up: Tensor, activation: Activation) -> Tensor:
     gate, up = gate_up.float().chunk(2, dim=1)
-    gate = silu(gate) if activation == "silu" else gelu(gate, approximate="tanh")
+    if activation == "clamped_swiglu":
+        gate, up = gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
+        gate = gate * (SWIGLU_ALPHA * gate).sigmoid()
+    else:
+        gate = silu(gate) if activation == "silu" else gelu(gate, approximate="tanh")
     return (gate * up).to(gate_up.dtype)

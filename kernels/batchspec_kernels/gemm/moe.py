@@ -18,6 +18,13 @@ from batchspec_kernels.gemm.fp8 import GROUP, dequantized
 from batchspec_kernels.pdl import pdl_kwargs, pdl_wait
 
 HEIGHTS = (64, 128)  # pairs in a tile
+LOADS = (
+    8,
+    16,
+    32,
+    64,
+    128,
+)  # A step's mean of pairs for each expert is rounded up to one of these.
 _SUMMED = 1024  # values handled at once
 
 
@@ -32,6 +39,7 @@ class Routes:
 def _route_tokens(
     logits_ptr,
     token_mask_ptr,
+    expert_scales_ptr,
     topk_weights_ptr,
     counts_ptr,
     pairs_ptr,
@@ -58,6 +66,8 @@ def _route_tokens(
     if RENORMALIZE:
         total = tl.where(total == total, tl.sum(tl.where(chosen, mass, 0.0)), total)
     topk_weight, listed = mass / total, chosen
+    if expert_scales_ptr is not None:
+        topk_weight *= tl.load(expert_scales_ptr + expert, chosen, 0.0).to(tl.float32)
     if token_mask_ptr is not None:
         token_mask = tl.load(token_mask_ptr + token) != 0
         topk_weight, listed = tl.where(token_mask, topk_weight, 0.0), chosen & token_mask
@@ -71,6 +81,7 @@ def route_tokens(
     token_mask: Tensor | None,  # [tokens] bool
     top_k: int,
     renormalize: bool,  # whether a token's weights sum to 1
+    expert_scales: Tensor | None = None,  # [experts]; they multiply the weights after that
 ) -> Routes:
     tokens, experts = logits.shape
     routes = Routes(
@@ -81,6 +92,7 @@ def route_tokens(
     _route_tokens[(tokens,)](
         logits,
         token_mask,
+        expert_scales,
         routes.topk_weights,
         routes.counts,
         routes.pairs,
@@ -96,13 +108,19 @@ def route_tokens(
 
 
 def route_tokens_ref(
-    logits: Tensor, token_mask: Tensor | None, top_k: int, renormalize: bool
+    logits: Tensor,
+    token_mask: Tensor | None,
+    top_k: int,
+    renormalize: bool,
+    expert_scales: Tensor | None = None,
 ) -> Routes:
     tokens, experts = logits.shape
     chosen = logits.float().sort(dim=1, descending=True, stable=True).indices[:, :top_k]
     topk_weights = logits.float().softmax(1).gather(1, chosen)
     if renormalize:
         topk_weights /= topk_weights.sum(1, keepdim=True)
+    if expert_scales is not None:
+        topk_weights *= expert_scales[chosen]
     if token_mask is not None:
         topk_weights, chosen = (
             topk_weights.where(token_mask[:, None], 0),
@@ -134,6 +152,7 @@ def _expert_matmul(
     x_scales_ptr,
     weights_ptr,
     scales_ptr,
+    bias_ptr,
     out_ptr,
     counts_ptr,
     pairs_ptr,
@@ -188,6 +207,10 @@ def _expert_matmul(
                     up *= tl.load(s_ptrs + OUTPUTS, exists, 0.0)[None, :]
             x_scales = tl.load(x_scales_ptr + pair // SHARED, live, 0.0)[:, None]
             acc, up = acc * x_scales, up * x_scales
+        if bias_ptr is not None:
+            acc += tl.load(bias_ptr + line, exists, 0.0)[None, :]
+            if HALVES == 2:
+                up += tl.load(bias_ptr + line + OUTPUTS, exists, 0.0)[None, :]
         out = acc.to(out_ptr.dtype.element_ty)
         if HALVES == 2:
             out = gated(out, up.to(out.dtype), ACTIVATION)
@@ -204,6 +227,7 @@ def expert_matmul(
     routes: Routes,
     height: int,
     activation: Activation | None = None,
+    bias: Tensor | None = None,  # one for each row of `weights`
 ) -> None:
     (pairs, outputs), (experts, tokens) = out.shape, routes.pairs.shape
     halves, grouped = 2 if activation else 1, scales is not None and len(scales) > 1
@@ -215,6 +239,7 @@ def expert_matmul(
         x_scales,
         weights,
         scales,
+        bias,
         out,
         routes.counts,
         routes.pairs,
@@ -245,6 +270,7 @@ def expert_matmul_ref(
     routes: Routes,
     height: int,
     activation: Activation | None = None,
+    bias: Tensor | None = None,
 ) -> None:
     lines = len(weights) // len(routes.counts)
     if x_scales is not None:
@@ -253,7 +279,8 @@ def expert_matmul_ref(
         own = slice(expert * lines, (expert + 1) * lines)
         weight = weights[own] if scales is None else dequantized(weights[own], scales[:, own])
         pairs = routes.pairs[expert, : routes.counts[expert]].long()
-        product = (x[pairs // (len(out) // len(x))] @ weight.T).to(out.dtype)
+        product = x[pairs // (len(out) // len(x))] @ weight.T
+        product = (product if bias is None else product + bias[own]).to(out.dtype)
         out[pairs] = act_and_mul_ref(product, activation) if activation else product
 
 
