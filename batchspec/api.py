@@ -1,7 +1,7 @@
 """The engine for Python pipelines."""
 
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import closing
 from datetime import UTC, datetime
 from itertools import count, repeat
@@ -90,6 +90,7 @@ class Engine:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
         sanitize_control_tokens: bool | None = None,
+        tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None = None,
         logprobs: bool = False,
         top_logprobs: int = 0,
         prompt_logprobs: bool = False,
@@ -107,6 +108,7 @@ class Engine:
             chat_template_kwargs,
             continue_final_message,
             sanitize_control_tokens,
+            tools,
         )
         logprobs_config = LogprobsConfig(
             logprobs=logprobs, top_logprobs=top_logprobs, prompt_logprobs=prompt_logprobs
@@ -134,6 +136,7 @@ class Engine:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
         sanitize_control_tokens: bool | None = None,
+        tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None = None,
         logprobs: bool = False,
         top_logprobs: int = 0,
         prompt_logprobs: bool = False,
@@ -146,6 +149,7 @@ class Engine:
             chat_template_kwargs,
             continue_final_message,
             sanitize_control_tokens,
+            tools,
         )
         logprobs_config = LogprobsConfig(
             logprobs=logprobs, top_logprobs=top_logprobs, prompt_logprobs=prompt_logprobs
@@ -208,6 +212,7 @@ class Engine:
         arguments: Mapping[str, Any] | None,
         continuing: bool,
         sanitize: bool | None,
+        tools: object,
     ) -> PromptEncoder:
         tokenizer = self._runtime.tokenizer
         refuse_hidden_format(self._checkpoint, bool(tokenizer.chat_template), chat)
@@ -219,6 +224,7 @@ class Engine:
             chat_template_kwargs=arguments,
             continue_final_message=continuing,
             sanitize_control_tokens=sanitize,
+            tools=tools,
             now=self._date,
         )
 

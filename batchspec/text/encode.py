@@ -1,8 +1,9 @@
 """From a prompt (text, messages or token ids) to the token ids that the model reads."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -10,9 +11,10 @@ import numpy as np
 
 from batchspec.core.errors import BatchspecError, RowError, bad_settings, prompt_too_long
 from batchspec.core.schema import FLAG
-from batchspec.text.chat.arguments import refuse_unread, template_arguments
+from batchspec.text.chat.arguments import reads, refuse_unread, template_arguments
 from batchspec.text.chat.messages import standard_messages, text_of, transposed
 from batchspec.text.chat.render import ChatRenderer
+from batchspec.text.chat.tools import Tool, standard_tools
 from batchspec.text.truncate import Truncation
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ class Chat:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     continue_final_message: bool | None = None
     add_generation_prompt: bool = True  # It is ignored when the final message is continued.
+    tools: Sequence[Tool] | None = None  # These come from `standard_tools`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +56,7 @@ class PromptEncoder:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
         sanitize_control_tokens: bool | None = None,
+        tools: object = None,  # for prompts without their own; see `standard_tools`
         now: datetime | None = None,  # the date that chat templates see, instead of the clock's
         context: int | None = None,  # A prompt that would fill this context is an error.
         version: int = 2,  # See `PromptOptions.version`.
@@ -67,6 +71,7 @@ class PromptEncoder:
         FLAG.check("prompt.continue_final_message", continue_final_message)
         self._arguments = template_arguments(chat_template_kwargs, "prompt.chat_template_kwargs")
         self._continue = continue_final_message
+        self._tools = standard_tools(tools, "prompt.tools")
         has_template = bool(tokenizer.chat_template)
         if chat and not has_template:
             raise BatchspecError("prompt.chat is true, but the model has no chat template")
@@ -75,6 +80,7 @@ class PromptEncoder:
             "prompt.system": system is not None,
             "prompt.chat_template_kwargs": self._arguments,
             "prompt.continue_final_message": continue_final_message,
+            "prompt.tools": self._tools,
         }
         self._chat_option = next((key for key, value in given.items() if value), None)
         if self._chat_option and not self.chat:
@@ -96,6 +102,49 @@ class PromptEncoder:
         self._add_special_tokens = not self.chat and add_special_tokens is not False
         self._version = version
         self._control_tokens = self._renderer.control_tokens if self._renderer else None
+        self._now, self._sanitize = now, sanitize
+        if self._tools:
+            self.check_takes_tools()
+
+    def check_takes_tools(self) -> None:
+        if not self.chat:
+            raise BatchspecError("tools need a chat template, and none is in use")
+        if not reads(self._tool_renderer.template, "tools"):
+            raise BatchspecError(
+                "the chat template never reads tools, so the model would not see them; "
+                "prompt.chat_template_file names another template"
+            )
+
+    def with_tools(self, prompt: object, tools: object) -> object:
+        """Gives one prompt its own tools, in a form that `standard_tools` takes.
+
+        None leaves it the encoder's. Unfit tools, or an unfit prompt, give a RowError.
+        """
+        if tools is None or isinstance(prompt, RowError):
+            return prompt
+        try:
+            own = standard_tools(tools)
+            if chat := self._as_chat(prompt):
+                return replace(chat, tools=own)
+            if own and prompt not in (None, ""):
+                self.check_takes_tools()
+                return RowError("bad_prompt: tools can be added only to text or messages")
+        except BatchspecError as error:
+            return bad_settings(error)
+        except RowError as error:
+            return error.with_traceback(None)
+        return prompt
+
+    def tools_of(self, prompt: Any) -> Sequence[Tool]:
+        """The tools that the model is offered in a valid prompt."""
+        chat = self._as_chat(prompt)
+        return () if chat is None else self._tools if chat.tools is None else chat.tools
+
+    @cached_property
+    def _tool_renderer(self) -> ChatRenderer:
+        if self._renderer and isinstance(self._tokenizer.chat_template, str):
+            return self._renderer
+        return ChatRenderer(self._tokenizer, self._now, self._sanitize, self._version, True)
 
     def encode(self, prompts: Sequence[object]) -> list[list[int] | RowError]:
         """Tokenize each prompt. An unusable one gives a RowError, and a RowError passes through."""
@@ -234,11 +283,15 @@ class PromptEncoder:
             raise RowError("bad_messages: messages need a chat template, and none is in use")
         messages = standard_messages(chat.messages)
         continues = self._continues(chat)
-        if chat.arguments:
-            try:
-                refuse_unread(chat.arguments, self._renderer.template, "chat_template_kwargs")
-            except BatchspecError as error:
-                raise bad_settings(error) from None
+        tools = self.tools_of(chat)
+        renderer = self._tool_renderer if tools else self._renderer
+        try:
+            if chat.arguments:
+                refuse_unread(chat.arguments, renderer.template, "chat_template_kwargs")
+            if tools:
+                self.check_takes_tools()
+        except BatchspecError as error:
+            raise bad_settings(error) from None
         if self._system is not None:
             role = messages[0]["role"]
             if role == "system" or (role == "developer" and self._version > 1):
@@ -252,10 +305,11 @@ class PromptEncoder:
                 f"not from {messages[-1]['role']!r}"
             )
         options = {
+            "tools": list(tools) or None,
             "add_generation_prompt": chat.add_generation_prompt and not continues,
             "continue_final_message": continues,
         }
-        return self._renderer.render(messages, {**self._arguments, **chat.arguments, **options})
+        return renderer.render(messages, {**self._arguments, **chat.arguments, **options})
 
 
 def _is_ids(prompt: Sequence[object]) -> bool:

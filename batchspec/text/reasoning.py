@@ -11,6 +11,7 @@ from batchspec.text.detokenize import Detokenizer, StopStrings
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+THINK_TAGS = ("<think>", "</think>")
 _BLANK_TOKENS = 8  # At most this many blank tokens lie between a tag and the prompt's end.
 _BEFORE_ANSWER = re.compile(r"\s*\n|[ \t]*")  # The answer's first line keeps its indent.
 _BEFORE_STRUCTURE = re.compile(r"\n{0,2}")  # The grammar allows only this gap.
@@ -18,7 +19,7 @@ _BEFORE_STRUCTURE = re.compile(r"\n{0,2}")  # The grammar allows only this gap.
 
 class ReasoningParser:
     def __init__(self, tags: tuple[str, str], tokenizer: "PreTrainedTokenizerBase") -> None:
-        self._open, self._close = tags
+        self._open, self._close = self.tags = tags
         self._tokenizer, self._text, self._size = tokenizer, Detokenizer(tokenizer), len(tokenizer)
         self._tail = max(len(tag.encode()) for tag in tags) + _BLANK_TOKENS
 

@@ -106,6 +106,14 @@ def reference(tokenizer, chat, **options):
     return tokenizer.apply_chat_template(chat, add_generation_prompt=True, **options)["input_ids"]
 
 
+def with_calls_as_text(message):
+    """SmolLM3's template asks for calls in this form, but prints only a message's content."""
+    for call in message.get("tool_calls", ()):
+        text = json.dumps(call["function"], ensure_ascii=False)
+        return message | {"content": f"<tool_call>\n{text}\n</tool_call>"}
+    return message
+
+
 def shown(prompt, template, **options):
     tokenizer = make_tokenizer(template)
     (ids,) = PromptEncoder(tokenizer, **options).encode([prompt])
@@ -117,7 +125,8 @@ def test_every_source_gives_the_ids_of_transformers(name, tmp_path):
     tokenizer, rng = load(name), random.Random(0)
     chats = [conversation(rng) for _ in range(20)]
     encoder = PromptEncoder(tokenizer, now=datetime.now())
-    expected = [reference(tokenizer, chat) for chat in chats]
+    seen = [list(map(with_calls_as_text, chat)) for chat in chats] if name == SMOLLM3 else chats
+    expected = [reference(tokenizer, chat) for chat in seen]
     for source, prompts in sources(chats, tmp_path):
         assert encoder.encode(prompts) == expected, source
 
@@ -172,6 +181,7 @@ def test_a_message_that_the_template_leaves_out_is_warned_of_once(caplog):
     assert not caplog.text
     caller = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
     encoder.encode([[{"role": "human", "content": "hi"}, caller]] * 2)
+    PromptEncoder(load(SMOLLM)).encode([[*HI, caller]] * 2)
     assert caplog.text.count("leaves out the text of the role 'human'") == 1
     assert caplog.text.count("leaves out the tool calls of the role 'assistant'") == 1
 

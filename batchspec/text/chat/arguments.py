@@ -55,6 +55,10 @@ def refuse_unread(arguments: Mapping[str, Any], template: str, key: str) -> None
         )
 
 
+def reads(template: str, name: str) -> bool:
+    return name in _names(template)
+
+
 @lru_cache(8)
 def _names(template: str) -> frozenset[str]:
     jinja = Environment(extensions=["jinja2.ext.loopcontrols"])

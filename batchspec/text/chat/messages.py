@@ -44,7 +44,7 @@ def parse_prompt(text: str) -> object:
 
 def transposed(columns: Mapping[str, Any]) -> list[Message] | None:
     """Reads messages that are stored as one list for each key, as by `datasets`' Sequence."""
-    lists = [_plain(values) for values in columns.values()]
+    lists = [plain(values) for values in columns.values()]
     if not columns.keys() & {"role", "from"} or not all(isinstance(x, list) for x in lists):
         return None
     if len(set(map(len, lists))) > 1:
@@ -54,7 +54,7 @@ def transposed(columns: Mapping[str, Any]) -> list[Message] | None:
 
 def standard_messages(messages: Sequence[object]) -> list[Message]:
     """Returns copies of the messages. Each has a role, and text, text parts or tool calls."""
-    return [_message(_plain(message), index) for index, message in enumerate(messages)]
+    return [_message(plain(message), index) for index, message in enumerate(messages)]
 
 
 def text_of(message: Message) -> str:
@@ -123,10 +123,10 @@ def _without_nulls(mapping: Message) -> Message:
     return {key: value for key, value in mapping.items() if value is not None}
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """Copies a value into dicts and lists. pandas gives lists as NumPy arrays, at any depth."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+        return {key: plain(item) for key, item in value.items()}
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else value

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from batchspec.core.errors import BatchspecError, RowError
 from batchspec.text.chat.control_tokens import control_tokens
 from batchspec.text.chat.messages import Message, standard_tool_calls, text_of
+from batchspec.text.chat.tool_calls import hermes_text
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -38,9 +39,10 @@ class ChatRenderer:
         now: datetime | None,
         sanitize: bool,
         version: int,  # See `PromptOptions.version`.
+        for_tools: bool = False,  # A model may have another template for prompts with tools.
     ) -> None:
         try:
-            self.template: str = tokenizer.get_chat_template()
+            self.template: str = tokenizer.get_chat_template(tools=[] if for_tools else None)
         except ValueError:
             raise BatchspecError(
                 f"the model has the chat templates {sorted(tokenizer.chat_template)}, and none is "
@@ -48,11 +50,11 @@ class ChatRenderer:
             ) from None
         self._tokenizer, self._version = tokenizer, version
         self.control_tokens = control_tokens(tokenizer, self.template) if sanitize else None
-        self._clock: dict[str, Any] = {}
+        self._fixed: dict[str, Any] = {"chat_template": self.template}
         if now and "strftime_now" in self.template:
             codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in _DATE_LETTERS]
             clock = {code: now.strftime(code) for code in codes}
-            self._clock = {"chat_template": _FIXED_CLOCK + self.template, "fixed_clock": clock}
+            self._fixed = {"chat_template": _FIXED_CLOCK + self.template, "fixed_clock": clock}
         self._knows_developer = re.search("['\"]developer['\"]", self.template) is not None
         self._forms = lru_cache(_MOST_KINDS)(self._content_forms)
         self._tried: set[tuple[str, str]] = set()
@@ -61,6 +63,8 @@ class ChatRenderer:
     def render(self, messages: list[Message], options: Mapping[str, Any]) -> str | list[int]:
         """`options` go to `apply_chat_template`. The text may hold placeholders."""
         messages = [self._adapted(message) for message in messages]
+        if self.control_tokens and options.get("tools"):
+            options = {**options, "tools": self.control_tokens.hide(options["tools"])}
         # A tokenizer may itself ask transformers to keep control tokens as text, which transformers
         # can only do if it tokenizes too.
         tokenize = not self.control_tokens and bool(
@@ -87,6 +91,8 @@ class ChatRenderer:
         # An empty list is dropped, since some templates take the key alone for a call.
         if current and (calls := message.pop("tool_calls", None)):
             message["tool_calls"] = standard_tool_calls(calls, self._takes_parsed_arguments)
+            if self._takes_calls_as_text:
+                message = _with_calls_as_text(message)
         if self.control_tokens and message["role"] != "assistant":
             message = self.control_tokens.hide(message)
         return message
@@ -94,7 +100,7 @@ class ChatRenderer:
     def _apply(
         self, messages: list[Message], options: Mapping[str, Any], tokenize: bool = False
     ) -> Any:
-        options = {**options, **self._clock, "tokenize": tokenize, "return_dict": False}
+        options = {**options, **self._fixed, "tokenize": tokenize, "return_dict": False}
         # A message with tool calls may lack content. Some templates test for that, and others
         # fail unless it is a string, so the empty string is the second attempt.
         if not all("content" in message for message in messages):
@@ -138,6 +144,17 @@ class ChatRenderer:
         garbled = _PROBE not in parsed or f"'{_PROBE}'" in parsed
         return not (garbled and text in shown(text))
 
+    @cached_property
+    def _takes_calls_as_text(self) -> bool:
+        """True for a template that, like SmolLM3's, asks for Hermes' calls but never prints any."""
+        return "<tool_call>" in self.template and _PROBE not in (self.example_call or _PROBE)
+
+    @cached_property
+    def example_call(self) -> str | None:
+        """A conversation that ends with a tool call, or None if the template fails on it."""
+        arguments = {"a": "b"} if self._takes_parsed_arguments else '{"a": "b"}'
+        return self._trial([_USER, _caller(_PROBE, arguments)], {})
+
     def _warn_of_control_tokens(self, rendered: str) -> None:
         if self._warned_of_tokens or self.control_tokens is None:
             return
@@ -168,6 +185,16 @@ class ChatRenderer:
 
 def _parts(text: str) -> list[dict[str, str]]:
     return [{"type": "text", "text": text}]
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    try:
+        functions = [call.get("function", call) for call in message["tool_calls"]]
+        calls = [hermes_text(f["name"], f.get("arguments", {})) for f in functions]
+    except (AttributeError, KeyError, TypeError):
+        raise RowError("bad_messages: tool_calls must be a list of calls with names") from None
+    others = {key: value for key, value in message.items() if key != "tool_calls"}
+    return others | {"content": "\n".join(filter(None, [text_of(message), *calls]))}
 
 
 def _caller(name: str, arguments: object) -> Message:
