@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from batchspec.core.errors import EXIT_INCOMPLETE, EXIT_REFUSED, BatchspecError, Incomplete
 from batchspec.job.interrupts import exit_at_once, on_signal
-from batchspec.job.logs import log_to_terminal
+from batchspec.job.logs import close_log, log_to_terminal
 
 # Running the job again would not fix these errors, so they count as a refusal.
 _LASTING_ERRNOS = (
@@ -27,7 +27,10 @@ log = logging.getLogger("batchspec")
 def main(arguments: Sequence[str]) -> int:
     log_to_terminal()
     with on_signal(exit_at_once):
-        return _run(arguments)
+        try:
+            return _run(arguments)
+        finally:
+            close_log()
 
 
 def _run(arguments: Sequence[str]) -> int:

@@ -64,3 +64,20 @@ def jobs(tiny, tmp_path, capsys, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     return Jobs(tiny, capsys)
+
+
+@pytest.fixture(scope="session")
+def s3_port(tmp_path_factory):
+    from buckets import minio
+
+    with minio(tmp_path_factory.mktemp("minio")) as port:
+        yield port
+
+
+@pytest.fixture
+def bucket(s3_port, monkeypatch):
+    """An empty bucket at `bucket.url`, on a real S3 server that every client is pointed at."""
+    from buckets import Bucket, use_endpoint
+
+    use_endpoint(s3_port, monkeypatch)
+    return Bucket(s3_port)

@@ -2,16 +2,15 @@
 
 import tempfile
 import textwrap
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import pyarrow.parquet as pq
-
 from batchspec.cli.generate import generate
 from batchspec.config.job import job_config
 from batchspec.core.errors import BatchspecError
-from batchspec.output.folder import OutputFolder
+from batchspec.output.folder import OutputFolder, open_part
 
 _SHOWN = 8
 
@@ -27,10 +26,7 @@ def demo(settings: dict[str, Any]) -> None:
     generate(config)
 
     folder = OutputFolder(config.output.path)
-    batches = (
-        batch for part in folder.parts() for batch in pq.ParquetFile(part).iter_batches(_SHOWN)
-    )
-    rows = (row for batch in batches for row in batch.to_pylist())
+    rows = _rows(folder)
     for row in sorted(
         islice(rows, _SHOWN), key=lambda row: (row["row_index"], row["sample_index"])
     ):
@@ -41,3 +37,12 @@ def demo(settings: dict[str, Any]) -> None:
             f"{row['num_accepted_draft_tokens']} of {row['num_draft_tokens']} drafts accepted)"
         )
     print(f"\nThe Parquet output is in {folder.data}")
+
+
+def _rows(folder: OutputFolder) -> Iterator[dict[str, Any]]:
+    manifest = folder.manifest()
+    assert manifest is not None
+    for path in folder.parts():
+        with open_part(path, manifest) as part:
+            for batch in part.iter_batches(_SHOWN):
+                yield from batch.to_pylist()

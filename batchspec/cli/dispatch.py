@@ -1,7 +1,6 @@
 """From the command line's arguments to a command."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from batchspec.cli.demo import demo
@@ -27,6 +26,7 @@ from batchspec.job.launch.slurm import launch_slurm
 from batchspec.job.pinning import installed_version
 from batchspec.output.folder import OutputFolder
 from batchspec.output.manifest import Manifest
+from batchspec.output.stores.location import locate
 
 
 def dispatch(arguments: Sequence[str]) -> None:
@@ -76,7 +76,7 @@ def _existing_job(settings: Mapping[str, Any], command: str) -> tuple[OutputFold
     refuse_other_commands_keys(settings, command)
     if not settings["output"]["dir"]:
         raise BatchspecError("output.dir is not set")
-    folder = OutputFolder(Path(settings["output"]["dir"]))
+    folder = OutputFolder(locate(settings["output"]["dir"]))
     if (manifest := folder.manifest()) is None:
         raise BatchspecError(f"{folder.path} holds no job: no task has written its manifest")
     return folder, manifest

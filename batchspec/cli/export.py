@@ -17,6 +17,7 @@ from batchspec.output.export.external_sort import in_order
 from batchspec.output.export.openai import Json, OpenAIResults
 from batchspec.output.folder import OutputFolder, open_part, part_batches
 from batchspec.output.manifest import Manifest
+from batchspec.output.stores.location import Location
 from batchspec.text.detokenize import token_bytes
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ def export(folder: OutputFolder, manifest: Manifest, path: str | None, model: st
     results = OpenAIResults(manifest, lambda: _token_bytes(manifest, model))
     rows, failed = 0, 0
     # The staged file must be on the target's filesystem, so that it can be renamed.
-    scratch = folder.staging if path is None else target.parent
+    scratch = folder.staging if path is None else Path(path).parent
     scratch.mkdir(exist_ok=True)
     staged = staging_path(scratch, f".{target.name}")
     try:
@@ -47,7 +48,10 @@ def export(folder: OutputFolder, manifest: Manifest, path: str | None, model: st
             for line in _lines(folder, manifest, results, scratch):
                 file.write(json.dumps(line) + "\n")
                 rows, failed = rows + 1, failed + (line["error"] is not None)
-        replace_durably(staged, target)
+        if path is None:
+            folder.store.replace(staged, EXPORT)
+        else:
+            replace_durably(staged, Path(path))
     finally:
         staged.unlink(missing_ok=True)
     print(f"{rows:,} lines, of which {failed:,} are errors, are in {target}")
@@ -70,20 +74,20 @@ def _lines(
             yield results.line([json.loads(sample) for sample in samples])
 
 
-def _samples(path: Path, manifest: Manifest, results: OpenAIResults) -> Iterator[Json]:
+def _samples(path: Location, manifest: Manifest, results: OpenAIResults) -> Iterator[Json]:
     with open_part(path, manifest) as part:
         for batch in part_batches(part, _BATCH_ROWS):
             yield from results.samples(batch)
 
 
-def _check_target(target: Path, folder: OutputFolder) -> None:
-    if not target.parent.is_dir():
+def _check_target(target: Location, folder: OutputFolder) -> None:
+    if isinstance(target, Path) and not target.parent.is_dir():
         raise BatchspecError(f"export.path: there is no folder {target.parent}")
-    if target.resolve().is_relative_to(folder.data.resolve()):
+    if folder.is_in_data(target):
         raise BatchspecError(f"{folder.data} is for the job's parts; give another export.path")
-    if target.suffix.lower() in _OTHER_FORMATS:
+    if (suffix := Path(target.name).suffix).lower() in _OTHER_FORMATS:
         raise BatchspecError(
-            f"export.path ends in {target.suffix}, but the export is plain JSONL; name a .jsonl "
+            f"export.path ends in {suffix}, but the export is plain JSONL; name a .jsonl "
             f"file. The rows are already Parquet in {folder.data}"
         )
     if target.is_file():

@@ -4,12 +4,11 @@ import logging
 import os
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from batchspec.config.job import JobConfig
 from batchspec.job.job import Job
 from batchspec.job.launch.environment import choose_shard, use_local_triton_cache
-from batchspec.job.logs import TO_FILE_ONLY, log_to_file
+from batchspec.job.logs import TO_FILE_ONLY, log_to_folder
 from batchspec.job.pinning import library_versions
 from batchspec.job.pipeline import ErrorGuard, run_pipeline
 from batchspec.job.preprocess import InputPreprocessor
@@ -52,7 +51,7 @@ def generate(config: JobConfig) -> None:
     runtime = Runtime(job.checkpoint, model, config.engine, config.drafter)
     generation = Generation[InputRow](runtime, config.sampling, config.output.logprobs_config)
     manifest = job.pin(runtime.dtype_name)
-    log_to_file(folder.logs / f"shard-{shard.index:05d}.log")
+    log_to_folder(folder.logs, f"shard-{shard.index:05d}")
     card = Card(folder, manifest)
     mark_card = partial(card.mark_unfinished, shard.index)
     mark_card()
@@ -67,9 +66,7 @@ def generate(config: JobConfig) -> None:
 
     committed = folder.committed(manifest, shard)
     if job.earlier is not None:
-        # Only the folder's name is recorded, since its path may be private.
-        origin = Path(str(config.output.keep_from)).resolve().name
-        with writer(committed.next_part, kept_from=origin) as copier:
+        with writer(committed.next_part, kept_from=job.earlier.name) as copier:
             for table in job.earlier.reusable_rows(committed.ledger, config.output.redo or ()):
                 copier.add_table(table)
             copier.commit()

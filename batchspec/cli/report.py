@@ -2,10 +2,8 @@
 
 from tqdm import tqdm
 
-from batchspec.core.errors import BatchspecError
 from batchspec.core.output_names import REPORT
 from batchspec.output.card.publish import Card
-from batchspec.output.durable import staged_bytes
 from batchspec.output.folder import OutputFolder
 from batchspec.output.manifest import Manifest
 from batchspec.output.report.page import render_page
@@ -23,12 +21,8 @@ def report(folder: OutputFolder, manifest: Manifest) -> None:
     complete = survey.reasons.total() == most
     expected = most if counted or complete else None
     page = render_page(folder.path.resolve().name, manifest, expected, survey)
-    path = folder.path / REPORT
-    if path.is_dir():
-        raise BatchspecError(f"cannot write the report: {path} is a folder")
-    with staged_bytes(page, folder.staging, path.name) as staged:
-        staged.replace(path)
+    folder.store.write(page, REPORT)
     if complete:
         # The last task may have been killed before it wrote the dataset card.
         Card(folder, manifest).settle()
-    print(path)
+    print(folder.path / REPORT)

@@ -27,14 +27,14 @@ _TOKENS_READ = (500_000, 200_000_000)
 
 def train_drafter(config: TrainConfig) -> None:
     source, head = OutputFolder(config.source), HeadFolder(config.output)
-    manifest = source.manifest() if config.source.is_dir() else None
+    manifest = None if config.source.is_file() else source.manifest()
     if manifest is None:
         raise BatchspecError(
             f"input.path={config.source} holds no job: give the output.dir of a job=generate"
         )
     config.refuse_others(manifest.pinned)
     model = config.model(manifest.model, manifest.pinned["model.revision"])
-    if config.output.resolve().is_relative_to(source.data.resolve()):
+    if source.is_in_data(config.output):
         raise BatchspecError(f"{source.data} is for the job's rows; give a new folder for the head")
     head_settings = {
         "job": manifest.created.isoformat(),

@@ -34,6 +34,7 @@ from batchspec.core.schema import (
     whole,
 )
 from batchspec.inputs.options import InputOptions
+from batchspec.output.stores.location import Location, locate
 from batchspec.text.options import PromptOptions
 from batchspec.text.row_settings import setting_columns
 
@@ -92,9 +93,8 @@ class OutputOptions(LogprobsConfig):
     def __post_init__(self) -> None:
         if not self.dir:
             raise BatchspecError("output.dir is not set: name a folder for the results")
-        if "://" in self.dir:
-            raise BatchspecError(f"output.dir must be on a mounted filesystem, not {self.dir}")
         validate(self, "output")
+        folder = self.path
         if self.reasoning:
             object.__setattr__(self, "reasoning_tags", self.reasoning_tags or _THINK_TAGS)
         elif self.reasoning_tags is not None:
@@ -102,7 +102,7 @@ class OutputOptions(LogprobsConfig):
         if self.keep_from is None:
             if self.redo is not None:
                 raise BatchspecError("output.redo needs output.keep_from, the earlier job's folder")
-        elif Path(self.keep_from).resolve() == self.path.resolve():
+        elif locate(self.keep_from, "output.keep_from").resolve() == folder.resolve():
             raise BatchspecError("output.keep_from must be another folder than output.dir")
         else:
             reasons = _REDO_REASONS if self.redo is None else self.redo
@@ -113,8 +113,8 @@ class OutputOptions(LogprobsConfig):
         return LogprobsConfig(**{f.name: getattr(self, f.name) for f in fields(LogprobsConfig)})
 
     @property
-    def path(self) -> Path:
-        return Path(self.dir)
+    def path(self) -> Location:
+        return locate(self.dir)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ from batchspec.config.keys import default_settings, flatten
 from batchspec.core.errors import BatchspecError
 from batchspec.core.options import EngineOptions, ModelOptions, TrainOptions
 from batchspec.inputs.options import DELIMITER, InputOptions
+from batchspec.output.stores.location import Location, locate
 
 # Training reads the keys with these prefixes itself. The others describe the source job.
 _OWN = (
@@ -27,7 +28,7 @@ _OWN_DRAFTER = ("drafter.kind", "drafter.tokens")
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    source: Path
+    source: Location
     limit: int | None
     output: Path
     engine: EngineOptions
@@ -64,13 +65,13 @@ def train_config(settings: Mapping[str, Any]) -> TrainConfig:
         raise BatchspecError("input.path is not set: give the output.dir of a job to learn from")
     if not output["dir"]:
         raise BatchspecError("output.dir is not set: give a new folder for the head")
-    if "://" in source["path"] + output["dir"]:
-        raise BatchspecError("job=train_drafter reads and writes folders on a mounted filesystem")
+    if "://" in output["dir"]:
+        raise BatchspecError("job=train_drafter needs an output.dir on a mounted filesystem")
     if settings["launcher"]["kind"] != "none":
         raise BatchspecError("job=train_drafter runs in this process; set launcher=none")
     train = TrainOptions.of(drafter["kind"], drafter["tokens"], settings["train"]["minutes"])
     return TrainConfig(
-        source=Path(source["path"]),
+        source=locate(source["path"], "input.path"),
         limit=InputOptions(path=source["path"], limit=source["limit"]).limit,
         output=Path(output["dir"]),
         engine=EngineOptions(**settings["engine"]),

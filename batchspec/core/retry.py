@@ -5,7 +5,8 @@ import logging
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from http import HTTPStatus
+from typing import TypeVar, cast
 
 import tenacity
 
@@ -20,6 +21,7 @@ _NETWORK_ERRORS = {
     *("NetworkError", "TimeoutException", "RemoteProtocolError"),
     *("ClientConnectionError", "ClientPayloadError"),
     *("ConnectionError", "Timeout", "ChunkedEncodingError", "ReadTimeoutError"),
+    *("HTTPClientError", "IncompleteReadError"),
 }
 # Clients report these as connection errors, although only the user can fix them.
 _SETUP_ERRORS = {"OfflineModeIsEnabled", "SSLCertVerificationError"}
@@ -77,7 +79,7 @@ def _log_retry(state: tenacity.RetryCallState) -> None:
     assert error is not None
     cause = transient_cause(error) or error
     # The text of an HTTP error holds the URL, which may be signed.
-    status = _http_status(cause)
+    status = http_status(cause)
     problem = f"the server answered HTTP {status}" if status else one_line(cause)
     log.warning("%s; trying again in %.0f s", problem, state.upcoming_sleep)
 
@@ -93,8 +95,11 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _is_transient(error: BaseException) -> bool:
-    if status := _http_status(error):
-        return status in (408, 429) or status >= 500
+    if status := http_status(error):
+        # S3 answers 409 to a conditional write that overlaps another, and asks for a retry.
+        if status == 409:
+            return "ConditionalRequestConflict" in str(error)
+        return status in (408, 429) or (status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED)
     return (
         isinstance(error, TimeoutError | socket.gaierror)
         or (isinstance(error, OSError) and error.errno in _TRANSIENT_ERRNOS)
@@ -102,8 +107,10 @@ def _is_transient(error: BaseException) -> bool:
     )
 
 
-def _http_status(error: BaseException) -> int | None:
-    """httpx and requests keep the status on the response, and aiohttp on the error."""
+def http_status(error: BaseException) -> int | None:
+    """httpx, requests and botocore keep the status on the response, and aiohttp on the error."""
     response = getattr(error, "response", None)
+    if isinstance(response, dict):
+        return cast(int | None, response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
     status = getattr(response, "status_code", None) or getattr(error, "status", None)
     return status if isinstance(status, int) else None

@@ -44,9 +44,10 @@ class Listing:
     confirm: Callable[[], None] | None = None  # It raises if no new job should read these files.
 
 
-def list_files(options: InputOptions, output: Path) -> Listing:
+def list_files(options: InputOptions, output: Path | str) -> Listing:
+    """`output` is the job's own folder, as a path or a URL. Its files are not input."""
     with reading(str(options.path)):
-        return with_backoff(lambda: _list(str(options.path), options, output))
+        return with_backoff(lambda: _list(str(options.path), options, str(output)))
 
 
 def is_saved_dataset(fs: fsspec.AbstractFileSystem, folder: str) -> bool:
@@ -56,7 +57,7 @@ def is_saved_dataset(fs: fsspec.AbstractFileSystem, folder: str) -> bool:
     return has(_SAVED_SPLITS) or (has(_SAVED_DATASET) and has("dataset_info.json"))
 
 
-def _list(path: str, options: InputOptions, output: Path) -> Listing:
+def _list(path: str, options: InputOptions, output: str) -> Listing:
     try:
         fs, base = fsspec.url_to_fs(path)
     except ImportError as error:  # Its message names the missing package.
@@ -64,6 +65,7 @@ def _list(path: str, options: InputOptions, output: Path) -> Listing:
         raise BatchspecError(f"{error}; fsspec needs that for this kind of URL{extra}") from None
     if path.startswith(("http://", "https://")):
         return _list_url(fs, path, options)
+    fs.invalidate_cache()  # The files may have changed since this process last listed them.
     base = base.rstrip("/") or base
     if fs.isdir(base) and is_saved_dataset(fs, base):
         return _saved_dataset(fs, base, options)
@@ -101,7 +103,7 @@ def _saved_dataset(fs: fsspec.AbstractFileSystem, root: str, options: InputOptio
 
 
 def _find(
-    fs: fsspec.AbstractFileSystem, base: str, options: InputOptions, output: Path
+    fs: fsspec.AbstractFileSystem, base: str, options: InputOptions, output: str
 ) -> tuple[str, dict[str, Any], str]:
     """Returns the root folder, fsspec's details of each data file by name, and the format."""
     if fs.isfile(base):
@@ -110,7 +112,7 @@ def _find(
     is_folder, pattern = fs.isdir(base), ""
     if is_folder:
         is_output = fs.isfile(f"{base}/{MANIFEST}") and fs.isdir(f"{base}/data")
-        root = f"{base}/data" if is_output and not _is_same(output, fs, base) else base
+        root = f"{base}/data" if is_output and not is_same_folder(output, fs, base) else base
         paths = fs.find(root, detail=True)
     elif has_magic(base):
         parts = base.split("/")
@@ -173,19 +175,25 @@ def _refuse_stray_output(names: list[str], found: list[str]) -> None:
         )
 
 
-def _is_same(output: Path, fs: fsspec.AbstractFileSystem, folder: str) -> bool:
-    return isinstance(fs, LocalFileSystem) and output.resolve() == Path(folder).resolve()
+def is_same_folder(output: str, fs: fsspec.AbstractFileSystem, folder: str) -> bool:
+    return _resolved(output) == _resolved(_url(fs, folder))
 
 
-def _own_output(output: Path, fs: fsspec.AbstractFileSystem, root: str) -> Callable[[str], bool]:
+def _own_output(output: str, fs: fsspec.AbstractFileSystem, root: str) -> Callable[[str], bool]:
     """Returns a test of whether a name under `root` belongs to this job's output."""
-    if not isinstance(fs, LocalFileSystem):
-        return lambda name: False
-    output, folder = output.resolve(), Path(root).resolve()
+    output, folder = _resolved(output), _resolved(_url(fs, root))
     # Where the input lies in the output folder, only the job's own entries are left out.
-    ours = [output / e for e in OWN_ENTRIES] if folder.is_relative_to(output) else [output]
-    prefixes = tuple(f"{path}/" for path in ours)
-    return lambda name: f"{folder}/{name}/".startswith(prefixes)
+    ours = [f"{output}{entry}/" for entry in OWN_ENTRIES] if folder.startswith(output) else [output]
+    return lambda name: f"{folder}{name}/".startswith(tuple(ours))
+
+
+def _url(fs: fsspec.AbstractFileSystem, path: str) -> str:
+    return path if isinstance(fs, LocalFileSystem) else str(fs.unstrip_protocol(path))
+
+
+def _resolved(folder: str) -> str:
+    """One spelling for each folder, which ends in a slash."""
+    return posixpath.join(folder if "://" in folder else Path(folder).resolve(), "")
 
 
 def _format_of_file(name: str, options: InputOptions) -> str:

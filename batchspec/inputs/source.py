@@ -31,7 +31,7 @@ class Source(Protocol):
         ...
 
 
-def open_source(options: InputOptions, output: Path, columns: Sequence[str]) -> Source:
+def open_source(options: InputOptions, output: Path | str, columns: Sequence[str]) -> Source:
     """`columns` are the columns that the prompt needs, spelled as the user gave them."""
     if options.dataset and is_saved_dataset(LocalFileSystem(), options.dataset):
         # `datasets` itself would read such a folder's metadata as rows.

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cache, cached_property
-from pathlib import Path
 from typing import Any
 
 from batchspec.config.job import JobConfig
@@ -27,6 +26,7 @@ from batchspec.output.manifest import Manifest
 from batchspec.output.reuse import EarlierJob
 from batchspec.output.schema import OutputColumns
 from batchspec.output.shards import Shard
+from batchspec.output.stores.location import locate
 from batchspec.text.openai_requests import OpenAIRequestParser
 from batchspec.text.reasoning import ReasoningParser
 from batchspec.text.row_requests import ColumnRequestParser, RequestParser
@@ -57,9 +57,9 @@ class Job:
             self._refuse_changes(manifest, self._settings, [])
             self.dtype = manifest.pinned["model.dtype"] if self.dtype == "auto" else self.dtype
         if not finished:
-            folder.check_links()
+            folder.store.check()
             if manifest is None:
-                check_upstream(config.input, folder.path)
+                check_upstream(config.input, str(folder.path))
         self.source = self._open_source()
         keep_from = None if finished else config.output.keep_from
         self.plan = manifest.input if manifest else self._new_plan(keep_from)
@@ -80,11 +80,11 @@ class Job:
         return Checkpoint.find(model.name, model.revision)
 
     def _open_source(self) -> Source:
-        return open_source(self.config.input, self._folder.path, self.config.prompt.columns)
+        return open_source(self.config.input, str(self._folder.path), self.config.prompt.columns)
 
     def _new_plan(self, keep_from: str | None) -> InputPlan:
         """Kept rows keep their numbers and columns, so an older release's plan stays in force."""
-        earlier = None if keep_from is None else OutputFolder(Path(keep_from)).manifest()
+        earlier = None if keep_from is None else OutputFolder(locate(keep_from)).manifest()
         if earlier and earlier.input.version < PLAN_VERSION:
             reading = {k: v for k, v in self._settings.items() if k in _READING_KEYS}
             if not earlier.differences(reading) and (plan := self.source.adopt(earlier.input)):
@@ -134,7 +134,7 @@ class Job:
         return OutputColumns(self.plan.schema, token_ids, truncating, logprobs_config, reasoning)
 
     def _open_earlier(self, path: str) -> EarlierJob:
-        earlier = EarlierJob(OutputFolder(Path(path)), self.plan, self.columns.schema)
+        earlier = EarlierJob(OutputFolder(locate(path)), self.plan, self.columns.schema)
         self._settings["output.keep_from"] = earlier.identity
         return earlier
 

@@ -14,6 +14,7 @@ from fsspec.implementations.local import LocalFileSystem
 from batchspec.core.errors import BatchspecError, Incomplete
 from batchspec.core.output_names import CLUTTER, MANIFEST, PART, STREAM_END
 from batchspec.core.retry import reading, with_backoff
+from batchspec.inputs.listing import is_same_folder
 from batchspec.inputs.options import InputOptions
 from batchspec.output.folder import check_owner, parse_stream_length, read_footer
 from batchspec.output.manifest import Manifest
@@ -21,7 +22,7 @@ from batchspec.output.manifest import Manifest
 log = logging.getLogger(__name__)
 
 
-def check_upstream(options: InputOptions, output: Path) -> None:
+def check_upstream(options: InputOptions, output: str) -> None:
     """Call this before the input is listed, since a job may finish just after a listing."""
     path = options.path or str(options.dataset)
     shortfalls: dict[str, str | None] = {}
@@ -43,16 +44,17 @@ def check_upstream(options: InputOptions, output: Path) -> None:
             )
 
 
-def _survey(path: str, output: Path) -> dict[str, str | None]:
+def _survey(path: str, output: str) -> dict[str, str | None]:
     """Maps the folder of each job that `path` reads to its progress, or to None if complete."""
     try:
         fs, base = fsspec.url_to_fs(path)
     except ImportError:  # Listing the input names the missing package.
         return {}
     found = {}
+    fs.invalidate_cache()
     for file in sorted(_manifests(fs, base.rstrip("/"))):
         folder = posixpath.dirname(file)
-        if isinstance(fs, LocalFileSystem) and Path(folder).resolve() == output.resolve():
+        if is_same_folder(output, fs, folder):
             continue
         data = f"{folder}/data"
         if not fs.isdir(data) and isinstance(fs, LocalFileSystem):
@@ -64,8 +66,8 @@ def _survey(path: str, output: Path) -> dict[str, str | None]:
             if any(map(PART.fullmatch, names)):
                 raise
             continue  # Other tools write files of this name too.
-        found[folder] = _shortfall(fs, folder, manifest, names)
-    fs.invalidate_cache()
+        url = folder if isinstance(fs, LocalFileSystem) else fs.unstrip_protocol(folder)
+        found[url] = _shortfall(fs, url, manifest, names)
     return found
 
 
@@ -100,7 +102,11 @@ def _shortfall(
     for name in names:
         path = f"{folder}/data/{name}"
         if match := PART.fullmatch(name):
-            with reading(path), fs.open(path, "rb") as file, pq.ParquetFile(file) as part:
+            with (
+                reading(path),
+                fs.open(path, "rb", cache_type="none") as file,
+                pq.ParquetFile(file) as part,
+            ):
                 check_owner(path, read_footer(part), manifest)
                 rows[int(match[1])] += part.metadata.num_rows
         elif name.endswith(".parquet") and not CLUTTER.fullmatch(name):

@@ -8,6 +8,8 @@ import os
 from pathlib import Path
 from typing import BinaryIO
 
+from batchspec.output.stores.location import Location
+
 BLANK = "0" * 32
 _BLOCK = 2**20
 
@@ -21,7 +23,7 @@ def seal(path: Path) -> None:
         file.write(checksum.encode())
 
 
-def is_intact(path: Path, checksum: str) -> bool:
+def is_intact(path: Location, checksum: str) -> bool:
     with path.open("rb") as file:
         return _checksum(file, _find(file, checksum)) == checksum
 

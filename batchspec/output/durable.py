@@ -61,12 +61,6 @@ def _refuse_if_unsupported(error: OSError, folder: Path) -> None:
         ) from error
 
 
-def publish_text(text: str, staging: Path, target: Path) -> bool:
-    staged = staging_path(staging, target.name)
-    staged.write_text(text, "utf-8")
-    return publish(staged, target)
-
-
 @contextmanager
 def staged_bytes(content: bytes, staging: Path, prefix: str) -> Iterator[Path]:
     """Yields a synced temporary file to rename over another, and removes it if it is not

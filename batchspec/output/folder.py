@@ -1,10 +1,9 @@
 """The output folder. Its committed parts are the only record of progress."""
 
 import json
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -20,9 +19,10 @@ from batchspec.core.options import MAX_ROWS
 from batchspec.core.output_names import CLUTTER, MANIFEST, PART, STREAM_END
 from batchspec.core.schema import whole
 from batchspec.output.checksum import is_intact
-from batchspec.output.durable import check_links, publish_text, sync_folder
+from batchspec.output.durable import staging_path
 from batchspec.output.manifest import Manifest
 from batchspec.output.shards import Ledger, Shard
+from batchspec.output.stores.location import Location, store_at
 
 FOOTER_KEY = b"batchspec"
 _REMEDY = "delete it, and its rows will be generated again"
@@ -53,13 +53,20 @@ class Committed:
 
 
 class OutputFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.data, self.staging, self.logs = path / "data", path / "staging", path / "logs"
+    """Its files may be in a bucket. So read a part with `open_part`, and write through `store`."""
+
+    def __init__(self, path: Location) -> None:
+        self.path, self.store = path, store_at(path)
+        self.data, self.logs = path / "data", path / "logs"
+
+    @property
+    def staging(self) -> Path:
+        """Where to write a file before the store takes it. This folder is always local."""
+        return self.store.staging
 
     def manifest(self) -> Manifest | None:
         file = self.path / MANIFEST
-        if self.path.exists() and not self.path.is_dir():
+        if isinstance(self.path, Path) and self.path.exists() and not self.path.is_dir():
             raise BatchspecError(f"output.dir={self.path} is a file")
         # The parts are listed before the manifest is read. A part is only ever committed after the
         # manifest, so parts that were listed without one cannot be a concurrent task's.
@@ -93,29 +100,13 @@ class OutputFolder:
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
 
-    def check_links(self) -> None:
-        """Refuse a filesystem on which no part could be published. It leaves nothing behind."""
-        inside = self.staging.absolute()
-        nearest = next(folder for folder in (inside, *inside.parents) if folder.exists())
-        if self.data.exists() and self.data.stat().st_dev != nearest.stat().st_dev:
-            raise BatchspecError(f"{self.data} must be on the same filesystem as {self.staging}")
-        try:
-            check_links(nearest)
-        except FileNotFoundError as error:
-            raise BatchspecError(f"cannot create output.dir in {nearest}") from error
-
     def create(self) -> None:
-        try:
-            for folder in (self.data, self.staging, self.logs):
-                folder.mkdir(parents=True, exist_ok=True)
-        except FileNotFoundError as error:
-            raise BatchspecError(f"cannot create output.dir: {error}") from error
-        sync_folder(self.path.parent)
+        self.store.create()
 
     def publish_manifest(self, manifest: Manifest) -> Manifest:
         """Returns the manifest in force: another task's, if that one came first."""
         file = self.path / MANIFEST
-        publish_text(manifest.to_json(), self.staging, file)
+        self._publish_text(manifest.to_json(), MANIFEST)
         return Manifest.from_json(file.read_bytes(), str(file))
 
     def stream_length(self) -> int | None:
@@ -126,19 +117,24 @@ class OutputFolder:
             return None
 
     def record_stream_length(self, rows: int) -> None:
-        publish_text(json.dumps({"rows": rows}), self.staging, self.path / STREAM_END)
+        self._publish_text(json.dumps({"rows": rows}), STREAM_END)
         if self.stream_length() != rows:
             raise BatchspecError(
                 f"the input stream has {rows} rows now, but had {self.stream_length()} before"
             )
 
-    def part_path(self, shard: int, number: int) -> Path:
+    def _publish_text(self, text: str, name: str) -> None:
+        staged = staging_path(self.staging, name)
+        staged.write_text(text, "utf-8")
+        self.store.publish(staged, name)
+
+    def part_path(self, shard: int, number: int) -> Location:
         return self.data / f"part-{shard:05d}-{number:06d}.parquet"
 
     def list_parts(self) -> tuple[dict[int, list[int]], list[str]]:
         """Each shard's part numbers in order, and the names of any other files."""
         numbers, others = defaultdict(list), []
-        for name in sorted(os.listdir(self.data)) if self.data.is_dir() else []:
+        for name in sorted(self.store.list("data")):
             if match := PART.fullmatch(name):
                 numbers[int(match[1])].append(int(match[2]))
             elif not CLUTTER.fullmatch(name):
@@ -176,7 +172,10 @@ class OutputFolder:
         counted = manifest.input.rows is not None or streamed is not None
         return Committed(ledger, footers, next_part, counted, problems)
 
-    def parts(self) -> list[Path]:
+    def is_in_data(self, path: Location) -> bool:
+        return f"{path.resolve()}/".startswith(f"{self.data.resolve()}/")
+
+    def parts(self) -> list[Location]:
         listed = self.list_parts()[0].items()
         return [self.part_path(shard, number) for shard, numbers in listed for number in numbers]
 
@@ -193,7 +192,7 @@ def read_footer(part: pq.ParquetFile) -> dict[str, Any]:
     return dict(json.loads((part.metadata.metadata or {}).get(FOOTER_KEY, "{}")))
 
 
-def check_owner(where: Path | str, footer: Mapping[str, Any], manifest: Manifest) -> None:
+def check_owner(where: Location | str, footer: Mapping[str, Any], manifest: Manifest) -> None:
     """Refuse another job's part. A part of format 1 names no job, so only its age can tell."""
     is_older = footer.get("format_version") == 1 < manifest.version
     if is_older or footer.get("job", manifest.job_id) != manifest.job_id:
@@ -201,10 +200,13 @@ def check_owner(where: Path | str, footer: Mapping[str, Any], manifest: Manifest
 
 
 @contextmanager
-def open_part(path: Path, manifest: Manifest) -> Iterator[pq.ParquetFile]:
+def open_part(path: Location, manifest: Manifest) -> Iterator[pq.ParquetFile]:
     """Opens a part of the manifest's job. Each page is checked as it is read."""
     try:
-        with pq.ParquetFile(path, pre_buffer=False, page_checksum_verification=True) as part:
+        with (
+            nullcontext(path) if isinstance(path, Path) else path.open("rb") as file,
+            pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True) as part,
+        ):
             check_owner(path, read_footer(part), manifest)
             yield part
     except (OSError, KeyError, UnicodeError, json.JSONDecodeError, pa.ArrowException) as error:
@@ -219,7 +221,7 @@ def part_batches(part: pq.ParquetFile, rows: int) -> Iterator[pa.RecordBatch]:
         yield from part.iter_batches(rows, [group], use_threads=False)
 
 
-def verify_part(path: Path, manifest: Manifest) -> bool:
+def verify_part(path: Location, manifest: Manifest) -> bool:
     """Read a whole part, and raise if it is damaged. Returns whether it has a checksum."""
     with open_part(path, manifest) as part:
         if (checksum := read_footer(part).get("checksum")) is None:
@@ -234,26 +236,26 @@ def indices(batch: pa.RecordBatch) -> tuple[NDArray[np.int64], NDArray[np.int64]
     return np.asarray(batch["row_index"], np.int64), np.asarray(batch["sample_index"], np.int64)
 
 
-def _named(paths: list[Path]) -> str:
+def _named(paths: list[Location]) -> str:
     more = f" and {len(paths) - _MOST_NAMED:,} more" if len(paths) > _MOST_NAMED else ""
     return ", ".join(map(str, paths[:_MOST_NAMED])) + more
 
 
 def _sharing_rows(
-    paths: list[Path], repeating: list[Path], manifest: Manifest, ledger: Ledger
-) -> list[Path]:
+    paths: list[Location], repeating: list[Location], manifest: Manifest, ledger: Ledger
+) -> list[Location]:
     """Finds the other parts that share a row with those in `repeating`. `ledger` starts empty."""
     for path in repeating:
         _read_part(path, manifest, ledger)
     found = []
-    for path in sorted(set(paths) - set(repeating)):
+    for path in sorted(set(paths) - set(repeating), key=str):
         repeats = ledger.repeats
         _read_part(path, manifest, ledger)
         found += [path] * (ledger.repeats > repeats)
     return found
 
 
-def _read_part(path: Path, manifest: Manifest, ledger: Ledger) -> dict[str, Any]:
+def _read_part(path: Location, manifest: Manifest, ledger: Ledger) -> dict[str, Any]:
     with open_part(path, manifest) as part:
         for batch in part.iter_batches(columns=["row_index", "sample_index"], use_threads=False):
             ledger.add(*indices(batch))

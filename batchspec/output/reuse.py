@@ -18,6 +18,7 @@ class EarlierJob:
     def __init__(self, folder: OutputFolder, plan: InputPlan, schema: pa.Schema) -> None:
         """`plan` and `schema` are the new job's."""
         self._folder, self._schema = folder, schema
+        self.name = folder.path.resolve().name  # Parts record only this: a path may be private.
         if (manifest := folder.manifest()) is None:
             raise BatchspecError(f"output.keep_from={folder.path} holds no job")
         if difference := manifest.input.difference(plan):

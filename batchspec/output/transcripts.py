@@ -4,7 +4,6 @@ import logging
 import random
 from collections.abc import Iterator
 from itertools import chain, zip_longest
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from batchspec.core.transcript import Transcript
 from batchspec.inputs.columns import stored_type, unstored
 from batchspec.output.folder import OutputFolder, open_part, part_batches, read_footer
 from batchspec.output.manifest import Manifest
+from batchspec.output.stores.location import Location
 from batchspec.text.openai_requests import OpenAIRequestParser
 from batchspec.text.reasoning import ReasoningParser
 from batchspec.text.row_requests import ColumnRequestParser, RequestParser
@@ -135,7 +135,7 @@ class TranscriptReader:
                 row["token_ids"] = ids + [self._tokenizer.eos_token_id or 0] * ended
 
 
-def _good_rows(path: Path, manifest: Manifest, limit: int) -> Iterator[pa.RecordBatch]:
+def _good_rows(path: Location, manifest: Manifest, limit: int) -> Iterator[pa.RecordBatch]:
     with open_part(path, manifest) as part:
         least, _ = read_footer(part).get("row_index", (0, 0))
         for batch in part_batches(part, _BATCH_ROWS) if least < limit else ():

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from batchspec.core.completion import Completion
 from batchspec.core.errors import Incomplete
 from batchspec.output.checksum import BLANK, seal
-from batchspec.output.durable import publish, staging_path
+from batchspec.output.durable import staging_path
 from batchspec.output.folder import FOOTER_KEY, OutputFolder
 from batchspec.output.manifest import FORMAT_VERSION
 from batchspec.output.schema import InputRow, OutputColumns
@@ -90,7 +90,7 @@ class PartWriter:
         self._before_commit()
         part.close({"shard": self._shard, **times, **self._provenance})
         # Whoever commits part k has read parts 0 to k-1, so no row can be committed twice.
-        if not publish(part.path, target):
+        if not self._folder.store.publish(part.path, f"data/{target.name}"):
             raise Incomplete(
                 f"another task is running this shard: it committed {target.name} first"
             )

@@ -108,8 +108,9 @@ def test_finished_rows_are_committed_on_time_while_a_step_hangs(jobs, expected):
 def test_a_link_that_nfs_reports_as_failed_is_recognised(tmp_path, monkeypatch):
     link = os.link
     monkeypatch.setattr(os, "link", lambda *paths: (link(*paths), link(*paths)))
-    assert durable.publish_text("ours", tmp_path, tmp_path / "file")
-    assert not durable.publish_text("theirs", tmp_path, tmp_path / "file")
+    for text in ("ours", "theirs"):
+        (staged := tmp_path / "staged").write_text(text)
+        assert durable.publish(staged, tmp_path / "file") == (text == "ours")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["ours"]
 
 

@@ -67,8 +67,9 @@ def test_a_link_that_fails_for_want_of_space_is_not_taken_for_a_lost_race(tmp_pa
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(os, "link", full)
+    (staged := tmp_path / "staged").touch()
     with pytest.raises(OSError, match="No space"):
-        durable.publish_text("ours", tmp_path, tmp_path / "file")
+        durable.publish(staged, tmp_path / "file")
     assert os.listdir(tmp_path) == []
 
 

@@ -5,6 +5,7 @@ import sys
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from batchspec.config.job import JobConfig
@@ -20,7 +21,7 @@ from batchspec.output.shards import Shard
 
 @dataclass(frozen=True)
 class Launch:
-    folder: OutputFolder
+    logs: Path  # a folder that the tasks can reach, for their settings and Slurm's logs
     commands: dict[int, list[str]]  # the command line of each unfinished shard
 
 
@@ -51,7 +52,7 @@ def prepare_launch(
     if manifest and not unfinished:
         Card(folder, manifest).settle()
         print(f"all {count} shards are already complete in {folder.data}")
-        return Launch(folder, {})
+        return Launch(_mounted_logs(folder), {})
 
     import torch
 
@@ -76,9 +77,18 @@ def prepare_launch(
         "template_file": None,
     }
     snapshot["sampling"] = snapshot["sampling"] | {"json_schema": config.sampling.json_schema}
-    path = folder.logs.absolute() / f"job-{uuid.uuid4().hex[:8]}.yaml"
+    (logs := _mounted_logs(folder)).mkdir(parents=True, exist_ok=True)
+    path = logs / f"job-{uuid.uuid4().hex[:8]}.yaml"
     path.write_text(job_file_text(snapshot), "utf-8")
     command = [sys.executable, "-m", "batchspec", f"job={path}", f"shard.count={count}"]
     counted = manifest.input.rows is not None
     with_rows = [i for i in unfinished if not counted or manifest.rows_of(Shard(i, count))]
-    return Launch(folder, {index: [*command, f"shard.index={index}"] for index in with_rows})
+    return Launch(logs, {index: [*command, f"shard.index={index}"] for index in with_rows})
+
+
+def _mounted_logs(folder: OutputFolder) -> Path:
+    """Slurm cannot write to a bucket, so such a job uses the working directory, as sbatch does."""
+    logs = (
+        folder.logs if isinstance(folder.logs, Path) else Path("batchspec-logs", folder.path.name)
+    )
+    return logs.absolute()

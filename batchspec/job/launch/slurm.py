@@ -44,7 +44,7 @@ def launch_slurm(config: JobConfig, settings: Mapping[str, Any], launcher: Slurm
     options = {name.replace("-", "_"): value for name, value in launcher.options.items()}
     for start in range(0, len(shards), _ARRAY_TASKS):
         group = shards[start : start + _ARRAY_TASKS]
-        executor = submitit.SlurmExecutor(launch.folder.logs / "slurm")
+        executor = submitit.SlurmExecutor(launch.logs / "slurm")
         executor.update_parameters(
             job_name="batchspec",
             partition=launcher.partition,

@@ -11,17 +11,16 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 
 import pyarrow.compute as pc
 
 from batchspec.core.digests import digest
 from batchspec.core.errors import BatchspecError
 from batchspec.output.card.text import card_text
-from batchspec.output.durable import staged_bytes, sync_folder
 from batchspec.output.folder import OutputFolder, open_part, read_footer
 from batchspec.output.manifest import Manifest
 from batchspec.output.shards import Shard
+from batchspec.output.stores.location import Location
 
 log = logging.getLogger(__name__)
 
@@ -104,11 +103,11 @@ class Card:
         text += f"<!-- batchspec: {state}; an edited card is left alone; "
         content = text.encode(errors="backslashreplace")
         content += _checksum(content) + b" -->\n"
-        with staged_bytes(content, self._folder.staging, self._path.name) as staged:
-            self._folder.confirm(self._manifest)
-            self._state()  # This checks for a person's edit at the last possible moment.
-            staged.replace(self._path)
-        sync_folder(self._folder.path)
+        self._folder.store.write(content, self._path.name, self._check_writable)
+
+    def _check_writable(self) -> None:
+        self._folder.confirm(self._manifest)
+        self._state()  # This checks for a person's edit at the last possible moment.
 
     @contextmanager
     def _warning(self) -> Iterator[None]:
@@ -129,7 +128,7 @@ def _checksum(content: bytes) -> bytes:
     return hashlib.blake2b(content, digest_size=8).hexdigest().encode()
 
 
-def _part_counts(path: Path, manifest: Manifest) -> dict[str, int]:
+def _part_counts(path: Location, manifest: Manifest) -> dict[str, int]:
     with open_part(path, manifest) as part:
         footer, rows = read_footer(part), part.metadata.num_rows
         kept = {"kept": rows if "kept_from" in footer else 0}

@@ -4,7 +4,6 @@ So the choice does not depend on how the rows are divided into parts.
 """
 
 from collections import defaultdict
-from pathlib import Path
 from typing import NamedTuple, get_args
 
 import numpy as np
@@ -16,6 +15,7 @@ from batchspec.core.completion import FinishReason
 from batchspec.output.folder import indices, open_part
 from batchspec.output.manifest import Manifest
 from batchspec.output.report.cells import cell_text
+from batchspec.output.stores.location import Location
 
 PER_REASON = 4
 _BATCH_ROWS = 64
@@ -24,7 +24,7 @@ _BATCH_ROWS = 64
 class _Place(NamedTuple):
     rank: int
     indices: tuple[int, int]
-    path: Path
+    path: Location
     position: int  # the row's position in the part
 
 
@@ -32,7 +32,7 @@ class ExampleRows:
     def __init__(self) -> None:
         self._places = defaultdict[str, list[_Place]](list)
 
-    def offer(self, path: Path, first: int, batch: pa.RecordBatch) -> None:
+    def offer(self, path: Location, first: int, batch: pa.RecordBatch) -> None:
         """Consider the rows of `batch`, which starts at position `first` of the part at `path`."""
         rows, samples = indices(batch)
         ranks = _mixed(_mixed(rows.astype(np.uint64)) + samples.astype(np.uint64))

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from batchspec.output.manifest import Manifest
 from batchspec.output.report.cells import clipped
 from batchspec.output.report.examples import ExampleRows
 from batchspec.output.report.throughput import Throughput
+from batchspec.output.stores.location import Location
 
 _COLUMNS = (
     *("row_index", "sample_index", "finish_reason", "error", "prompt_tokens", "completion_tokens"),
@@ -45,7 +45,7 @@ class Survey:
         self.provenance = defaultdict[str, set[str]](set)  # devices, drafters, libraries' versions
         self.throughput, self.examples = Throughput(), ExampleRows()
 
-    def add(self, path: Path, manifest: Manifest) -> None:
+    def add(self, path: Location, manifest: Manifest) -> None:
         with open_part(path, manifest) as part:
             footer, first = read_footer(part), 0
             kept = "kept_from" in footer
