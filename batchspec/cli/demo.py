@@ -30,7 +30,7 @@ def demo(settings: dict[str, Any]) -> None:
     for row in sorted(
         islice(rows, _SHOWN), key=lambda row: (row["row_index"], row["sample_index"])
     ):
-        print(f"\n[{row['row_index']}] {row.get(config.prompt.column) or ''}")
+        print(f"\n[{row['row_index']}] {row.get(config.prompt.column or '') or ''}")
         print(textwrap.indent(row["error"] or row["completion"], "    "))
         print(
             f"    ({row['completion_tokens']} tokens in {row['num_steps']} steps, "
