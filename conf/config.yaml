@@ -25,7 +25,7 @@ input:
   format: null  # The files' format, if their names do not tell it, or `openai` for [batch files](prompts.md#openai-batch-files)
   encoding: null  # A text file's encoding; detected if unset
   delimiter: null  # A CSV file's delimiter; detected if unset
-  skip_lines: null  # The lines above a CSV file's header; detected if unset
+  skip_lines: null  # Lines to skip at the top of each text file
   allow_partial: false  # Reads an [unfinished job's](input.md#another-jobs-output) rows so far
 
 prompt:

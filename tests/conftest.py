@@ -38,17 +38,19 @@ def other_tiny(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def hydra_reads_each_choice_of_groups_once():
     """Composing the packaged defaults is a third of a tiny job, and the tests run hundreds."""
-    from batchspec.config import compose
+    from batchspec.config.defaults_list import SearchPath
 
-    read, configs = compose.compose, {}
+    compose, results = SearchPath.compose, {}
 
-    def remembering(name, groups):
-        if (key := (name, *groups)) not in configs:
-            configs[key] = read(name, groups)
-        return deepcopy(configs[key])
+    def remembering(path, choices):
+        if path._folders:  # A test's own files are read every time.
+            return compose(path, choices)
+        if (key := (path._job, *choices)) not in results:
+            results[key] = compose(path, choices)
+        return deepcopy(results[key])
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compose, "compose", remembering)
+        patch.setattr(SearchPath, "compose", remembering)
         yield
 
 

@@ -7,20 +7,20 @@ from batchspec.cli.demo import demo
 from batchspec.cli.export import export
 from batchspec.cli.generate import generate
 from batchspec.cli.help import help_text
+from batchspec.cli.multirun import multirun
 from batchspec.cli.preview import preview
 from batchspec.cli.status import status
 from batchspec.cli.train_drafter import train_drafter
-from batchspec.config.compose import compose_settings
+from batchspec.config.command_line import CommandLine
 from batchspec.config.job import (
     LocalLauncher,
     SlurmLauncher,
     job_config,
     refuse_other_commands_keys,
 )
-from batchspec.config.meanings import command_meanings
 from batchspec.config.train import train_config
 from batchspec.core.errors import BatchspecError
-from batchspec.core.schema import FLAG, one_of
+from batchspec.core.schema import FLAG
 from batchspec.job.launch.local import launch_local
 from batchspec.job.launch.slurm import launch_slurm
 from batchspec.job.pinning import installed_version
@@ -32,15 +32,22 @@ from batchspec.output.stores.location import locate
 def dispatch(arguments: Sequence[str]) -> None:
     if "--version" in arguments:
         print(f"batchspec {installed_version('batchspec') or '(not installed)'}")
-    elif not arguments or {"-h", "--help"} & set(arguments):
+        return
+    if not arguments or {"-h", "--help"} & set(arguments):
         print(help_text())
+        return
+    line = CommandLine.parse(arguments)
+    runs = line.runs()
+    if line.show:
+        print(line.shown(runs), end="")
+    elif line.multirun:
+        multirun(runs)
     else:
-        _run(compose_settings(arguments))
+        _run(*runs.values())
 
 
 def _run(settings: dict[str, Any]) -> None:
     command = settings.pop("command")
-    one_of(*command_meanings()).check("command", command)
     if command == "generate":
         _generate_or_launch(settings)
     elif command == "demo":

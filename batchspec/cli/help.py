@@ -9,14 +9,25 @@ from batchspec.config.meanings import Key, command_meanings, documented_keys
 
 _WIDTH = 100
 _USAGE = """\
-Usage: python -m batchspec job=COMMAND [key=value ...]
-       python -m batchspec job=FILE.yaml [command=COMMAND] [key=value ...]
+Usage: python -m batchspec [options] job=COMMAND [key=value ...]
+       python -m batchspec [options] job=FILE.yaml [command=COMMAND] [key=value ...]
 
 Examples:
   python -m batchspec job=demo
   python -m batchspec job=generate model.name=NAME input.path=prompts.parquet output.dir=out
   python -m batchspec job=my_job.yaml launcher=slurm shard.count=100
-  python -m batchspec job=my_job.yaml command=status"""
+  python -m batchspec job=my_job.yaml command=status
+  python -m batchspec -m job=my_job.yaml sampling.seed=1,2,3 'output.dir=out/${sampling.seed}'
+
+Options:
+  -m, --multirun           Runs each combination of key=a,b,c in turn, each in its own output.dir
+  -c, --cfg job            Prints the settings as a job file, and runs nothing
+  -p, --package SECTION    Makes --cfg print one section
+  -cd, --config-dir DIR    Looks in DIR for jobs and config groups of your own
+  -cn, --config-name NAME  Takes DIR/NAME.yaml as the job file
+  --version                Prints the release
+  ~key                     Returns a key or a section to its default, or drops one of your groups
+  +key=value               Adds one of your groups, a mapping's entry, or a variable for ${key}"""
 _EXIT = "Exit status: 0 complete; 2 bad settings or input; 75 incomplete, so run it again."
 
 

@@ -1,20 +1,21 @@
 """Merges the defaults, the config groups, the job file and the command line. Later ones win.
 
-Hydra's compose API is used rather than `@hydra.main`, which makes run folders named after the
-clock, cannot take a path as a job, and fails on Python 3.14.
+Hydra is used as a library rather than through `@hydra.main`, which makes run folders named after
+the clock, cannot take a path as a job, and fails on Python 3.14.
 """
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any
 
-from hydra import compose, initialize_config_module
-from omegaconf import OmegaConf
+from omegaconf import Container, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from batchspec.config.job_file import read_job
+from batchspec.config.defaults_list import ConfigFile, SearchPath
 from batchspec.config.keys import (
+    ENTRY_MAPPINGS,
     GROUPS,
     PATHS,
     SCHEMA,
@@ -22,45 +23,160 @@ from batchspec.config.keys import (
     VERBATIM,
     check_key,
     check_option,
+    default_options,
+    default_settings,
+    group_options,
     is_exact,
+    key_hint,
+    known_keys,
     split_entry,
+    unflatten,
 )
-from batchspec.config.overrides import parse_overrides
+from batchspec.config.overrides import ANY, Overrides, chosen_job, is_under, parse_overrides
 from batchspec.core.errors import BatchspecError
 from batchspec.core.schema import is_unicode
 
 
-def compose_settings(arguments: Sequence[str]) -> dict[str, Any]:
-    """Returns the complete tree of settings as plain values, with interpolations resolved."""
-    overrides = parse_overrides(arguments)
-    given = read_job(overrides.pop("job", "generate"))
-    for group in GROUPS:
-        if group in overrides:
-            given = {key: value for key, value in given.items() if not key.startswith(f"{group}.")}
-            given[f"{group}.kind"] = overrides.pop(group)
-    for key in overrides:
-        check_key(key, "the command line")
-    given = _with_entries(_with_entries({}, given), overrides)
-    exact = {key: value for key, value in given.items() if is_exact(key, value)}
+def compose_settings(
+    arguments: Sequence[str], config_dirs: Sequence[str] = (), run: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Returns the complete tree of settings as plain values, with interpolations resolved.
 
-    chosen = {g: check_option(g, given.pop(f"{g}.kind")) for g in GROUPS if f"{g}.kind" in given}
-    with initialize_config_module("batchspec_conf", version_base="1.3"):
-        config = compose("config", [f"{group}={option}" for group, option in chosen.items()])
-    for group, _, name in (key.partition(".") for key in given):
-        if group in GROUPS and name not in config[group]:
-            raise BatchspecError(f"{group}.{name} does not apply to {group}={config[group].kind}")
-    # The keys were checked above, and a mapping such as launcher.options may hold any entries.
-    OmegaConf.set_struct(config, False)
+    `run` is what `${hydra.job}` holds for one combination of a sweep.
+    """
+    search_path = SearchPath(config_dirs, chosen_job(arguments))
+    overrides = parse_overrides(arguments, search_path.options)
+    if dropped := [group for group, text in overrides.choices.items() if text == f"~{group}"]:
+        # `~model` drops the group if the defaults list has it, and otherwise means the section.
+        kept = [text for group, text in overrides.choices.items() if group not in dropped]
+        for section in set(dropped) - search_path.compose(kept)[1].keys():
+            del overrides.choices[section]
+            overrides.deleted[section] = ANY
+    files, choices = search_path.compose(list(overrides.choices.values()))
+    variables = _variables(files, overrides)
+    given = _merged(files, rechosen=overrides.choices.keys() & GROUPS)
+    for key, value in overrides.deleted.items():
+        given = _without(given, key, value)
+    given = _with_entries(given, overrides.values)
+    hydra = {"job": dict(run or {}), "runtime": {"choices": choices, "cwd": os.getcwd()}}
+    context = {key: given.pop(key) for key in list(given) if key in variables} | {"hydra": hydra}
+    return _checked(_interpolated(given, context), given)
+
+
+def _variables(files: Sequence[ConfigFile], overrides: Overrides) -> set[str]:
+    """Returns the user's own keys, and refuses every other key that is not a setting.
+
+    A key is the user's own if a value interpolates its section, so a misspelling never passes.
+    """
+    layers = [(file.name, file.settings) for file in files]
+    layers.append(("the command line", overrides.values))
+    texts = (
+        str(value)
+        for _, settings in layers
+        for key, value in settings.items()
+        if key not in VERBATIM and not is_exact(split_entry(key)[0], value)
+    )
+    used = {name for text in texts for name in re.findall(r"(?<!\\)\$\{\s*\.*([\w-]+)", text)}
+    used -= {"hydra", "job", *(key.partition(".")[0] for key in known_keys())}
+    variables: set[str] = set()
+    for where, settings in layers:
+        for key in settings:
+            if key.partition(".")[0] not in used:
+                check_key(key, where)
+            elif settings is not overrides.values or key in overrides.added:
+                variables.add(key)
+            elif not any(is_under(key, known) for known in variables):
+                raise BatchspecError(f"no config file sets {key}; to add it, write +{key}=")
+            else:
+                variables.add(key)
+    return variables
+
+
+def _merged(files: Sequence[ConfigFile], rechosen: Iterable[str]) -> dict[str, Any]:
+    """Merges the files. The command line has chosen another option for the groups `rechosen`."""
+    given: dict[str, Any] = {}
+    for file in files:
+        layer = file.settings
+        for group, default in default_options().items():
+            kind = f"{group}.kind"
+            if group in rechosen and not is_under(file.group.replace("/", "."), group):
+                layer = _without(layer, group)
+            elif (earlier := given.get(kind, default)) not in (default, layer.get(kind, earlier)):
+                given = _without(given, group)  # One option's keys mean nothing to another.
+        for key in ENTRY_MAPPINGS:  # As in Hydra, a file's mapping joins that of an earlier file.
+            if isinstance(below := given.get(key), dict) and isinstance(layer.get(key), dict):
+                layer = layer | {key: below | layer[key]}
+        given = _with_entries(given, layer)
+    return given
+
+
+def _without(settings: dict[str, Any], key: str, expected: Any = ANY) -> dict[str, Any]:
+    """Removes a key, a section or a mapping's entry, so that the default applies again."""
+    mapping, entry = split_entry(key)
+    if not any(is_under(known, mapping) for known in (*known_keys(), *settings)):
+        raise BatchspecError(f"~{key} names no setting. {key_hint(key)}")
+    if entry:
+        below = settings.get(mapping)
+        entries = {str(k): v for k, v in below.items()} if isinstance(below, dict) else {}
+        if entry not in entries:
+            raise BatchspecError(f"~{key} removes nothing: {mapping} has {list(entries)}")
+        held = entries[entry]
+        rest = settings | {mapping: {k: v for k, v in settings[mapping].items() if str(k) != entry}}
+    else:
+        held = settings.get(key, default_settings().get(key)) if expected is not ANY else ANY
+        rest = {k: v for k, v in settings.items() if not is_under(k, key)}
+    if expected not in (ANY, held):
+        raise BatchspecError(f"~{key}={expected} removes nothing: the value is {held!r}")
+    return rest
+
+
+def _interpolated(given: dict[str, Any], context: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the defaults with the given values, except those that OmegaConf must not see.
+
+    The keys of `context` can be interpolated, and are not returned.
+    """
+    options = {g: given.get(f"{g}.kind", default) for g, default in default_options().items()}
+    defaults = default_settings(
+        **{
+            group: check_option(group, kind, group_options(group))
+            for group, kind in options.items()
+        }
+    )
+    for key in given:
+        if key not in defaults:  # Other unknown keys were refused before.
+            group = key.partition(".")[0]
+            raise BatchspecError(f"{key} does not apply to {group}={options[group]}")
+    # Hydra's own resolver works only under @hydra.main.
+    OmegaConf.register_new_resolver("hydra", _hydra_value, replace=True)
+    config = OmegaConf.create(tree := unflatten(defaults))
     try:
-        for key in given.keys() - VERBATIM - exact.keys():
-            OmegaConf.update(config, key, _parse_exponent(key, given[key]), merge=False)
-        tree = cast(
-            dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-        )
+        for key, value in context.items():
+            OmegaConf.update(config, key, value)
+        for key, value in given.items():
+            if key not in VERBATIM and not is_exact(key, value):
+                OmegaConf.update(config, key, _parse_exponent(key, value), merge=False)
+        # A variable that nothing uses in this run may well be missing.
+        return {name: _resolved(config[name]) for name in tree}
     except OmegaConfBaseException as error:
         cause = str(error).splitlines()[0]
         raise BatchspecError(rf"{error.full_key}: {cause}. For a literal ${{, write \${{") from None
 
+
+def _hydra_value(key: str, *, _root_: Container) -> Any:
+    if (value := OmegaConf.select(_root_, f"hydra.{key}")) is None:
+        raise LookupError(f"hydra.{key} is not set")
+    return value
+
+
+def _resolved(node: Any) -> Any:
+    if not OmegaConf.is_config(node):
+        return node
+    return OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+
+
+def _checked(tree: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds the values that bypassed OmegaConf to the tree, and checks that text is text."""
+    exact = {key: value for key, value in given.items() if is_exact(key, value)}
     for key in STRINGS:
         block, name = key.split(".")
         if key in VERBATIM and key in given:

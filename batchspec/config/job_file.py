@@ -1,6 +1,5 @@
-"""Reads and writes job files, which either ship in `conf/job` or are a user's plain YAML."""
+"""Reads and writes the YAML of job files and of config groups, so that text stays text."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -10,15 +9,14 @@ from typing import Any
 import yaml
 
 from batchspec.config.keys import (
-    CONF,
     GROUPS,
     REGEXES,
     SCHEMA,
     TEXT_LISTS,
-    check_key,
     flatten,
     group_options,
     is_exact,
+    unflatten,
 )
 from batchspec.core.errors import BatchspecError
 
@@ -35,8 +33,13 @@ _JSON_SCALARS = {
 
 
 class _Loader(yaml.SafeLoader):
+    package = ""  # The file's keys go under this one, as Hydra's `@package` says.
+
     def construct_document(self, node: yaml.Node) -> Any:
         """Keeps text as text, where YAML 1.1 would read the choice `yes` as true and `007` as 7."""
+        if self.package and isinstance(node, yaml.MappingNode):
+            node.value = [(key, value) for key, value in node.value if key.value != "defaults"]
+            node = yaml.MappingNode(node.tag, [(yaml.ScalarNode(f"{_TAG}str", self.package), node)])
         for key, value in _settings(node):
             if key in {*TEXT_LISTS, *REGEXES, SCHEMA} and value.tag != f"{_TAG}null":
                 _retag(value, text=key != SCHEMA)
@@ -89,36 +92,46 @@ _Loader.add_constructor(f"{_TAG}int", _whole_number)
 _Loader.add_constructor(f"{_TAG}timestamp", lambda loader, node: node.value)
 
 
-def read_job(job: str) -> dict[str, Any]:
-    """Returns the job's settings by dotted key. A group's chosen option is under `GROUP.kind`."""
-    shipped = group_options("job")
-    source = CONF / "job" / f"{job}.yaml" if job in shipped else Path(os.path.expanduser(job))
-    if not source.is_file():
-        raise BatchspecError(
-            f"job={job} is neither a file that exists nor one of {', '.join(shipped)}"
-        )
+def read_tree(path: Path, package: str = "") -> dict[Any, Any]:
     try:
-        tree = yaml.load(source.read_bytes(), _Loader)
+        loader = _Loader(path.read_bytes())
+        loader.package = package
+        tree = loader.get_single_data()
     except (OSError, ValueError, yaml.YAMLError, RecursionError) as error:
         cause = str(error).replace('in "<byte string>", ', "in ")
         hint = f"\n{_TEMPLATE_HINT}" if "{{" in cause else ""  # YAML quotes the faulty line.
-        raise BatchspecError(f"cannot read the job file {job}: {cause}{hint}") from None
-    if not isinstance(tree, dict):
-        raise BatchspecError(f"the job file {job} must hold a mapping of settings")
+        raise BatchspecError(f"cannot read the job file {path}: {cause}{hint}") from None
+    if not isinstance(tree, dict | None):
+        raise BatchspecError(f"the job file {path} must hold a mapping of settings")
+    return tree or {}  # An option that changes nothing is an empty file.
 
-    settings = _defaults_list(tree.pop("defaults", []), job)
+
+def read_settings(path: Path, package: str = "") -> dict[str, Any]:
+    """Returns a file's own settings by dotted key, without what belongs to its defaults list."""
+    tree = read_tree(path, package)
+    tree.pop("defaults", None)
+    if tree.get("job") in group_options("job"):
+        del tree["job"]
     given = list(flatten(tree))
     if repeated := [key for key, count in Counter(key for key, _ in given).items() if count > 1]:
-        raise BatchspecError(f"in the job file {job}, {repeated[0]} is set twice")
+        raise BatchspecError(f"in the job file {path}, {repeated[0]} is set twice")
+    settings = {}
     for key, value in given:
-        if key == "job" and value in shipped:
-            settings = read_job(value) | settings
-        elif key in GROUPS:
-            settings[f"{key}.kind"] = value
-        else:
-            check_key(key, job)
+        if key not in GROUPS:
             settings[key] = value
+        elif not isinstance(value, str) or value in group_options(key):
+            settings[f"{key}.kind"] = value
     return settings
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        """Only double quotes keep every character, and 1e3 is a number in a schema."""
+        quoted = not text.isprintable() or re.fullmatch(_JSON_SCALARS["float"], text)
+        return self.represent_scalar(f"{_TAG}str", text, '"' if quoted else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def job_file_text(settings: dict[str, Any]) -> str:
@@ -131,20 +144,5 @@ def job_file_text(settings: dict[str, Any]) -> str:
             return [escape(item) for item in value]
         return value.replace("${", r"\${") if isinstance(value, str) else value
 
-    escaped = {k: v if is_exact(k, v) else escape(v) for k, v in flatten(settings)}
-    return yaml.safe_dump(escaped, sort_keys=False)
-
-
-def _defaults_list(entries: object, job: str) -> dict[str, Any]:
-    """Reads Hydra's way to choose a group's option, `defaults: [override /drafter: model]`."""
-    settings = {}
-    for entry in entries if isinstance(entries, list) else [entries]:
-        if entry == "_self_":
-            continue
-        for name, option in entry.items() if isinstance(entry, dict) else [(entry, None)]:
-            if (group := str(name).removeprefix("override ").removeprefix("/")) not in GROUPS:
-                raise BatchspecError(
-                    f"the defaults list of {job} may only choose {' or '.join(GROUPS)}"
-                )
-            settings[f"{group}.kind"] = option
-    return settings
+    tree = unflatten({k: v if is_exact(k, v) else escape(v) for k, v in flatten(settings)})
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

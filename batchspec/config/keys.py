@@ -1,6 +1,7 @@
 """The keys that exist, how their values are spelled, and hints for keys that do not exist."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import fields, is_dataclass
 from difflib import get_close_matches
 from functools import cache
@@ -40,12 +41,16 @@ STRINGS = _keys_with(Syntax.TEXT) | PATHS | VERBATIM
 REGEXES = _keys_with(Syntax.REGEX)
 TEXT_LISTS = _keys_with(Syntax.TEXT_LIST)
 MAPPINGS = _keys_with(Syntax.MAPPING)
+# `key.entry=value` sets one entry of these. The last is interpolated, unlike the others.
+ENTRY_MAPPINGS = MAPPINGS | {"launcher.options"}
 SCHEMA = "sampling.json_schema"  # This key holds either JSON or a path.
 
 _ONE_GPU = "A model runs on one GPU; launcher=local runs a shard on each."
 _DRAFTERS = "Use drafter=, drafter.name and drafter.tokens."
 # These sentences answer someone who writes a key as vLLM or another tool would take it.
 _ADVICE = {
+    "config_path": "Use --config-dir.",
+    "hydra/launcher": "Use launcher=slurm or launcher=local.",
     "dataset": "Use input.dataset.",
     "input": "Use input.path.",
     "input_file": "Use input.path.",
@@ -82,7 +87,7 @@ def is_exact(key: str, value: object) -> bool:
 def split_entry(key: str) -> tuple[str, str | None]:
     """`sampling.columns.seed` is the entry `seed` of the mapping `sampling.columns`."""
     mapping, _, entry = key.rpartition(".")
-    return (mapping, entry) if mapping in MAPPINGS and entry else (key, None)
+    return (mapping, entry) if mapping in ENTRY_MAPPINGS and entry else (key, None)
 
 
 def group_options(group: str) -> list[str]:
@@ -97,18 +102,23 @@ def known_keys() -> tuple[str, ...]:
     return tuple({key: None for choice in choices for key in default_settings(**choice)})
 
 
+@cache
+def _shipped(name: str) -> Any:
+    return yaml.safe_load((CONF / f"{name}.yaml").read_bytes())
+
+
 def default_options() -> dict[str, str]:
     """Returns the drafter and the launcher of a job that chooses none."""
-    entries = yaml.safe_load((CONF / "config.yaml").read_text())["defaults"]
+    entries = _shipped("config")["defaults"]
     return {group: entry[group] for entry in entries for group in GROUPS if group in entry}
 
 
 def default_settings(**options: str) -> dict[str, Any]:
     """Returns the defaults by dotted key, with those of each chosen drafter or launcher."""
-    tree = yaml.safe_load((CONF / "config.yaml").read_text())
+    tree = deepcopy(_shipped("config"))
     del tree["defaults"]
     for group, option in options.items():
-        own = yaml.safe_load((CONF / group / f"{option}.yaml").read_text())
+        own = deepcopy(_shipped(f"{group}/{option}"))
         tree[group] = tree.get(group, {}) | own
     return dict(flatten(tree))
 
@@ -122,6 +132,14 @@ def flatten(tree: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
             yield str(name), block
 
 
+def unflatten(settings: Mapping[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in settings.items():
+        section, _, name = key.partition(".")
+        tree[section] = tree.get(section, {}) | {name: value} if name else value
+    return tree
+
+
 def check_key(key: str, where: str) -> None:
     if split_entry(key)[0] not in known_keys():
         raise BatchspecError(f"{where} sets {key}, which is not a setting. {key_hint(key)}")
@@ -131,14 +149,15 @@ def key_hint(key: str) -> str:
     """Returns a sentence that suggests what an unknown key was meant to be."""
     if advice := _ADVICE.get(key) or _ADVICE.get(key.rpartition(".")[2]):
         return advice
+    if key.startswith(("hydra.", "hydra/")):
+        return "Hydra's own settings do not apply: logs and results go to output.dir."
     inside = [known for known in known_keys() if known.startswith(f"{key}.")]
     same_name = [known for known in known_keys() if known.split(".")[-1] == key.split(".")[-1]]
     close = inside or same_name or get_close_matches(key, known_keys(), n=2)
     return f"Did you mean {' or '.join(close)}?" if close else "--help lists the keys."
 
 
-def check_option(group: str, option: object) -> str:
-    options = group_options(group)
+def check_option(group: str, option: object, options: Sequence[str]) -> str:
     if option not in options:
         nearest = group == "drafter" and _DRAFTER_NAMES.get(str(option))
         raise BatchspecError(

@@ -3,8 +3,9 @@
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -19,6 +20,8 @@ from batchspec.config.keys import (
     STRINGS,
     TEXT_LISTS,
     VERBATIM,
+    check_option,
+    default_options,
     group_options,
     key_hint,
     known_keys,
@@ -27,19 +30,59 @@ from batchspec.core.errors import BatchspecError
 
 log = logging.getLogger(__name__)
 
-_ARGUMENT = re.compile(r"\+{0,2}([\w.]+)=(.*)", re.DOTALL)
-_QUOTED = r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
-_ITEM = rf"""\s*({_QUOTED}|[^\s,\[\]"'](?:[^,\[\]]*[^\s,\[\]])?)\s*"""
+_ARGUMENT = re.compile(r"(\+{0,2}|~)(\w[\w./@-]*)(?:=(.*))?", re.DOTALL)
+QUOTED = r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
+_ITEM = rf"""\s*({QUOTED}|[^\s,\[\]"'](?:[^,\[\]]*[^\s,\[\]])?)\s*"""
 
 
-def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
-    overrides: dict[str, Any] = {}
+ANY = object()  # `~key` without a value deletes whatever the key holds.
+
+
+@dataclass
+class Overrides:
+    choices: dict[str, str] = field(default_factory=dict)  # Hydra's override of each named group
+    values: dict[str, Any] = field(default_factory=dict)
+    added: set[str] = field(default_factory=set)  # These keys were written with a plus.
+    deleted: dict[str, Any] = field(default_factory=dict)  # Each key must hold its value, or ANY.
+
+
+def chosen_job(arguments: Sequence[str]) -> str:
+    job = None
     for argument in arguments:
-        if not (match := _ARGUMENT.fullmatch(argument)):
+        if match := re.fullmatch(r"\+{0,2}job=(.*)", argument, re.DOTALL):
+            job = _job(match[1], job)
+    return "generate" if job is None else job
+
+
+def parse_overrides(arguments: Sequence[str], options: Callable[[str], list[str]]) -> Overrides:
+    """Reads every argument but `job=`. `options` gives a config group's options, if it is one."""
+    overrides = Overrides()
+    for argument in arguments:
+        match = _ARGUMENT.fullmatch(argument)
+        if not match or (match[3] is None and match[1] != "~"):
             raise BatchspecError(f"expected key=value, not {argument!r}. {_form_hint(argument)}")
-        key, text = match.groups()
-        overrides[key] = _job(text, overrides.get(key)) if key == "job" else _value(key, text)
+        sign, key, text = match.groups()
+        if key in GROUPS:  # These are always in the defaults list, and always have an option.
+            option = default_options()[key] if sign == "~" else _value(key, text)
+            overrides.choices[key] = f"{key}='{check_option(key, option, options(key))}'"
+        elif key == "job":
+            if sign == "~":
+                raise BatchspecError("~job removes nothing: leave job= out")
+        elif "." not in (group := key.partition("@")[0]) and key != "command" and options(group):
+            if text is not None:
+                _parsed(key, text)
+            overrides.choices[key] = argument.replace("++", "+", 1) if sign == "++" else argument
+        elif sign == "~":
+            overrides.values = {k: v for k, v in overrides.values.items() if not is_under(k, key)}
+            overrides.deleted[key] = ANY if text is None else _value(key, text)
+        else:
+            overrides.values[key] = _value(key, text)
+            overrides.added |= {key} if sign else set()
     return overrides
+
+
+def is_under(key: str, parent: str) -> bool:
+    return f"{key}.".startswith(f"{parent}.")
 
 
 def _form_hint(argument: str) -> str:
@@ -79,7 +122,7 @@ def _value(key: str, text: str) -> Any:
 
 
 def _text(key: str, text: str) -> Any:
-    return _parsed(key, text) if re.fullmatch(_QUOTED, text, re.DOTALL) else text
+    return _parsed(key, text) if re.fullmatch(QUOTED, text, re.DOTALL) else text
 
 
 def _parsed(key: str, text: str) -> Any:
@@ -95,7 +138,10 @@ def _parsed(key: str, text: str) -> Any:
         raise BatchspecError(f"Hydra cannot parse the value of {key}, {text!r}. {hint}") from None
     value = override.value()
     if override.is_sweep_override() or (key in STRINGS and isinstance(value, dict)):
-        raise BatchspecError(f"Hydra reads the value of {key}, {text!r}, as several. {hint}")
+        raise BatchspecError(
+            f"Hydra reads the value of {key}, {text!r}, as several. {hint} A sweep needs "
+            f"--multirun{', and quotes around each text' * (key in VERBATIM)}."
+        )
     if key in STRINGS and isinstance(value, bool | int | float):
         return text  # Hydra would turn the text 007 into 7.
     if key == "sampling.stop" and re.search(r"\\[nrt]", text):

@@ -104,7 +104,7 @@ def test_text_that_looks_like_a_number_or_holds_a_newline():
         ("prompt.column=id", "holds int64"),
         ("prompt.template_file=missing.jinja", "cannot read prompt.template_file"),
         ("job=generat", "neither a file that exists nor one of"),
-        ("--multirun", "expected key=value"),
+        ("--shuffle", "expected key=value"),
         ("my_job.yaml", "Write job=my_job.yaml"),
         ("--output.dir=out", "Write output.dir=VALUE"),
         ("--max-model-len=99", "prompt.truncate shortens"),
