@@ -18,6 +18,7 @@ model:
 input:
   path: null  # A [file, folder, glob or URL](input.md)
   dataset: null  # A `datasets` name, instead of a path
+  rows: null  # A number of [rows without columns](input.md#rows-without-a-file), instead of a path
   subset: null  # The dataset's configuration
   split: null  # The dataset's split
   revision: null  # The dataset's branch, tag or commit
@@ -34,6 +35,8 @@ prompt:
   template_file: null  # A file that holds the template
   system: null  # A system message
   chat: null  # Whether to apply the chat template; true if unset and the model has one
+  chat_template_file: null  # A file whose [chat template](prompts.md#another-chat-template) replaces the model's
+  tools: null  # A `.json` file or a column with the [tools](prompts.md#tools) that the model is offered
   chat_template_kwargs: null  # A mapping of the chat template's [arguments](prompts.md#chat-template-arguments), such as `enable_thinking`
   continue_final_message: false  # [Continues](prompts.md#continuing-a-message) a last assistant message
   add_special_tokens: null  # Whether the tokenizer adds its BOS; true for raw text if unset
@@ -88,6 +91,10 @@ output:
   prompt_logprobs: false  # Adds the logprob of each token of the prompt
   reasoning: false  # Moves the thinking to [its own column](output.md#reasoning)
   reasoning_tags: null  # What opens and closes the thinking; `[<think>,</think>]` if unset
+  tool_calls: false  # Moves the [tool calls](output.md#tool-calls) to their own column
+  messages: false  # Adds the [conversation](output.md#messages-and-prompts) with its answer, as TRL reads it
+  prompt: false  # Adds the prompt as the model read it
+  parse_json: null  # The name of a column for the [parsed answer](output.md#parsed-json), typed by `sampling.json_schema`
   max_error_rate: 0.9  # The job [stops early](input.md#error-rows) above this share of failed rows; 1 never stops
   keep_from: null  # The folder of an earlier job, whose rows are [kept](clusters.md#redoing-failed-or-truncated-rows)
   redo: null  # Which of its rows are generated again: `error`, `length`, or both if unset

@@ -36,20 +36,23 @@ def preview(settings: dict[str, Any]) -> None:
 
     spec = read_spec(job.checkpoint)
     preprocessor = InputPreprocessor(job, spec)
-    shown = failed = 0
-    for work in preprocessor.first_rows(count or _ROWS):
+    shown: set[int] = set()
+    failed: set[int] = set()
+    for work in preprocessor.first_rows(count or _ROWS, config.sampling.n):
         prompt = work.prompt
+        name = f"row {work.row_index}" + f", sample {work.samples[0]}" * job.parser.per_sample
         if isinstance(prompt, RowError):
-            failed += 1
-            _print(f"--- row {work.row_index}: error ---\n{prompt}")
+            failed.add(work.row_index)
+            _print(f"--- {name}: error ---\n{prompt}")
         else:
             text = preprocessor.tokenizer.decode(prompt, clean_up_tokenization_spaces=False)
             facts = ", ".join([f"{len(prompt):,} tokens", *_facts(work, config)])
-            _print(f"--- row {work.row_index}: {facts} ---\n{text}")
-        shown += 1
+            _print(f"--- {name}: {facts} ---\n{text}")
+        shown.add(work.row_index)
     total = "" if job.plan.rows is None else f" of the input's {job.plan.rows:,}"
     _print(
-        f"--- {shown:,} rows{total}; {failed:,} fail; the context is {spec.context:,} tokens ---"
+        f"--- {len(shown):,} rows{total}; {len(failed):,} fail; "
+        f"the context is {spec.context:,} tokens ---"
     )
 
 

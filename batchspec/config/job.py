@@ -1,5 +1,6 @@
 """A job's settings, validated once."""
 
+import json
 import logging
 import math
 import os
@@ -18,7 +19,7 @@ from batchspec.core.options import (
     ModelOptions,
     ShardOptions,
 )
-from batchspec.core.sampling import Sampling
+from batchspec.core.sampling import STRUCTURES, Sampling
 from batchspec.core.schema import (
     NON_EMPTY,
     Auto,
@@ -35,6 +36,7 @@ from batchspec.core.schema import (
 )
 from batchspec.inputs.options import InputOptions
 from batchspec.output.stores.location import Location, locate
+from batchspec.text.chat.tools import standard_tools
 from batchspec.text.options import PromptOptions
 from batchspec.text.row_settings import setting_columns
 
@@ -51,6 +53,7 @@ _OTHER_COMMANDS = {
 _NOT_FOR_OPENAI = (
     *("prompt.column", "prompt.template", "prompt.template_file", "prompt.chat"),
     *("prompt.add_special_tokens", "prompt.parse_json", "sampling.columns"),
+    *("prompt.tools", "output.parse_json"),
 )
 _REDO_REASONS = ("error", "length")
 _THINK_TAGS = ("<think>", "</think>")
@@ -85,6 +88,10 @@ class OutputOptions(LogprobsConfig):
     reasoning: Flag
     # The tags are None unless `reasoning` is set.
     reasoning_tags: Annotated[tuple[str, str] | None, _TAGS, Syntax.TEXT_LIST]
+    tool_calls: Flag
+    messages: Flag
+    prompt: Flag
+    parse_json: Annotated[Text | None, NON_EMPTY]
     max_error_rate: Annotated[float, number("from 0 to 1", ge=0, le=1)]
     keep_from: PathText | None
     # Rows with these finish reasons are generated again. It is None unless `keep_from` is set.
@@ -169,6 +176,21 @@ class JobConfig:
     output: OutputOptions
     launcher: LocalLauncher | SlurmLauncher | None
 
+    def __post_init__(self) -> None:
+        if self.output.parse_json and (
+            self.sampling.json_schema is None or self.sampling_columns.keys() & set(STRUCTURES)
+        ):
+            raise BatchspecError(
+                "output.parse_json takes its column's type from sampling.json_schema, so that "
+                "must be set, and be the same for every row"
+            )
+
+    @property
+    def has_tools(self) -> bool:
+        """Tells whether the job's conversations may offer or call tools."""
+        lines_may = self.input.format == "openai" and self.prompt.version > 1
+        return self.output.tool_calls or bool(self.prompt.tools) or lines_may
+
 
 def _is_set(settings: Mapping[str, Any], key: str) -> bool:
     section, name = key.split(".")
@@ -212,7 +234,9 @@ def job_sampling(columns: object, **settings: Any) -> tuple[Sampling, dict[str, 
     return Sampling(**settings), setting_columns(columns)
 
 
-def job_prompt_options(template_file: str | None, **settings: Any) -> PromptOptions:
+def job_prompt_options(
+    template_file: str | None, chat_template_file: str | None, **settings: Any
+) -> PromptOptions:
     if os.path.isfile(template := settings["template"] or ""):
         raise BatchspecError(
             f"prompt.template is the text itself; for a file, set prompt.template_file={template}"
@@ -222,8 +246,18 @@ def job_prompt_options(template_file: str | None, **settings: Any) -> PromptOpti
     if template_file is not None:
         if settings["template"] is not None:
             raise BatchspecError("set prompt.template or prompt.template_file, not both")
-        try:
-            settings["template"] = Path(template_file).read_text("utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise BatchspecError(f"cannot read prompt.template_file: {error}") from error
+        settings["template"] = _read_text(template_file, "prompt.template_file")
+    if chat_template_file is not None:
+        settings["chat_template"] = _read_text(chat_template_file, "prompt.chat_template_file")
+    if (tools := settings["tools"] or "").lower().endswith(".json"):
+        if not (given := standard_tools(_read_text(tools, "prompt.tools"), tools)):
+            raise BatchspecError(f"prompt.tools={tools} holds no tools")
+        settings["tools"] = json.dumps(given)
     return PromptOptions(**settings)
+
+
+def _read_text(path: str, key: str) -> str:
+    try:
+        return Path(path).read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise BatchspecError(f"cannot read {key}: {error}") from error

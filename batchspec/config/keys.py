@@ -25,6 +25,7 @@ KEY_TYPES: dict[str, Any] = {
     if field.metadata.get("settable", True)
 } | {  # No option class has a field for these keys.
     "prompt.template_file": PathText,
+    "prompt.chat_template_file": PathText,
     "sampling.columns": Annotated[Mapping[str, str], Syntax.MAPPING],
     "status.verify": Flag,
     "export.path": PathText,

@@ -98,4 +98,6 @@ def _generating_settings(settings: Mapping[str, Any], drafter: str) -> dict[str,
         others["input.delimiter"] = DELIMITER.check("input.delimiter", others["input.delimiter"])
     if others.pop("prompt.template_file", None):
         others["prompt.template"] = None  # The file's text replaces this None below.
+    if others.pop("prompt.chat_template_file", None):
+        others["prompt.chat_template"] = None
     return others | {k: v for k, v in flatten(json.loads(json.dumps(stored))) if k in others}

@@ -34,6 +34,7 @@ DELIMITER = Rule(
 class InputOptions:
     path: PathText | None = None
     dataset: PathText | None = None
+    rows: Annotated[int | None, whole(0, MAX_ROWS)] = None
     subset: Text | None = None
     split: Text | None = None
     revision: Text | None = None
@@ -45,9 +46,13 @@ class InputOptions:
     allow_partial: Flag = False
 
     def __post_init__(self) -> None:
-        if bool(self.path) == bool(self.dataset):
-            raise BatchspecError("set one of input.path and input.dataset")
-        if self.path:
+        if bool(self.path) + bool(self.dataset) + (self.rows is not None) != 1:
+            raise BatchspecError("set one of input.path, input.dataset and input.rows")
+        if self.rows is not None:
+            self.refuse(
+                "subset", "split", "revision", *FILE_OPTIONS, reason="does not apply to input.rows"
+            )
+        elif self.path:
             self.refuse("subset", "revision", reason="applies to input.dataset, not to input.path")
         else:
             self.refuse(*FILE_OPTIONS, reason="applies to input.path, not to input.dataset")

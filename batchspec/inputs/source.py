@@ -13,6 +13,7 @@ from batchspec.inputs.formats.base import Chunk, Wanted
 from batchspec.inputs.listing import is_saved_dataset, list_files
 from batchspec.inputs.options import InputOptions
 from batchspec.inputs.plan import InputPlan
+from batchspec.inputs.rows import RowsSource
 
 
 class Source(Protocol):
@@ -33,6 +34,8 @@ class Source(Protocol):
 
 def open_source(options: InputOptions, output: Path | str, columns: Sequence[str]) -> Source:
     """`columns` are the columns that the prompt needs, spelled as the user gave them."""
+    if options.rows is not None:
+        return RowsSource(options.rows)
     if options.dataset and is_saved_dataset(LocalFileSystem(), options.dataset):
         # `datasets` itself would read such a folder's metadata as rows.
         options.refuse("subset", "revision", reason="does not apply to a save_to_disk folder")

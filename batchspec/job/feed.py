@@ -1,48 +1,24 @@
 """Reads a shard's unfinished rows and turns them into work for the engine."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import pyarrow as pa
 
 from batchspec.core.errors import BatchspecError, RowError
-from batchspec.core.sampling import Sampling, structure_of
-from batchspec.core.work import Reply, Work
+from batchspec.core.work import Work
 from batchspec.inputs.formats.base import Chunk
 from batchspec.inputs.plan import InputPlan
 from batchspec.inputs.source import Source
+from batchspec.job.row_notes import RowNotes
 from batchspec.output.schema import InputRow
 from batchspec.output.shards import Ledger
 from batchspec.text.encode import PromptEncoder
-from batchspec.text.reasoning import ReasoningParser
 from batchspec.text.row_requests import RequestParser, RowRequest
 from batchspec.text.truncate import Truncation
 
 # The reader shares the GIL with the engine, which is one step ahead of the GPU. A burst of work
 # that is shorter than a step fits in that slack.
 _BURST_ROWS = 16
-
-
-@dataclass(frozen=True)
-class ReplyDetector:
-    """Works out how a completion follows its prompt, while the prompt is still at hand."""
-
-    reasoning: ReasoningParser | None
-    sampling: Sampling  # the job's settings, for rows without their own
-    version: int  # See `PromptOptions.version`.
-
-    def detect(self, request: RowRequest, prompt: list[int], encoder: PromptEncoder) -> Reply:
-        sampling = request.sampling or self.sampling
-        new_turn = self.version > 1 and encoder.opens_turn(request.prompt)
-        if self.reasoning is None:
-            return Reply(new_turn)
-        continued = encoder.continued(request.prompt)
-        if self.version > 1:
-            return self.reasoning.reply(prompt, continued, sampling, new_turn)
-        # In version 1, stop strings and structures applied from the first token.
-        if structure_of(sampling):
-            return Reply()
-        return Reply(start=self.reasoning.start(prompt, continued))
 
 
 class Feed:
@@ -56,11 +32,11 @@ class Feed:
         parser: RequestParser,
         encoder: PromptEncoder,
         truncation: Truncation | None,
-        reply_detector: ReplyDetector,
+        notes: RowNotes,
     ) -> None:
         self._source, self._plan, self._ledger = source, plan, ledger
         self._parser, self._encoder, self._truncation = parser, encoder, truncation
-        self._reply_detector = reply_detector
+        self._notes = notes
         # This is set if the input is a stream that ends before the shard's rows do.
         self.stream_length: int | None = None
 
@@ -72,6 +48,8 @@ class Feed:
                 pending = ledger.pending(chunk.start, end)
             else:
                 pending = [work for row in chunk.numbers for work in ledger.pending(row, row + 1)]
+            if self._parser.per_sample:
+                pending = [(row, [sample]) for row, samples in pending for sample in samples]
             offsets = {row: i for i, row in enumerate(chunk.numbers or range(chunk.start, end))}
             for first in range(0, len(pending), _BURST_ROWS):
                 burst = pending[first : first + _BURST_ROWS]
@@ -101,7 +79,11 @@ class Feed:
         self, chunk: Chunk, pending: Sequence[tuple[int, Sequence[int]]], offsets: list[int]
     ) -> list[Work[InputRow]]:
         rows = [chunk.batch.slice(offset, 1) for offset in offsets]
-        requests = self._parser.parse(pa.concat_batches(rows), [row for row, _ in pending])
+        indices, firsts = [row for row, _ in pending], [samples[0] for _, samples in pending]
+        requests = [
+            request.for_encoder(self._encoder)
+            for request in self._parser.parse(pa.concat_batches(rows), indices, firsts)
+        ]
         for i, offset in enumerate(offsets):
             if offset in chunk.faults:
                 requests[i] = RowRequest(RowError(chunk.faults[offset]))
@@ -112,12 +94,10 @@ class Feed:
         for (row, samples), request, (prompt, removed), values in zip(
             pending, requests, encoded, rows, strict=True
         ):
-            reply = Reply()
+            tag = InputRow(values, size, removed)
             if not isinstance(prompt, RowError):
-                reply = self._reply_detector.detect(request, prompt, self._encoder)
-            sampling = request.sampling or self._reply_detector.sampling
-            tag = InputRow(values, size, removed, reply, sampling)
-            work.append(
-                Work(row, samples, prompt, tag, request.sampling, request.logprobs_config, reply)
-            )
+                noted = self._notes.noted(tag, request, prompt)
+                prompt, tag = (noted, tag) if isinstance(noted, RowError) else (prompt, noted)
+            own = request.sampling, request.logprobs_config
+            work.append(Work(row, samples, prompt, tag, *own, tag.reply))
         return work

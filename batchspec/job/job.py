@@ -21,14 +21,15 @@ from batchspec.job.pinning import (
     resumed_config,
 )
 from batchspec.job.upstream import check_upstream
+from batchspec.output.derived.responses import ResponseColumns
 from batchspec.output.folder import OutputFolder
 from batchspec.output.manifest import Manifest
 from batchspec.output.reuse import EarlierJob
 from batchspec.output.schema import OutputColumns
 from batchspec.output.shards import Shard
 from batchspec.output.stores.location import locate
+from batchspec.text.chat.response import ResponseParser
 from batchspec.text.openai_requests import OpenAIRequestParser
-from batchspec.text.reasoning import ReasoningParser
 from batchspec.text.row_requests import ColumnRequestParser, RequestParser
 
 log = logging.getLogger(__name__)
@@ -115,6 +116,11 @@ class Job:
                 config.output.logprobs_config,
                 config.prompt.version,
             )
+        if config.input.rows is not None and (config.prompt.columns or not config.prompt.template):
+            raise BatchspecError(
+                "input.rows gives rows without columns, so it needs a prompt.template that names "
+                "nothing but row_index and sample_index"
+            )
         return ColumnRequestParser(
             config.prompt, config.sampling, config.sampling_columns, self.plan.schema
         )
@@ -122,16 +128,32 @@ class Job:
     def _columns(self) -> OutputColumns:
         output, truncating = self.config.output, self.config.prompt.truncate is not None
         token_ids, logprobs_config = output.token_ids, output.logprobs_config
-        tags = output.reasoning_tags
         if self.config.input.format == "openai":  # Any line may request logprobs.
             token_ids = True
             logprobs_config = replace(logprobs_config, logprobs=True, top_logprobs=1)
+        derived = [responses] if (responses := self._response_columns()).fields else []
+        return OutputColumns(self.plan.schema, token_ids, truncating, logprobs_config, derived)
+
+    def _response_columns(self) -> ResponseColumns:
+        config, output = self.config, self.config.output
+
         # The writer thread needs its own tokenizer. It is loaded with the first row, because a
         # finished job's model may be gone.
-        reasoning = (
-            cache(lambda: ReasoningParser(tags, self.checkpoint.tokenizer())) if tags else None
+        @cache
+        def parser() -> ResponseParser:
+            tokenizer = config.prompt.adapted(self.checkpoint.tokenizer())
+            return ResponseParser(tokenizer, output.reasoning_tags, reasoning=output.reasoning)
+
+        name, schema = output.parse_json, str(config.sampling.json_schema)
+        return ResponseColumns(
+            parser,
+            reasoning=output.reasoning,
+            tool_calls=output.tool_calls or (config.has_tools and config.input.format == "openai"),
+            messages=output.messages,
+            with_tools=config.has_tools,
+            prompt=output.prompt,
+            json_column=(name, schema) if name else None,
         )
-        return OutputColumns(self.plan.schema, token_ids, truncating, logprobs_config, reasoning)
 
     def _open_earlier(self, path: str) -> EarlierJob:
         earlier = EarlierJob(OutputFolder(locate(path)), self.plan, self.columns.schema)

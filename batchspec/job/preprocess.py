@@ -11,12 +11,12 @@ from batchspec.config.job import JobConfig
 from batchspec.core.errors import BatchspecError, RowError, bad_settings, foreign_token
 from batchspec.core.sampling import check_token_ids
 from batchspec.core.work import Work
-from batchspec.job.feed import Feed, ReplyDetector
+from batchspec.job.feed import Feed
 from batchspec.job.job import Job
 from batchspec.job.pipeline import EVIDENCE_ROWS, ErrorGuard
+from batchspec.job.row_notes import RowNotes
 from batchspec.output.schema import InputRow
 from batchspec.output.shards import Ledger
-from batchspec.text.reasoning import ReasoningParser
 from batchspec.text.tokenizer_checks import refuse_hidden_format, warn_of_changes
 from batchspec.text.truncate import Truncation
 
@@ -45,9 +45,6 @@ class InputPreprocessor:
             cause = "prompt.chat is false" if config.prompt.chat is False else "none was found"
             log.info("prompts are raw text, without a chat template: %s", cause)
         self._truncation = _truncation(config, spec.context, chat, self.tokenizer.bos_token_id)
-        tags = config.output.reasoning_tags
-        reasoning = ReasoningParser(tags, self.tokenizer) if tags else None
-        self._reply_detector = ReplyDetector(reasoning, config.sampling, config.prompt.version)
 
     def feed(self, ledger: Ledger, now: datetime | None) -> Feed:
         job = self._job
@@ -59,13 +56,15 @@ class InputPreprocessor:
             job.parser,
             encoder,
             self._truncation,
-            self._reply_detector,
+            RowNotes(self._config, self.tokenizer, encoder),
         )
 
-    def first_rows(self, count: int) -> Iterator[Work[InputRow]]:
+    def first_rows(self, count: int, samples: int = 1) -> Iterator[Work[InputRow]]:
+        """A row gives work for each of `samples` if they have prompts of their own."""
         bounds = (count, self._config.input.limit, self._job.plan.rows)
         rows = range(min(bound for bound in bounds if bound is not None))
-        work = map(self._in_vocabulary, chain.from_iterable(self.feed(Ledger(rows, 1), None)))
+        feed = self.feed(Ledger(rows, samples), None)
+        work = map(self._in_vocabulary, chain.from_iterable(feed))
         return iter(sorted(work, key=lambda w: w.row_index)) if self._job.plan.of_parts else work
 
     def _in_vocabulary(self, work: Work[InputRow]) -> Work[InputRow]:

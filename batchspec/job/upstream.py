@@ -26,7 +26,7 @@ def check_upstream(options: InputOptions, output: str) -> None:
     """Call this before the input is listed, since a job may finish just after a listing."""
     path = options.path or str(options.dataset)
     shortfalls: dict[str, str | None] = {}
-    is_listed = (
+    is_listed = options.rows is None and (
         not path.startswith(("http://", "https://")) if options.path else Path(path).is_dir()
     )
     if is_listed and options.format in (None, "parquet"):

@@ -27,6 +27,9 @@ ADDED_KEYS: dict[str, Any] = {
     "prompt.parse_json": False,
     "sampling.skip_special_tokens": True,
     "model.processor_template": None,
+    **dict.fromkeys(("input.rows", "prompt.tools", "prompt.chat_template"), None),
+    **dict.fromkeys(("output.tool_calls", "output.messages", "output.prompt"), False),
+    "output.parse_json": None,
 }
 _DIGESTS = (
     *("model.config", "model.weights"),
@@ -38,6 +41,7 @@ _READ_KEYS: dict[str, Any] = {
     **dict.fromkeys(("model.chat_template", "model.dtype"), str),
     **dict.fromkeys(("model.revision", "input.format", "input.dataset"), str | None),
     **dict.fromkeys(("prompt.column", "prompt.template", "prompt.system"), str | None),
+    **dict.fromkeys(("prompt.tools", "prompt.chat_template"), str | None),
     **dict.fromkeys(("model.quantization", "model.eos_token_id"), Any),
     **dict.fromkeys(("output.token_ids", "output.reasoning"), bool),
     "output.reasoning_tags": tuple[str, str] | None,

@@ -29,7 +29,8 @@ class EarlierJob:
         self._manifest, self.identity = manifest, f"the job of {manifest.job_id}"
         for path in folder.parts()[:1]:
             with open_part(path, manifest) as part:
-                names, inputs = part.schema_arrow.names, len(plan.schema)
+                stored, inputs = part.schema_arrow, len(plan.schema)
+            names = stored.names
             # A new result column can force an input column to be renamed.
             renamed = set(names[:inputs]) - set(schema.names[:inputs])
             if lost := renamed or set(names) - set(schema.names):
@@ -37,6 +38,12 @@ class EarlierJob:
                     f"the column {min(lost)} of {folder.path} would be lost; keep that job's "
                     "output.token_ids, other optional columns and prompt.truncate"
                 )
+            for field in list(stored)[inputs:]:
+                if field.type != schema.field(field.name).type:
+                    raise BatchspecError(
+                        f"the column {field.name} of {folder.path} has another type; keep that "
+                        "job's sampling.json_schema, prompt.tools and output.reasoning"
+                    )
             if "reasoning" in set(schema.names[inputs:]) - set(names):
                 raise BatchspecError(
                     f"the completions in {folder.path} still hold their thinking, so "
@@ -66,7 +73,7 @@ class EarlierJob:
         def column(field: pa.Field) -> pa.Array:
             if field.name in batch.schema.names:
                 return batch[field.name].cast(field.type)
-            value = 0 if field.name == "truncated_tokens" else None
-            return pa.repeat(pa.scalar(value, field.type), len(batch))
+            nulls = pa.nulls(len(batch), field.type)
+            return nulls.fill_null(0) if field.name == "truncated_tokens" else nulls
 
         return pa.Table.from_arrays([*map(column, self._schema)], schema=self._schema)

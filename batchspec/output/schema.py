@@ -1,16 +1,19 @@
 """The output's columns: the input's, then the results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import pyarrow as pa
 
 from batchspec.core.completion import Completion
+from batchspec.core.errors import BatchspecError
 from batchspec.core.options import LogprobsConfig
 from batchspec.core.sampling import Sampling
 from batchspec.core.work import Reply
 from batchspec.inputs.columns import stored, stored_type
-from batchspec.text.reasoning import ReasoningParser
+from batchspec.text.chat.messages import Message
+from batchspec.text.chat.tools import Tool
 
 _RESULT_FIELDS = [
     pa.field("row_index", pa.int64()),
@@ -37,9 +40,26 @@ class InputRow:
     values: pa.RecordBatch  # one row
     size: int  # the row's share of its input batch's bytes
     truncated_tokens: int
-    # These two are needed only to split the completion, for `output.reasoning`.
+    # The rest is needed only for the columns in derived/responses.py.
     reply: Reply = _PLAIN_REPLY
     sampling: Sampling = _DEFAULT_SAMPLING
+    tools: Sequence[Tool] = ()
+    reads_calls: bool = False  # whether tool calls are looked for in the completion
+    messages: Sequence[Message] | None = None
+    continues: bool = False  # whether the completion continues the last message
+    prompt: str | None = None
+
+
+class DerivedColumns(Protocol):
+    """Result columns that are not fields of a `Completion`."""
+
+    fields: list[pa.Field]
+
+    def values(
+        self, rows: Sequence[InputRow], completions: Sequence[Completion]
+    ) -> Mapping[str, pa.Array]:
+        """An array for each of `fields`, and for any usual column whose values it replaces."""
+        ...
 
 
 class OutputColumns:
@@ -51,12 +71,12 @@ class OutputColumns:
         token_ids: bool,
         truncating: bool,
         logprobs_config: LogprobsConfig = _NO_LOGPROBS,
-        reasoning: Callable[[], ReasoningParser] | None = None,
+        derived: Sequence[DerivedColumns] = (),
     ) -> None:
         optional = [
             ("token_ids", _IDS, token_ids),
             ("truncated_tokens", pa.int32(), truncating),
-            ("reasoning", pa.string(), reasoning is not None),
+            *((field.name, field.type, True) for group in derived for field in group.fields),
             ("logprobs", _LOGPROBS, logprobs_config.logprobs),
             ("top_token_ids", pa.list_(_IDS), logprobs_config.top_logprobs > 0),
             ("top_logprobs", pa.list_(_LOGPROBS), logprobs_config.top_logprobs > 0),
@@ -65,9 +85,13 @@ class OutputColumns:
         self._results = _RESULT_FIELDS + [
             pa.field(name, dtype) for name, dtype, on in optional if on
         ]
-        self._reasoning = reasoning
+        self._derived = derived
         # Some readers, DuckDB among them, do not tell column names apart by case.
-        ours = {field.name for field in self._results}
+        ours: set[str] = set()
+        for field in self._results:
+            if field.name.lower() in ours:
+                raise BatchspecError(f"the output would have two columns named {field.name!r}")
+            ours.add(field.name.lower())
         taken = ours | {name.lower() for name in inputs.names}
         fields = []
         for field in inputs:
@@ -90,12 +114,13 @@ class OutputColumns:
             # An error may quote half of a surrogate pair, which Arrow cannot store.
             "error": [c.error and c.error.encode(errors="backslashreplace") for c in completions],
         }
-        if self._reasoning is not None:
-            replies, settings = [row.reply for row in rows], [row.sampling for row in rows]
-            halves = map(self._reasoning().split, completions, replies, settings)
-            known["reasoning"], known["completion"] = zip(*halves, strict=True)
+        arrays: dict[str, pa.Array] = {}
+        for group in self._derived:
+            arrays |= group.values(rows, completions)
         columns = [stored(column) for column in columns]
         for field in self._results:
-            values = known.get(field.name) or [getattr(c, field.name) for c in completions]
-            columns.append(pa.array(values, field.type))
+            if field.name not in arrays:
+                values = known.get(field.name) or [getattr(c, field.name) for c in completions]
+                arrays[field.name] = pa.array(values, field.type)
+            columns.append(arrays[field.name])
         return pa.Table.from_arrays(columns, schema=self.schema)

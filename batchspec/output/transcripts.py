@@ -105,7 +105,8 @@ class TranscriptReader:
         bos = self._tokenizer.bos_token_id
         for columns in candidates:
             inputs = pa.record_batch(columns, names=self._inputs.names)
-            requests = self._parser.parse(inputs, [row["row_index"] for row in rows])
+            indices = [[row[name] for row in rows] for name in ("row_index", "sample_index")]
+            requests = [r.for_encoder(self._encoder) for r in self._parser.parse(inputs, *indices)]
             for i, request in enumerate(requests):
                 kept, cut = rows[i]["prompt_tokens"], rows[i].get("truncated_tokens") or 0
                 truncation = Truncation(self._truncate or "left", kept, bos) if cut else None

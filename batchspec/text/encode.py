@@ -12,7 +12,7 @@ import numpy as np
 from batchspec.core.errors import BatchspecError, RowError, bad_settings, prompt_too_long
 from batchspec.core.schema import FLAG
 from batchspec.text.chat.arguments import reads, refuse_unread, template_arguments
-from batchspec.text.chat.messages import standard_messages, text_of, transposed
+from batchspec.text.chat.messages import Message, standard_messages, text_of, transposed
 from batchspec.text.chat.render import ChatRenderer
 from batchspec.text.chat.tools import Tool, standard_tools
 from batchspec.text.truncate import Truncation
@@ -139,6 +139,16 @@ class PromptEncoder:
         """The tools that the model is offered in a valid prompt."""
         chat = self._as_chat(prompt)
         return () if chat is None else self._tools if chat.tools is None else chat.tools
+
+    def conversation(self, prompt: Any) -> tuple[list[Message], bool] | None:
+        """A valid prompt's messages, if it has any, and whether the last one is continued."""
+        chat = self._as_chat(prompt)
+        return None if chat is None else (self._messages(chat), self._continues(chat))
+
+    @property
+    def example_call(self) -> tuple[str, str] | None:
+        """A function's name, and a conversation in which the chat template prints a call to it."""
+        return self._tool_renderer.example_call if self.chat else None
 
     @cached_property
     def _tool_renderer(self) -> ChatRenderer:
@@ -281,7 +291,7 @@ class PromptEncoder:
     def _apply_template(self, chat: Chat) -> str | list[int]:
         if self._renderer is None:
             raise RowError("bad_messages: messages need a chat template, and none is in use")
-        messages = standard_messages(chat.messages)
+        messages = self._messages(chat)
         continues = self._continues(chat)
         tools = self.tools_of(chat)
         renderer = self._tool_renderer if tools else self._renderer
@@ -292,13 +302,6 @@ class PromptEncoder:
                 self.check_takes_tools()
         except BatchspecError as error:
             raise bad_settings(error) from None
-        if self._system is not None:
-            role = messages[0]["role"]
-            if role == "system" or (role == "developer" and self._version > 1):
-                raise RowError(
-                    "bad_messages: the row has a system message, and prompt.system is set"
-                )
-            messages = [{"role": "system", "content": self._system}, *messages]
         if continues and messages[-1]["role"] != "assistant":
             raise RowError(
                 "bad_messages: continue_final_message needs a last message from the assistant, "
@@ -310,6 +313,15 @@ class PromptEncoder:
             "continue_final_message": continues,
         }
         return renderer.render(messages, {**self._arguments, **chat.arguments, **options})
+
+    def _messages(self, chat: Chat) -> list[Message]:
+        messages = standard_messages(chat.messages)
+        if self._system is None:
+            return messages
+        role = messages[0]["role"]
+        if role == "system" or (role == "developer" and self._version > 1):
+            raise RowError("bad_messages: the row has a system message, and prompt.system is set")
+        return [{"role": "system", "content": self._system}, *messages]
 
 
 def _is_ids(prompt: Sequence[object]) -> bool:

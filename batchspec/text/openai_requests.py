@@ -14,6 +14,7 @@ from batchspec.core.options import MAX_TOP_LOGPROBS, LogprobsConfig
 from batchspec.core.sampling import STRUCTURES, Sampling
 from batchspec.core.schema import FLAG, whole
 from batchspec.text.chat.arguments import template_arguments
+from batchspec.text.chat.tools import Tool, standard_tools
 from batchspec.text.encode import Chat, Raw
 from batchspec.text.row_requests import RowRequest
 from batchspec.text.row_settings import SETTINGS, SamplingOverrides
@@ -31,7 +32,6 @@ _ANY_OBJECT = {"type": "object"}
 _BOOKKEEPING = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"),
     *("prompt_cache_options", "prompt_cache_retention", "request_id", "priority", "cache_salt"),
-    "parallel_tool_calls",  # It has no effect, since tools are not supported.
 )
 # These keys are not supported, but are accepted with the values that make them do nothing.
 _NO_OP_VALUES: dict[str, list[object]] = {
@@ -41,6 +41,7 @@ _NO_OP_VALUES: dict[str, list[object]] = {
     "best_of": [1],
     "tools": [[]],
     "tool_choice": ["none", "auto"],
+    "parallel_tool_calls": [False, True],  # `_tools` refuses false where it would matter.
     "modalities": [["text"]],
     "use_beam_search": [False],
     "length_penalty": [1],
@@ -55,6 +56,8 @@ _NO_OP_VALUES: dict[str, list[object]] = {
 
 
 class OpenAIRequestParser:
+    per_sample = False
+
     def __init__(
         self, model: str, sampling: Sampling, logprobs_config: LogprobsConfig, version: int = 2
     ) -> None:
@@ -66,7 +69,9 @@ class OpenAIRequestParser:
         self._version = version  # See `PromptOptions.version`.
         self._warned = False
 
-    def parse(self, batch: pa.RecordBatch, row_indices: Sequence[int] = ()) -> list[RowRequest]:
+    def parse(
+        self, batch: pa.RecordBatch, row_indices: Sequence[int] = (), samples: Sequence[int] = ()
+    ) -> list[RowRequest]:
         requests = []
         for line in batch.to_pylist():
             try:
@@ -92,7 +97,10 @@ class OpenAIRequestParser:
             self._chat_logprobs(body) if url == CHAT_URL else self._text_logprobs(body)
         )
         has_format = "response_format" in body
-        settings = _settings(body) | _structure(body)
+        structure = _structure(body)
+        settings = _settings(body) | structure
+        if structure and isinstance(prompt, Chat) and prompt.tools:
+            raise BatchspecError("a response format applies to every answer, so it rules out tools")
         for name, value in body.items():
             if name not in _BOOKKEEPING and value not in _NO_OP_VALUES.get(name, ()):
                 raise BatchspecError(f"{name}={json.dumps(value)[:80]} is not supported for {url}")
@@ -164,7 +172,20 @@ def _chat(body: Body, version: int) -> Chat:
         arguments,
         False if opens else continues,
         opens is not False,
+        _tools(body) if version > 1 else None,
     )
+
+
+def _tools(body: Body) -> list[Tool]:
+    """The tools that the model is offered. Nothing forces it to call one, or to follow a schema."""
+    tools = standard_tools(body.pop("tools", None))
+    if body.get("tool_choice") == "none":
+        return []
+    if tools and body.get("parallel_tool_calls") is False:
+        raise BatchspecError("parallel_tool_calls=false is not supported")
+    if any(tool["function"].get("strict") for tool in tools):
+        raise BatchspecError("a tool's strict=true is not supported: arguments are not constrained")
+    return tools
 
 
 def _without_developer(message: object) -> object:

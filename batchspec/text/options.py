@@ -6,8 +6,8 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Any
 
 from batchspec.core.errors import BatchspecError
-from batchspec.core.schema import Flag, Syntax, Text, one_of, validate, whole
-from batchspec.text.chat.arguments import check_recordable, template_arguments
+from batchspec.core.schema import Flag, PathText, Syntax, Text, one_of, validate, whole
+from batchspec.text.chat.arguments import check_recordable, reads, template_arguments
 from batchspec.text.encode import PromptEncoder
 from batchspec.text.template import template_columns
 from batchspec.text.truncate import SIDES
@@ -29,6 +29,9 @@ class PromptOptions:
     max_tokens: Annotated[int | None, whole(2, 2**31 - 1)] = None
     sanitize_control_tokens: Flag | None = None
     parse_json: Flag | None = None
+    tools: PathText | None = None  # It holds a column's name, or the JSON list that a file gave.
+    # This is the text of `prompt.chat_template_file`.
+    chat_template: str | None = field(default=None, metadata={"settable": False})
     # This is the version of the rules that turn rows into prompts and tokens into answers. It is
     # pinned, but no key sets it: a job keeps the rules of the release that started it.
     version: int = field(default=2, metadata={"settable": False})
@@ -55,11 +58,27 @@ class PromptOptions:
             )
         if self.template is not None:
             template_columns(self.template)  # This call raises if the syntax is wrong.
+        if self.chat is False and (self.tools or self.chat_template is not None):
+            key = "tools" if self.tools else "chat_template_file"
+            raise BatchspecError(f"prompt.{key} does not apply with prompt.chat=false")
+        if self.chat_template is not None and not reads(self.chat_template, "messages"):
+            raise BatchspecError(
+                "prompt.chat_template_file is not a chat template: it never reads messages"
+            )
+
+    @property
+    def tools_column(self) -> str | None:
+        return self.tools if self.tools and not self.tools.startswith("[") else None
 
     @property
     def columns(self) -> list[str]:
         """The input columns that the prompt reads."""
         return [str(self.column)] if self.template is None else template_columns(self.template)
+
+    def adapted(self, tokenizer: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase":
+        """Gives the tokenizer the job's own chat template, if there is one, and returns it."""
+        tokenizer.chat_template = self.chat_template or tokenizer.chat_template
+        return tokenizer
 
     def encoder(
         self, tokenizer: "PreTrainedTokenizerBase", now: datetime | None, context: int | None
@@ -67,13 +86,14 @@ class PromptOptions:
         # Version 1 knew only a template that transformers had loaded with the tokenizer.
         unknown = self.version == 1 and not tokenizer.init_kwargs.get("chat_template")
         return PromptEncoder(
-            tokenizer,
+            self.adapted(tokenizer),
             chat=False if unknown else self.chat,
             system=self.system,
             add_special_tokens=self.add_special_tokens,
             chat_template_kwargs=self.chat_template_kwargs,
             continue_final_message=self.continue_final_message,
             sanitize_control_tokens=self.sanitize_control_tokens,
+            tools=None if self.tools_column else self.tools or None,
             now=now,
             context=context,
             version=self.version,

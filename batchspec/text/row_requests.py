@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import pyarrow as pa
@@ -13,6 +13,7 @@ from batchspec.core.sampling import Sampling
 from batchspec.inputs.columns import column_values, find_column, normalize_name
 from batchspec.text.cells import cell_values
 from batchspec.text.chat.messages import parse_prompt, spells_messages
+from batchspec.text.encode import PromptEncoder
 from batchspec.text.options import PromptOptions
 from batchspec.text.row_settings import ColumnSettings
 from batchspec.text.template import TemplatePrompts
@@ -28,10 +29,23 @@ class RowRequest:
     prompt: object  # what `PromptEncoder` takes, or a RowError
     sampling: Sampling | None = None  # None means the job's settings, here and below.
     logprobs_config: LogprobsConfig | None = None
+    tools: object = None  # what `PromptEncoder.with_tools` takes
+
+    def for_encoder(self, encoder: PromptEncoder) -> "RowRequest":
+        """The request with its tools moved into its prompt."""
+        if self.tools is None:
+            return self
+        return replace(self, prompt=encoder.with_tools(self.prompt, self.tools), tools=None)
 
 
 class RequestParser(Protocol):
-    def parse(self, batch: pa.RecordBatch, row_indices: Sequence[int]) -> list[RowRequest]: ...
+    per_sample: bool  # whether a row's samples have prompts of their own
+
+    def parse(
+        self, batch: pa.RecordBatch, row_indices: Sequence[int], samples: Sequence[int] = ()
+    ) -> list[RowRequest]:
+        """`samples` has a sample index for each row, and matters only if `per_sample` is true."""
+        ...
 
 
 class ColumnRequestParser:
@@ -50,18 +64,32 @@ class ColumnRequestParser:
             else TemplatePrompts(prompt.template, schema, sampling.seed, prompt.version)
         )
         self._settings = ColumnSettings(sampling, columns, schema) if columns else None
+        self.per_sample = self._prompts.per_sample
+        hint = ". The name of a file of tools must end in .json"
+        name = prompt.tools_column
+        self._tools = name and find_column(name, schema.names, "prompt.tools", hint)
 
-    def parse(self, batch: pa.RecordBatch, row_indices: Sequence[int]) -> list[RowRequest]:
-        prompts = self._prompts.of(batch, row_indices)
-        if self._settings is None:
-            return [RowRequest(prompt) for prompt in prompts]
-        return [
-            RowRequest(own) if isinstance(own, RowError) else RowRequest(prompt, own)
-            for prompt, own in zip(prompts, self._settings.of(batch), strict=True)
-        ]
+    def parse(
+        self, batch: pa.RecordBatch, row_indices: Sequence[int], samples: Sequence[int] = ()
+    ) -> list[RowRequest]:
+        prompts = self._prompts.of(batch, row_indices, samples)
+        nothing = [None] * len(prompts)
+        settings = self._settings.of(batch) if self._settings else nothing
+        tools = cell_values(batch[self._tools], null_fields=False) if self._tools else nothing
+        return list(map(_request, prompts, settings, tools))
+
+
+def _request(prompt: object, settings: Sampling | RowError | None, tools: object) -> RowRequest:
+    if isinstance(settings, RowError):
+        return RowRequest(settings)
+    if isinstance(tools, RowError):
+        return RowRequest(tools)
+    return RowRequest(prompt, settings, tools=tools)
 
 
 class _ColumnPrompts:
+    per_sample = False
+
     def __init__(self, options: PromptOptions, schema: pa.Schema) -> None:
         self._options, self._warned = options, False
         hint = ". Set prompt.column to one of them, or write a prompt.template"
@@ -73,7 +101,7 @@ class _ColumnPrompts:
                 "prompt.template can turn it into text"
             )
 
-    def of(self, batch: pa.RecordBatch, row_indices: Sequence[int]) -> list[object]:
+    def of(self, batch: pa.RecordBatch, *indices: Sequence[int]) -> list[object]:
         if self._options.version == 1:
             return column_values(batch[self._column])
         cells = cell_values(batch[self._column], null_fields=False)

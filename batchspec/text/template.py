@@ -4,21 +4,24 @@ import logging
 import re
 from collections.abc import Sequence
 from functools import partial
+from itertools import zip_longest
 
 import pyarrow as pa
 from jinja2 import TemplateSyntaxError, meta, nodes
 
 from batchspec.core.errors import BatchspecError, RowError
-from batchspec.inputs.columns import column_values, find_column
+from batchspec.inputs.columns import column_values, find_column, normalize_name
 from batchspec.text.cells import cell_values
 from batchspec.text.sandbox import JINJA, RANDOM, RowRandom, compile_template
 
 log = logging.getLogger(__name__)
 
+INDICES = ("row_index", "sample_index")  # A column with one of these names takes precedence.
+
 
 def template_columns(template: str) -> list[str]:
     """The columns that a template names, directly or through `row`."""
-    return sorted(_names(template) - {"row"} | _row_keys(template))
+    return sorted(_names(template) - {"row", *INDICES} | _row_keys(template))
 
 
 class TemplatePrompts:
@@ -29,10 +32,13 @@ class TemplatePrompts:
         self._template = compile_template(template, version)
         self._seed = seed
         self._values = column_values if version == 1 else partial(cell_values, null_fields=True)
-        _check_braces(template, schema.names, is_jinja=bool(names))
+        _check_braces(template, schema.names or INDICES, is_jinja=bool(names))
         names |= JINJA.globals.keys() & set(schema.names)  # a column may be called `range`
-        if not names:
+        if not names and schema.names:
             log.warning("the prompt template names no column, so every row has the same prompt")
+        self._indices = names.intersection(INDICES) - set(map(normalize_name, schema.names))
+        self.per_sample = "sample_index" in self._indices
+        names -= self._indices
         self._whole_row = "row" in names and "row" not in schema.names
         if self._whole_row:
             names = names - {"row"} | set(schema.names) | _row_keys(template)
@@ -40,20 +46,23 @@ class TemplatePrompts:
             n: find_column(n, schema.names, "the prompt template") for n in sorted(names)
         }
 
-    def of(self, batch: pa.RecordBatch, row_indices: Sequence[int]) -> list[str | RowError]:
+    def of(
+        self, batch: pa.RecordBatch, row_indices: Sequence[int], samples: Sequence[int] = ()
+    ) -> list[str | RowError]:
         columns = {name: self._values(batch[column]) for name, column in self._columns.items()}
         return [
-            self._render({name: values[i] for name, values in columns.items()}, row_index)
-            for i, row_index in enumerate(row_indices)
+            self._render({name: values[i] for name, values in columns.items()}, place)
+            for i, place in enumerate(zip_longest(row_indices, samples, fillvalue=0))
         ]
 
-    def _render(self, row: dict[str, object], row_index: int) -> str | RowError:
+    def _render(self, row: dict[str, object], place: tuple[int, int]) -> str | RowError:
         for value in row.values():
             if isinstance(value, RowError):
                 return value
         names = row | {"row": row} if self._whole_row else row
+        names = names | {name: place[INDICES.index(name)] for name in self._indices}
         try:
-            return self._template.render(names | {RANDOM: RowRandom(self._seed, row_index)})
+            return self._template.render(names | {RANDOM: RowRandom(self._seed, place[0])})
         # The template is the user's own program, and may raise anything.
         except Exception as error:
             return RowError(f"template_error: {error}")

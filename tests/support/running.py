@@ -30,7 +30,8 @@ class Jobs:
         self.model, self._capsys = model, capsys
 
     def arguments(self, *overrides):
-        source = [] if any("input.dataset" in o for o in overrides) else ["input.path=in.parquet"]
+        has_source = any("input.dataset" in o or "input.rows" in o for o in overrides)
+        source = [] if has_source else ["input.path=in.parquet"]
         small = ["model.dtype=float32", "engine.kv_cache_tokens=2048", "engine.max_requests=8"]
         job = ["job=generate", f"model.name={self.model}", *source, "output.dir=out"]
         return [*job, *small, "sampling.max_tokens=8", *overrides]

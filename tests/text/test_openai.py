@@ -123,7 +123,11 @@ def test_the_url_decides_how_a_prompt_is_rendered():
     [
         (line(url="/v1/embeddings"), "bad_row: POST /v1/embeddings is not supported"),
         (line() | {"method": "GET"}, "bad_row: GET"),
-        (line(tools=[{"type": "function"}]), "bad_settings: tools="),
+        (line(tools=[{"type": "function"}]), "bad_settings: tools[0] has no name"),
+        (line(tools=[{"name": "f"}], tool_choice="required"), "bad_settings: tool_choice="),
+        (line(tools=[{"name": "f"}], parallel_tool_calls=False), "bad_settings: parallel_tool_"),
+        (line(tools=[{"name": "f", "strict": True}]), "bad_settings: a tool's strict"),
+        (line(tools=[{"name": "f"}], guided_regex="a"), "bad_settings: a response format"),
         (line(stream=True), "stream=true is not supported"),
         (line(temprature=1), "temprature=1 is not supported"),
         (line(regex="a"), 'regex="a" is not supported'),

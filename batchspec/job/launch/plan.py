@@ -79,6 +79,14 @@ def prepare_launch(
     snapshot["sampling"] = snapshot["sampling"] | {"json_schema": config.sampling.json_schema}
     (logs := _mounted_logs(folder)).mkdir(parents=True, exist_ok=True)
     path = logs / f"job-{uuid.uuid4().hex[:8]}.yaml"
+    tools = None if config.prompt.tools_column else config.prompt.tools
+    for key, suffix, text in [
+        ("tools", ".tools.json", tools),
+        ("chat_template_file", ".jinja", config.prompt.chat_template),
+    ]:
+        if text:
+            path.with_suffix(suffix).write_text(text, "utf-8")
+            snapshot["prompt"][key] = str(path.with_suffix(suffix))
     path.write_text(job_file_text(snapshot), "utf-8")
     command = [sys.executable, "-m", "batchspec", f"job={path}", f"shard.count={count}"]
     counted = manifest.input.rows is not None

@@ -17,7 +17,7 @@ from batchspec.text.openai_requests import TEXT_URL, body_of
 Json = dict[str, Any]
 _TokenLogprob = tuple[bytes, float]  # a token and its log-probability
 _COPIED = ("row_index", "sample_index", "prompt_tokens", "completion_tokens", "error")
-_RESULTS = (*_COPIED, "completion", "reasoning", "finish_reason")
+_RESULTS = (*_COPIED, "completion", "reasoning", "tool_calls", "finish_reason")
 _LOGPROB_COLUMNS = ("token_ids", "logprobs", "top_token_ids", "top_logprobs")
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
@@ -105,6 +105,10 @@ class OpenAIResults:
             tops = list(alternatives) or [[] for _ in chosen]
             logprobs = (_chat_logprobs if chat else _text_logprobs)(chosen, tops)
         index, reason = row["sample_index"], row["finish_reason"]
+        if chat and row.get("tool_calls"):
+            text["message"] |= {"content": row["completion"] or None}
+            text["message"] |= {"tool_calls": row["tool_calls"]}
+            reason = "tool_calls" if reason == "stop" else reason
         return {"index": index, **text, "logprobs": logprobs, "finish_reason": reason}
 
     def _token_logprobs(self, tokens: list[int], logprobs: list[float]) -> list[_TokenLogprob]:

@@ -66,4 +66,4 @@ def _names(template: str) -> frozenset[str]:
         parsed = jinja.parse(_GENERATION_TAG.sub("", template))
         return frozenset(meta.find_undeclared_variables(parsed))
     except TemplateError as error:
-        raise BatchspecError(f"the model's chat template is broken: {error}") from None
+        raise BatchspecError(f"the chat template is broken: {error}") from None

@@ -147,13 +147,14 @@ class ChatRenderer:
     @cached_property
     def _takes_calls_as_text(self) -> bool:
         """True for a template that, like SmolLM3's, asks for Hermes' calls but never prints any."""
-        return "<tool_call>" in self.template and _PROBE not in (self.example_call or _PROBE)
+        return "<tool_call>" in self.template and self.example_call is None
 
     @cached_property
-    def example_call(self) -> str | None:
-        """A conversation that ends with a tool call, or None if the template fails on it."""
+    def example_call(self) -> tuple[str, str] | None:
+        """A function's name and a conversation that calls it, if the template prints calls."""
         arguments = {"a": "b"} if self._takes_parsed_arguments else '{"a": "b"}'
-        return self._trial([_USER, _caller(_PROBE, arguments)], {})
+        text = self._trial([_USER, _caller(_PROBE, arguments)], {}) or ""
+        return (_PROBE, text) if _PROBE in text else None
 
     def _warn_of_control_tokens(self, rendered: str) -> None:
         if self._warned_of_tokens or self.control_tokens is None:

@@ -83,6 +83,13 @@ class ResponseParser:
             return Reply(new_turn)
         return Reply(new_turn, self._reasoning.start(prompt, continued))
 
+    def reads(self, example: tuple[str, str] | None) -> bool:
+        """Tells whether calls like the encoder's `example_call` can be parsed."""
+        if example is None or self._calls.has_template:
+            return True
+        name, text = example
+        return any(call[0] == name for call in self._calls.extract(text, (), True).calls)
+
     def parse(
         self,
         completion: Completion,

@@ -54,10 +54,11 @@ class ToolCallReader:
         self._tokenizer = tokenizer
         template = getattr(tokenizer, "response_template", None) or {}
         self._field = template.get("fields", {}).get("tool_calls")
+        self.has_template = self._field is not None
 
     def extract(self, text: str, tools: Sequence[Tool], finished: bool) -> Extracted:
         """`text` spells its special tokens. Unless `finished`, a limit has cut it off."""
-        if self._field is not None:
+        if self.has_template:
             return self._by_template(text, tools, finished)
         calls, rest, position, malformed = [], [], 0, False
         for opening in _OPENING.finditer(text):
