@@ -51,6 +51,7 @@ sampling:
   top_p: null  # Samples among the likeliest tokens with this total probability. If unset, the model's, else 1.
   min_p: null  # Drops tokens below this share of the likeliest one's probability. If unset, the model's, else 0.
   max_tokens: 1024  # Most tokens in a completion
+  max_thinking_tokens: null  # Closes the thinking block after this many tokens, so that [an answer follows](sampling.md#a-thinking-budget)
   n: 1  # Samples of each row
   seed: 0  # Changes every row's [samples](sampling.md#reproducibility)
   stop: []  # A string, or a list of them, that [ends a completion](sampling.md#stopping)

@@ -1,9 +1,13 @@
 """The result for one sample of one row."""
 
+import math
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length", "error", "rejected"]
+_LARGEST_EXPONENT = math.log(sys.float_info.max)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +21,8 @@ class Completion:
     finish_reason: FinishReason
     error: str | None = None
     prompt_tokens: int = 0
+    # This many of the prompt's tokens came from the prefix cache, which depends on what ran before.
+    cached_tokens: int = field(default=0, compare=False)
     num_steps: int = 0
     num_draft_tokens: int = 0
     acceptance_histogram: list[int] = field(default_factory=list)
@@ -25,10 +31,27 @@ class Completion:
     top_token_ids: list[list[int]] | None = None
     top_logprobs: list[list[float]] | None = None
     prompt_logprobs: list[float | None] | None = None
+    reasoning: str | None = None  # Only a recipe with `output.reasoning` gets it.
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # if tools were offered
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's message, to append to the conversation."""
+        optional = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        given = {key: value for key, value in optional.items() if value}
+        return {"role": "assistant", "content": self.text or "", **given}
 
     @property
     def completion_tokens(self) -> int:
         return len(self.token_ids)
+
+    @property
+    def perplexity(self) -> float | None:
+        """It is None unless `logprobs` were requested."""
+        if not self.logprobs:
+            return None
+        loss = -math.fsum(self.logprobs) / len(self.logprobs)
+        return math.exp(loss) if loss < _LARGEST_EXPONENT else math.inf
 
     @property
     def num_spec_steps(self) -> int:
@@ -47,3 +70,16 @@ class Completion:
     def draft_acceptance_rate(self) -> float | None:
         drafts = self.num_draft_tokens
         return self.num_accepted_draft_tokens / drafts if drafts else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record(Completion):
+    """The result of a recipe or of scoring, which has columns of its own in place of a text."""
+
+    values: Mapping[str, Any] = field(default_factory=dict)  # A column that it lacks is null.
+    nbytes: int = 0  # the size of the values in Arrow
+    total_tokens: int = 0  # generated or scored, in all of its requests
+
+    @property
+    def completion_tokens(self) -> int:
+        return self.total_tokens

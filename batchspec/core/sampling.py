@@ -89,6 +89,7 @@ class Sampling:
     regex: Annotated[str | None, NON_EMPTY, Syntax.REGEX] = None
     choices: Annotated[Sequence[str] | None, _CHOICES, Syntax.TEXT_LIST] = None
     skip_special_tokens: Flag = True
+    max_thinking_tokens: Annotated[int | None, whole(1)] = None
 
     def __post_init__(self) -> None:
         validate(self, "sampling")
@@ -97,6 +98,11 @@ class Sampling:
         if self.min_tokens > self.max_tokens:
             raise BatchspecError(
                 f"sampling.min_tokens={self.min_tokens} is above max_tokens={self.max_tokens}"
+            )
+        if (self.max_thinking_tokens or 0) >= self.max_tokens:
+            raise BatchspecError(
+                f"sampling.max_thinking_tokens={self.max_thinking_tokens} leaves no room for an "
+                f"answer within max_tokens={self.max_tokens}"
             )
         structures = [name for name in STRUCTURES if getattr(self, name) is not None]
         if len(structures) > 1:
@@ -147,7 +153,8 @@ def kernel_settings(sampling: Sampling) -> tuple[float, float, float, float]:
     )
 
 
-def noise_key(seed: int, row_index: int, sample_index: int) -> int:
-    """Returns a signed 64-bit hash of the three, since their sums would collide across rows."""
-    digest = hashlib.blake2b(b"%d,%d,%d" % (seed, row_index, sample_index), digest_size=8).digest()
+def noise_key(seed: int, row_index: int, sample_index: int, call: bytes = b"") -> int:
+    """Returns a signed 64-bit hash of its arguments, since their sums would collide across rows."""
+    text = b"%d,%d,%d" % (seed, row_index, sample_index)
+    digest = hashlib.blake2b(text, digest_size=8, key=call).digest()
     return int.from_bytes(digest, "little", signed=True)

@@ -42,6 +42,10 @@ class Work(Generic[Tag]):
     sampling: Sampling | None = None
     logprobs_config: LogprobsConfig | None = None
     reply: Reply = Reply()
+    # If these tokens are given, they are scored and become the completion, and nothing is sampled.
+    answer: Sequence[int] | None = None
+    call: bytes = b""  # Calls of one row and sample that differ in this get independent noise.
+    follow_up: bool = False  # It extends a recent request, so it runs while that one is cached.
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Feeds encoded prompts to the loop, applies stop strings, and turns requests into completions."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Container, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -13,10 +13,13 @@ from batchspec.engine.request import Request
 from batchspec.engine.request_logprobs import RequestLogprobs
 from batchspec.engine.runtime import Runtime
 from batchspec.engine.sampling_params import ResolvedSampling, cached_resolver
+from batchspec.engine.thinking import ThinkingBudget
 from batchspec.text.reasoning import AnswerFinder
 
 Tag = TypeVar("Tag")
 _NO_LOGPROBS = LogprobsConfig()
+# Every prefill ends in a draw. After an answer that is only scored, that token is dropped.
+_SCORING = Sampling(temperature=0, repetition_penalty=1, max_tokens=1, ignore_eos=True)
 
 
 @dataclass(slots=True)
@@ -25,6 +28,7 @@ class _Sample(Generic[Tag]):
     index: int
     resolved: ResolvedSampling
     answer: AnswerFinder | None
+    budget: ThinkingBudget | None
     checked: int = 0  # output tokens already searched for stop strings
 
 
@@ -42,6 +46,7 @@ class Generation(Generic[Tag]):
         self._resolved = self._resolve(sampling, Reply())
         self._logprobs_config = self._checked(logprobs_config)
         self._has_stops = False  # whether any request so far has stop strings
+        self._has_budgets = False  # whether any so far has a thinking budget
         self._open: dict[Request, _Sample[Tag]] = {}
 
     def run(self, source: Iterable[Work[Tag] | None]) -> Generator[Progress[Tag], None, None]:
@@ -63,6 +68,8 @@ class Generation(Generic[Tag]):
                     if (request := self._add(*sample)).finish_reason:
                         failed.append(request)
                 record = self._loop.step()
+                if self._has_budgets:
+                    self._close_thinking(record.advanced)
                 if self._has_stops:
                     self._apply_stops(record.advanced)
                 finished = failed + [
@@ -73,6 +80,12 @@ class Generation(Generic[Tag]):
             self._loop.abort()
             raise
 
+    def cancel(self, tags: Container[Tag]) -> None:
+        """Drops the unfinished samples with these tags. Call it between steps."""
+        for request in [r for r, sample in self._open.items() if sample.work.tag in tags]:
+            del self._open[request]
+            self._loop.scheduler.remove(request)
+
     def _checked(self, logprobs_config: LogprobsConfig) -> LogprobsConfig:
         if logprobs_config.top_logprobs > self._vocab:
             raise BatchspecError(f"output.top_logprobs is above the vocabulary of {self._vocab}")
@@ -81,25 +94,38 @@ class Generation(Generic[Tag]):
     def _add(self, work: Work[Tag], index: int) -> Request:
         prompt, resolved, logprobs_config = work.prompt, self._resolved, self._logprobs_config
         try:
-            resolved = self._resolve(work.sampling or self._sampling, work.reply)
+            sampling = work.sampling or self._sampling
+            resolved = self._resolve(sampling if work.answer is None else _SCORING, work.reply)
             if work.logprobs_config:
                 logprobs_config = self._checked(work.logprobs_config)
         except BatchspecError as error:
             prompt = bad_settings(error)
-        request = resolved.request(
-            [] if isinstance(prompt, RowError) else prompt, work.row_index, index
-        )
+        request = resolved.request([] if isinstance(prompt, RowError) else prompt, work, index)
+        if work.answer is not None:
+            request.force(work.answer)
+            request.max_tokens += len(work.answer)
         if logprobs_config != _NO_LOGPROBS:
             request.logprobs = RequestLogprobs(logprobs_config)
-        self._open[request] = _Sample(work, index, resolved, resolved.answer_finder())
+        budget = resolved.thinking_budget()
+        self._open[request] = _Sample(work, index, resolved, resolved.answer_finder(), budget)
+        self._has_budgets |= budget is not None
         self._has_stops |= bool(resolved.stops)
         if isinstance(prompt, RowError):
             request.fail(str(prompt))
-        elif foreign := foreign_token(prompt, self._vocab):
+        elif foreign := foreign_token(prompt + request.output, self._vocab):
             request.fail(str(foreign))
         else:
             self._loop.add(request)
         return request
+
+    def _close_thinking(self, requests: list[Request]) -> None:
+        for request in requests:
+            budget = self._open[request].budget
+            if budget is None or (at := budget.overrun(request.output)) is None:
+                continue
+            room = min(request.max_tokens, self._loop.limits.context - len(request.prompt))
+            if at + len(budget.closing) < room:  # Otherwise it ends at its length, as it would.
+                self._loop.force(request, at, budget.closing)
 
     def _apply_stops(self, requests: list[Request]) -> None:
         for request in requests:
@@ -122,6 +148,8 @@ class Generation(Generic[Tag]):
         for request in requests:
             sample = self._open.pop(request)
             resolved = sample.resolved
+            if sample.work.answer is not None and request.error is None:
+                request.stop(len(sample.work.answer))
             (text,) = resolved.text.decode([_text_tokens(request)])
             first = sample.answer.character if sample.answer else 0
             if first is not None:
@@ -163,6 +191,7 @@ def _completion(sample: _Sample[Tag], request: Request, text: str) -> Completion
         token_ids=request.output,
         finish_reason=request.finish_reason,
         prompt_tokens=len(request.prompt),
+        cached_tokens=min(request.cached_tokens or 0, len(request.prompt)),
         num_steps=acceptance.steps,
         num_draft_tokens=acceptance.drafted,
         acceptance_histogram=list(acceptance.histogram),

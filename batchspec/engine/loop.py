@@ -1,7 +1,7 @@
 """The one loop: plan a step, launch it, then read the results of the step before."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -116,6 +116,17 @@ class Loop:
         request.stop(at_token)
         if unfinished:
             self.scheduler.remove(request)
+
+    def force(self, request: Request, at_token: int, tokens: Sequence[int]) -> None:
+        """Replaces a request's output from `at_token` on, and lets it go on after the new tokens.
+
+        It is admitted again, like a preempted request, and finds its pages in the prefix cache.
+        """
+        del request.output[at_token:]
+        self.scheduler.remove(request)
+        request.force(tokens)
+        request.urgent = True
+        self.add(request)
 
     def abort(self) -> None:
         """Drops every request."""

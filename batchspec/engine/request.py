@@ -1,7 +1,10 @@
 """One sample of one prompt, and what it has generated."""
 
+from bisect import bisect_left
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from batchspec.cache.pool import extend_hashes
@@ -45,7 +48,9 @@ class Request:
     penalties: Penalties | None = None
     grammar: "GrammarState | None" = None
     logprobs: RequestLogprobs | None = None
+    urgent: bool = False  # It starts before the requests that are waiting.
     output: list[int] = field(default_factory=list)
+    cached_tokens: int | None = None  # The prefix cache had this many at its first admission.
     finish_reason: FinishReason | None = None
     error: str | None = None
     _hashes: list[bytes] = field(default_factory=list)
@@ -65,11 +70,16 @@ class Request:
     @property
     def shareable(self) -> int:
         """This many tokens may come from the prefix cache, which gives no logits."""
-        return (
-            len(self.logprobs.prompt)
-            if self.logprobs and self.needs_prompt_logprobs
-            else len(self) - 1
-        )
+        if self.logprobs and self.needs_prompt_logprobs:
+            return len(self.logprobs.prompt)
+        return self.first_unscored - 1
+
+    @property
+    def first_unscored(self) -> int:
+        """The position of the first forced token that still lacks its logprobs, or else the end."""
+        if self.logprobs and self.logprobs.has_output_logprobs:
+            return len(self.prompt) + min(self.logprobs.scored, len(self.output))
+        return len(self)
 
     def page_hashes(self, lookahead: int) -> list[bytes]:
         """Returns the prefix cache's hash of each full page so far. None is computed twice."""
@@ -87,6 +97,25 @@ class Request:
         self._drafted.append(drafted)
         if not self.stop_ids.isdisjoint(tokens):
             self.stop(before + 1 + min(map(tokens.index, self.stop_ids.intersection(tokens))))
+
+    def force(self, tokens: Sequence[int]) -> None:
+        """Appends tokens that are not sampled, while the request is not running.
+
+        Each counts as a step without drafts. Any tokens that were cut off before are forgotten.
+        """
+        kept = len(self.output)
+        steps = bisect_left([0, *accumulate(self._emitted)], kept)
+        del self._emitted[steps:], self._drafted[steps:]
+        if steps:
+            self._emitted[-1] -= sum(self._emitted) - kept
+        self._emitted += [1] * len(tokens)
+        self._drafted += [0] * len(tokens)
+        self.output += tokens
+        self._hashes, self.finish_reason, self.error = [], None, None
+        if self.logprobs:
+            self.logprobs.truncate(kept)
+        if self.grammar:
+            self.grammar.restart(self.output)
 
     def stop(self, at_token: int) -> None:
         """Ends with the first `at_token` output tokens, whatever ended the request after them."""

@@ -27,6 +27,10 @@ class GrammarState:
         self.failure: str | None = None  # why the latest node that allowed no token did so
         self._start = start
 
+    def restart(self, output: list[int]) -> None:
+        self.matcher, self.read = self._start.deep_copy(), len(output)
+        self.matcher.consume_tokens(output)
+
     def walk(self, tree: "Tree", masks: NDArray[np.int32]) -> None:
         """Fill a tree's bitmasks, one node at a time.
 
@@ -36,8 +40,7 @@ class GrammarState:
         masks[tree.first : tree.first + 1 + len(tree.drafts)] = 0
         for node, ancestors in enumerate([0, *tree.ancestors], tree.first):
             if self.matcher.is_error():  # A matcher never recovers from an error.
-                self.matcher = self._start.deep_copy()
-                self.matcher.consume_tokens(tree.output)
+                self.restart(tree.output)
             path = [token for j, token in enumerate(tree.drafts) if ancestors >> j & 1]
             read = self.matcher.try_consume_tokens(path) if path else 0
             if read == len(path):

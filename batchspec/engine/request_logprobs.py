@@ -17,6 +17,15 @@ class RequestLogprobs:
         self.prompt = array("f")  # prompt logprobs, from the prompt's second token on
         self._chosen, self._top_ids, self._top = array("f"), array("i"), array("f")
 
+    @property
+    def scored(self) -> int:
+        """This many of the output's tokens have their logprobs."""
+        return len(self._chosen)
+
+    def truncate(self, tokens: int) -> None:
+        tops = tokens * self.config.top_logprobs
+        del self._chosen[tokens:], self._top_ids[tops:], self._top[tops:]
+
     def extend(
         self, chosen: NDArray[np.float32], top_ids: NDArray[np.int32], top: NDArray[np.float32]
     ) -> None:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import lru_cache, partial
+from typing import Any
 
 from batchspec.core.errors import BatchspecError
 from batchspec.core.sampling import (
@@ -13,9 +14,10 @@ from batchspec.core.sampling import (
     structure_of,
     with_defaults,
 )
-from batchspec.core.work import Reply
+from batchspec.core.work import Reply, Start, Work
 from batchspec.engine.request import Penalties, Request
 from batchspec.engine.runtime import Runtime
+from batchspec.engine.thinking import ThinkingBudget
 from batchspec.text.detokenize import Detokenizer, StopStrings
 from batchspec.text.reasoning import AnswerFinder
 
@@ -41,7 +43,16 @@ class ResolvedSampling:
         special, strings = runtime.detokenizer.special_ids, sampling.stop or ()
         self.stops = stops(tuple(stop for stop in strings if stop not in special), self.text)
         self._reply = reply
-        self._closing = stops(reply.tags[1:], self.text) if reply.tags and self.stops else None
+        watches = self.stops or sampling.max_thinking_tokens
+        self._closing = stops(reply.tags[1:], self.text) if reply.tags and watches else None
+        self._closing_ids: list[int] = []
+        if sampling.max_thinking_tokens and reply.start != Start.ANSWER:
+            if reply.tags is None:
+                raise BatchspecError(
+                    "sampling.stop holds the tag that closes the thinking, so no answer could "
+                    "follow sampling.max_thinking_tokens"
+                )
+            self._closing_ids = runtime.tokenizer.encode(reply.tags[1], add_special_tokens=False)
         self.min_tokens = sampling.min_tokens
         stop_ids = {special[stop] for stop in strings if stop in special}
         stop_ids.update(
@@ -73,15 +84,23 @@ class ResolvedSampling:
             return None
         return AnswerFinder(self._reply.tags, self._reply.start, self.text, self._closing)
 
-    def request(self, prompt: list[int], row_index: int, sample_index: int) -> Request:
+    def thinking_budget(self) -> ThinkingBudget | None:
+        """Returns the budget of one request, if it has one and may think."""
+        tokens = self._sampling.max_thinking_tokens
+        if not (tokens and self._closing_ids and (finder := self.answer_finder())):
+            return None
+        return ThinkingBudget(tokens, self._closing_ids, finder, self.text)
+
+    def request(self, prompt: list[int], work: Work[Any], sample_index: int) -> Request:
         return Request(
             prompt=prompt,
             max_tokens=self._sampling.max_tokens,
-            key=noise_key(self._sampling.seed, row_index, sample_index),
+            key=noise_key(self._sampling.seed, work.row_index, sample_index, work.call),
             settings=self._settings,
             stop_ids=self._stop_ids,
             penalties=self._penalties,
             grammar=self._grammar_states() if self._grammar_states else None,
+            urgent=work.follow_up,
         )
 
 

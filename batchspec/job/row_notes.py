@@ -59,7 +59,7 @@ class RowNotes:
     ) -> Reply:
         current = self._config.prompt.version > 1
         new_turn = current and self._encoder.opens_turn(request.prompt)
-        if not (self._output.reasoning or reads_calls):
+        if not (self._output.reasoning or reads_calls or sampling.max_thinking_tokens):
             return Reply(new_turn)
         continued = self._encoder.continued(request.prompt)
         if current:

@@ -26,6 +26,7 @@ ADDED_KEYS: dict[str, Any] = {
     "prompt.sanitize_control_tokens": False,
     "prompt.parse_json": False,
     "sampling.skip_special_tokens": True,
+    "sampling.max_thinking_tokens": None,
     "model.processor_template": None,
     **dict.fromkeys(("input.rows", "prompt.tools", "prompt.chat_template"), None),
     **dict.fromkeys(("output.tool_calls", "output.messages", "output.prompt"), False),

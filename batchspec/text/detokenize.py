@@ -70,6 +70,10 @@ class Detokenizer:
         """
         return list(islice(self._visible(reversed(tokens)), size + _CHARACTER_BYTES))[::-1]
 
+    def ends_inside_character(self, tokens: list[int]) -> bool:
+        text = str(self._tokenizer.decode(self.tail(tokens, 0)))
+        return text.endswith("\N{REPLACEMENT CHARACTER}")
+
     def _whole_characters(self, tokens: list[int]) -> list[int]:
         """Drop the byte tokens of a character that is cut off at either end."""
         start, end = 0, len(tokens)

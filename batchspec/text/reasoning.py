@@ -106,6 +106,13 @@ class AnswerFinder:
                 self.character = len(text) - len(text[span[1] :].lstrip())
         return None if self.character is None else self._searched
 
+    def is_thinking(self, tokens: list[int]) -> bool | None:
+        """Whether the block is open after these tokens, or None while they may yet open it."""
+        self.advance(tokens)
+        if self._thinking:
+            return not self._is_closed(tokens)
+        return None if self.character is None else False
+
     def _read_opening(self, tokens: list[int]) -> None:
         (text,) = self._text.decode([tokens])
         opening = _find(self._open, text, tokens, self._text)

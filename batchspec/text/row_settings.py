@@ -15,7 +15,7 @@ from batchspec.inputs.columns import find_column
 from batchspec.text.cells import cell_values
 
 SETTINGS = tuple(field.name for field in fields(Sampling) if field.name != "n")
-_WHOLE = ("top_k", "max_tokens", "min_tokens", "seed", "stop_token_ids")
+_WHOLE = ("top_k", "max_tokens", "min_tokens", "max_thinking_tokens", "seed", "stop_token_ids")
 _TEXT = ("stop", "regex")
 _REMEMBERED = 1024
 

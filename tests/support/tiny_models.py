@@ -56,20 +56,22 @@ def save_model(folder, family="llama", seed=0, tokenizer=None, **settings):
     return folder
 
 
-def save_reciter(folder, text_ids, **settings):
+def save_reciter(folder, text_ids, tokenizer=None, **settings):
     """A model that follows each token of `text_ids` by the next, and any other by the first."""
     assert len(set(text_ids)) == len(text_ids)
-    model = make_model(hidden_size=272, num_hidden_layers=1, **settings)
+    tokenizer = tokenizer or make_tokenizer()
+    vocab = len(tokenizer)
+    model = make_model(hidden_size=272, num_hidden_layers=1, vocab_size=vocab, **settings)
     with torch.no_grad():
         model.model.layers[0].self_attn.o_proj.weight.zero_()
         model.model.layers[0].mlp.down_proj.weight.zero_()
         model.model.norm.weight.fill_(1)
-        model.model.embed_tokens.weight.copy_(torch.eye(VOCAB, 272))
-        following = torch.full((VOCAB,), text_ids[0])
+        model.model.embed_tokens.weight.copy_(torch.eye(vocab, 272))
+        following = torch.full((vocab,), text_ids[0])
         following[text_ids[:-1]] = torch.tensor(text_ids[1:])
-        model.lm_head.weight.zero_()[following, torch.arange(VOCAB)] = 10
+        model.lm_head.weight.zero_()[following, torch.arange(vocab)] = 10
     model.save_pretrained(folder)
-    make_tokenizer().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return folder
 
 

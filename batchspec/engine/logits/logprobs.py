@@ -46,17 +46,54 @@ class NodeLogprobs:
 
 
 @dataclass(frozen=True)
-class PromptLogprobs:
-    """The logprobs of a step's prompt tokens, which hold even if the request is preempted."""
+class Span:
+    """Consecutive tokens that are scored as they are prefilled: a prompt's, or forced output."""
 
-    spans: list[tuple[RequestLogprobs, range]]  # the positions whose next tokens were scored
-    logprobs: Tensor
+    collected: RequestLogprobs
+    in_output: bool
+    first: int  # the index of the first token's entry in the prompt's or the output's logprobs
+    tokens: list[int]
+    segment: int
+    offset: int  # The token at this index of the segment gives the logits for the first one.
+
+
+def spans_to_score(plan: Plan) -> list[Span]:
+    spans = []
+    chunks = zip(plan.prefilling, plan.chunks, strict=True)
+    for segment, (running, chunk) in enumerate(chunks, len(plan.decoding)):
+        request = running.request
+        if (collected := request.logprobs) is None:
+            continue
+        # A chunk gives the logits for the positions from `first` up to, but not including, `end`.
+        first, end = running.prefilled - chunk + 1, running.prefilled + 1
+        if request.needs_prompt_logprobs and (tokens := request.prompt[first:end]):
+            spans.append(Span(collected, False, first - 1, tokens, segment, 0))
+        start, before = max(first, request.first_unscored), len(request.prompt)
+        if start < min(end, running.known):
+            tokens = request.output[start - before : end - before]
+            spans.append(Span(collected, True, start - before, tokens, segment, start - first))
+    return spans
+
+
+@dataclass(frozen=True)
+class PrefillLogprobs:
+    """The logprobs of a step's spans, which hold even if the request is preempted."""
+
+    spans: list[Span]
+    chosen: Tensor  # [tokens]
+    top_ids: Tensor  # [tokens, top]
+    top: Tensor
 
     def deliver(self, advanced: Container[Request]) -> None:
-        logprobs, start = array("f", self.logprobs.numpy().tobytes()), 0
-        for collected, span in self.spans:
-            collected.prompt[span.start : span.stop] = logprobs[start : start + len(span)]
-            start += len(span)
+        chosen, top_ids, top, end = self.chosen.numpy(), self.top_ids.numpy(), self.top.numpy(), 0
+        for span in self.spans:
+            own = slice(end, end := end + len(span.tokens))
+            if span.in_output:
+                span.collected.truncate(span.first)
+                span.collected.extend(chosen[own], top_ids[own], top[own])
+            else:
+                entries = slice(span.first, span.first + len(span.tokens))
+                span.collected.prompt[entries] = array("f", chosen[own].tobytes())
 
 
 class LogprobsComputer:
@@ -81,32 +118,30 @@ class LogprobsComputer:
         values = (self._chosen[:size], self._top_ids[:size, :top], self._top[:size, :top])
         return NodeLogprobs(plan, download(walks[: plan.sampling]), *map(download, values))
 
-    def of_prompts(
+    def of_spans(
         self,
-        plan: Plan,
+        spans: list[Span],
         starts: Tensor,
         logits_at: Callable[[Tensor], Tensor],
         pad: Callable[[int], int],
-    ) -> PromptLogprobs:
-        """Call it after the forward pass. `starts` is where each request's segment begins."""
-        spans, wanted = [], []
-        for index, (running, chunk) in enumerate(zip(plan.prefilling, plan.chunks, strict=True)):
-            prompt, collected = running.request.prompt, running.request.logprobs
-            span = range(running.prefilled - chunk, min(running.prefilled, len(prompt) - 1))
-            if collected and running.request.needs_prompt_logprobs and span:
-                spans.append((collected, span))
-                request = len(plan.decoding) + index
-                wanted += [(request, at - span.start, prompt[at + 1]) for at in span]
-        logprobs = [self._chosen[:0]]
+    ) -> PrefillLogprobs:
+        """Call it after the forward pass. `starts` is where each segment begins."""
+        top = max(span.collected.config.top_logprobs * span.in_output for span in spans)
+        wanted = [
+            (span.segment, offset, token)
+            for span in spans
+            for offset, token in enumerate(span.tokens, span.offset)
+        ]
+        parts = []
         for start in range(0, len(wanted), _PROMPT_ROWS):
             few = wanted[start : start + _PROMPT_ROWS]
             padded = few + few[:1] * (pad(len(few)) - len(few))
-            requests, offsets, tokens = upload(padded, np.int64, self._device).T
-            logits = logits_at(starts[requests] + offsets)
-            no_tops = (self._top_ids[: len(padded), :0], self._top[: len(padded), :0])
-            normalisers = self._kernels.top_logprobs(logits, *no_tops)
-            logprobs.append(_of_tokens(logits, tokens, normalisers)[: len(few)])
-        return PromptLogprobs(spans, download(torch.cat(logprobs)))
+            segments, offsets, tokens = upload(padded, np.int64, self._device).T
+            logits = logits_at(starts[segments] + offsets)
+            tops = (self._top_ids[: len(padded), :top], self._top[: len(padded), :top])
+            chosen = _of_tokens(logits, tokens, self._kernels.top_logprobs(logits, *tops))
+            parts.append([values[: len(few)].clone() for values in (chosen, *tops)])
+        return PrefillLogprobs(spans, *(download(torch.cat(x)) for x in zip(*parts, strict=True)))
 
 
 def _of_tokens(logits: Tensor, tokens: Tensor, normalisers: Tensor) -> Tensor:

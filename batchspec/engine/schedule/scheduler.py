@@ -54,8 +54,11 @@ class Scheduler:
             self._fail_for_room(request)
         else:
             request.max_tokens = min(request.max_tokens, context)  # A row may ask for any number.
-            self.waiting.append(request)
-            self._arrivals += 1
+            if request.urgent:
+                self.waiting.appendleft(request)
+            else:
+                self.waiting.append(request)
+                self._arrivals += 1
 
     def remove(self, request: Request) -> None:
         if running := self._running.pop(request, None):
@@ -193,6 +196,8 @@ class Scheduler:
         if cost > spare or not self._will_fit(request, hit.blocks_in_use, limit):
             return None
         self.waiting.popleft()
+        if request.cached_tokens is None:
+            request.cached_tokens = hit.tokens
         self._most_blocks += limits.footprint.blocks(limit)
         req_index, snapshots = self._free_indices.pop(), []
         if layout.state_blocks:

@@ -22,7 +22,7 @@ def snapshot_positions(
     position it returns the prompt's last page, for a later sample or turn.
     """
     hashes, first = request.page_hashes(lookahead), hit.tokens // PAGE_SIZE
-    last = min(len(hashes), (len(request) - 1) // PAGE_SIZE)
+    last = min(len(hashes), (request.first_unscored - 1) // PAGE_SIZE)
     forks = {hit.paged_tokens // PAGE_SIZE}
     for other in upcoming:
         theirs = other.page_hashes(lookahead)

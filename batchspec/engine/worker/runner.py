@@ -16,7 +16,7 @@ from batchspec.device.padding import padded_rows, padded_sizes
 from batchspec.device.transfer import download
 from batchspec.drafters.protocol import DraftContext, Drafter, needs_of
 from batchspec.engine.limits import Limits
-from batchspec.engine.logits.logprobs import NodeLogprobs, PromptLogprobs
+from batchspec.engine.logits.logprobs import NodeLogprobs, PrefillLogprobs, spans_to_score
 from batchspec.engine.schedule.budget import DraftPlan, StepCosts, StepStats
 from batchspec.engine.schedule.step import Plan, StepInput
 from batchspec.engine.worker.features import PLAIN, SamplingFeatures
@@ -49,7 +49,7 @@ class Launched:
     events: tuple[Event, Event, Event]  # its start, the end of drafting, its end
     report: Tensor  # on the host, valid after the end
     proposed: Tensor
-    logprobs: list[NodeLogprobs | PromptLogprobs]
+    logprobs: list[NodeLogprobs | PrefillLogprobs]
 
     def wait(self) -> tuple[list[list[int]], StepStats]:
         """Returns [tokens emitted, drafts verified, *tokens] for each request, and the timings."""
@@ -124,11 +124,11 @@ class Runner:
         # A capture can neither compile a kernel nor make a lasting buffer.
         (run if features in self._compiled else operator.call)(self._verify, nodes, features)
         self._compiled.add(features)
-        collected: list[NodeLogprobs | PromptLogprobs] = []
+        collected: list[NodeLogprobs | PrefillLogprobs] = []
         if features.top is not None:
             collected.append(verifier.node_logprobs(plan, self._inputs.nodes, nodes, features.top))
-        if any(running.request.needs_prompt_logprobs for running in plan.prefilling):
-            collected.append(verifier.prompt_logprobs(plan, self._inputs.batch(0), self._pad))
+        if spans := spans_to_score(plan):  # These tokens precede the sampled ones.
+            collected.insert(0, verifier.prefill_logprobs(spans, self._inputs.batch(0), self._pad))
         run(self._commit, drafting.depth is not None)
         if speculating:
             run(self._observe, self._pad(plan.tokens + drafting.tokens))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from batchspec.device.padding import PART_ROWS
 from batchspec.drafters.step import Accepted, RequestStates
-from batchspec.engine.logits.logprobs import LogprobsComputer, NodeLogprobs, PromptLogprobs
+from batchspec.engine.logits.logprobs import LogprobsComputer, NodeLogprobs, PrefillLogprobs, Span
 from batchspec.engine.logits.penalties import PenaltyProcessor
 from batchspec.engine.schedule.step import Plan
 from batchspec.engine.worker.features import SamplingFeatures
@@ -97,11 +97,11 @@ class Verifier:
             plan, nodes, accepted.counts, accepted.paths, size, top
         )
 
-    def prompt_logprobs(
-        self, plan: Plan, batch: Batch, pad: Callable[[int], int]
-    ) -> PromptLogprobs:
-        return self._logprobs_computer.of_prompts(
-            plan, batch.metadata.query_starts, self._target.logits, pad
+    def prefill_logprobs(
+        self, spans: list[Span], batch: Batch, pad: Callable[[int], int]
+    ) -> PrefillLogprobs:
+        return self._logprobs_computer.of_spans(
+            spans, batch.metadata.query_starts, self._target.logits, pad
         )
 
     def _sample(

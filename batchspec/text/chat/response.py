@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
@@ -77,7 +77,7 @@ class ResponseParser:
 
     def reply(self, prompt: list[int], continued: str, sampling: Sampling, new_turn: bool) -> Reply:
         """`continued` and `new_turn` come from the encoder's `continued` and `opens_turn`."""
-        if self._splits:
+        if self._splits or sampling.max_thinking_tokens:
             return self._reasoning.reply(prompt, continued, sampling, new_turn)
         if structure_of(sampling):
             return Reply(new_turn)
@@ -118,6 +118,18 @@ class ResponseParser:
         if not self._splits:
             thinking, answer = None, completion.text[:start] + answer
         return Response(thinking, answer, _identified(calls, completion))
+
+    def completed(
+        self, completion: Completion, reply: Reply, sampling: Sampling, tools: Sequence[Tool]
+    ) -> Completion:
+        """The completion with its reasoning, and its calls if it was offered tools, set apart."""
+        if not (self._splits or tools):
+            return completion
+        parsed = self.parse(completion, reply, sampling, tools or None)
+        calls = [call.as_dict() for call in parsed.tool_calls]
+        return replace(
+            completion, text=parsed.content, reasoning=parsed.reasoning, tool_calls=calls
+        )
 
     def _spelled(self, completion: Completion, reply: Reply, sampling: Sampling, start: int) -> str:
         """The text from the character `start` on, with any skipped special tokens put back."""

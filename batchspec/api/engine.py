@@ -1,35 +1,40 @@
 """The engine for Python pipelines."""
 
+import gc
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from datetime import UTC, datetime
-from itertools import count, repeat
-from numbers import Integral
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, Union
 
+import torch
+
+from batchspec.api.prompts import Origin, PromptBatch
 from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.completion import Completion
-from batchspec.core.errors import BatchspecError, RowError
+from batchspec.core.errors import BatchspecError
 from batchspec.core.options import DrafterOptions, EngineOptions, LogprobsConfig, ModelOptions
 from batchspec.core.sampling import Sampling
 from batchspec.core.schema import Auto
-from batchspec.core.work import Reply, Work
+from batchspec.engine.background import BackgroundDriver
 from batchspec.engine.generation import Generation
 from batchspec.engine.runtime import Runtime
+from batchspec.text.chat.response import ResponseParser
 from batchspec.text.encode import PromptEncoder
 from batchspec.text.tokenizer_checks import refuse_hidden_format, warn_of_changes
 
 if TYPE_CHECKING:  # Importing transformers takes seconds.
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-Item = TypeVar("Item")
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 DraftModel: TypeAlias = Union[str, os.PathLike[str], "PreTrainedModel"]
+_CLOSED = "the engine is closed"
 
 
 class Engine:
-    """A model, loaded once, that any number of calls can use one after another.
+    """A model, loaded once, that any number of calls can use.
 
     The arguments mean what the job's `model.*`, `engine.*` and `drafter.*` keys do. `date` is what
     a chat template that prints the date sees; by default, the moment the engine is built.
@@ -74,7 +79,7 @@ class Engine:
             suffix=draft_suffix,
         )
         self._checkpoint = Checkpoint.find(target.name, target.revision)
-        self._runtime = Runtime(self._checkpoint, target, engine, drafting)
+        self._loaded: Runtime | None = Runtime(self._checkpoint, target, engine, drafting)
         warn_of_changes(self._runtime.tokenizer)
         self._streaming = False
 
@@ -101,21 +106,23 @@ class Engine:
         index, by default its position in `prompts`. An unusable prompt gives a completion whose
         `finish_reason` is "error". Closing the generator drops the unfinished requests.
         """
-        encoder = self._encoder(
-            chat,
-            system,
-            add_special_tokens,
-            chat_template_kwargs,
-            continue_final_message,
-            sanitize_control_tokens,
-            tools,
+        batch = self._batch(
+            self._runtime.tokenizer,
+            prompts,
+            sampling,
+            row_indices,
+            LogprobsConfig(
+                logprobs=logprobs, top_logprobs=top_logprobs, prompt_logprobs=prompt_logprobs
+            ),
+            chat=chat,
+            system=system,
+            add_special_tokens=add_special_tokens,
+            chat_template_kwargs=chat_template_kwargs,
+            continue_final_message=continue_final_message,
+            sanitize_control_tokens=sanitize_control_tokens,
+            tools=tools,
         )
-        logprobs_config = LogprobsConfig(
-            logprobs=logprobs, top_logprobs=top_logprobs, prompt_logprobs=prompt_logprobs
-        )
-        results = self._run(
-            _check_prompts(prompts), sampling, logprobs_config, row_indices, encoder
-        )
+        results = self._run(batch)
 
         def completions() -> Generator[Completion, None, None]:
             with closing(results):
@@ -142,22 +149,81 @@ class Engine:
         prompt_logprobs: bool = False,
     ) -> list[Completion]:
         """Like `stream`, but returns all completions, ordered by prompt and then by sample."""
-        encoder = self._encoder(
-            chat,
-            system,
-            add_special_tokens,
-            chat_template_kwargs,
-            continue_final_message,
-            sanitize_control_tokens,
-            tools,
+        batch = self._batch(
+            self._runtime.tokenizer,
+            prompts,
+            sampling,
+            row_indices,
+            LogprobsConfig(
+                logprobs=logprobs, top_logprobs=top_logprobs, prompt_logprobs=prompt_logprobs
+            ),
+            chat=chat,
+            system=system,
+            add_special_tokens=add_special_tokens,
+            chat_template_kwargs=chat_template_kwargs,
+            continue_final_message=continue_final_message,
+            sanitize_control_tokens=sanitize_control_tokens,
+            tools=tools,
         )
-        logprobs_config = LogprobsConfig(
-            logprobs=logprobs, top_logprobs=top_logprobs, prompt_logprobs=prompt_logprobs
-        )
-        results = self._run(
-            _check_prompts(prompts), sampling, logprobs_config, row_indices, encoder
-        )
+        results = self._run(batch)
         return [c for _, c in sorted(results, key=lambda pair: (pair[0], pair[1].sample_index))]
+
+    async def agenerate(
+        self,
+        prompts: Iterable[Prompt],
+        sampling: Sampling | Iterable[Sampling] | None = None,
+        *,
+        row_indices: Iterable[int] | None = None,
+        chat: bool | None = None,
+        system: str | None = None,
+        add_special_tokens: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        sanitize_control_tokens: bool | None = None,
+        tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None = None,
+        logprobs: bool = False,
+        top_logprobs: int = 0,
+        prompt_logprobs: bool = False,
+    ) -> list[Completion]:
+        """Like `generate`, but concurrent calls share one batch. Cancelling drops a call."""
+        self._check_no_stream()
+        batch = self._batch(
+            self._callers_tokenizer,
+            prompts,
+            sampling,
+            row_indices,
+            LogprobsConfig(
+                logprobs=logprobs, top_logprobs=top_logprobs, prompt_logprobs=prompt_logprobs
+            ),
+            chat=chat,
+            system=system,
+            add_special_tokens=add_special_tokens,
+            chat_template_kwargs=chat_template_kwargs,
+            continue_final_message=continue_final_message,
+            sanitize_control_tokens=sanitize_control_tokens,
+            tools=tools,
+        )
+        Generation[Origin](
+            self._runtime, batch.shared, batch.logprobs_config
+        )  # It may refuse them.
+        work = [replace(item, samples=(index,)) for item in batch.work() for index in item.samples]
+        completions = await self._background.run(work)
+        return [batch.finish(item.tag, c) for item, c in zip(work, completions, strict=True)]
+
+    def close(self) -> None:
+        """Frees the model's memory. Unfinished calls, and any later use, raise BatchspecError."""
+        if background := vars(self).pop("_background", None):
+            background.queue.fail_all(BatchspecError(_CLOSED))
+            background.settle()
+        self._loaded = background = None
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     @property
     def speculation(self) -> str:
@@ -204,100 +270,64 @@ class Engine:
         self._check_idle()
         self._runtime.swap_drafter(DrafterOptions(kind="none"))
 
-    def _encoder(
-        self,
-        chat: bool | None,
-        system: str | None,
-        special: bool | None,
-        arguments: Mapping[str, Any] | None,
-        continuing: bool,
-        sanitize: bool | None,
-        tools: object,
-    ) -> PromptEncoder:
-        tokenizer = self._runtime.tokenizer
-        refuse_hidden_format(self._checkpoint, bool(tokenizer.chat_template), chat)
-        return PromptEncoder(
-            tokenizer,
-            chat=chat,
-            system=system,
-            add_special_tokens=special,
-            chat_template_kwargs=arguments,
-            continue_final_message=continuing,
-            sanitize_control_tokens=sanitize,
-            tools=tools,
-            now=self._date,
-        )
+    @property
+    def _runtime(self) -> Runtime:
+        if self._loaded is None:
+            raise BatchspecError(_CLOSED)
+        return self._loaded
 
-    def _run(
+    @cached_property
+    def _background(self) -> BackgroundDriver:
+        return BackgroundDriver(self._runtime)
+
+    @cached_property
+    def _callers_tokenizer(self) -> "PreTrainedTokenizerBase":
+        """Tokenizers are not thread-safe, so `agenerate` does not share the engine's."""
+        return self._checkpoint.tokenizer()
+
+    @cached_property
+    def _responses(self) -> ResponseParser:
+        return ResponseParser(self._callers_tokenizer, reasoning=False)
+
+    def _batch(
         self,
+        tokenizer: "PreTrainedTokenizerBase",
         prompts: Iterable[Prompt],
         sampling: Sampling | Iterable[Sampling] | None,
-        logprobs_config: LogprobsConfig,
         row_indices: Iterable[int] | None,
-        encoder: PromptEncoder,
-    ) -> Generator[tuple[int, Completion], None, None]:
+        logprobs_config: LogprobsConfig,
+        **options: Any,
+    ) -> PromptBatch:
+        refuse_hidden_format(self._checkpoint, bool(tokenizer.chat_template), options["chat"])
+        encoder = PromptEncoder(tokenizer, now=self._date, **options)
+        return PromptBatch(
+            prompts, sampling, row_indices, logprobs_config, encoder, lambda: self._responses
+        )
+
+    def _run(self, batch: PromptBatch) -> Generator[tuple[int, Completion], None, None]:
         """Yields each completion with the position of its prompt."""
         self._check_idle()
-        sampling = Sampling() if sampling is None else sampling
-        if isinstance(sampling, Mapping | str) or not isinstance(sampling, Sampling | Iterable):
-            raise _not_sampling(sampling)
-        shared = sampling if isinstance(sampling, Sampling) else Sampling()
-        generation = Generation[int](self._runtime, shared, logprobs_config)
+        generation = Generation[Origin](self._runtime, batch.shared, batch.logprobs_config)
         self._streaming = True
         try:
-            with closing(generation.run(_work(prompts, sampling, row_indices, encoder))) as steps:
+            with closing(generation.run(batch.work())) as steps:
                 for progress in steps:
-                    yield from progress.completions
+                    for origin, completion in progress.completions:
+                        yield origin.position, batch.finish(origin, completion)
+                    if self._loaded is None:
+                        raise BatchspecError(_CLOSED)
         finally:
             self._streaming = False
 
-    def _check_idle(self) -> None:
+    def _check_no_stream(self) -> None:
         if self._streaming:
             raise BatchspecError(
                 "the engine is in the middle of a stream; finish or close it first"
             )
 
-
-def _check_prompts(prompts: Iterable[Prompt]) -> Iterable[Prompt]:
-    if hasattr(prompts, "columns"):  # a data frame iterates over its column names
-        raise BatchspecError("prompts must be an iterable of prompts; pass a column, not a table")
-    if isinstance(prompts, str | bytes | Mapping):
-        raise BatchspecError("prompts must be an iterable of prompts; put a single one in a list")
-    return prompts
-
-
-def _paired(items: Iterable[Item], others: Iterable[Any], name: str) -> Iterator[tuple[Item, Any]]:
-    others, missing = iter(others), object()
-    for item in items:
-        if (other := next(others, missing)) is missing:
-            raise BatchspecError(f"there are more prompts than {name}")
-        yield item, other
-
-
-def _work(
-    prompts: Iterable[Prompt],
-    sampling: Sampling | Iterable[Sampling],
-    rows: Iterable[int] | None,
-    encoder: PromptEncoder,
-) -> Iterator[Work[int]]:
-    """Yields the work for each prompt, tagged with the prompt's position."""
-    shared = isinstance(sampling, Sampling)
-    each = repeat(sampling) if isinstance(sampling, Sampling) else sampling
-    for given, name in ((rows, "row_indices"), (each, "sampling settings")):
-        if isinstance(prompts, Sized) and isinstance(given, Sized) and len(prompts) != len(given):
-            raise BatchspecError(f"there are {len(prompts)} prompts, but {len(given)} {name}")
-    numbered = _paired(prompts, count() if rows is None else rows, "row_indices")
-    for position, ((prompt, row), own) in enumerate(_paired(numbered, each, "sampling settings")):
-        if not isinstance(row, Integral) or row < 0:
-            raise BatchspecError(f"a row index must be a whole number from 0, not {row!r}")
-        if not isinstance(own, Sampling):
-            raise _not_sampling(own)
-        tokens = encoder.encode([prompt])[0]
-        reply = Reply(new_turn=not isinstance(tokens, RowError) and encoder.opens_turn(prompt))
-        yield Work(int(row), range(own.n), tokens, position, None if shared else own, reply=reply)
-
-
-def _not_sampling(given: object) -> BatchspecError:
-    return BatchspecError(
-        f"sampling must be a Sampling, or one for each prompt, not {type(given).__name__}"
-    )
+    def _check_idle(self) -> None:
+        self._check_no_stream()
+        if background := vars(self).get("_background"):
+            if background.queue.busy:
+                raise BatchspecError("calls of agenerate are running; await them first")
+            background.settle()

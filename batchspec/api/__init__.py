@@ -1,0 +1,5 @@
+"""The Python API."""
+
+from batchspec.api.engine import Engine
+
+__all__ = ["Engine"]

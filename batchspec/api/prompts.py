@@ -1,0 +1,100 @@
+"""Turns the prompts of one call into work for the engine."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from itertools import count, repeat
+from numbers import Integral
+from typing import Any, TypeVar
+
+from batchspec.core.completion import Completion
+from batchspec.core.errors import BatchspecError, RowError
+from batchspec.core.options import LogprobsConfig
+from batchspec.core.sampling import Sampling
+from batchspec.core.work import Reply, Work
+from batchspec.text.chat.response import ResponseParser
+from batchspec.text.chat.tools import Tool
+from batchspec.text.encode import PromptEncoder
+
+Item = TypeVar("Item")
+_ITERABLE = "prompts must be an iterable of prompts"
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    position: int  # the prompt's, in its call
+    reply: Reply
+    sampling: Sampling
+    tools: Sequence[Tool]
+
+
+class PromptBatch:
+    def __init__(
+        self,
+        prompts: Iterable[object],
+        sampling: Sampling | Iterable[Sampling] | None,
+        rows: Iterable[int] | None,
+        logprobs_config: LogprobsConfig,
+        encoder: PromptEncoder,
+        responses: Callable[[], ResponseParser],  # Few calls need one, and it is slow to build.
+    ) -> None:
+        if hasattr(prompts, "columns"):  # a data frame iterates over its column names
+            raise BatchspecError(f"{_ITERABLE}; pass a column, not a table")
+        if isinstance(prompts, str | bytes | Mapping):
+            raise BatchspecError(f"{_ITERABLE}; put a single one in a list")
+        sampling = Sampling() if sampling is None else sampling
+        if isinstance(sampling, Mapping | str) or not isinstance(sampling, Sampling | Iterable):
+            raise _not_sampling(sampling)
+        self.shared = sampling if isinstance(sampling, Sampling) else Sampling()
+        self.logprobs_config = logprobs_config
+        self._each = repeat(sampling) if isinstance(sampling, Sampling) else sampling
+        self._prompts, self._rows = prompts, rows
+        self._encoder, self._responses = encoder, responses
+
+    def work(self) -> Iterator[Work[Origin]]:
+        prompts, rows = self._prompts, self._rows
+        for given, name in ((rows, "row_indices"), (self._each, "sampling settings")):
+            if (
+                isinstance(prompts, Sized)
+                and isinstance(given, Sized)
+                and len(prompts) != len(given)
+            ):
+                raise BatchspecError(f"there are {len(prompts)} prompts, but {len(given)} {name}")
+        numbered = _paired(prompts, count() if rows is None else rows, "row_indices")
+        items = _paired(numbered, self._each, "sampling settings")
+        for position, ((prompt, row), own) in enumerate(items):
+            if not isinstance(row, Integral) or row < 0:
+                raise BatchspecError(f"a row index must be a whole number from 0, not {row!r}")
+            if not isinstance(own, Sampling):
+                raise _not_sampling(own)
+            yield self._work(position, prompt, int(row), own)
+
+    def finish(self, origin: Origin, completion: Completion) -> Completion:
+        if not origin.tools:
+            return completion
+        return self._responses().completed(completion, origin.reply, origin.sampling, origin.tools)
+
+    def _work(self, position: int, prompt: object, row: int, sampling: Sampling) -> Work[Origin]:
+        encoder, reply = self._encoder, Reply()
+        (tokens,) = encoder.encode([prompt])
+        tools: Sequence[Tool] = ()
+        if not isinstance(tokens, RowError):
+            reply, tools = Reply(encoder.opens_turn(prompt)), encoder.tools_of(prompt)
+            if tools or sampling.max_thinking_tokens:
+                continued = encoder.continued(prompt)
+                reply = self._responses().reply(tokens, continued, sampling, reply.new_turn)
+        origin = Origin(position, reply, sampling, tools)
+        return Work(row, range(sampling.n), tokens, origin, sampling, self.logprobs_config, reply)
+
+
+def _paired(items: Iterable[Item], others: Iterable[Any], name: str) -> Iterator[tuple[Item, Any]]:
+    others, missing = iter(others), object()
+    for item in items:
+        if (other := next(others, missing)) is missing:
+            raise BatchspecError(f"there are more prompts than {name}")
+        yield item, other
+
+
+def _not_sampling(given: object) -> BatchspecError:
+    return BatchspecError(
+        f"sampling must be a Sampling, or one for each prompt, not {type(given).__name__}"
+    )
