@@ -12,13 +12,11 @@ from batchspec.layers.batch import Batch
 from batchspec.layers.builder import LayerBuilder
 from batchspec.layers.linear.base import Activations, LinearSpec
 from batchspec.layers.norm import NormSpec, ResidualStream
-from batchspec.layers.rotary import Rope
+from batchspec.layers.rotary import Rope, is_proportional
 from batchspec_kernels import Kernels
 from batchspec_kernels.attention.paging import PagedKV
-from batchspec_kernels.attention.tiles import MAX_GROUP
+from batchspec_kernels.attention.tiles import max_group, supports_head
 from batchspec_kernels.gemm.norm import RMSNorm
-
-_MAX_HEAD_DIM = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,15 +30,18 @@ class AttentionSpec:
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: NormSpec | None = None  # for each head, before RoPE
+    v_norm: bool = False  # Each head's value gets a norm too, with the same eps and no weight.
+    k_as_v: bool = False  # There is no v_proj, and the output of k_proj takes its place.
     output_gate: bool = False  # Each query head is followed by a gate for its output.
     sinks: bool = False  # Each head has a learned logit that joins its softmax and has no value.
 
     def check(self, model: str) -> None:
         """Refuses sizes that the kernels cannot run."""
         group, ungrouped = divmod(self.heads, self.kv_heads)
+        fits = not ungrouped and group <= max_group(self.head_dim)
         for setting, value, supported in [
-            ("head_dim", self.head_dim, self.head_dim % 2 == 0 and self.head_dim <= _MAX_HEAD_DIM),
-            ("num_key_value_heads", self.kv_heads, not ungrouped and group <= MAX_GROUP),
+            ("head_dim", self.head_dim, supports_head(self.head_dim)),
+            ("num_key_value_heads", self.kv_heads, fits),
         ]:
             if not supported:
                 raise BatchspecError(f"{model}: {setting}={value!r} is not supported")
@@ -81,7 +82,9 @@ class Attention:
         self.state = spec.state(build.kv_dtype or build.weights.dtype, build.context)
         q, kv = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         self._q_rows = q * (1 + spec.output_gate)
-        qkv = {f"{module}.q_proj": self._q_rows, f"{module}.k_proj": kv, f"{module}.v_proj": kv}
+        qkv = {f"{module}.q_proj": self._q_rows, f"{module}.k_proj": kv}
+        if not spec.k_as_v:
+            qkv[f"{module}.v_proj"] = kv
         self.in_proj = build.linear(LinearSpec(qkv, inputs or hidden, spec.qkv_bias))
         self.out_proj = build.linear(LinearSpec({f"{module}.o_proj": hidden}, q, spec.out_bias))
         self._cos_sin = build.cos_sin(spec.rope, spec.head_dim)
@@ -123,9 +126,9 @@ class Attention:
         self._store(self.in_proj.outputs_from(x, self._q_rows), batch, cache)
 
     def _store(self, projected: Tensor, batch: Batch, cache: PagedKV) -> Tensor:
-        heads = projected.view(len(projected), -1, self.spec.head_dim)
+        spec = self.spec
+        heads = projected.view(len(projected), -1, spec.head_dim)
         places = (batch.positions, batch.req_indices, batch.kv_indices)
-        self._kernels.rope_and_store(
-            heads, *places, self._cos_sin, cache, *self._qk_norm, self.spec.output_gate
-        )
+        layout = (spec.output_gate, is_proportional(spec.rope), spec.v_norm, spec.k_as_v)
+        self._kernels.rope_and_store(heads, *places, self._cos_sin, cache, *self._qk_norm, *layout)
         return heads

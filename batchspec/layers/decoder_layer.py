@@ -58,6 +58,7 @@ class DecoderLayer(Generic[Mixer]):
     # Some families also normalize each branch's output before it joins the stream.
     mixer_out_norm: RMSNorm | None = None
     mlp_out_norm: RMSNorm | None = None
+    out_scale: Tensor | None = None  # [1] It multiplies the whole stream at the end of the layer.
 
     def mixer_input(self, stream: ResidualStream) -> Activations:
         if self.mixer_norm is None:
@@ -67,7 +68,7 @@ class DecoderLayer(Generic[Mixer]):
     def finish(self, stream: ResidualStream, mixed: Tensor, batch: Batch | None = None) -> None:
         """Runs all that follows the mixing. From here on, no token depends on another."""
         stream.add(self.mixer.out_proj(mixed), self.mixer_out_norm)
-        stream.add(self.mlp(stream, self.mlp_norm, batch), self.mlp_out_norm)
+        stream.add(self.mlp(stream, self.mlp_norm, batch), self.mlp_out_norm, self.out_scale)
 
     @property
     def activation_width(self) -> int:

@@ -10,6 +10,8 @@ from batchspec_kernels import Kernels
 from batchspec_kernels.gemm.fp8 import Quantized
 from batchspec_kernels.gemm.norm import RMSNorm
 
+_Pending = tuple[Tensor | None, RMSNorm | None, Tensor | None]  # the arguments of `add`
+
 
 @dataclass(frozen=True)
 class NormSpec:
@@ -36,17 +38,19 @@ class ResidualStream:
     def __init__(self, states: Tensor, kernels: Kernels) -> None:
         self.states = states  # [tokens, hidden], updated in place
         self._kernels = kernels
-        self._pending: tuple[Tensor | None, RMSNorm | None] = (None, None)
+        self._pending: _Pending = (None, None, None)
 
-    def add(self, delta: Tensor, norm: RMSNorm | None = None) -> None:
-        """With a norm, the delta is normalized before it is added."""
+    def add(self, delta: Tensor, norm: RMSNorm | None = None, scale: Tensor | None = None) -> None:
+        """With a norm, the delta is normalized before it is added. A scale multiplies the sum."""
         assert self._pending[0] is None
-        self._pending = (delta, norm)
+        self._pending = (delta, norm, scale)
 
     def summed(self) -> Tensor:
-        delta, norm = self._take()
+        delta, norm, scale = self._take()
         if delta is not None:
             self.states += self._kernels.add_rms_norm(delta, norm) if norm else delta
+        if scale is not None:
+            self.states *= scale
         return self.states
 
     def normalized(self, norm: RMSNorm) -> Tensor:
@@ -55,6 +59,6 @@ class ResidualStream:
     def quantized(self, norm: RMSNorm) -> Quantized:
         return self._kernels.quantize_norm(self.states, norm, *self._take())
 
-    def _take(self) -> tuple[Tensor | None, RMSNorm | None]:
-        pending, self._pending = self._pending, (None, None)
+    def _take(self) -> _Pending:
+        pending, self._pending = self._pending, (None, None, None)
         return pending

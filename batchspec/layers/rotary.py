@@ -10,17 +10,19 @@ from torch import Tensor
 from batchspec.layers.unsupported import UnsupportedSetting
 
 Rope = Mapping[str, Any]  # transformers' rope_parameters, as `read_rope` returns them
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 
 
 def read_rope(rope: Mapping[str, Any], positions: int, partial: bool = False) -> Rope:
     """Checks a config's rope_parameters, and fills in YaRN's optional settings.
 
     `positions` is the config's max_position_embeddings. `partial` is for the families whose
-    partial_rotary_factor leaves the end of each head unrotated.
+    partial_rotary_factor leaves the end of each head unrotated. Proportional RoPE reads that key
+    in every family: it has the pairs and frequencies of a whole head, and drops the slowest.
     """
     if (rope_type := rope.get("rope_type")) not in _ROPE_TYPES:
         raise UnsupportedSetting(f"rope_type={rope_type!r}")
+    partial |= is_proportional(rope)
     if (share := rope.get("partial_rotary_factor")) not in (1, None) and not partial:
         raise UnsupportedSetting(f"partial_rotary_factor={share!r}")
     given = {key: value for key, value in rope.items() if value is not None}
@@ -43,15 +45,24 @@ def read_rope(rope: Mapping[str, Any], positions: int, partial: bool = False) ->
     } | given
 
 
+def is_proportional(rope: Rope | None) -> bool:
+    return rope is not None and rope["rope_type"] == "proportional"
+
+
 def cos_sin_table(rope: Rope, head_dim: int, context: int, device: torch.device) -> Tensor:
     """Returns [context, rotated dimensions] in fp32: cosines, then sines.
 
     The angles are rounded to fp32 as in training; more precise ones would be another model.
     """
     rotated = int(head_dim * (rope.get("partial_rotary_factor") or 1))
-    exponents = torch.arange(0, rotated, 2, dtype=torch.float32) / rotated
+    if is_proportional(rope):
+        exponents = torch.arange(0, rotated - 1, 2, dtype=torch.float32) / head_dim
+    else:
+        exponents = torch.arange(0, rotated, 2, dtype=torch.float32) / rotated
     frequencies = 1.0 / rope["rope_theta"] ** exponents
-    if rope["rope_type"] != "default":
+    if is_proportional(rope):
+        frequencies /= rope.get("factor", 1)
+    elif rope["rope_type"] != "default":
         kept = _kept(rope, frequencies)
         frequencies = kept * frequencies + (1 - kept) * frequencies / rope["factor"]
     positions = torch.arange(context, dtype=torch.float32, device=device)

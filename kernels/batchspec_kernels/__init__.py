@@ -7,7 +7,7 @@ from batchspec_kernels import batch
 from batchspec_kernels.attention import compact, paged, plan, rope
 from batchspec_kernels.gemm import activation, fp8, moe, norm
 from batchspec_kernels.recurrent import delta
-from batchspec_kernels.sampling import logprobs, masks, penalties, sample
+from batchspec_kernels.sampling import logprobs, masks, penalties, sample, softcap
 from batchspec_kernels.spec import ngrams, rank, select, verify
 
 
@@ -29,6 +29,7 @@ class Kernels:
     plan_attention = staticmethod(plan.plan_attention)
     paged_attention = staticmethod(paged.paged_attention)
     gated_delta_rule = staticmethod(delta.gated_delta_rule)
+    softcap_logits = staticmethod(softcap.softcap_logits)
     top_logprobs = staticmethod(logprobs.top_logprobs)
     mask_logits = staticmethod(masks.mask_logits)
     penalize = staticmethod(penalties.penalize)
@@ -60,6 +61,7 @@ class ReferenceKernels(Kernels):
     plan_attention = staticmethod(plan.plan_attention_ref)
     paged_attention = staticmethod(paged.paged_attention_ref)
     gated_delta_rule = staticmethod(delta.gated_delta_rule_ref)
+    softcap_logits = staticmethod(softcap.softcap_logits_ref)
     top_logprobs = staticmethod(logprobs.top_logprobs_ref)
     mask_logits = staticmethod(masks.mask_logits_ref)
     penalize = staticmethod(penalties.penalize_ref)

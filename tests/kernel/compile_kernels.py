@@ -55,6 +55,8 @@ def compile_instead(kernel, *args, grid, warmup, run=JITFunction.run, **options)
         assert "st.global.b16" not in compiled.asm["ptx"]  # results are written in vectors
         if options["DIM"] == 256:
             assert stack_bytes(compiled) == 0, "heads of 256 spill registers"
+    if kernel.__name__ == "_paged_attention" and options["DIM"] == 512:
+        assert stack_bytes(compiled) == 0, "heads of 512 spill registers"
     print(kernel.__name__)
     return compiled
 
@@ -84,6 +86,8 @@ def large_kernels():
     mix_recurrently()
     for dim in (128, 256):
         attend(floats(4, 16, dim)[:, :8], PagedKV(floats(2, 4, 4, 16, dim), table))
+    if CAPABILITY in (80, 90):  # Its tile needs 64 KiB on the others too.
+        attend(floats(4, 18, 512)[:, :16], PagedKV(floats(2, 4, 2, 16, 512), table))
     routes = TRITON.route_tokens(floats(4, 4), ints.bool(), 2, True)
     x, weight = floats(4, 512), floats(2048, 512)
     for height in HEIGHTS:
@@ -98,7 +102,7 @@ def other_kernels(routes):
     cache, qkv = PagedKV(floats(2, 4, 8, 16, 128), table), floats(4, 48, 128)
     small, wide = PagedKV(cache.data.to(FP8), table), PagedKV(floats(2, 4, 4, 16, 256), table)
     norm = RMSNorm(floats(4096), 1e-5)
-    TRITON.add_rms_norm(floats(4, 4096), norm, floats(4, 4096), norm)
+    TRITON.add_rms_norm(floats(4, 4096), norm, floats(4, 4096), norm, floats(1))
     TRITON.quantize_norm(floats(4, 4096), norm, floats(4, 4096))
     TRITON.act_and_mul(floats(4, 2 * 14336), "gelu_tanh")
     places, cos_sin = (ints, ints, ints), torch.zeros(4, 128)
@@ -107,6 +111,11 @@ def other_kernels(routes):
     TRITON.rope_and_store(qkv[:, :32], *places, cos_sin, None)
     TRITON.rope_and_store(qkv, *places, cos_sin, small)
     TRITON.rope_and_store(qkv, *places, cos_sin[:, :32], cache, *floats(2, 128), gated=True)
+    widest, gemma4 = PagedKV(floats(2, 4, 4, 16, 512), table), (False, True, True, True)
+    TRITON.rope_and_store(
+        floats(4, 36, 512), *places, cos_sin, widest, *floats(2, 512), 1e-6, *gemma4
+    )
+    TRITON.softcap_logits(floats(4, 262144), 30.0)
     attend(qkv[:, :32], cache, kv_lens=ints)
     attend(qkv[:, :32], cache, 4096, softcap=50.0)
     attend(qkv[:, :32], small)

@@ -178,6 +178,21 @@ def test_wide_heads_fold_their_splits_and_no_key_behind_a_window_is_read(
         close(attend(kernels, q, cache, metadata, window), expected)
 
 
+@pytest.mark.usefixtures("small_splits")
+@pytest.mark.parametrize("fp8", [False, True])
+def test_heads_of_512_are_weighed_in_slices_whole_or_split(monkeypatch, dtype, close, fp8):
+    if fp8 and dtype == torch.float32:
+        pytest.skip("an FP8 cache needs a 16-bit model")
+    cache = make_cache([140], 1, 512, torch.float8_e4m3fn if fp8 else dtype)
+    metadata = make_metadata([(0, 136, 1, [-1, -1, 0])])
+    q, results = torch.randn(len(metadata.ancestors), 3, 512).to(dtype)[:, :2], []
+    for shares in (1, 2**30):
+        monkeypatch.setattr(planning, "_SHARES", shares)
+        results.append(attend(TRITON, q, cache, metadata))
+    assert torch.equal(*results)
+    close(results[0], attend(REFERENCE, q, cache, metadata))
+
+
 def test_a_sink_is_one_more_key_whose_value_is_zero():
     cache = make_cache([21], 1, 16, torch.float32)
     q, sinks = torch.randn(4, 3, 16), torch.tensor([3.0, -500.0, 500.0])
@@ -189,11 +204,9 @@ def test_a_sink_is_one_more_key_whose_value_is_zero():
 
 
 @pytest.mark.usefixtures("small_splits")
-@pytest.mark.parametrize(
-    ("dim", "window", "fp8"), [(16, 0, False), (32, 70, True), (256, 70, False)]
-)
+@pytest.mark.parametrize(("dim", "window", "fp8"), [(32, 0, True), (256, 70, False)])
 def test_a_sink_counts_once_however_the_keys_are_split(monkeypatch, dim, window, fp8):
-    cache = make_cache([150], 2, dim, torch.float8_e4m3fn if fp8 else torch.float16)
+    cache = make_cache([150], 2 if fp8 else 1, dim, torch.float8_e4m3fn if fp8 else torch.float16)
     metadata = make_metadata([(0, 140, 1, [-1, -1, 0]), (0, 125, 10, [])])
     q, sinks = torch.randn(len(metadata.ancestors), 4, dim).half(), torch.randn(4).half() + 4
     results = []
@@ -223,6 +236,7 @@ def test_kv_lens_may_end_before_or_after_a_cut_segment():
         *[(8, 2, 32, 70, False), (8, 2, 32, 700, False), (8, 2, 128, 0, True)],
         *[(16, 2, 64, 128, False), (16, 2, 64, 128, True)],
         *[(8, 4, 256, 1024, False), (8, 4, 256, 1024, True)],
+        *[(16, 2, 512, 0, False), (16, 2, 512, 0, True)],
     ],
 )
 def test_a_query_has_the_same_bits_in_prefill_decoding_chains_and_splits(

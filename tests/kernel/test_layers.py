@@ -11,14 +11,15 @@ from batchspec_kernels.gemm.norm import RMSNorm
 
 
 @pytest.mark.parametrize("size", [64, 576, 4096])
-@pytest.mark.parametrize("added", ["nothing", "delta", "normed delta"])
+@pytest.mark.parametrize("added", ["nothing", "delta", "normed delta", "scaled sum"])
 def test_add_rms_norm(dtype, close, size, added):
     residual, delta = torch.randn(2, 5, size).to(dtype)
     norm, delta_norm = RMSNorm(torch.randn(size).to(dtype), 1e-5), RMSNorm(torch.rand(size), 0.5)
-    rest = {"nothing": (), "delta": (delta,), "normed delta": (delta, delta_norm)}[added]
+    count = ["nothing", "delta", "normed delta", "scaled sum"].index(added)
+    rest = (delta, delta_norm, torch.tensor([0.3]).to(dtype))[:count]
     expected = residual.clone()
     close(TRITON.add_rms_norm(residual, norm, *rest), REFERENCE.add_rms_norm(expected, norm, *rest))
-    if added == "normed delta":
+    if count > 1:
         close(residual, expected)
     else:
         assert torch.equal(residual, expected)
@@ -77,6 +78,30 @@ def test_rope_and_store(dtype, close, heads, kv_heads, dim, normed, rotated, gat
         kernels.rope_and_store(x, *places, cos_sin, layer, *norms, 1e-6, gated)
     close(qkv, reference_qkv)
     close(cache, reference_cache)
+
+
+@pytest.mark.parametrize(("dim", "k_as_v"), [(24, False), (512, True)])
+def test_proportional_rope_with_normed_values(dtype, close, dim, k_as_v):
+    qkv = torch.randn(3, 5 if k_as_v else 7, dim).to(dtype)
+    places = torch.tensor([[0, 7, 3], [0, 0, 0], [5, -1, 2]])
+    cos_sin, norms = torch.randn(8, dim // 4), torch.randn(2, dim).to(dtype)
+    options, results = {"proportional": True, "v_norm": True, "k_as_v": k_as_v}, []
+    for kernels in (TRITON, REFERENCE):
+        x, data = qkv.clone(), qkv.new_zeros(2, 1, 2, PAGE_SIZE, dim)
+        cache = PagedKV(data, torch.zeros(1, 1).int())
+        kernels.rope_and_store(x, *places, cos_sin, cache, *norms, 1e-6, **options)
+        results.append((x, data))
+    close(*results)
+
+
+def test_softcap_logits(dtype, close):
+    logits = (40 * torch.randn(3, 5000)).to(dtype)
+    logits[0, :2], logits[1, 0] = torch.tensor([6e4, -6e4]), torch.nan
+    expected = logits.clone()
+    TRITON.softcap_logits(logits, 30.0)
+    REFERENCE.softcap_logits(expected, 30.0)
+    close(logits.nan_to_num(99), expected.nan_to_num(99))
+    assert logits[0, :2].tolist() == [30, -30]
 
 
 @pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "reference"])

@@ -1,7 +1,8 @@
 """Paged attention over a ragged batch: prefill chunks, decoding, and draft chains and trees.
 
 A program takes one entry of the plan for one KV head. A request's drafts lie in one tile, so they
-share one read of its KV.
+share one read of its KV. Where a head's accumulator would not fit the registers, several programs
+compute the same scores, and each weighs one slice of the values' dimensions.
 
 A query's bits do not depend on the batch, on the tile's height or on whether the tile is split.
 Keys are reduced in blocks and KV splits at absolute positions, and the splits are joined in order.
@@ -28,11 +29,11 @@ from batchspec_kernels.attention.softmax import (
     store_folded,
     with_sinks,
 )
+from batchspec_kernels.attention.tiles import key_block
 from batchspec_kernels.device import num_sms
 from batchspec_kernels.gemm.fp8 import FP8, halves
 from batchspec_kernels.pdl import pdl_begin_pair, pdl_end_pair, pdl_kwargs
 
-_KEY_BLOCK = 64
 # The grid must be fixed before the entries are counted, and idle programs are not free.
 _MAX_PROGRAMS = 4096
 _JOINED_VALUES = 64 * 128  # of the splits' accumulators that fit the registers at once
@@ -98,6 +99,7 @@ def _paged_attention(
     WINDOW: tl.constexpr,
     SOFTCAP_SCALE: tl.constexpr,
     ROWS: tl.constexpr,
+    SLICES: tl.constexpr,
     KEYS: tl.constexpr,
     SPLIT: tl.constexpr,
     JOINED: tl.constexpr,
@@ -106,14 +108,21 @@ def _paged_attention(
     PDL: tl.constexpr,
 ):
     pdl_begin_pair(second, PDL)
-    tasks = tl.load(count_ptr) * KV_HEADS
+    V_DIM: tl.constexpr = DIM // SLICES
+    V_BLOCK: tl.constexpr = DIM_BLOCK // SLICES
+    tasks = tl.load(count_ptr) * (KV_HEADS * SLICES)
     if past_ptr is not None:
-        past_ptr += tl.program_id(0) * (ROWS * DIM_BLOCK)
+        past_ptr += tl.program_id(0) * (ROWS * V_BLOCK)
     # Values hoisted out of this loop would make the registers spill.
     for task in tl.range(tl.program_id(0), tasks, tl.num_programs(0), disable_licm=True):
         lane, member = tl.arange(0, DIM_BLOCK)[None, :], tl.arange(0, ROWS) // GROUP
         element = tl.arange(0, DIM_BLOCK // PACK)[None, :]
-        kv_head, entry_ptr = task % KV_HEADS, entries_ptr + task // KV_HEADS * (FIELDS + KV_HEADS)
+        v_lane, v_element, column, whole = lane, element, 0, task
+        if SLICES > 1:  # Neighbouring programs read the same keys, which the L2 cache then holds.
+            column, whole = task % SLICES * V_DIM, task // SLICES
+            v_lane = tl.arange(0, V_BLOCK)[None, :]
+            v_element = tl.arange(0, V_BLOCK // PACK)[None, :] + task % SLICES * (V_DIM // PACK)
+        kv_head, entry_ptr = whole % KV_HEADS, entries_ptr + whole // KV_HEADS * (FIELDS + KV_HEADS)
         head = kv_head * GROUP + tl.arange(0, ROWS) % GROUP
         pages_ptr = table_ptr + tl.load(entry_ptr).to(tl.int64) * table_stride
         token = (tl.load(entry_ptr + 1) + member).to(tl.int64)
@@ -145,8 +154,8 @@ def _paged_attention(
             oldest = tl.minimum(index, drafts_at - 1) + depth[:, None] + 1 - WINDOW
             begin = tl.maximum(tile_oldest, begin) // KEYS * KEYS
 
-        past_m, past_l, past_acc = empty(ROWS, DIM_BLOCK)
-        m, l_sum, acc = empty(ROWS, DIM_BLOCK)
+        past_m, past_l, past_acc = empty(ROWS, V_BLOCK)
+        m, l_sum, acc = empty(ROWS, V_BLOCK)
         # Pages are looked up a block ahead, which lets Triton fetch KV two blocks ahead.
         block = tl.arange(0, KEYS)
         page = tl.load(pages_ptr + (begin + block) // PAGE, begin + block < end, 0)
@@ -162,7 +171,7 @@ def _paged_attention(
             if DIM < DIM_BLOCK:
                 written = written & (element < DIM // PACK)
             k = tl.load(keys_ptr + at + element, written, 0)
-            v = tl.load(values_ptr + at + element, written, 0)
+            v = tl.load(values_ptr + at + v_element, written, 0)
             if PACK == 2:
                 scores = score_fp8_keys(q_even, q_odd, k)
             else:
@@ -187,8 +196,8 @@ def _paged_attention(
                 else:
                     past_m, past_l, past_decay, decay = fold_scales(past_m, past_l, m, l_sum)
                     has_past = start - SPLIT > begin
-                    fold_in_memory(past_ptr, has_past, past_decay, decay, acc, DIM_BLOCK)
-                m, l_sum, acc = empty(ROWS, DIM_BLOCK)
+                    fold_in_memory(past_ptr, has_past, past_decay, decay, acc, V_BLOCK)
+                m, l_sum, acc = empty(ROWS, V_BLOCK)
             m, l_sum, acc = accumulate(scores, v, m, l_sum, acc, scale)
         if past_ptr is None:
             m, l_sum, acc = fold(past_m, past_l, past_acc, m, l_sum, acc)
@@ -201,25 +210,28 @@ def _paged_attention(
             tl.debug_barrier()
 
         out_ptrs = out_ptr + (token * KV_HEADS * GROUP + head) * DIM
+        if SLICES > 1:
+            inside = live[:, None]
         if splits == 1:
-            l_sum = with_sinks(m, l_sum, sinks_ptr, head)
+            to, l_sum = out_ptrs + column, with_sinks(m, l_sum, sinks_ptr, head)
             if past_ptr is None:
-                tl.store(out_ptrs[:, None] + lane, (acc / l_sum[:, None]).to(q.dtype), inside)
+                tl.store(to[:, None] + v_lane, (acc / l_sum[:, None]).to(q.dtype), inside)
             else:
-                store_folded(out_ptrs, live, l_sum, past, left, right, 0, DIM, DIM_BLOCK, PACK == 2)
+                store_folded(to, live, l_sum, past, left, right, 0, V_DIM, V_BLOCK, PACK == 2)
         else:  # The split that finishes last joins them all, in the order of their keys.
             partial = (tl.load(entry_ptr + 7) + member) * KV_HEADS * GROUP + head
             sums_ptr, stride = partials_ptr + partial * (DIM + 4), count * KV_HEADS * GROUP
             own_ptr = sums_ptr + split * stride * (DIM + 4)
+            acc_ptr = own_ptr + column
             if past_ptr is None:
-                tl.store(own_ptr[:, None] + lane, acc, inside)
+                tl.store(acc_ptr[:, None] + v_lane, acc, inside)
             else:
-                store_folded(own_ptr, live, None, past, left, right, 0, DIM, DIM_BLOCK, PACK == 2)
+                store_folded(acc_ptr, live, None, past, left, right, 0, V_DIM, V_BLOCK, PACK == 2)
             tl.store(own_ptr + DIM, m, live)
             tl.store(own_ptr + DIM + 1, l_sum, live)
             tl.debug_barrier()
             finished_ptr = entry_ptr - split * (FIELDS + KV_HEADS) + FIELDS + kv_head
-            if tl.atomic_add(finished_ptr, 1) == splits - 1:
+            if tl.atomic_add(finished_ptr, 1) == splits * SLICES - 1:
                 tl.store(finished_ptr, 0)  # The next layer counts from zero again.
                 _join_splits(sums_ptr, stride, splits, out_ptrs, live, sinks_ptr, head, DIM, JOINED)
     pdl_end_pair(second, PDL)
@@ -247,13 +259,15 @@ def paged_attention(
     dim_block = max(16 * pack, triton.next_power_of_2(dim))
     for second, (short, tile) in enumerate(plan.launches):  # The two run side by side.
         wave = tile.resident * num_sms(q.device)
+        segments = min(tokens, len(metadata.req_indices)) * kv_heads
         if short:
-            programs = max(wave, min(tokens, len(metadata.req_indices)) * kv_heads)
-        else:
-            programs = max(1, tokens * heads // tile.rows // wave) * wave
+            programs = max(wave, segments)
+        else:  # A tile with slices has no short one beside it, so it takes every segment.
+            tiles = max(tokens * heads * tile.slices // tile.rows, segments * (tile.slices > 1))
+            programs = max(1, tiles // wave) * wave
         programs, past = min(programs, _MAX_PROGRAMS), None
         if tile.past_in_memory:
-            past = q.new_empty(programs, tile.rows, dim_block, dtype=torch.float32)
+            past = q.new_empty(programs, tile.rows, dim_block // tile.slices, dtype=torch.float32)
         _paged_attention[(programs,)](
             q,
             *data,
@@ -280,7 +294,8 @@ def paged_attention(
             WINDOW=plan.window,
             SOFTCAP_SCALE=scale / softcap if softcap else 0.0,
             ROWS=tile.rows,
-            KEYS=_KEY_BLOCK,
+            SLICES=tile.slices,
+            KEYS=key_block(dim),
             SPLIT=KV_SPLIT_SIZE,
             JOINED=min(dim_block, _JOINED_VALUES // tile.rows),
             PAGE=PAGE_SIZE,

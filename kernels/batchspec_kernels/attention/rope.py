@@ -41,6 +41,14 @@ def _rotate(heads_ptr, inside, pairs, cos, sin, norm_ptr, eps, HALF: tl.constexp
 
 
 @triton.jit
+def _normalized_values(v_ptr, inside, pairs, eps, HALF: tl.constexpr):
+    first = tl.load(v_ptr + pairs[0], inside, 0.0).to(tl.float32)
+    second = tl.load(v_ptr + pairs[1], inside, 0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(first * first + second * second, axis=1) / (2 * HALF) + eps)[:, None]
+    return (first * scale).to(v_ptr.dtype.element_ty), (second * scale).to(v_ptr.dtype.element_ty)
+
+
+@triton.jit
 def _store(keys_ptr, values_ptr, offsets, key, value, inside):
     finite = tl.abs(value.to(tl.float32)) < float("inf")
     if keys_ptr.dtype.element_ty == tl.float8e4nv:
@@ -71,7 +79,10 @@ def _rope_and_store(
     KV_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
     TURNED: tl.constexpr,
+    PROPORTIONAL: tl.constexpr,
     Q_STEP: tl.constexpr,
+    V_HEADS: tl.constexpr,
+    V_NORM: tl.constexpr,
     PAGE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     PDL: tl.constexpr,
@@ -81,7 +92,8 @@ def _rope_and_store(
     kv_index, req_index = tl.load(kv_indices_ptr + token), tl.load(req_indices_ptr + token)
     position = tl.load(positions_ptr + token)
     if kv_index >= 0:
-        lane, pairs = tl.arange(0, HALF_BLOCK)[None, :], _pairs(HALF, TURNED, HALF_BLOCK)
+        lane = tl.arange(0, HALF_BLOCK)[None, :]
+        pairs = _pairs(HALF, HALF if PROPORTIONAL else TURNED, HALF_BLOCK)
         if KV_HEADS > 0:  # The page is loaded early, so that the queries' work hides the wait.
             page = tl.load(table_ptr + req_index * table_stride + kv_index // PAGE).to(tl.int64)
         if cos_sin_ptr is None:
@@ -90,7 +102,7 @@ def _rope_and_store(
             angles_ptr = cos_sin_ptr + position * 2 * TURNED + lane
             cos = tl.load(angles_ptr, lane < TURNED, 1.0)
             sin = tl.load(angles_ptr + TURNED, lane < TURNED, 0.0)
-        token_ptr = qkv_ptr + token * (Q_STEP * HEADS + 2 * KV_HEADS) * 2 * HALF
+        token_ptr = qkv_ptr + token * (Q_STEP * HEADS + KV_HEADS + V_HEADS) * 2 * HALF
 
         if HEADS > 0:
             head = tl.arange(0, HEADS_BLOCK)[:, None]
@@ -105,11 +117,13 @@ def _rope_and_store(
             kv_head = tl.arange(0, KV_BLOCK)[:, None]
             inside = (kv_head < KV_HEADS) & (lane < HALF)
             k_ptr = token_ptr + (Q_STEP * HEADS + kv_head) * 2 * HALF
-            v_ptr = k_ptr + KV_HEADS * 2 * HALF
+            v_ptr = k_ptr + V_HEADS * 2 * HALF
             keys = _rotate(k_ptr, inside, pairs, cos, sin, k_norm_ptr, eps, HALF)
             at = page * PAGE_STRIDE + (kv_head * PAGE + kv_index % PAGE) * 2 * HALF
+            if V_NORM:
+                normalized = _normalized_values(v_ptr, inside, pairs, eps, HALF)
             for i in tl.static_range(2):
-                values = tl.load(v_ptr + pairs[i], inside)
+                values = normalized[i] if V_NORM else tl.load(v_ptr + pairs[i], inside)
                 _store(keys_ptr, values_ptr, at + pairs[i], keys[i], values, inside)
 
 
@@ -124,6 +138,9 @@ def rope_and_store(
     k_norm: Tensor | None = None,
     eps: float = 0.0,
     gated: bool = False,  # Each query head is followed by its output gate, which is left alone.
+    proportional: bool = False,  # Dim i pairs with i + head_dim / 2, however few pairs are rotated.
+    v_norm: bool = False,  # Values get an RMSNorm without a weight.
+    k_as_v: bool = False,  # `qkv` has no values, and the keys before their norm take their place.
 ) -> None:
     """Rotates the queries in place, and writes the rotated keys and the values to the cache.
 
@@ -135,7 +152,8 @@ def rope_and_store(
     tokens, all_heads, head_dim = qkv.shape
     kv_heads = cache.data.shape[2] if cache else 0
     stored = (*cache.data, cache.page_table, cache.page_table.stride(0)) if cache else (None,) * 4
-    sizes = ((all_heads - 2 * kv_heads) // (1 + gated), kv_heads, head_dim // 2)
+    v_heads = 0 if k_as_v else kv_heads
+    sizes = ((all_heads - kv_heads - v_heads) // (1 + gated), kv_heads, head_dim // 2)
     _rope_and_store[(tokens,)](
         qkv,
         positions,
@@ -149,11 +167,23 @@ def rope_and_store(
         *sizes,
         *map(triton.next_power_of_2, sizes),
         TURNED=(head_dim if cos_sin is None else cos_sin.shape[1]) // 2,
+        PROPORTIONAL=proportional,
         Q_STEP=1 + gated,
+        V_HEADS=v_heads,
+        V_NORM=v_norm,
         PAGE=PAGE_SIZE,
         PAGE_STRIDE=cache.data.stride(1) if cache else 0,
+        num_warps=4 if head_dim <= 256 else 8,
         **pdl_kwargs(qkv.device),
     )
+
+
+def rotate_pairs(x: Tensor, cos: Tensor, sin: Tensor, proportional: bool) -> Tensor:
+    """Rotates as many pairs of each head, along the last dimension, as there are angles."""
+    turned = cos.shape[-1]
+    apart = x.shape[-1] // 2 if proportional else turned
+    first, between, second, rest = x.tensor_split([turned, apart, apart + turned], dim=-1)
+    return torch.cat([first * cos - second * sin, between, second * cos + first * sin, rest], -1)
 
 
 def rope_and_store_ref(
@@ -167,24 +197,31 @@ def rope_and_store_ref(
     k_norm: Tensor | None = None,
     eps: float = 0.0,
     gated: bool = False,
+    proportional: bool = False,
+    v_norm: bool = False,
+    k_as_v: bool = False,
 ) -> None:
     live = (kv_indices >= 0).nonzero()[:, 0]
     kv_heads = cache.data.shape[2] if cache else 0
-    heads = qkv.shape[1] - 2 * kv_heads
-    q, k, v = qkv[live].split([heads, kv_heads, kv_heads], dim=1)
+    heads = qkv.shape[1] - kv_heads * (1 if k_as_v else 2)
+    q, k, v = qkv[live].tensor_split([heads, heads + kv_heads], dim=1)
+
+    def normalize(x: Tensor) -> Tensor:
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
 
     def rotate(x: Tensor, norm: Tensor | None) -> Tensor:
         x = x.float()
         if norm is not None:
-            x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * norm.float()
+            x = normalize(x) * norm.float()
         if cos_sin is not None:
             cos, sin = cos_sin[positions[live], None].chunk(2, dim=-1)
-            first, second, rest = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
-            x = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
-        return x.to(v.dtype)
+            x = rotate_pairs(x, cos, sin, proportional)
+        return x.to(qkv.dtype)
 
     qkv[live, : heads : 1 + gated] = rotate(q[:, :: 1 + gated], q_norm)
     if cache:
+        v = k if k_as_v else v
+        v = normalize(v.float()).to(v.dtype) if v_norm else v
         page, offset = cache.locate(req_indices[live], kv_indices[live])
         stored = (rotate(k, k_norm).where(v.isfinite(), torch.nan), v.where(v.isfinite(), 0.0))
         for half, x in zip(cache.data, stored, strict=True):

@@ -1,4 +1,4 @@
-"""The tile shapes of the attention kernel. No choice made here changes a bit of its results."""
+"""The tile shapes of the attention kernel. No choice of tile changes a bit of its results."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ import torch
 
 from batchspec_kernels.device import is_hopper
 
-MAX_GROUP = 64  # Every tall tile has a row for each of this many query heads of one KV head.
+_WIDEST_WHOLE = 256  # The accumulator of a wider head does not fit one program.
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,21 @@ class TileConfig:
     max_registers: int | None = None
     # The sums of finished KV splits wait in global memory, where two accumulators would spill.
     past_in_memory: bool = False
+    slices: int = 1  # This many programs share the dimensions of a head's values.
+
+
+def supports_head(head_dim: int) -> bool:
+    return head_dim == 2 * _WIDEST_WHOLE or (head_dim % 2 == 0 and head_dim <= _WIDEST_WHOLE)
+
+
+def max_group(head_dim: int) -> int:
+    """Every tall tile has a row for each of this many query heads of one KV head."""
+    return 64 if head_dim <= _WIDEST_WHOLE else 16
+
+
+def key_block(head_dim: int) -> int:
+    """Returns the keys that are reduced at once. Unlike a tile's shape, it defines the bits."""
+    return 64 if head_dim <= _WIDEST_WHOLE else 32
 
 
 def has_hopper_tiles(device: torch.device) -> bool:
@@ -33,6 +48,10 @@ def tile_configs(
     Hopper is the only GPU on which short tiles are known to give the bits of tall ones.
     """
     hopper, wide = has_hopper_tiles(device), head_dim > 128
+    if head_dim > _WIDEST_WHOLE:  # One tile serves all segments, so none can round differently.
+        if hopper and dtype.itemsize == 2:
+            return TileConfig(64, 8, 3, 1, past_in_memory=True, slices=2), None
+        return TileConfig(64 // dtype.itemsize, 8, 1, 1, slices=2), None
     if head_dim * dtype.itemsize <= 256:
         tall, short = TileConfig(64, 4, 3, 2), TileConfig(16, 4, 3, 3, max_registers=168)
     elif hopper and dtype.itemsize == 2:

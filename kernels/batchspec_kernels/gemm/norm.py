@@ -35,6 +35,7 @@ def _add_rms_norm(
     eps,
     delta_weight_ptr,
     delta_eps,
+    sum_scale_ptr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
@@ -49,6 +50,8 @@ def _add_rms_norm(
         if delta_weight_ptr is not None:
             delta = _normalize(delta, delta_weight_ptr, lane, delta_eps, SIZE)
         x = (x.to(tl.float32) + delta.to(tl.float32)).to(x.dtype)
+        if sum_scale_ptr is not None:
+            x = (x.to(tl.float32) * tl.load(sum_scale_ptr).to(tl.float32)).to(x.dtype)
         tl.store(residual_ptr + offsets, x, mask=inside)
     out = _normalize(x, weight_ptr, lane, eps, SIZE)
     if scales_ptr is None:
@@ -62,6 +65,7 @@ def _launch(
     norm: RMSNorm,
     delta: Tensor | None,
     delta_norm: RMSNorm | None,
+    sum_scale: Tensor | None,
     out: Tensor,
     scales: Tensor | None,
 ) -> None:
@@ -76,6 +80,7 @@ def _launch(
         norm.eps,
         delta_norm.weight if delta_norm else None,
         delta_norm.eps if delta_norm else None,
+        sum_scale,
         SIZE=size,
         BLOCK=block,
         num_warps=8 if block > 2048 else 4,
@@ -84,37 +89,56 @@ def _launch(
 
 
 def add_rms_norm(
-    residual: Tensor, norm: RMSNorm, delta: Tensor | None = None, delta_norm: RMSNorm | None = None
+    residual: Tensor,
+    norm: RMSNorm,
+    delta: Tensor | None = None,
+    delta_norm: RMSNorm | None = None,
+    sum_scale: Tensor | None = None,
 ) -> Tensor:
     """Adds `delta` to `residual` [tokens, hidden] in place, and returns the normalized sum.
 
-    With `delta_norm`, the delta is normalized before it is added, as in Gemma.
+    With `delta_norm`, the delta is normalized before it is added, as in Gemma. With a delta and
+    `sum_scale` [1], the sum is multiplied by that before it is stored.
     """
-    _launch(residual, norm, delta, delta_norm, out := torch.empty_like(residual), None)
+    _launch(residual, norm, delta, delta_norm, sum_scale, out := torch.empty_like(residual), None)
     return out
 
 
 def add_rms_norm_ref(
-    residual: Tensor, norm: RMSNorm, delta: Tensor | None = None, delta_norm: RMSNorm | None = None
+    residual: Tensor,
+    norm: RMSNorm,
+    delta: Tensor | None = None,
+    delta_norm: RMSNorm | None = None,
+    sum_scale: Tensor | None = None,
 ) -> Tensor:
     if delta is not None:
         residual += add_rms_norm_ref(delta, delta_norm) if delta_norm else delta
+        if sum_scale is not None:
+            residual *= sum_scale
     wide = residual.float()
     scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)
     return (wide * scale * norm.weight.float()).to(residual.dtype)
 
 
 def quantize_norm(
-    residual: Tensor, norm: RMSNorm, delta: Tensor | None = None, delta_norm: RMSNorm | None = None
+    residual: Tensor,
+    norm: RMSNorm,
+    delta: Tensor | None = None,
+    delta_norm: RMSNorm | None = None,
+    sum_scale: Tensor | None = None,
 ) -> Quantized:
     """Returns `quantize_rows` of `add_rms_norm`, from one launch."""
     values = torch.empty_like(residual, dtype=FP8)
     scales = residual.new_empty(len(residual), dtype=torch.float32)
-    _launch(residual, norm, delta, delta_norm, values, scales)
+    _launch(residual, norm, delta, delta_norm, sum_scale, values, scales)
     return values, scales
 
 
 def quantize_norm_ref(
-    residual: Tensor, norm: RMSNorm, delta: Tensor | None = None, delta_norm: RMSNorm | None = None
+    residual: Tensor,
+    norm: RMSNorm,
+    delta: Tensor | None = None,
+    delta_norm: RMSNorm | None = None,
+    sum_scale: Tensor | None = None,
 ) -> Quantized:
-    return quantize_rows_ref(add_rms_norm_ref(residual, norm, delta, delta_norm))
+    return quantize_rows_ref(add_rms_norm_ref(residual, norm, delta, delta_norm, sum_scale))
