@@ -29,6 +29,9 @@ def status(folder: OutputFolder, manifest: Manifest, verify: bool = False) -> No
         shards.append(_ShardStatus(committed))
         problems += committed.problems
     _print_table(shards)
+    if kept := sum(shard.kept for shard in shards):
+        done = sum(shard.done for shard in shards)
+        print(f"{kept:,} rows were kept from an earlier job, and {done - kept:,} generated.")
 
     if problems:
         raise BatchspecError("; ".join(problems))
@@ -61,6 +64,7 @@ class _ShardStatus:
         self.missing = committed.missing if committed.counted or not committed.missing else None
         self.failed, self.capped = committed.total("errors"), committed.total("capped")
         self.last = max((footer.get("ended", 0) for footer in committed.footers), default=0)
+        self.kept = sum(footer["rows"] for footer in committed.footers if "kept_from" in footer)
         # Parts copied from an earlier job say nothing about this one's speed.
         timed = [footer for footer in committed.footers if "gpu" in footer]
         seconds = max(sum(footer["ended"] - footer["started"] for footer in timed), 1e-9)

@@ -237,6 +237,18 @@ def unstored(column: pa.Array, kind: pa.DataType) -> pa.Array:
     return kind.array(map(_parsed if kind.output == pa.string() else _narrow, values))
 
 
+def widened(column: pa.Array, was: pa.DataType, kind: pa.DataType) -> pa.Array:
+    """Converts an output column whose input type has changed from `was` to `kind`."""
+    if column.type == (target := stored_type(kind)):
+        return column
+    if _is_converted(kind):
+        return stored(kind.array(unstored(column, was).to_pylist()))
+    try:
+        return _cast(column, target)
+    except pa.ArrowNotImplementedError:  # JSON that was all nulls or empty lists was typed as text.
+        return pa.array(column.to_pylist(), target)
+
+
 def _parsed(text: str | None) -> object:
     try:
         return json.loads(text or "")

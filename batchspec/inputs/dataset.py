@@ -3,7 +3,7 @@
 import logging
 import os
 import posixpath
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -18,9 +18,10 @@ from batchspec.core.retry import reading, with_backoff
 from batchspec.inputs.columns import conform, parsing_json, unify_schemas
 from batchspec.inputs.files import FileSource
 from batchspec.inputs.formats.base import BATCH_ROWS, Chunk, Wanted, rebatch
+from batchspec.inputs.growth import current_names, unchanged
 from batchspec.inputs.listing import Listing
 from batchspec.inputs.options import InputOptions
-from batchspec.inputs.plan import InputPlan
+from batchspec.inputs.plan import PLAN_VERSION, InputPlan
 
 log = logging.getLogger(__name__)
 
@@ -37,14 +38,9 @@ class DatasetSource:
         with reading(self._setting):
             commit = None if self._local else self._commit()
             builder, split, paths = self._resolve(commit)
-            config = builder.config
-            if builder.name == "parquet" and not (config.columns or config.filters):
-                if commit is None:
-                    return self._local_files(paths).plan()
-                root = _common_root(paths)
-                folder = root.partition(f"@{commit}")[2].lstrip("/")
-                plan = self._hub_files(commit, folder, _sizes(root, paths)).plan()
-                return replace(plan, commit=commit, root=folder)
+            if _is_plain_parquet(builder):
+                files, folder = self._files(commit, paths)
+                return replace(files.plan(), commit=commit, root=folder)
             first = with_backoff(lambda: next(_tables(builder, split), None))
             if first is None:
                 raise BatchspecError("it has no rows")
@@ -68,11 +64,34 @@ class DatasetSource:
             same = self._fingerprint(paths) == plan.fingerprint
             return [] if same else [f"the files of the input dataset {self._name} have changed"]
 
-    def adopt(self, plan: InputPlan) -> InputPlan | None:
+    def extend(self, earlier: InputPlan) -> InputPlan:
         with reading(self._setting):
-            if plan.commit != (None if self._local else self._commit()):
-                return None
-        return None if self.differences(plan, range(plan.rows or 0)) else plan
+            commit = None if self._local else self._commit()
+            builder, _, paths = self._resolve(commit)
+            counted = earlier.files is not None and _is_plain_parquet(builder)
+            if is_comparable := counted and (earlier.commit is None) == (commit is None):
+                files, folder = self._files(commit, paths)
+        if is_comparable:
+            if commit is not None:
+                earlier = self._at_commit(earlier, commit, paths)
+            return replace(files.extend(earlier), commit=commit, root=folder)
+        # An older release may have given a stream other columns, and its plan stays in force.
+        is_older = earlier.version < PLAN_VERSION and earlier.commit == commit
+        if is_older and not self.differences(earlier, range(0)):
+            return earlier
+        return unchanged(earlier, self.plan())
+
+    def _at_commit(self, plan: InputPlan, commit: str, paths: list[str]) -> InputPlan:
+        """Restates a plan for the current commit, which stands in for its files' fingerprints."""
+        root, files = _common_root(paths), plan.files or ()
+        old_root = f"hf://datasets/{self._name}@{plan.commit}/{plan.root or ''}".rstrip("/")
+        with reading(f"{self._setting} at the earlier job's commit, {plan.commit}"):
+            then = _blob_ids(old_root, [file.name for file in files])
+        with reading(self._setting):
+            now = _blob_ids(root, [path.removeprefix(root).lstrip("/") for path in paths])
+        names = zip(files, current_names(then, now), strict=True)
+        files = tuple(replace(file, name=name, fingerprint=commit) for file, name in names)
+        return replace(plan, files=files, commit=commit)
 
     def read(self, plan: InputPlan, wanted: Wanted) -> Iterator[Chunk]:
         with reading(self._setting):
@@ -93,6 +112,14 @@ class DatasetSource:
             batches = (conform(batch, plan.schema) for batch in table.to_batches())
             yield from rebatch(batches, start, lambda start, stop: True)
             start += len(table)
+
+    def _files(self, commit: str | None, paths: list[str]) -> tuple[FileSource, str | None]:
+        """Returns the source for a split's Parquet files, and their folder if it is on the Hub."""
+        if commit is None:
+            return self._local_files(paths), None
+        root = _common_root(paths)
+        folder = root.partition(f"@{commit}")[2].lstrip("/")
+        return self._hub_files(commit, folder, _sizes(root, paths)), folder
 
     def _local_files(self, paths: list[str]) -> FileSource:
         root = _common_root(paths)
@@ -158,6 +185,10 @@ class DatasetSource:
         return digest(digests)
 
 
+def _is_plain_parquet(builder: Any) -> bool:
+    return builder.name == "parquet" and not (builder.config.columns or builder.config.filters)
+
+
 def _tables(builder: Any, split: str) -> Iterator[pa.Table]:
     yield from builder.as_streaming_dataset(split).with_format("arrow").iter(BATCH_ROWS)
 
@@ -187,6 +218,12 @@ def _sizes(root: str, paths: list[str]) -> dict[str, int]:
     fs, base = fsspec.url_to_fs(root)
     names = [path.removeprefix(root).lstrip("/") for path in paths]
     return with_backoff(lambda: {name: int(fs.size(f"{base}/{name}")) for name in names})
+
+
+def _blob_ids(root: str, names: Iterable[str]) -> dict[str, str]:
+    """Git's id for the content of each file under a folder of the Hub."""
+    fs, base = fsspec.url_to_fs(root)
+    return with_backoff(lambda: {name: fs.info(f"{base}/{name}")["blob_id"] for name in names})
 
 
 def _open_hub_file(dataset: str, commit: str, path: str, size: int) -> Any:

@@ -20,16 +20,18 @@ from batchspec.inputs.columns import conform_rows, normalize_name, parsing_json
 from batchspec.inputs.formats import open_format
 from batchspec.inputs.formats.base import Chunk, Extent, Scan, Wanted
 from batchspec.inputs.formats.text import decompressed
+from batchspec.inputs.growth import continued, current_names, unchanged
 from batchspec.inputs.listing import Listing
 from batchspec.inputs.options import InputOptions
 from batchspec.inputs.part_order import are_parts, number_rows, part_groups, read_keys, row_bounds
 from batchspec.inputs.partitions import partition_of, with_partition, with_partition_fields
-from batchspec.inputs.plan import InputFile, InputPlan
+from batchspec.inputs.plan import PLAN_VERSION, InputFile, InputPlan
 from batchspec.inputs.spans import MAX_HASHED_BYTES, hash_spans, is_intact
 
 log = logging.getLogger(__name__)
 
 _PLANNING_THREADS = 8  # Planning waits for storage, not for the CPU.
+IS_NEW = "is new"  # A difference ends like this if it is a file that the input has gained.
 _CHANGED = "it has changed since the job was planned"
 _Stamp = tuple[int, int] | None  # A local file has (size, mtime), and a remote file has None.
 
@@ -54,12 +56,28 @@ class FileSource:
         self._fingerprints: dict[str, tuple[_Stamp, str]] = {}
 
     def plan(self) -> InputPlan:
+        return self._plan(list(self._listing.sizes))
+
+    def extend(self, earlier: InputPlan) -> InputPlan:
+        if earlier.files is None:
+            return unchanged(earlier, self.plan())
+        sizes = self._listing.sizes
+        then = {file.name: (file.size, file.fingerprint) for file in earlier.files}
+        with _planning_pool() as pool:
+            fingerprints = (fingerprint for _, fingerprint in pool.map(self._fingerprint, sizes))
+            now = dict(zip(sizes, zip(sizes.values(), fingerprints, strict=True), strict=True))
+        old = dict(zip(current_names(then, now), earlier.files, strict=True))
+        new = [name for name in sizes if name not in old]
+        if new or earlier.version == PLAN_VERSION:
+            return continued(earlier, self._plan([*old, *new]))
+        # An older release may have read these files differently, and its plan stays in force.
+        return replace(earlier, files=tuple(replace(file, name=name) for name, file in old.items()))
+
+    def _plan(self, names: list[str]) -> InputPlan:
         if self._listing.confirm:
             with reading(self._listing.root):
                 with_backoff(self._listing.confirm)
-        names = list(self._listing.sizes)
-        pool = ThreadPoolExecutor(_PLANNING_THREADS)
-        try:
+        with _planning_pool() as pool:
             files, scans = zip(*pool.map(self._scan, names), strict=True) if names else ((), ())
             by_name = dict(zip(names, scans, strict=True))
             self._report_malformed(by_name)
@@ -71,8 +89,6 @@ class FileSource:
             files = tuple(pool.map(self._with_spans, files, self._extents_to_hash(scans)))
             if self._listing.format == "parquet" and are_parts(names, schema):
                 files = tuple(pool.map(self._with_bounds, files))
-        finally:
-            pool.shutdown(cancel_futures=True)
         schema = with_partition_fields(parsing_json(schema), [file.partition for file in files])
         return InputPlan(schema, files)
 
@@ -87,7 +103,7 @@ class FileSource:
         new = [name for name in sizes if name not in planned]
         if self._allow_partial:  # The job that writes the input may have gone on.
             new = [name for name in new if not PART.fullmatch(posixpath.basename(name))]
-        found += [f"the input file {name} is new" for name in new]
+        found += [f"the input file {name} {IS_NEW}" for name in new]
         changed = [name for name in sizes if planned.get(name, sizes[name]) != sizes[name]]
         if not found and not changed:
             ours = list(_overlapping(plan, wanted).values())
@@ -98,14 +114,6 @@ class FileSource:
                 ]
             changed = [file.name for file, own in ours if self._has_changed(file, own)]
         return found + [f"the input file {name} has changed" for name in changed]
-
-    def adopt(self, plan: InputPlan) -> InputPlan | None:
-        names = list(self._listing.sizes)
-        if plan.files is None or len(plan.files) != len(names):
-            return None
-        renamed = (replace(file, name=name) for file, name in zip(plan.files, names, strict=True))
-        plan = replace(plan, files=tuple(renamed))
-        return None if self.differences(plan, range(plan.rows or 0)) else plan
 
     def read(self, plan: InputPlan, wanted: Wanted) -> Iterator[Chunk]:
         return self._read_parts(plan, wanted) if plan.of_parts else self._read_files(plan, wanted)
@@ -273,6 +281,15 @@ class FileSource:
 
     def _path(self, name: str) -> str:
         return posixpath.join(self._listing.root, name)
+
+
+@contextmanager
+def _planning_pool() -> Iterator[ThreadPoolExecutor]:
+    pool = ThreadPoolExecutor(_PLANNING_THREADS)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _stamp(file: BinaryIO) -> _Stamp:

@@ -48,18 +48,21 @@ def row_bounds(file: BinaryIO) -> tuple[int, int]:
 
 def part_groups(files: Sequence[InputFile]) -> Iterator[PartGroup]:
     """Yields the groups in order. The parts in one folder are one job's, and jobs do not mix."""
-    places = [(posixpath.dirname(file.name), file.row_bounds or (0, MAX_ROWS)) for file in files]
+    places = [
+        ((file.wave or 0, posixpath.dirname(file.name)), file.row_bounds or (0, MAX_ROWS))
+        for file in files
+    ]
     group: list[InputFile] = []
     start = stop = 0
-    reach = ("", -1)  # It holds the group's folder and its greatest `row_index`.
-    for (folder, (least, most)), file in sorted(
+    reach = ((0, ""), -1)  # It holds the group's wave and folder, and its greatest `row_index`.
+    for (origin, (least, most)), file in sorted(
         zip(places, files, strict=True), key=lambda p: p[0]
     ):
-        if group and (folder, least) > reach:
+        if group and (origin, least) > reach:
             yield PartGroup(start, stop, group)
             start, group = stop, []
         group.append(file)
-        stop, reach = stop + file.rows, max(reach, (folder, most))
+        stop, reach = stop + file.rows, max(reach, (origin, most))
     if group:
         yield PartGroup(start, stop, group)
 

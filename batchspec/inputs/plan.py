@@ -37,6 +37,8 @@ class InputFile:
     partition: dict[str, str | None] = field(default_factory=dict)  # Its folders give these.
     # Another job's part has bounds on its `row_index`, and is numbered as part_order.py says.
     row_bounds: tuple[int, int] | None = None
+    # A part that joined the input later has a wave from 1, and is numbered after earlier waves.
+    wave: int | None = None
     # A file whose fingerprint only samples its content has spans, and an mtime if it is local.
     spans: tuple[Span, ...] = field(default=(), compare=False)
     modified: int | None = field(default=None, compare=False)
@@ -79,6 +81,11 @@ class InputPlan:
     def of_parts(self) -> bool:
         """Tells whether the rows are another job's, which are not numbered as they are stored."""
         return any(file.row_bounds for file in self.files or ())
+
+    def has_files_of(self, other: "InputPlan") -> bool:
+        """Tells whether this plan begins with the files of `other`."""
+        ours, theirs = ([file.fingerprint for file in p.files or ()] for p in (self, other))
+        return ours[: len(theirs)] == theirs
 
     def difference(self, other: "InputPlan") -> str | None:
         """Says how the current job's plan, `other`, differs from this one, ignoring file names."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from batchspec.inputs.formats.base import BATCH_ROWS, Chunk, Wanted
+from batchspec.inputs.growth import unchanged
 from batchspec.inputs.plan import InputFile, InputPlan
 
 _BATCH = pa.record_batch({"": pa.nulls(BATCH_ROWS)}).select([])  # It keeps its length.
@@ -21,8 +22,10 @@ class RowsSource:
     def differences(self, plan: InputPlan, rows: range) -> list[str]:
         return []  # The number of rows is a pinned setting.
 
-    def adopt(self, plan: InputPlan) -> InputPlan | None:
-        return None if plan.difference(self.plan()) else plan
+    def extend(self, earlier: InputPlan) -> InputPlan:
+        """More rows continue fewer, since a row is only its index."""
+        unchanged(earlier, RowsSource(min(self._rows, earlier.rows or 0)).plan())
+        return self.plan()
 
     def read(self, plan: InputPlan, wanted: Wanted) -> Iterator[Chunk]:
         return _chunks(0, self._rows, wanted)

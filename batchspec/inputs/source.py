@@ -23,8 +23,11 @@ class Source(Protocol):
         """Lists the changes since `plan`. Content is checked only in the files that hold `rows`."""
         ...
 
-    def adopt(self, plan: InputPlan) -> InputPlan | None:
-        """Returns another job's plan as this source's own, or None if the content differs."""
+    def extend(self, earlier: InputPlan) -> InputPlan:
+        """Returns a plan in which the rows of another job's plan keep their numbers.
+
+        Any new rows follow them. It raises AnotherInput if an old row has changed or is gone.
+        """
         ...
 
     def read(self, plan: InputPlan, wanted: Wanted) -> Iterator[Chunk]:

@@ -10,9 +10,10 @@ from typing import Any
 from batchspec.config.job import JobConfig
 from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.errors import BatchspecError, Incomplete
-from batchspec.inputs.options import FILE_OPTIONS
-from batchspec.inputs.plan import PLAN_VERSION, InputPlan
+from batchspec.inputs.files import IS_NEW
+from batchspec.inputs.plan import InputPlan
 from batchspec.inputs.source import Source, open_source
+from batchspec.job.continuation import continuing_plan
 from batchspec.job.pinning import (
     job_checkpoint,
     pinned_model,
@@ -35,8 +36,6 @@ from batchspec.text.row_requests import ColumnRequestParser, RequestParser
 log = logging.getLogger(__name__)
 
 _MOST_NAMED = 8
-# These settings decide which rows an input gives.
-_READING_KEYS = {f"input.{name}" for name in ("dataset", "subset", "split", *FILE_OPTIONS)}
 
 
 class Job:
@@ -57,13 +56,14 @@ class Job:
         if manifest:
             self._refuse_changes(manifest, self._settings, [])
             self.dtype = manifest.pinned["model.dtype"] if self.dtype == "auto" else self.dtype
+        upstream = []
         if not finished:
             folder.store.check()
             if manifest is None:
-                check_upstream(config.input, str(folder.path))
+                upstream = check_upstream(config.input, str(folder.path))
         self.source = self._open_source()
         keep_from = None if finished else config.output.keep_from
-        self.plan = manifest.input if manifest else self._new_plan(keep_from)
+        self.plan = manifest.input if manifest else self._new_plan(keep_from, upstream)
         if 0 in (self.plan.rows, config.input.limit):
             log.warning("the job has no rows, so its output will have no parts")
         self.parser, self.columns = self._parser(), self._columns()
@@ -83,14 +83,11 @@ class Job:
     def _open_source(self) -> Source:
         return open_source(self.config.input, str(self._folder.path), self.config.prompt.columns)
 
-    def _new_plan(self, keep_from: str | None) -> InputPlan:
-        """Kept rows keep their numbers and columns, so an older release's plan stays in force."""
-        earlier = None if keep_from is None else OutputFolder(locate(keep_from)).manifest()
-        if earlier and earlier.input.version < PLAN_VERSION:
-            reading = {k: v for k, v in self._settings.items() if k in _READING_KEYS}
-            if not earlier.differences(reading) and (plan := self.source.adopt(earlier.input)):
-                return plan
-        return self.source.plan()
+    def _new_plan(self, keep_from: str | None, upstream: list[Manifest]) -> InputPlan:
+        if keep_from is None:
+            return self.source.plan()
+        earlier = OutputFolder(locate(keep_from))
+        return continuing_plan(earlier, self.source, self._settings, upstream)
 
     def _model_now(self, manifest: Manifest, finished: bool) -> dict[str, Any]:
         """The model's pinned values as they are now.
@@ -156,7 +153,9 @@ class Job:
         )
 
     def _open_earlier(self, path: str) -> EarlierJob:
-        earlier = EarlierJob(OutputFolder(locate(path)), self.plan, self.columns.schema)
+        earlier = EarlierJob(
+            OutputFolder(locate(path)), self.source, self.plan, self.columns.schema
+        )
         self._settings["output.keep_from"] = earlier.identity
         return earlier
 
@@ -171,7 +170,9 @@ class Job:
         pinned |= pinned_weights(self.checkpoint) | {"model.dtype": dtype}
         model = self.config.model
         files = self.checkpoint.small_files()
-        ours = Manifest(datetime.now(UTC), model.name, model.revision, files, pinned, self.plan)
+        kept = self.earlier.kept_rows(self.config.output.redo or ()) if self.earlier else None
+        created = datetime.now(UTC)
+        ours = Manifest(created, model.name, model.revision, files, pinned, self.plan, kept)
         manifest = self._folder.publish_manifest(ours)
         other = manifest.input.difference(self.plan)
         input_changes = [f"another task planned another input: {other}"] if other else []
@@ -179,6 +180,8 @@ class Job:
             # The input grew between the two tasks' listings, and the first plan holds.
             self.source, self.plan = self._open_source(), manifest.input
             input_changes = self.source.differences(self.plan, range(0))
+            if self.earlier:
+                self.earlier = self._open_earlier(str(self.config.output.keep_from))
         self._refuse_changes(manifest, pinned, input_changes)
         return manifest
 
@@ -190,10 +193,15 @@ class Job:
             changes.insert(0, f"model.name was {manifest.model!r} and is now {name!r}")
         if changes := changes + input_changes:
             more = [f"and {len(changes) - _MOST_NAMED} more"] if len(changes) > _MOST_NAMED else []
-            keep = f", with output.keep_from={self._folder.path} output.redo=error to keep its rows"
+            keep = f", with output.keep_from={self._folder.path}"
+            if not input_changes:
+                keep += " output.redo=error to keep its rows"
+            elif all(change.endswith(IS_NEW) for change in input_changes):
+                keep += " 'output.redo=[]' to keep its rows and generate only the new ones"
+            else:
+                keep = ""
             raise BatchspecError(
                 f"{self._folder.path} holds a different job: "
                 f"{'; '.join(changes[:_MOST_NAMED] + more)}. "
-                "Restore what changed to resume it, or use a new output.dir"
-                + (". New rows need a job of their own." if input_changes else f"{keep}.")
+                f"Restore what changed to resume it, or use a new output.dir{keep}."
             )

@@ -21,20 +21,26 @@ from batchspec.output.manifest import Manifest
 
 log = logging.getLogger(__name__)
 
+# It maps each job's folder to its manifest and to its progress, which is None if it is complete.
+_Jobs = dict[str, tuple[Manifest, str | None]]
 
-def check_upstream(options: InputOptions, output: str) -> None:
-    """Call this before the input is listed, since a job may finish just after a listing."""
+
+def check_upstream(options: InputOptions, output: str) -> list[Manifest]:
+    """Returns the manifests of the jobs that wrote the input.
+
+    Call this before the input is listed, since a job may finish just after a listing.
+    """
     path = options.path or str(options.dataset)
-    shortfalls: dict[str, str | None] = {}
+    jobs: _Jobs = {}
     is_listed = options.rows is None and (
         not path.startswith(("http://", "https://")) if options.path else Path(path).is_dir()
     )
     if is_listed and options.format in (None, "parquet"):
         with reading(path):
-            shortfalls = with_backoff(lambda: _survey(path, output))
-    if options.allow_partial and not shortfalls:
+            jobs = with_backoff(lambda: _survey(path, output))
+    if options.allow_partial and not jobs:
         raise BatchspecError("input.allow_partial applies only to the folder or parts of a job")
-    for folder, shortfall in shortfalls.items():
+    for folder, (_, shortfall) in jobs.items():
         if shortfall and options.allow_partial:
             log.warning("the input is partial: the job in %s has %s", folder, shortfall)
         elif shortfall:
@@ -42,10 +48,10 @@ def check_upstream(options: InputOptions, output: str) -> None:
                 f"the input is the job in {folder}, which is unfinished: it has {shortfall}. "
                 "Finish it first, or set input.allow_partial=true to read just those"
             )
+    return [manifest for manifest, _ in jobs.values()]
 
 
-def _survey(path: str, output: str) -> dict[str, str | None]:
-    """Maps the folder of each job that `path` reads to its progress, or to None if complete."""
+def _survey(path: str, output: str) -> _Jobs:
     try:
         fs, base = fsspec.url_to_fs(path)
     except ImportError:  # Listing the input names the missing package.
@@ -67,7 +73,7 @@ def _survey(path: str, output: str) -> dict[str, str | None]:
                 raise
             continue  # Other tools write files of this name too.
         url = folder if isinstance(fs, LocalFileSystem) else fs.unstrip_protocol(folder)
-        found[url] = _shortfall(fs, url, manifest, names)
+        found[url] = manifest, _shortfall(fs, url, manifest, names)
     return found
 
 

@@ -232,7 +232,7 @@ def verify_part(path: Location, manifest: Manifest) -> bool:
     return checksum is not None
 
 
-def indices(batch: pa.RecordBatch) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def indices(batch: pa.RecordBatch | pa.Table) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     return np.asarray(batch["row_index"], np.int64), np.asarray(batch["sample_index"], np.int64)
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from datetime import datetime
 from typing import Any
 
@@ -15,7 +15,7 @@ from batchspec.core.retry import one_line
 from batchspec.core.sampling import Sampling
 from batchspec.core.schema import whole
 from batchspec.inputs.plan import InputPlan
-from batchspec.output.shards import Shard
+from batchspec.output.shards import GENERATION_COST, KeptRows, Shard
 from batchspec.text.options import PromptOptions
 
 FORMAT_VERSION = 2
@@ -62,6 +62,7 @@ class Manifest:
     model_files: list[str]
     pinned: dict[str, Any]  # Settings by dotted key. A run that differs in any is refused.
     input: InputPlan
+    kept: KeptRows | None = None
     # The stored manifest lacks these keys, so `pinned` has their values from `ADDED_KEYS`.
     implied: frozenset[str] = frozenset()
     version: int = FORMAT_VERSION
@@ -93,7 +94,7 @@ class Manifest:
     def rows_of(self, shard: Shard, streamed: int | None = None) -> range:
         """A shard's input rows. `streamed` is a stream's length, once a task has seen its end."""
         limits = [n for n in (self.pinned["input.limit"], streamed) if n is not None]
-        return shard.rows(self.input.rows, min(limits, default=None))
+        return shard.rows(self.input.rows, min(limits, default=None), self.kept)
 
     def job_rows(self, streamed: int | None) -> int:
         """The whole job's count of input rows; an upper bound until a stream's end is seen."""
@@ -115,6 +116,7 @@ class Manifest:
             "model_files": self.model_files,
             "pinned": self.pinned,
             "input": self.input.to_json(),
+            **({"kept": asdict(self.kept)} if self.kept else {}),
         }
         return json.dumps(content, indent=1)
 
@@ -132,6 +134,7 @@ class Manifest:
                     model_files=content["model_files"],
                     pinned=content["pinned"] | implied,
                     input=InputPlan.from_json(content["input"]),
+                    kept=KeptRows(**content["kept"]) if "kept" in content else None,
                     implied=frozenset(implied),
                     version=version,
                 )
@@ -170,6 +173,9 @@ def _validate(manifest: Manifest) -> None:
     whole(1, MAX_SHARDS).check("shard.count", pinned["shard.count"])
     if pinned["input.limit"] is not None:
         whole(0, MAX_ROWS).check("input.limit", pinned["input.limit"])
+    if manifest.kept:
+        whole(0, MAX_ROWS).check("kept.rows", manifest.kept.rows)
+        whole(1, GENERATION_COST).check("kept.cost", manifest.kept.cost)
     # Each options class validates its values as it is built.
     ModelOptions(name=manifest.model, dtype=pinned["model.dtype"])
     LogprobsConfig(**{f.name: pinned[f"output.{f.name}"] for f in fields(LogprobsConfig)})

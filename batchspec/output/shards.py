@@ -1,5 +1,6 @@
 """Which rows belong to a shard, and which of their samples are committed."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,19 +8,38 @@ from numpy.typing import NDArray
 
 from batchspec.core.options import MAX_ROWS
 
+GENERATION_COST = 1000  # Generating a row counts as this many times the work of copying one.
+
+
+@dataclass(frozen=True)
+class KeptRows:
+    """The rows in front that an earlier job has done, in a job whose input has gained rows.
+
+    Shards of equal length would leave the new rows to the last few, so they get equal work.
+    """
+
+    rows: int
+    cost: int  # the mean work of such a row, from 1 if all are copied to `GENERATION_COST`
+
+    def work_before(self, row: int) -> int:
+        return self.cost * min(row, self.rows) + GENERATION_COST * max(0, row - self.rows)
+
 
 @dataclass(frozen=True)
 class Shard:
     index: int
     count: int
 
-    def rows(self, planned: int | None, limit: int | None) -> range:
+    def rows(self, planned: int | None, limit: int | None, kept: KeptRows | None = None) -> range:
         """The shard's rows: a contiguous share of a counted input, or a stride through a stream."""
         limit = MAX_ROWS if limit is None else limit
         if planned is None:
             return range(self.index, limit, self.count)
         total = min(planned, limit)
-        return range(total * self.index // self.count, total * (self.index + 1) // self.count)
+        if kept is None:
+            return range(total * self.index // self.count, total * (self.index + 1) // self.count)
+        shares = (kept.work_before(total) * i // self.count for i in (self.index, self.index + 1))
+        return range(*(bisect_left(range(total), work, key=kept.work_before) for work in shares))
 
 
 class Ledger:

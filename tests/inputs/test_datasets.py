@@ -191,3 +191,15 @@ def test_a_csv_stream_keeps_its_cells_as_text(jobs):
     Path("corpus/train.csv").write_text("prompt,note\n007,NA\n1.50,x\n")
     jobs.run("input.dataset=corpus")
     assert [(row["prompt"], row["note"]) for row in read_rows()] == [("007", "NA"), ("1.50", "x")]
+
+
+def test_a_later_commit_continues_a_plan_by_the_content_of_its_files(hub):
+    task(hub, "org/corpus")
+    Path("plan.json").rename("earlier.json")
+    files = dict(hub.commits[hub.main])
+    # An upload may renumber the files.
+    files["data/train-2.parquet"] = files["data/train-0.parquet"]
+    hub.commit(files | {"data/train-0.parquet": parquet(2, first=7)})
+    assert task(hub, "org/corpus") == [0, 1, 2, 3, 4, 7, 8]
+    hub.commit(files | {"data/train-1.parquet": parquet(3, first=3)})
+    assert "the content of train-1.parquet differs" in task(hub, "org/corpus")

@@ -161,6 +161,6 @@ def test_kept_rows_are_read_one_row_group_at_a_time(jobs, monkeypatch):
     jobs.run(*JOB)
     folder = OutputFolder(Path("out"))
     plan = folder.manifest().input
-    earlier = EarlierJob(folder, plan, OutputColumns(plan.schema, False, False).schema)
+    earlier = EarlierJob(folder, None, plan, OutputColumns(plan.schema, False, False).schema)
     tables = list(earlier.reusable_rows(Ledger(range(3), 1), ()))
     assert [len(table) for table in tables] == [1, 1, 1]

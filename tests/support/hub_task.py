@@ -13,7 +13,10 @@ from input_files import source_of
 
 def run(name, revision=None):
     source, manifest = source_of(dataset=name, revision=revision), Path("plan.json")
-    if not manifest.exists():
+    if (earlier := Path("earlier.json")).exists():
+        plan = source.extend(InputPlan.from_json(json.loads(earlier.read_text())))
+        manifest.write_text(json.dumps(plan.to_json()))
+    elif not manifest.exists():
         manifest.write_text(json.dumps(source.plan().to_json()))
     plan = InputPlan.from_json(json.loads(manifest.read_text()))
     assert source.differences(plan, range(10)) == []

@@ -103,6 +103,7 @@ def _tree(files, prefix):
     children = {prefix + n[len(prefix) :].split("/")[0] for n in files if n.startswith(prefix)}
     kinds = {path: "file" if path in files else "directory" for path in sorted(children)}
     return [
-        {"type": kind, "path": path, "size": len(files.get(path, "")), "oid": "0" * 40}
+        {"type": kind, "path": path, "size": len(body), "oid": hashlib.sha1(body).hexdigest()}
         for path, kind in kinds.items()
+        for body in [files.get(path, b"")]
     ]
