@@ -107,7 +107,12 @@ status:
   verify: null  # Makes `job=status` [check every part](clusters.md#damaged-parts) for damage
 
 export:
-  path: null  # The plain JSONL file that `job=export` writes; `openai_output.jsonl` in `output.dir` if unset
+  path: null  # Where `job=export` [writes](output.md#export): a file, a folder, a URL or `hf://datasets/OWNER/NAME`; inside `output.dir` if unset
+  format: null  # `parquet`, `jsonl` or `openai`. If unset, `parquet` for a `.parquet` path or a Hub dataset, else `openai`.
+  columns: null  # The columns to export, in this order; all if unset
+  where: null  # An SQL condition that a row must meet, like `finish_reason = 'stop'`
+  file_size: null  # The size of each file in an exported folder; `500MB` if unset
+  allow_partial: null  # Exports the committed rows of an unfinished job
 
 train:
   minutes: null  # How long `job=train_drafter` [trains](speculation.md#training-a-head); 10 if unset

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from batchspec.cli.demo import demo
-from batchspec.cli.export import export
 from batchspec.cli.generate import generate
 from batchspec.cli.help import help_text
 from batchspec.cli.multirun import multirun
@@ -24,6 +23,7 @@ from batchspec.core.schema import FLAG
 from batchspec.job.launch.local import launch_local
 from batchspec.job.launch.slurm import launch_slurm
 from batchspec.job.pinning import installed_version
+from batchspec.output.export.options import ExportOptions
 from batchspec.output.folder import OutputFolder
 from batchspec.output.manifest import Manifest
 from batchspec.output.stores.location import locate
@@ -63,8 +63,10 @@ def _run(settings: dict[str, Any]) -> None:
 
         report(*_existing_job(settings, command))
     elif command == "export":
-        folder, manifest = _existing_job(settings, command)
-        export(folder, manifest, settings["export"]["path"], settings["model"]["name"])
+        from batchspec.cli.export import export
+
+        options = ExportOptions(**settings["export"])
+        export(*_existing_job(settings, command), options, settings["model"]["name"])
     else:
         train_drafter(train_config(settings))
 

@@ -1,106 +1,119 @@
-"""`job=export`: a finished job's results, as the output file of an OpenAI batch."""
+"""`job=export`: a job's rows in the input's order, as Parquet, JSONL or OpenAI's batch format."""
 
 import json
 import logging
-from collections.abc import Iterator
+import signal
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import closing
-from itertools import islice
-from pathlib import Path
 
-from batchspec.cli.status import status
+import pyarrow as pa
+
+from batchspec.cli.status import check_progress
 from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.errors import BatchspecError, Incomplete
-from batchspec.core.output_names import EXPORT
+from batchspec.core.output_names import EXPORT, EXPORT_FOLDER
+from batchspec.job.interrupts import on_signal
 from batchspec.job.pinning import job_checkpoint, pinned_files
-from batchspec.output.durable import replace_durably, staging_path
-from batchspec.output.export.external_sort import in_order
-from batchspec.output.export.openai import Json, OpenAIResults
-from batchspec.output.folder import OutputFolder, open_part, part_batches
+from batchspec.output.card.text import Contents, export_card_text
+from batchspec.output.export.files import write_jsonl, write_lines, write_parquet
+from batchspec.output.export.openai import OpenAIResults
+from batchspec.output.export.options import ExportOptions
+from batchspec.output.export.rows import ExportRows
+from batchspec.output.export.target import FileTarget, FolderTarget
+from batchspec.output.folder import OutputFolder
 from batchspec.output.manifest import Manifest
-from batchspec.output.stores.location import Location
+from batchspec.output.stores.location import locate
 from batchspec.text.detokenize import token_bytes
 
 log = logging.getLogger(__name__)
 
-_BATCH_ROWS = 32
-# A file with such a name would not hold what the name promises.
-_OTHER_FORMATS = {
-    *(".parquet", ".pq", ".arrow", ".feather", ".csv", ".tsv", ".xlsx", ".xls"),
-    *(".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".zip"),
-}
-_FIRST_BYTES = b'{"id": "batch_req_'
 
-
-def export(folder: OutputFolder, manifest: Manifest, path: str | None, model: str | None) -> None:
-    """Write the export file. `model` says where the job's model is, if it has moved."""
-    target = folder.path / EXPORT if path is None else Path(path)
-    _check_target(target, folder)
-    status(folder, manifest)  # This raises unless the job is complete.
-    _warn_of_omissions(manifest)
-    results = OpenAIResults(manifest, lambda: _token_bytes(manifest, model))
-    rows, failed = 0, 0
-    # The staged file must be on the target's filesystem, so that it can be renamed.
-    scratch = folder.staging if path is None else Path(path).parent
-    scratch.mkdir(exist_ok=True)
-    staged = staging_path(scratch, f".{target.name}")
-    try:
-        with staged.open("w", encoding="utf-8") as file:
-            for line in _lines(folder, manifest, results, scratch):
-                file.write(json.dumps(line) + "\n")
-                rows, failed = rows + 1, failed + (line["error"] is not None)
-        if path is None:
-            folder.store.replace(staged, EXPORT)
+def export(
+    folder: OutputFolder, manifest: Manifest, options: ExportOptions, model: str | None
+) -> None:
+    """`model` says where the job's model is, if it has moved."""
+    path = options.path or str(folder.path / (EXPORT if options.is_file else EXPORT_FOLDER))
+    _check_outside_data(path, folder)
+    rows, shortfall = _committed_rows(folder, manifest, options)
+    if options.format == "openai":
+        _check_openai(manifest, rows.schema)
+    target = FileTarget(path) if options.is_file else FolderTarget(path)
+    lines = Counter[str]()
+    with (
+        on_signal(_interrupt),
+        target.destination.scratch() as scratch,
+        closing(rows.tables(scratch)) as tables,
+    ):
+        if options.format == "parquet":
+            files = write_parquet(tables, rows.schema, options.file_bytes, scratch)
+        elif options.format == "jsonl":
+            files = write_jsonl(tables, options.file_bytes, scratch)
         else:
-            replace_durably(staged, Path(path))
-    finally:
-        staged.unlink(missing_ok=True)
-    print(f"{rows:,} lines, of which {failed:,} are errors, are in {target}")
+            files = write_lines(_openai_lines(tables, manifest, model, lines), None, scratch)
+        if isinstance(target, FileTarget):
+            target.publish(*files)
+        else:
+            contents, suffix = Contents(rows.counts, rows.schema, rows.inputs), str(options.format)
+            card = export_card_text(manifest, contents, suffix, options.where, shortfall)
+            target.publish(files, suffix, card, scratch)
+
+    if options.format == "openai":
+        print(f"{lines['all']:,} lines, of which {lines['failed']:,} are errors, are in {path}")
+        return
+    if options.where and not rows.counts["rows"]:
+        log.warning("no row meets export.where, so the export is empty")
+    print(
+        f"{rows.counts['rows']:,} of {rows.committed:,} rows are in {path}"
+        + f", in {len(files):,} file{'s' * (len(files) > 1)} with a card" * (not options.is_file)
+    )
 
 
-def _lines(
-    folder: OutputFolder, manifest: Manifest, results: OpenAIResults, scratch: Path
-) -> Iterator[Json]:
-    rows, n = manifest.job_rows(folder.stream_length()), manifest.samples
-
-    def records() -> Iterator[tuple[int, bytes]]:
-        for path in folder.parts():
-            for sample in _samples(path, manifest, results):
-                yield sample["row_index"] * n + sample["sample_index"], json.dumps(sample).encode()
-
-    with closing(in_order(records(), rows * n, scratch)) as ordered:
-        while samples := list(islice(ordered, n)):
-            if not all(samples):
-                raise Incomplete(f"a part left {folder.data} during the export")
-            yield results.line([json.loads(sample) for sample in samples])
+def _interrupt(received: signal.Signals) -> None:
+    """Raises where other commands exit at once, so that the large temporary files are removed."""
+    raise Incomplete(f"the export was stopped by {received.name}")
 
 
-def _samples(path: Location, manifest: Manifest, results: OpenAIResults) -> Iterator[Json]:
-    with open_part(path, manifest) as part:
-        for batch in part_batches(part, _BATCH_ROWS):
-            yield from results.samples(batch)
-
-
-def _check_target(target: Location, folder: OutputFolder) -> None:
-    if isinstance(target, Path) and not target.parent.is_dir():
-        raise BatchspecError(f"export.path: there is no folder {target.parent}")
-    if folder.is_in_data(target):
+def _check_outside_data(path: str, folder: OutputFolder) -> None:
+    path = path.removeprefix("file://")
+    is_comparable = path.startswith("s3://") or "://" not in path
+    if is_comparable and folder.is_in_data(locate(path, "export.path")):
         raise BatchspecError(f"{folder.data} is for the job's parts; give another export.path")
-    if (suffix := Path(target.name).suffix).lower() in _OTHER_FORMATS:
-        raise BatchspecError(
-            f"export.path ends in {suffix}, but the export is plain JSONL; name a .jsonl "
-            f"file. The rows are already Parquet in {folder.data}"
-        )
-    if target.is_file():
-        with target.open("rb") as file:
-            if file.read(len(_FIRST_BYTES)) in (_FIRST_BYTES, b""):
-                return
-    if target.exists():
-        raise BatchspecError(
-            f"{target} exists, and is not an earlier export; set export.path to a new file"
-        )
 
 
-def _warn_of_omissions(manifest: Manifest) -> None:
+def _committed_rows(
+    folder: OutputFolder, manifest: Manifest, options: ExportOptions
+) -> tuple[ExportRows, str | None]:
+    """Returns the rows and, if the job is unfinished, how many of its rows they are."""
+    unfinished = check_progress(folder, manifest)
+    if unfinished and not options.allow_partial:
+        raise Incomplete(f"{unfinished}; export.allow_partial=true would export the finished rows")
+    rows, streamed = ExportRows(folder, manifest, options), folder.stream_length()
+    expected = manifest.job_rows(streamed) * manifest.samples
+    if rows.committed == expected:
+        return rows, None
+    if not unfinished:
+        raise Incomplete(f"a part left {folder.data} during the export")
+    is_counted = manifest.input.rows is not None or streamed is not None
+    shortfall = f"{rows.committed:,} of {f'{expected:,}' if is_counted else 'its'} rows"
+    log.warning("the export is partial: the job has finished %s", shortfall)
+    return rows, shortfall
+
+
+def _openai_lines(
+    tables: Iterable[pa.Table], manifest: Manifest, model: str | None, counts: Counter[str]
+) -> Iterator[bytes]:
+    for line in OpenAIResults(manifest, lambda: _token_bytes(manifest, model)).lines(tables):
+        counts.update(all=1, failed=line["error"] is not None)
+        yield f"{json.dumps(line)}\n".encode()
+
+
+def _check_openai(manifest: Manifest, schema: pa.Schema) -> None:
+    if schema.names and "completion" not in schema.names[len(manifest.input.schema) :]:
+        raise BatchspecError(
+            "OpenAI's batch format needs completions, and this job has none; "
+            "set export.format=parquet or export.format=jsonl"
+        )
     pinned = manifest.pinned
     if pinned["input.format"] == "openai":  # Every line that requested logprobs has them.
         return

@@ -17,6 +17,12 @@ def status(folder: OutputFolder, manifest: Manifest, verify: bool = False) -> No
     """Print each shard's progress, and raise unless the whole job is complete."""
     if verify:
         _verify(folder, manifest)
+    if unfinished := check_progress(folder, manifest):
+        raise Incomplete(unfinished)
+
+
+def check_progress(folder: OutputFolder, manifest: Manifest) -> str | None:
+    """Print each shard's progress, and say what is unfinished. A repeated or stray row raises."""
     parts, foreign = folder.list_parts()
     count = len(manifest.shards)
     foreign += [folder.part_path(s, parts[s][0]).name for s in parts if s >= count]
@@ -38,10 +44,11 @@ def status(folder: OutputFolder, manifest: Manifest, verify: bool = False) -> No
     if unfinished := [index for index, shard in enumerate(shards) if shard.missing != 0]:
         array = f" To resubmit the unfinished shards: --array={spans(unfinished)}"
         print(f"No row is repeated.{array if count > 1 else ''}")
-        raise Incomplete(f"{len(unfinished)} of {count} shards are unfinished")
+        return f"{len(unfinished)} of {count} shards are unfinished"
     # The last task may have been killed before it wrote the dataset card.
     Card(folder, manifest).settle()
     print("Complete: no row is missing or repeated.")
+    return None
 
 
 def _verify(folder: OutputFolder, manifest: Manifest) -> None:

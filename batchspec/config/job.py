@@ -35,6 +35,7 @@ from batchspec.core.schema import (
     whole,
 )
 from batchspec.inputs.options import InputOptions
+from batchspec.output.export.options import ExportOptions
 from batchspec.output.stores.location import Location, locate
 from batchspec.text.chat.tools import standard_tools
 from batchspec.text.options import PromptOptions
@@ -47,7 +48,7 @@ _OTHER_COMMANDS = {
     "train.minutes": "train_drafter",
     "preview.rows": "preview",
     "status.verify": "status",
-    "export.path": "export",
+    **{f"export.{field.name}": "export" for field in fields(ExportOptions)},
 }
 # Each line of an OpenAI batch file decides these for itself.
 _NOT_FOR_OPENAI = (

@@ -13,6 +13,7 @@ import yaml
 from batchspec.config.job import JobConfig
 from batchspec.core.errors import BatchspecError
 from batchspec.core.schema import Flag, PathText, Syntax, hint_parts
+from batchspec.output.export.options import ExportOptions
 
 CONF = files("batchspec_conf")
 GROUPS = ("drafter", "launcher")  # The keys of these sections depend on their `kind`.
@@ -23,12 +24,12 @@ KEY_TYPES: dict[str, Any] = {
     for options in filter(is_dataclass, (section.type, *get_args(section.type)))
     for field in fields(options)
     if field.metadata.get("settable", True)
-} | {  # No option class has a field for these keys.
+} | {f"export.{field.name}": field.type for field in fields(ExportOptions)}
+KEY_TYPES |= {  # No option class has a field for these keys.
     "prompt.template_file": PathText,
     "prompt.chat_template_file": PathText,
     "sampling.columns": Annotated[Mapping[str, str], Syntax.MAPPING],
     "status.verify": Flag,
-    "export.path": PathText,
 }
 
 

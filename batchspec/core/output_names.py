@@ -3,7 +3,7 @@
 import re
 
 MANIFEST, REPORT, EXPORT = "manifest.json", "report.html", "openai_output.jsonl"
-STREAM_END = "stream_end.json"
+STREAM_END, EXPORT_FOLDER = "stream_end.json", "export"
 OWN_ENTRIES = ("data", "staging", "logs", MANIFEST, REPORT, EXPORT)
 PART = re.compile(r"part-(\d{5})-(\d{6,})\.parquet")  # It captures the shard and the part's number.
 # macOS, Spark and NFS leave these in a folder. They hold no rows.

@@ -1,2 +1,2 @@
 # @package _global_
-command: export  # Writes the results in [OpenAI's batch format](output.md#openai-export)
+command: export  # [Writes the rows](output.md#export) in the input's order, as Parquet, JSONL or OpenAI's batch format

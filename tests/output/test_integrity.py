@@ -147,7 +147,7 @@ def test_a_filesystem_without_links_between_folders_is_refused_at_once(jobs, mon
     assert os.listdir() == ["in.parquet"]
 
 
-@pytest.mark.parametrize("name", ["final.parquet", "final.CSV", "final.jsonl.gz"])
+@pytest.mark.parametrize("name", ["final.arrow", "final.CSV", "final.jsonl.gz"])
 def test_an_export_is_not_written_under_another_formats_name(jobs, name):
     shutil.copytree(RELEASED / "finished", "out")
     printed = jobs.main("job=export", "output.dir=out", f"export.path={name}", status=2)

@@ -12,15 +12,16 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-import pyarrow.compute as pc
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from batchspec.core.digests import digest
 from batchspec.core.errors import BatchspecError
-from batchspec.output.card.text import card_text
+from batchspec.output.card.counts import row_counts
+from batchspec.output.card.text import Contents, card_text
 from batchspec.output.folder import OutputFolder, open_part, read_footer
 from batchspec.output.manifest import Manifest
 from batchspec.output.shards import Shard
-from batchspec.output.stores.location import Location
 
 log = logging.getLogger(__name__)
 
@@ -61,29 +62,31 @@ class Card:
                     return
                 # The shard last named is the likeliest to be unfinished still.
                 found = self._count(parts, first=written or state)
-                if isinstance(found, Counter):
+                if isinstance(found, Contents):
                     self._write(complete, found)
                     return
                 if written == f"shard {found.index}":
                     return
                 self._write(written := f"shard {found.index}", None)
 
-    def _count(self, parts: Mapping[int, list[int]], first: str | None) -> Counter[str] | Shard:
-        """The whole job's counts, or a shard that is unfinished."""
+    def _count(self, parts: Mapping[int, list[int]], first: str | None) -> Contents | Shard:
+        """The whole job's contents, or a shard that is unfinished."""
         manifest, streamed = self._manifest, self._folder.stream_length()
         shards = manifest.shards
         random.Random().shuffle(shards)  # shards tend to finish in order
         shards.sort(key=lambda shard: (f"shard {shard.index}" != first, shard.index in parts))
-        total = Counter[str]()
+        total, schema = Counter[str](), pa.schema([])
         for shard in shards:
             counts = Counter[str]()
             for number in parts.get(shard.index, ()):
-                counts.update(_part_counts(self._folder.part_path(shard.index, number), manifest))
+                with open_part(self._folder.part_path(shard.index, number), manifest) as part:
+                    counts.update(_part_counts(part))
+                    schema = part.schema_arrow
             expected = len(manifest.rows_of(shard, streamed)) * manifest.samples
             if counts["rows"] != expected:
                 return shard
             total.update(counts)
-        return total
+        return Contents(total, schema, schema.names[: len(manifest.input.schema)])
 
     def _state(self) -> str | None:
         """The state that the card's seal records, or None if there is no card."""
@@ -98,8 +101,8 @@ class Card:
             raise _NotOurs
         return seal[1].decode()
 
-    def _write(self, state: str, counts: Counter[str] | None) -> None:
-        text = card_text(self._manifest, counts)
+    def _write(self, state: str, contents: Contents | None) -> None:
+        text = card_text(self._manifest, contents)
         text += f"<!-- batchspec: {state}; an edited card is left alone; "
         content = text.encode(errors="backslashreplace")
         content += _checksum(content) + b" -->\n"
@@ -128,15 +131,10 @@ def _checksum(content: bytes) -> bytes:
     return hashlib.blake2b(content, digest_size=8).hexdigest().encode()
 
 
-def _part_counts(path: Location, manifest: Manifest) -> dict[str, int]:
-    with open_part(path, manifest) as part:
-        footer, rows = read_footer(part), part.metadata.num_rows
-        kept = {"kept": rows if "kept_from" in footer else 0}
-        if footer.get("rows") == rows:
-            return {name: footer[name] for name in _COUNTS} | kept
-        # A part without a matching footer was rewritten by another tool, so its rows are counted.
-        table = part.read(["finish_reason", "completion_tokens"])
-        reasons = Counter(table["finish_reason"].to_pylist())
-        tokens = pc.sum(table["completion_tokens"], min_count=0).as_py()
-        counts = (rows, reasons["error"], reasons["length"], tokens)
-        return dict(zip(_COUNTS, counts, strict=True)) | kept
+def _part_counts(part: pq.ParquetFile) -> dict[str, int]:
+    footer, rows = read_footer(part), part.metadata.num_rows
+    kept = {"kept": rows if "kept_from" in footer else 0}
+    if footer.get("rows") == rows:
+        return {name: footer[name] for name in _COUNTS} | kept
+    # A part without a matching footer was rewritten by another tool, so its rows are counted.
+    return row_counts(part.read(["finish_reason", "completion_tokens"])) | kept

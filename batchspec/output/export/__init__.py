@@ -1,1 +1,1 @@
-"""What `job=export` writes from a finished job."""
+"""What `job=export` writes from a job's parts."""

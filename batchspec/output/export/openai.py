@@ -1,9 +1,10 @@
 """From a job's output rows to the lines of an OpenAI batch's output file."""
 
 import codecs
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, groupby
+from operator import itemgetter
 from typing import Any
 
 import pyarrow as pa
@@ -19,18 +20,27 @@ _TokenLogprob = tuple[bytes, float]  # a token and its log-probability
 _COPIED = ("row_index", "sample_index", "prompt_tokens", "completion_tokens", "error")
 _RESULTS = (*_COPIED, "completion", "reasoning", "tool_calls", "finish_reason")
 _LOGPROB_COLUMNS = ("token_ids", "logprobs", "top_token_ids", "top_logprobs")
+_BATCH_ROWS = 32
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 class OpenAIResults:
-    """Converts samples one by one, in any order, and then joins a row's samples into its line."""
+    """Converts samples one by one, and then joins a row's samples into its line."""
 
     def __init__(self, manifest: Manifest, token_bytes: Callable[[], Mapping[int, bytes]]) -> None:
         """`token_bytes` is called only if a row has log-probabilities."""
         self._manifest, self._token_bytes = manifest, cache(token_bytes)
         self._job = digest(manifest.created.isoformat())[:12]
 
-    def samples(self, batch: pa.RecordBatch) -> Iterator[Json]:
+    def lines(self, tables: Iterable[pa.Table]) -> Iterator[Json]:
+        """`tables` are in order. A row of an unfinished job that lacks a sample has no line."""
+        batches = (batch for table in tables for batch in table.to_batches(_BATCH_ROWS))
+        converted = (sample for batch in batches for sample in self._samples(batch))
+        for _, group in groupby(converted, itemgetter("row_index")):
+            if len(samples := list(group)) == self._manifest.samples:
+                yield self._line(samples)
+
+    def _samples(self, batch: pa.RecordBatch) -> Iterator[Json]:
         # The input's columns come first, under any names.
         inputs = len(self._manifest.input.schema)
         names = [name for name in batch.schema.names[inputs:] if name in _RESULTS]
@@ -41,7 +51,7 @@ class OpenAIResults:
             choice = None if row["error"] else self._choice(row, request["chat"])
             yield request | {name: row[name] for name in _COPIED} | {"choice": choice}
 
-    def line(self, samples: Sequence[Json]) -> Json:
+    def _line(self, samples: Sequence[Json]) -> Json:
         first = samples[0]
         name = f"{self._job}_{first['row_index']}"
         samples = samples[: first["n"]]

@@ -1,0 +1,49 @@
+"""The card's table of columns, which follows the schema that the rows really have."""
+
+import re
+from collections.abc import Collection
+
+import pyarrow as pa
+
+from batchspec.output.card.markdown import code, table
+
+_MEANINGS = {
+    "row_index": "The row's position in the input, from 0",
+    "sample_index": "Which of that row's samples this is",
+    "completion": "The generated text; null in an error row",
+    "finish_reason": "`stop`, `length` if the token limit cut the text, or `error`",
+    "error": "Why the row failed, else null",
+    "prompt_tokens": "Tokens in the prompt",
+    "completion_tokens": "Tokens generated",
+    "num_steps": "Passes of the model that gave this row tokens",
+    "num_spec_steps": "Those passes that verified a draft",
+    "num_draft_tokens": "Drafts verified",
+    "num_accepted_draft_tokens": "Drafts accepted",
+    "mean_acceptance_length": "Tokens per pass that verified a draft",
+    "draft_acceptance_rate": "Drafts accepted, as a share of those verified",
+    "acceptance_histogram": "Slot j counts the passes that accepted j drafts",
+    "token_ids": "The generated tokens",
+    "truncated_tokens": "Tokens removed from the prompt to make it fit",
+    "reasoning": "The model's thinking before its answer",
+    "logprobs": "The logprob of each generated token",
+    "top_token_ids": "The likeliest tokens at each position",
+    "top_logprobs": "Their logprobs",
+    "prompt_logprobs": "The logprob of each token of the prompt",
+}
+
+
+def columns_table(schema: pa.Schema, inputs: Collection[str]) -> str:
+    """`inputs` names the columns that were copied from the input."""
+
+    def meaning(name: str) -> str:
+        return "From the input" if name in inputs else _MEANINGS.get(name, "A result of the job")
+
+    rows = (
+        (code(field.name), code(_type_name(field.type)), meaning(field.name)) for field in schema
+    )
+    return table(("Column", "Type", "Holds"), rows)
+
+
+def _type_name(kind: pa.DataType) -> str:
+    """Arrow's name for the type, without the names that Parquet gives to a list's items."""
+    return re.sub(r"(?<=list<)(element|item): ", "", str(kind))
