@@ -66,7 +66,7 @@ def _parquet_writer(file: BinaryIO, schema: pa.Schema) -> pq.ParquetWriter:
 
 
 def _row_groups(tables: Iterable[pa.Table], group_bytes: float) -> Iterator[pa.Table]:
-    held, size = [], 0
+    held, size = list[pa.Table](), 0
     for table in tables:
         step = max(int(len(table) * group_bytes / max(table.nbytes, 1)), 1)
         for start in range(0, len(table), step):
