@@ -90,8 +90,8 @@ output:
   logprobs: false  # Adds the [logprob](output.md#logprobs) of each generated token
   top_logprobs: 0  # Adds this many of the likeliest tokens at each position, up to 128
   prompt_logprobs: false  # Adds the logprob of each token of the prompt
-  reasoning: false  # Moves the thinking to [its own column](output.md#reasoning)
-  reasoning_tags: null  # What opens and closes the thinking; `[<think>,</think>]` if unset
+  reasoning: false  # Moves the thinking to [its own column](output.md#reasoning). gpt-oss and Gemma 4 turn it on.
+  reasoning_tags: null  # What opens and closes the thinking; if unset, gpt-oss's or Gemma 4's own, else `[<think>,</think>]`
   tool_calls: false  # Moves the [tool calls](output.md#tool-calls) to their own column
   messages: false  # Adds the [conversation](output.md#messages-and-prompts) with its answer, as TRL reads it
   prompt: false  # Adds the prompt as the model read it

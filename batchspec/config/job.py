@@ -39,6 +39,7 @@ from batchspec.output.export.options import ExportOptions
 from batchspec.output.stores.location import Location, locate
 from batchspec.text.chat.tools import standard_tools
 from batchspec.text.options import PromptOptions
+from batchspec.text.reasoning import THINK_TAGS
 from batchspec.text.row_settings import setting_columns
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,6 @@ _NOT_FOR_OPENAI = (
     *("prompt.tools", "output.parse_json"),
 )
 _REDO_REASONS = ("error", "length")
-_THINK_TAGS = ("<think>", "</think>")
 # The launcher sets these sbatch options, because requeueing and one task per shard depend on them.
 _RESERVED = {
     "array",
@@ -70,7 +70,7 @@ _RESERVED = {
     "no-requeue",
 }
 _TAGS = tuple_of(
-    f"an opening tag and another that closes it, like {list(_THINK_TAGS)}",
+    f"an opening tag and another that closes it, like {list(THINK_TAGS)}",
     NON_EMPTY,
     holds=lambda tags: len(tags) == len(set(tags)) == 2,
 )
@@ -104,7 +104,7 @@ class OutputOptions(LogprobsConfig):
         validate(self, "output")
         folder = self.path
         if self.reasoning:
-            object.__setattr__(self, "reasoning_tags", self.reasoning_tags or _THINK_TAGS)
+            object.__setattr__(self, "reasoning_tags", self.reasoning_tags or THINK_TAGS)
         elif self.reasoning_tags is not None:
             raise BatchspecError("output.reasoning_tags needs output.reasoning=true")
         if self.keep_from is None:

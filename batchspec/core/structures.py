@@ -65,6 +65,29 @@ def after_thinking(
     return f"{_HEADER}start: {block} answer\n{thinking}\nGAP: /\\n\\n?/\nanswer: {structure}"
 
 
+def in_final_channel(
+    grammar: str,
+    opening: Sequence[int] | None,
+    closing: Sequence[int],
+    channel: int,
+    eos_ids: Sequence[int],
+) -> str:
+    """Extends a result of `grammar_of` to a Harmony turn: free analysis, then the final channel.
+
+    `opening` and `closing` are the tokens of `HARMONY_TAGS`, and `channel` is `<|channel|>`.
+    `opening` is None if the prompt has already opened the analysis.
+    """
+
+    def spelled(tokens: Sequence[int]) -> str:
+        return " ".join(f"<[{token}]>" for token in tokens)
+
+    others, at = ",".join(map(str, sorted({closing[0], *eos_ids}))), closing.index(channel)
+    analysis = f"<[^{others}]>* {spelled(closing[:at])}"
+    block = analysis if opening is None else f"({spelled(opening)} {analysis})?"
+    structure = grammar.removeprefix(_HEADER + _START)
+    return f"{_HEADER}start: {block} {spelled(closing[at:])} answer\nanswer: {structure}"
+
+
 def unsupported(name: str, problem: str) -> BatchspecError:
     problem = _GRAMMAR_LOCATION.sub("", problem)
     if "coerce_one_of" in problem:  # llguidance suggests this option, which allows invalid output.

@@ -11,6 +11,11 @@ from batchspec.core.options import LogprobsConfig
 from batchspec.core.sampling import Sampling
 
 Tag = TypeVar("Tag")
+# In gpt-oss's Harmony format, the first opens the thinking, and the second leads on to the answer.
+HARMONY_TAGS = (
+    "<|channel|>analysis<|message|>",
+    "<|end|><|start|>assistant<|channel|>final<|message|>",
+)
 
 
 class Start(IntEnum):

@@ -14,10 +14,11 @@ from batchspec.core.sampling import (
     structure_of,
     with_defaults,
 )
-from batchspec.core.work import Reply, Start, Work
+from batchspec.core.work import HARMONY_TAGS, Reply, Start, Work
 from batchspec.engine.request import Penalties, Request
 from batchspec.engine.runtime import Runtime
 from batchspec.engine.thinking import ThinkingBudget
+from batchspec.text.chat.harmony import FinalChannelFinder
 from batchspec.text.detokenize import Detokenizer, StopStrings
 from batchspec.text.reasoning import AnswerFinder
 
@@ -82,7 +83,8 @@ class ResolvedSampling:
         """Returns a finder for one request, if its stop strings must wait for its answer."""
         if self._reply.tags is None or self._closing is None:
             return None
-        return AnswerFinder(self._reply.tags, self._reply.start, self.text, self._closing)
+        finder = FinalChannelFinder if self._reply.tags == HARMONY_TAGS else AnswerFinder
+        return finder(self._reply.tags, self._reply.start, self.text, self._closing)
 
     def thinking_budget(self) -> ThinkingBudget | None:
         """Returns the budget of one request, if it has one and may think."""

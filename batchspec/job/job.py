@@ -20,6 +20,7 @@ from batchspec.job.pinning import (
     pinned_settings,
     pinned_weights,
     resumed_config,
+    with_model_tags,
 )
 from batchspec.job.upstream import check_upstream
 from batchspec.output.derived.responses import ResponseColumns
@@ -66,7 +67,11 @@ class Job:
         self.plan = manifest.input if manifest else self._new_plan(keep_from, upstream)
         if 0 in (self.plan.rows, config.input.limit):
             log.warning("the job has no rows, so its output will have no parts")
-        self.parser, self.columns = self._parser(), self._columns()
+        self.parser = self._parser()
+        if manifest is None:
+            self.config = with_model_tags(config, self.checkpoint)
+            self._settings = pinned_settings(self.config, shard.count)
+        self.columns = self._columns()
         self.earlier = None if keep_from is None else self._open_earlier(keep_from)
         if manifest:
             now = self._settings | {"model.dtype": self.dtype} | self._model_now(manifest, finished)

@@ -13,6 +13,7 @@ from batchspec.core.digests import digest, sampled_digest
 from batchspec.core.errors import BatchspecError
 from batchspec.core.sampling import NEUTRAL, with_defaults
 from batchspec.output.manifest import Manifest
+from batchspec.text.reasoning import MODEL_TAGS, THINK_TAGS, model_tags
 
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "tekken.json"),
@@ -46,6 +47,28 @@ def resumed_config(config: JobConfig, manifest: Manifest) -> JobConfig:
             continue
         if key not in defaults or getattr(options, name) == defaults[key]:
             config = replace(config, **{section: replace(options, **{name: manifest.pinned[key]})})
+    tags = tuple(manifest.pinned["output.reasoning_tags"] or ())
+    return _with_tags(config, next((known for known in MODEL_TAGS if known == tags), None))
+
+
+def with_model_tags(config: JobConfig, checkpoint: Checkpoint) -> JobConfig:
+    """Gives a new job its chat template's thinking tags, without loading the tokenizer."""
+    file = checkpoint.folder / "chat_template.jinja"
+    template = (
+        config.prompt.chat_template
+        or (file.is_file() and file.read_text("utf-8", "replace"))
+        or checkpoint.read_json("tokenizer_config.json").get("chat_template")
+        or checkpoint.processor_template
+    )
+    return _with_tags(config, model_tags(template))
+
+
+def _with_tags(config: JobConfig, tags: tuple[str, str] | None) -> JobConfig:
+    """Turns `output.reasoning` on, too, where nothing else would show where the thinking ends."""
+    output = config.output
+    unmarked = config.sampling.skip_special_tokens and config.prompt.chat is not False
+    if tags and (output.reasoning_tags == THINK_TAGS if output.reasoning else unmarked):
+        return replace(config, output=replace(output, reasoning=True, reasoning_tags=tags))
     return config
 
 

@@ -16,8 +16,8 @@ from batchspec.inputs.columns import stored_type, unstored
 from batchspec.output.folder import OutputFolder, open_part, part_batches, read_footer
 from batchspec.output.manifest import Manifest
 from batchspec.output.stores.location import Location
+from batchspec.text.chat.response import reasoning_parser
 from batchspec.text.openai_requests import OpenAIRequestParser
-from batchspec.text.reasoning import ReasoningParser
 from batchspec.text.row_requests import ColumnRequestParser, RequestParser
 from batchspec.text.truncate import Truncation
 
@@ -49,7 +49,7 @@ class TranscriptReader:
             else ColumnRequestParser(options, manifest.sampling, {}, self._inputs)
         )
         tags = manifest.pinned["output.reasoning_tags"]
-        self._reasoning = ReasoningParser(tags, tokenizer) if tags else None
+        self._reasoning = reasoning_parser(tags, tokenizer) if tags else None
         self._encoder = options.encoder(tokenizer, manifest.created, context=None)
 
     def read(self, most_tokens: int, limit: int | None) -> list[Transcript]:

@@ -5,23 +5,32 @@ from typing import TYPE_CHECKING
 
 from batchspec.core.completion import Completion
 from batchspec.core.sampling import Sampling, structure_of
-from batchspec.core.work import Reply, Start
+from batchspec.core.work import HARMONY_TAGS, Reply, Start
 from batchspec.text.detokenize import Detokenizer, StopStrings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 THINK_TAGS = ("<think>", "</think>")
+_GEMMA_TAGS = ("<|channel>", "<channel|>")
+# These tags are special tokens, so thinking that is not split off runs into the answer unmarked.
+MODEL_TAGS = (HARMONY_TAGS, _GEMMA_TAGS)
 _BLANK_TOKENS = 8  # At most this many blank tokens lie between a tag and the prompt's end.
 _BEFORE_ANSWER = re.compile(r"\s*\n|[ \t]*")  # The answer's first line keeps its indent.
 _BEFORE_STRUCTURE = re.compile(r"\n{0,2}")  # The grammar allows only this gap.
+
+
+def model_tags(chat_template: object) -> tuple[str, str] | None:
+    """The pair of `MODEL_TAGS` that a chat template, or a collection of them, writes."""
+    return next((tags for tags in MODEL_TAGS if tags[0] in str(chat_template)), None)
 
 
 class ReasoningParser:
     def __init__(self, tags: tuple[str, str], tokenizer: "PreTrainedTokenizerBase") -> None:
         self._open, self._close = self.tags = tags
         self._tokenizer, self._text, self._size = tokenizer, Detokenizer(tokenizer), len(tokenizer)
-        self._tail = max(len(tag.encode()) for tag in tags) + _BLANK_TOKENS
+        self._label = "thought" if tags == _GEMMA_TAGS else ""  # It follows the opening tag.
+        self._tail = max(len(tag.encode()) for tag in tags) + len(self._label) + _BLANK_TOKENS
 
     def start(self, prompt: list[int], continued: str = "") -> Start:
         """The section in which this prompt's completion begins.
@@ -32,7 +41,7 @@ class ReasoningParser:
         end = str(self._tokenizer.decode(known, clean_up_tokenization_spaces=False)).rstrip()
         if end.endswith(self._close) or self._close in continued:
             return Start.ANSWER
-        if end.endswith(self._open) or continued.lstrip().startswith(self._open):
+        if end.endswith(self._open + self._label) or continued.lstrip().startswith(self._open):
             return Start.THINKING
         return Start.EITHER
 
@@ -63,7 +72,7 @@ class ReasoningParser:
         if opening and closing and closing < opening:
             opening = None
         if opening and not text[: opening[0]].strip():
-            first = opening[1]
+            first = opening[1] + len(self._label) * text.startswith(self._label, opening[1])
         elif start == Start.THINKING or (closing and not opening):
             first = 0
         else:
@@ -75,7 +84,7 @@ class ReasoningParser:
 
     def join(self, thinking: str, answer: str, start: Start, capped: bool) -> str:
         """Undoes `split`, guessing at the whitespace that it dropped."""
-        opening = "" if start == Start.THINKING else f"{self._open}\n"
+        opening = "" if start == Start.THINKING else f"{self._open}{self._label}\n"
         return (
             opening + thinking + ("" if capped and not answer else f"\n{self._close}\n\n{answer}")
         )

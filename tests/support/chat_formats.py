@@ -5,11 +5,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 from transformers import AutoTokenizer
 
 from batchspec import Completion, Sampling
 from batchspec.text.detokenize import Detokenizer
-from tiny_models import make_tokenizer
+from tiny_models import make_model, make_tokenizer
 
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 # Each entry has the tokens that end a turn, the other special ones, and the other added ones.
@@ -59,6 +60,28 @@ def tokenizer_of(name):
     tokenizer.add_tokens(ends + special, special_tokens=True)
     tokenizer.add_tokens(others)
     return tokenizer
+
+
+def save_parrot(folder, name, turn):
+    """A model that has learned to write this turn after the prompt "Hi", and little else."""
+    tokenizer = tokenizer_of(name)
+    options = {"add_generation_prompt": True, "enable_thinking": True}
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], **options).input_ids
+    answer = tokenizer.encode(turn, add_special_tokens=False)
+    ends = tokenizer.convert_tokens_to_ids(end_tokens(name))
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 1024}
+    model = make_model(eos_token_id=ends, initializer_range=0.05, **sizes)
+    ids, labels = torch.tensor([prompt + answer]), torch.tensor([[-100] * len(prompt) + answer])
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(500):
+        if (loss := model(ids, labels=labels).loss) < 0.3 / len(answer):  # Each token is above 70%.
+            break
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def completion_of(name, output, sampling=Sampling(), tokenizer=None):  # noqa: B008

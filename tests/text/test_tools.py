@@ -124,6 +124,13 @@ def test_special_tokens_delimit_a_call_only_as_tokens_and_a_bad_call_keeps_them(
     assert (response.content, response.tool_calls) == (good, [])
 
 
+def test_hermes_tags_may_be_special_tokens():
+    tokenizer = make_tokenizer(tokenizer_of("qwen3").chat_template)
+    tokenizer.add_tokens(["<|im_end|>", "<tool_call>", "</tool_call>"], special_tokens=True)
+    response = parsed("qwen3", f"<think>a</think>\n\n{CALL}<|im_end|>", tokenizer=tokenizer)
+    assert (response.content, calls(response)) == ("", [("f", {"a": 1})])
+
+
 def test_a_tokenizers_response_template_decides_the_format():
     tokenizer = deepcopy(tokenizer_of("qwen3"))
     field = {"open_pattern": r"\[(?P<name>\w+)\]", "close": ";", "repeats": True, "content": "json"}

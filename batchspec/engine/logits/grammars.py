@@ -7,8 +7,8 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, hf
 
 from batchspec.core.errors import BatchspecError
-from batchspec.core.structures import after_thinking, grammar_of, unsupported
-from batchspec.core.work import Reply, Start
+from batchspec.core.structures import after_thinking, grammar_of, in_final_channel, unsupported
+from batchspec.core.work import HARMONY_TAGS, Reply, Start
 from batchspec.engine.request_grammar import GrammarState, failure_of
 
 
@@ -23,6 +23,7 @@ class Grammars:
         except ValueError as error:
             raise BatchspecError(f"structured output cannot use this tokenizer: {error}") from None
         self._ends, self._added_ids = ends, tokenizer.get_added_vocab()
+        self._encode = partial(tokenizer.encode, add_special_tokens=False)
         self.grammar_states = lru_cache(256)(self._grammar_states)
 
     def _grammar_states(
@@ -30,7 +31,11 @@ class Grammars:
     ) -> Callable[[], GrammarState]:
         """Compiles a grammar, and returns a factory that makes each request's state in it."""
         grammar = grammar_of(name, structure)
-        if reply and reply.tags:
+        if reply and reply.tags == HARMONY_TAGS:
+            header = None if reply.start == Start.THINKING else self._encode(HARMONY_TAGS[0])
+            rest, channel = self._encode(HARMONY_TAGS[1]), self._added_ids["<|channel|>"]
+            grammar = in_final_channel(grammar, header, rest, channel, self._ends)
+        elif reply and reply.tags:
             opening, closing = reply.tags
             first = None if reply.start == Start.THINKING else self._added_ids[opening]
             last = self._added_ids.get(closing, closing)

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 from batchspec.core.completion import Completion
 from batchspec.core.digests import digest
 from batchspec.core.sampling import Sampling, structure_of
-from batchspec.core.work import Reply
+from batchspec.core.work import HARMONY_TAGS, Reply, Start
+from batchspec.text.chat.harmony import HarmonyParser, read_turn
 from batchspec.text.chat.messages import Message
 from batchspec.text.chat.tool_calls import Call, ToolCallReader
 from batchspec.text.chat.tools import Tool
 from batchspec.text.detokenize import Detokenizer
-from batchspec.text.reasoning import THINK_TAGS, ReasoningParser
+from batchspec.text.reasoning import THINK_TAGS, ReasoningParser, model_tags
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -54,6 +55,15 @@ class Response:
         return message
 
 
+def reasoning_parser(
+    tags: Sequence[str] | None, tokenizer: "PreTrainedTokenizerBase"
+) -> ReasoningParser:
+    opening, closing = tags or THINK_TAGS
+    if (opening, closing) == HARMONY_TAGS:
+        return HarmonyParser(tokenizer)
+    return ReasoningParser((opening, closing), tokenizer)
+
+
 class ResponseParser:
     """Reads one model's completions. Building it reads the vocabulary, and each use is cheap.
 
@@ -69,7 +79,7 @@ class ResponseParser:
         reasoning: bool = True,  # If this is false, thinking stays in the content.
     ) -> None:
         self._splits = reasoning
-        self._reasoning = ReasoningParser(tags or THINK_TAGS, tokenizer)
+        self._reasoning = reasoning_parser(tags or model_tags(tokenizer.chat_template), tokenizer)
         self._text, self._calls = Detokenizer(tokenizer), ToolCallReader(tokenizer)
         self._spellings = {id_: spelling for spelling, id_ in self._text.special_ids.items()}
         longest_first = sorted(self._text.special_ids, key=len, reverse=True)
@@ -85,7 +95,7 @@ class ResponseParser:
 
     def reads(self, example: tuple[str, str] | None) -> bool:
         """Tells whether calls like the encoder's `example_call` can be parsed."""
-        if example is None or self._calls.has_template:
+        if example is None or self._calls.has_template or self._reasoning.tags == HARMONY_TAGS:
             return True
         name, text = example
         return any(call[0] == name for call in self._calls.extract(text, (), True).calls)
@@ -101,6 +111,8 @@ class ResponseParser:
 
         If `tools` is None, calls are not looked for.
         """
+        if self._reasoning.tags == HARMONY_TAGS and reply.start != Start.ANSWER:
+            return self._parse_harmony(completion, reply, sampling, tools is not None)
         thinking, answer = self._reasoning.split(completion, reply, sampling)
         if completion.text is None or answer is None:
             return Response(None, None)
@@ -131,6 +143,18 @@ class ResponseParser:
             completion, text=parsed.content, reasoning=parsed.reasoning, tool_calls=calls
         )
 
+    def _parse_harmony(
+        self, completion: Completion, reply: Reply, sampling: Sampling, reads_calls: bool
+    ) -> Response:
+        if completion.text is None:
+            return Response(None, None)
+        spelled, finished = self._spelled(completion, reply, sampling, 0), completion.finish_reason
+        thinking, content, calls = read_turn(spelled, reply.start, reads_calls, finished == "stop")
+        if not self._splits:
+            thinking, content = None, completion.text
+        thinking = thinking and thinking.replace(_BREAK, "")
+        return Response(thinking, content.replace(_BREAK, ""), _identified(calls, completion))
+
     def _spelled(self, completion: Completion, reply: Reply, sampling: Sampling, start: int) -> str:
         """The text from the character `start` on, with any skipped special tokens put back."""
         text, tokens = completion.text or "", completion.token_ids
@@ -141,16 +165,17 @@ class ResponseParser:
         # `pieces` alternates between text and special tokens, and `at` is an index in `text`.
         pieces: list[str] = []
         at, taken = 0, start
+        first = len(text[:start].rstrip())  # A token may lie in the blank lines before the answer.
         for special, group in groupby(tokens, self._spellings.__contains__):
             if not special:
                 decoder = self._text.for_row(sampling, reply.new_turn and at == 0)
                 at += len(decoder.decode([list(group)])[0])
-            elif start <= at <= len(text):  # A stop string may have cut the text short.
+            elif first <= at <= len(text):  # A stop string may have cut the text short.
                 names = "".join(self._spellings[token] for token in group)
-                if at == start:
+                if at <= start:
                     names = names.rpartition(self._reasoning.tags[1])[2]
                 pieces += [self._broken(text[taken:at]), names]
-                taken = at
+                taken = max(taken, at)
         return "".join(pieces) + self._broken(text[taken:])
 
     def _broken(self, text: str) -> str:
