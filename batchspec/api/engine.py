@@ -23,6 +23,7 @@ from batchspec.engine.generation import Generation
 from batchspec.engine.runtime import Runtime
 from batchspec.text.chat.response import ResponseParser
 from batchspec.text.encode import PromptEncoder
+from batchspec.text.reasoning import model_tags
 from batchspec.text.tokenizer_checks import refuse_hidden_format, warn_of_changes
 
 if TYPE_CHECKING:  # Importing transformers takes seconds.
@@ -287,7 +288,8 @@ class Engine:
 
     @cached_property
     def _responses(self) -> ResponseParser:
-        return ResponseParser(self._callers_tokenizer, reasoning=False)
+        tokenizer = self._callers_tokenizer
+        return ResponseParser(tokenizer, reasoning=model_tags(tokenizer.chat_template) is not None)
 
     def _batch(
         self,
@@ -300,8 +302,15 @@ class Engine:
     ) -> PromptBatch:
         refuse_hidden_format(self._checkpoint, bool(tokenizer.chat_template), options["chat"])
         encoder = PromptEncoder(tokenizer, now=self._date, **options)
+        splits = encoder.chat and model_tags(tokenizer.chat_template) is not None
         return PromptBatch(
-            prompts, sampling, row_indices, logprobs_config, encoder, lambda: self._responses
+            prompts,
+            sampling,
+            row_indices,
+            logprobs_config,
+            encoder,
+            lambda: self._responses,
+            splits,
         )
 
     def _run(self, batch: PromptBatch) -> Generator[tuple[int, Completion], None, None]:

@@ -1,5 +1,6 @@
 """Turns the prompts of one call into work for the engine."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from itertools import count, repeat
@@ -14,6 +15,8 @@ from batchspec.core.work import Reply, Work
 from batchspec.text.chat.response import ResponseParser
 from batchspec.text.chat.tools import Tool
 from batchspec.text.encode import PromptEncoder
+
+log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 _ITERABLE = "prompts must be an iterable of prompts"
@@ -36,6 +39,7 @@ class PromptBatch:
         logprobs_config: LogprobsConfig,
         encoder: PromptEncoder,
         responses: Callable[[], ResponseParser],  # Few calls need one, and it is slow to build.
+        splits: bool,  # whether the model marks its thinking only by special tokens
     ) -> None:
         if hasattr(prompts, "columns"):  # a data frame iterates over its column names
             raise BatchspecError(f"{_ITERABLE}; pass a column, not a table")
@@ -48,7 +52,7 @@ class PromptBatch:
         self.logprobs_config = logprobs_config
         self._each = repeat(sampling) if isinstance(sampling, Sampling) else sampling
         self._prompts, self._rows = prompts, rows
-        self._encoder, self._responses = encoder, responses
+        self._encoder, self._responses, self._splits = encoder, responses, splits
 
     def work(self) -> Iterator[Work[Origin]]:
         prompts, rows = self._prompts, self._rows
@@ -69,9 +73,12 @@ class PromptBatch:
             yield self._work(position, prompt, int(row), own)
 
     def finish(self, origin: Origin, completion: Completion) -> Completion:
-        if not origin.tools:
+        if not self._parses(origin.tools, origin.sampling):
             return completion
         return self._responses().completed(completion, origin.reply, origin.sampling, origin.tools)
+
+    def _parses(self, tools: Sequence[Tool], sampling: Sampling) -> bool:
+        return bool(tools) or (self._splits and sampling.skip_special_tokens)
 
     def _work(self, position: int, prompt: object, row: int, sampling: Sampling) -> Work[Origin]:
         encoder, reply = self._encoder, Reply()
@@ -79,9 +86,11 @@ class PromptBatch:
         tools: Sequence[Tool] = ()
         if not isinstance(tokens, RowError):
             reply, tools = Reply(encoder.opens_turn(prompt)), encoder.tools_of(prompt)
-            if tools or sampling.max_thinking_tokens:
+            if self._parses(tools, sampling) or sampling.max_thinking_tokens:
                 continued = encoder.continued(prompt)
                 reply = self._responses().reply(tokens, continued, sampling, reply.new_turn)
+            if tools and position == 0 and not self._responses().reads(encoder.example_call):
+                log.warning("this model's tool calls cannot be parsed, so they stay in the text")
         origin = Origin(position, reply, sampling, tools)
         return Work(row, range(sampling.n), tokens, origin, sampling, self.logprobs_config, reply)
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from batchspec import Sampling
+from batchspec import Engine, Sampling
 from batchspec.output.folder import OutputFolder
 from batchspec.output.transcripts import TranscriptReader
 from batchspec.text.chat.response import ResponseParser
@@ -120,6 +120,19 @@ def test_a_job_splits_unasked_and_stops_and_structures_wait_for_the_answer(jobs,
     folder, tokenizer = OutputFolder(Path("out")), tokenizer_of(name)
     (first,) = TranscriptReader(folder, folder.manifest(), tokenizer).read(10**6, 1)
     assert tokenizer.decode(first.tokens[first.prompt_tokens :]).startswith(TURNS[name][:25])
+
+
+def test_the_python_api_splits_too_and_a_budget_leads_on_to_the_answer(parrot):
+    name, folder = parrot
+    engine = Engine(folder, dtype="float32", kv_cache_tokens=2048, max_requests=4)
+    before = len(tokenizer_of(name).encode(TURNS[name].partition(" b.")[0])) - 1  # less its BOS
+    changes = [{}, {"skip_special_tokens": False}, {"max_thinking_tokens": before, "regex": "x"}]
+    settings = [Sampling(temperature=0, max_tokens=60, **change) for change in changes]
+    arguments = None if name == "gptoss" else {"enable_thinking": True}
+    whole, raw, cut = engine.generate(["Hi"] * 3, settings, chat_template_kwargs=arguments)
+    assert (whole.reasoning, whole.text) == ("A b.", "So b, fin.")
+    assert (raw.reasoning, raw.text) == (None, TURNS[name].rpartition("<")[0])
+    assert (cut.reasoning, cut.text) == ("A", "x")
 
 
 @pytest.mark.parametrize("parrot", ["gptoss"], indirect=True)
