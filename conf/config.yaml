@@ -68,6 +68,17 @@ sampling:
   skip_special_tokens: true  # Whether special tokens are left out of `completion`
   columns: null  # Maps settings to the columns that hold [each row's own](sampling.md#per-row-settings)
 
+recipe:
+  function: null  # Runs this [function](recipes.md) for each row and sample, as in `recipes.py:solve`
+  args: null  # A mapping of its keyword arguments
+  timeout_seconds: 600.0  # A sample [fails](recipes.md#errors-and-limits) after this much time in which none of its calls runs
+  max_calls: 10000  # A sample fails if it needs more calls
+  concurrency: 4096  # Most samples that are unfinished at a time
+
+score:
+  column: null  # The column of answers, as text or token ids, that `command=score` [scores](recipes.md#scoring)
+  choices: null  # The labels whose probabilities it compares
+
 # Every drafter accepts these two keys at their defaults. A drafter's file lists the keys it uses.
 drafter:
   name: null  # The [draft model or head](speculation.md)
@@ -98,7 +109,7 @@ output:
   parse_json: null  # The name of a column for the [parsed answer](output.md#parsed-json), typed by `sampling.json_schema`
   max_error_rate: 0.9  # The job [stops early](input.md#error-rows) above this share of failed rows; 1 never stops
   keep_from: null  # The folder of an earlier job, whose rows are [kept](clusters.md#redoing-failed-or-truncated-rows)
-  redo: null  # Which of its rows are generated again: `error`, `length`, or both if unset
+  redo: null  # Which of its rows are generated again: `error`, `length` or `rejected`; the first two if unset
 
 preview:
   rows: null  # The prompts that `job=preview` prints; 5 if unset

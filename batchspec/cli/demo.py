@@ -23,6 +23,8 @@ def demo(settings: dict[str, Any]) -> None:
     if not source["path"] and not source["dataset"]:
         source["path"] = str(Path(__file__).with_name("demo_prompts.jsonl"))
     config = job_config(settings)
+    if config.recipe or config.score:
+        raise BatchspecError("job=demo shows completions; use job=generate or job=score")
     generate(config)
 
     folder = OutputFolder(config.output.path)

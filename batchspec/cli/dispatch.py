@@ -17,6 +17,7 @@ from batchspec.config.job import (
     job_config,
     refuse_other_commands_keys,
 )
+from batchspec.config.recipe import check_command
 from batchspec.config.train import train_config
 from batchspec.core.errors import BatchspecError
 from batchspec.core.schema import FLAG
@@ -48,7 +49,8 @@ def dispatch(arguments: Sequence[str]) -> None:
 
 def _run(settings: dict[str, Any]) -> None:
     command = settings.pop("command")
-    if command == "generate":
+    if command in ("generate", "score"):
+        check_command(settings, command)
         _generate_or_launch(settings)
     elif command == "demo":
         demo(settings)

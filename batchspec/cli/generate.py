@@ -42,6 +42,7 @@ def generate(config: JobConfig) -> None:
     # Importing torch and transformers takes seconds, which the paths above need not wait.
     from batchspec.engine.generation import Generation
     from batchspec.engine.runtime import Runtime
+    from batchspec.job.steps import steps_of
     from batchspec.models.config import read_spec
 
     preprocessor = InputPreprocessor(job, read_spec(job.checkpoint))
@@ -49,7 +50,7 @@ def generate(config: JobConfig) -> None:
         preprocessor.try_first_rows()
     model = replace(config.model, dtype=job.dtype)
     runtime = Runtime(job.checkpoint, model, config.engine, config.drafter)
-    generation = Generation[InputRow](runtime, config.sampling, config.output.logprobs_config)
+    generation = Generation[InputRow](runtime, config.sampling, config.logprobs_config)
     manifest = job.pin(runtime.dtype_name)
     log_to_folder(folder.logs, f"shard-{shard.index:05d}")
     card = Card(folder, manifest)
@@ -73,6 +74,7 @@ def generate(config: JobConfig) -> None:
         committed = folder.committed(manifest, shard)
 
     feed = preprocessor.feed(committed.ledger, manifest.created)
+    steps = steps_of(job, generation, runtime.target.spec, manifest.created)
     done, counted = committed.ledger.done, committed.counted
     total = done + committed.missing if counted else None
     guard = ErrorGuard(
@@ -91,7 +93,7 @@ def generate(config: JobConfig) -> None:
     meter = Meter(done, total)
     try:
         with writer(committed.next_part, **facts) as parts:
-            run_pipeline(feed, generation.run, parts, meter, guard)
+            run_pipeline(feed, steps, parts, meter, guard)
         confirm()
         if feed.stream_length is not None:
             folder.record_stream_length(feed.stream_length)
@@ -102,7 +104,10 @@ def generate(config: JobConfig) -> None:
         card.settle()
     capped = committed.total("capped") + meter.capped
     failed = committed.total("errors") + meter.errors
+    counts = f"{capped:,} were cut off at the token limit and " * manifest.has_completions
+    if job.recipe:
+        counts = f"{committed.total('rejected') + meter.rejected:,} were rejected and "
     print(
-        f"{name} is complete in {folder.data}: {done + meter.rows:,} rows, of which {capped:,} "
-        f"were cut off at the token limit and {failed:,} failed"
+        f"{name} is complete in {folder.data}: {done + meter.rows:,} rows, of which "
+        f"{counts}{failed:,} failed"
     )

@@ -19,7 +19,12 @@ from batchspec.job.interrupts import on_signal
 log = logging.getLogger(__name__)
 
 # These commands start a job in output.dir, and each function validates that command's settings.
-_WRITERS = {"generate": job_config, "demo": None, "train_drafter": train_config}
+_WRITERS = {
+    "generate": job_config,
+    "score": job_config,
+    "demo": None,
+    "train_drafter": train_config,
+}
 
 
 def multirun(sweep: Mapping[str, dict[str, Any]]) -> None:

@@ -14,6 +14,8 @@ from batchspec.core.schema import whole
 from batchspec.core.work import Work
 from batchspec.job.job import Job
 from batchspec.job.preprocess import InputPreprocessor
+from batchspec.job.recipe.generate import Prompter
+from batchspec.job.recipe.preview import first_calls
 from batchspec.output.folder import OutputFolder
 from batchspec.output.schema import InputRow
 from batchspec.output.shards import Shard
@@ -38,12 +40,20 @@ def preview(settings: dict[str, Any]) -> None:
     preprocessor = InputPreprocessor(job, spec)
     shown: set[int] = set()
     failed: set[int] = set()
-    for work in preprocessor.first_rows(count or _ROWS, config.sampling.n):
+    rows = preprocessor.first_rows(count or _ROWS, config.sampling.n)
+    if job.recipe:
+        rows = first_calls(job.recipe, Prompter(config, job.checkpoint, spec, None), rows)
+        columns = ", ".join(f"{field.name}: {field.type}" for field in job.recipe.returns.fields)
+        _print(f"--- the recipe's columns ---\n{columns}")
+    per_sample = bool(job.parser and job.parser.per_sample)
+    for work in rows:
         prompt = work.prompt
-        name = f"row {work.row_index}" + f", sample {work.samples[0]}" * job.parser.per_sample
+        name = f"row {work.row_index}" + f", sample {work.samples[0]}" * per_sample
         if isinstance(prompt, RowError):
             failed.add(work.row_index)
             _print(f"--- {name}: error ---\n{prompt}")
+        elif not prompt:
+            _print(f"--- {name}: the recipe makes no call ---")
         else:
             text = preprocessor.tokenizer.decode(prompt, clean_up_tokenization_spaces=False)
             facts = ", ".join([f"{len(prompt):,} tokens", *_facts(work, config)])
@@ -64,7 +74,7 @@ def _facts(work: Work[InputRow], config: JobConfig) -> Iterator[str]:
         (work.logprobs_config, config.output.logprobs_config),
     ]:
         for name, value in asdict(own).items() if own else ():
-            if value != getattr(usual, name):
+            if value != getattr(usual, name) and name != "n":
                 yield f"{name}={value!r}"
 
 

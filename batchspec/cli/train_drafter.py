@@ -32,6 +32,10 @@ def train_drafter(config: TrainConfig) -> None:
         raise BatchspecError(
             f"input.path={config.source} holds no job: give the output.dir of a job=generate"
         )
+    if not manifest.has_completions:
+        raise BatchspecError(
+            f"{config.source} holds a recipe's or scoring's rows, not completions to learn from"
+        )
     config.refuse_others(manifest.pinned)
     model = config.model(manifest.model, manifest.pinned["model.revision"])
     if source.is_in_data(config.output):

@@ -6,10 +6,11 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Annotated, Any
 
+from batchspec.config.recipe import RecipeOptions, ScoreOptions, recipe_options, score_options
 from batchspec.core.errors import BatchspecError
 from batchspec.core.options import (
     MAX_SHARDS,
@@ -74,7 +75,9 @@ _TAGS = tuple_of(
     NON_EMPTY,
     holds=lambda tags: len(tags) == len(set(tags)) == 2,
 )
-_REDO = tuple_of("error, length or a list of them", one_of(*_REDO_REASONS), single=str)
+_REDO = tuple_of(
+    "error, length, rejected or a list of them", one_of(*_REDO_REASONS, "rejected"), single=str
+)
 _DEVICE = Rule("cpu or cuda:N", str, {"pattern": r"^(cpu|cuda:\d+)$"})
 _DEVICES = Rule(
     "auto or a list like [cuda:0,cuda:1]", list, {"min_length": 1}, (_DEVICE,), or_auto=True
@@ -176,6 +179,8 @@ class JobConfig:
     shard: ShardOptions
     output: OutputOptions
     launcher: LocalLauncher | SlurmLauncher | None
+    recipe: RecipeOptions | None
+    score: ScoreOptions | None
 
     def __post_init__(self) -> None:
         if self.output.parse_json and (
@@ -185,6 +190,18 @@ class JobConfig:
                 "output.parse_json takes its column's type from sampling.json_schema, so that "
                 "must be set, and be the same for every row"
             )
+
+    @property
+    def columns(self) -> list[str]:
+        """The input columns that the job is known to need, spelled as the user gave them."""
+        answer = [self.score.column] if self.score and self.score.column else []
+        return [] if self.recipe else self.prompt.columns + answer
+
+    @property
+    def logprobs_config(self) -> LogprobsConfig:
+        scores_answers = bool(self.score and self.score.column)
+        config = self.output.logprobs_config
+        return replace(config, logprobs=config.logprobs or scores_answers)
 
     @property
     def has_tools(self) -> bool:
@@ -210,6 +227,7 @@ def job_config(settings: Mapping[str, Any]) -> JobConfig:
         if _is_set(settings, key):
             raise BatchspecError(f"{key} does not apply to input.format=openai: each line decides")
     sampling, columns = job_sampling(**settings["sampling"])
+    recipe, score = recipe_options(settings), score_options(settings)
     return JobConfig(
         model=ModelOptions(**settings["model"]),
         input=InputOptions(**settings["input"]),
@@ -221,6 +239,8 @@ def job_config(settings: Mapping[str, Any]) -> JobConfig:
         shard=ShardOptions(**settings["shard"]),
         output=OutputOptions(**settings["output"]),
         launcher=_launcher(**settings["launcher"]),
+        recipe=recipe,
+        score=score,
     )
 
 

@@ -29,7 +29,7 @@ class Feed:
         source: Source,
         plan: InputPlan,
         ledger: Ledger,
-        parser: RequestParser,
+        parser: RequestParser | None,  # A recipe has none, and takes the rows without prompts.
         encoder: PromptEncoder,
         truncation: Truncation | None,
         notes: RowNotes,
@@ -48,7 +48,7 @@ class Feed:
                 pending = ledger.pending(chunk.start, end)
             else:
                 pending = [work for row in chunk.numbers for work in ledger.pending(row, row + 1)]
-            if self._parser.per_sample:
+            if self._parser and self._parser.per_sample:
                 pending = [(row, [sample]) for row, samples in pending for sample in samples]
             offsets = {row: i for i, row in enumerate(chunk.numbers or range(chunk.start, end))}
             for first in range(0, len(pending), _BURST_ROWS):
@@ -79,6 +79,13 @@ class Feed:
         self, chunk: Chunk, pending: Sequence[tuple[int, Sequence[int]]], offsets: list[int]
     ) -> list[Work[InputRow]]:
         rows = [chunk.batch.slice(offset, 1) for offset in offsets]
+        size = chunk.batch.nbytes // len(chunk.batch)
+        if self._parser is None:
+            faults = (chunk.faults.get(offset) for offset in offsets)
+            return [
+                Work(*item, RowError(fault) if fault else [], InputRow(values, size, 0))
+                for item, fault, values in zip(pending, faults, rows, strict=True)
+            ]
         indices, firsts = [row for row, _ in pending], [samples[0] for _, samples in pending]
         requests = [
             request.for_encoder(self._encoder)
@@ -87,7 +94,6 @@ class Feed:
         for i, offset in enumerate(offsets):
             if offset in chunk.faults:
                 requests[i] = RowRequest(RowError(chunk.faults[offset]))
-        size = chunk.batch.nbytes // len(chunk.batch)
         work = []
         prompts = [request.prompt for request in requests]
         encoded = self._encoder.encode_truncated(prompts, self._truncation)

@@ -22,12 +22,15 @@ from batchspec.job.pinning import (
     resumed_config,
     with_model_tags,
 )
+from batchspec.job.recipe.load import Recipe, pinned_recipe
+from batchspec.job.scoring import answer_column, score_fields
 from batchspec.job.upstream import check_upstream
+from batchspec.output.derived.records import RecordColumns
 from batchspec.output.derived.responses import ResponseColumns
 from batchspec.output.folder import OutputFolder
 from batchspec.output.manifest import Manifest
 from batchspec.output.reuse import EarlierJob
-from batchspec.output.schema import OutputColumns
+from batchspec.output.schema import DerivedColumns, OutputColumns
 from batchspec.output.shards import Shard
 from batchspec.output.stores.location import locate
 from batchspec.text.chat.response import ResponseParser
@@ -52,7 +55,8 @@ class Job:
     ) -> None:
         config = resumed_config(config, manifest) if manifest else config
         self.config, self._folder, self._manifest = config, folder, manifest
-        self._settings = pinned_settings(config, shard.count)
+        self.recipe = Recipe.load(config.recipe, config.output.reasoning) if config.recipe else None
+        self._settings = pinned_settings(config, shard.count) | pinned_recipe(self.recipe)
         self.dtype = config.model.dtype
         if manifest:
             self._refuse_changes(manifest, self._settings, [])
@@ -86,7 +90,7 @@ class Job:
         return Checkpoint.find(model.name, model.revision)
 
     def _open_source(self) -> Source:
-        return open_source(self.config.input, str(self._folder.path), self.config.prompt.columns)
+        return open_source(self.config.input, str(self._folder.path), self.config.columns)
 
     def _new_plan(self, keep_from: str | None, upstream: list[Manifest]) -> InputPlan:
         if keep_from is None:
@@ -109,8 +113,10 @@ class Job:
                 raise
         return now
 
-    def _parser(self) -> RequestParser:
+    def _parser(self) -> RequestParser | None:
         config = self.config
+        if self.recipe:
+            return None
         if config.input.format == "openai":
             return OpenAIRequestParser(
                 config.model.name,
@@ -129,12 +135,20 @@ class Job:
 
     def _columns(self) -> OutputColumns:
         output, truncating = self.config.output, self.config.prompt.truncate is not None
-        token_ids, logprobs_config = output.token_ids, output.logprobs_config
+        token_ids, logprobs_config = output.token_ids, self.config.logprobs_config
         if self.config.input.format == "openai":  # Any line may request logprobs.
             token_ids = True
             logprobs_config = replace(logprobs_config, logprobs=True, top_logprobs=1)
-        derived = [responses] if (responses := self._response_columns()).fields else []
-        return OutputColumns(self.plan.schema, token_ids, truncating, logprobs_config, derived)
+        groups: list[DerivedColumns] = [
+            RecordColumns(self.recipe.fields) if self.recipe else self._response_columns()
+        ]
+        if score := self.config.score:
+            token_ids = answer_column(score, self.plan.schema) is not None
+            groups.append(RecordColumns(score_fields(score)))
+        derived, plain = [group for group in groups if group.fields], not (self.recipe or score)
+        return OutputColumns(
+            self.plan.schema, token_ids, truncating, logprobs_config, derived, completion=plain
+        )
 
     def _response_columns(self) -> ResponseColumns:
         config, output = self.config, self.config.output

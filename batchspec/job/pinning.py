@@ -94,6 +94,8 @@ def pinned_settings(config: JobConfig, shard_count: int) -> dict[str, Any]:
         "output.messages": config.output.messages,
         "output.prompt": config.output.prompt,
         "output.parse_json": config.output.parse_json,
+        "score.column": config.score and config.score.column,
+        "score.choices": config.score and config.score.choices,
         "model.kv_cache_dtype": config.model.kv_cache_dtype,
         "output.redo": config.output.redo,
         "shard.count": shard_count,

@@ -15,6 +15,7 @@ from batchspec.job.feed import Feed
 from batchspec.job.job import Job
 from batchspec.job.pipeline import EVIDENCE_ROWS, ErrorGuard
 from batchspec.job.row_notes import RowNotes
+from batchspec.job.scoring import AnswerEncoder
 from batchspec.output.schema import InputRow
 from batchspec.output.shards import Ledger
 from batchspec.text.tokenizer_checks import refuse_hidden_format, warn_of_changes
@@ -44,6 +45,8 @@ class InputPreprocessor:
         else:
             cause = "prompt.chat is false" if config.prompt.chat is False else "none was found"
             log.info("prompts are raw text, without a chat template: %s", cause)
+        if config.score and config.score.choices:
+            AnswerEncoder(self.tokenizer).labels(config.score.choices, new_turn=chat)
         self._truncation = _truncation(config, spec.context, chat, self.tokenizer.bos_token_id)
 
     def feed(self, ledger: Ledger, now: datetime | None) -> Feed:
@@ -69,7 +72,7 @@ class InputPreprocessor:
 
     def _in_vocabulary(self, work: Work[InputRow]) -> Work[InputRow]:
         """Fails a row that the engine would fail for its token ids."""
-        if isinstance(prompt := work.prompt, RowError):
+        if isinstance(prompt := work.prompt, RowError) or self._job.recipe:
             return work
         try:
             check_token_ids(work.sampling or self._config.sampling, self._vocab)

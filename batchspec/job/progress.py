@@ -22,7 +22,7 @@ class Meter:
     """Counts this run's output rows: one for each sample of an input row."""
 
     def __init__(self, done_before: int, total: int | None) -> None:
-        self.rows = self.errors = self.capped = 0
+        self.rows = self.errors = self.capped = self.rejected = 0
         self._before, self._total = done_before, total
         self._tokens = self._steps = self._live_tokens = 0
         self._started = self._last_line = time.monotonic()
@@ -39,6 +39,7 @@ class Meter:
         self.rows += len(completions)
         self.errors += sum(c.error is not None for c in completions)
         self.capped += sum(c.finish_reason == "length" for c in completions)
+        self.rejected += sum(c.finish_reason == "rejected" for c in completions)
         self._tokens += sum(c.completion_tokens for c in completions)
         self._steps += sum(c.num_steps for c in completions)
         self._live_tokens += live_tokens

@@ -76,12 +76,7 @@ class RowNotes:
 
     @cached_property
     def _unreadable_calls(self) -> BatchspecError | None:
-        if self._responses.reads(self._encoder.example_call):
-            return None
-        return BatchspecError(
-            "this model's tool calls cannot be parsed: its tokenizer has no response_template, and "
-            "its chat template prints them in none of the Hermes, Qwen, Gemma 4 and Harmony formats"
-        )
+        return self._responses.refusal(self._encoder.example_call)
 
 
 def _stored(message: Message) -> Message:

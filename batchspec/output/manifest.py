@@ -31,9 +31,11 @@ ADDED_KEYS: dict[str, Any] = {
     **dict.fromkeys(("input.rows", "prompt.tools", "prompt.chat_template"), None),
     **dict.fromkeys(("output.tool_calls", "output.messages", "output.prompt"), False),
     "output.parse_json": None,
+    **dict.fromkeys(("recipe.function", "recipe.file", "recipe.args", "recipe.columns"), None),
+    **dict.fromkeys(("score.column", "score.choices"), None),
 }
 _DIGESTS = (
-    *("model.config", "model.weights"),
+    *("model.config", "model.weights", "recipe.file"),
     *("model.tokenizer", "model.chat_template", "model.processor_template"),
 )
 # Commands read these pinned keys one by one. Options classes check the others that they read.
@@ -81,6 +83,11 @@ class Manifest:
     def samples(self) -> int:
         """The number of output rows for each input row."""
         return int(self.pinned["sampling.n"])
+
+    @property
+    def has_completions(self) -> bool:
+        """A recipe or scoring writes columns of its own, and keeps no prompt's completion."""
+        return not any(self.pinned[k] for k in ("recipe.function", "score.column", "score.choices"))
 
     @property
     def sampling(self) -> Sampling:

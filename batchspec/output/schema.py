@@ -72,6 +72,7 @@ class OutputColumns:
         truncating: bool,
         logprobs_config: LogprobsConfig = _NO_LOGPROBS,
         derived: Sequence[DerivedColumns] = (),
+        completion: bool = True,  # A recipe or scoring has other columns in its place.
     ) -> None:
         optional = [
             ("token_ids", _IDS, token_ids),
@@ -82,9 +83,10 @@ class OutputColumns:
             ("top_logprobs", pa.list_(_LOGPROBS), logprobs_config.top_logprobs > 0),
             ("prompt_logprobs", _LOGPROBS, logprobs_config.prompt_logprobs),
         ]
-        self._results = _RESULT_FIELDS + [
-            pa.field(name, dtype) for name, dtype, on in optional if on
+        self._results = [
+            field for field in _RESULT_FIELDS if completion or field.name != "completion"
         ]
+        self._results += [pa.field(name, dtype) for name, dtype, on in optional if on]
         self._derived = derived
         # Some readers, DuckDB among them, do not tell column names apart by case.
         ours: set[str] = set()

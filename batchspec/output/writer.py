@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from batchspec.core.completion import Completion
+from batchspec.core.completion import Completion, Record
 from batchspec.core.errors import Incomplete
 from batchspec.output.checksum import BLANK, seal
 from batchspec.output.durable import staging_path
@@ -65,6 +65,7 @@ class PartWriter:
         self._oldest = self._oldest or time.monotonic()
         self._buffer.append((row, completion))
         self._buffer_bytes += row.size + 8 * _numbers_in(completion)
+        self._buffer_bytes += completion.nbytes if isinstance(completion, Record) else 0
         if len(self._buffer) >= _BUFFER_ROWS or self._buffer_bytes >= _BUFFER_BYTES:
             self._flush_buffer()
 
@@ -139,7 +140,9 @@ class _StagedPart:
     def __init__(self, path: Path, schema: pa.Schema) -> None:
         self.path, self.size = path, 0
         self._writer = pq.ParquetWriter(path, schema, compression="zstd", write_page_checksum=True)
-        self._totals = dict.fromkeys(("rows", "errors", "capped", "completion_tokens"), 0)
+        self._totals = dict.fromkeys(
+            ("rows", "errors", "capped", "completion_tokens", "rejected"), 0
+        )
         self._row_indices: list[int] = []  # the least and the greatest row index
 
     def write(self, table: pa.Table) -> None:
@@ -148,6 +151,7 @@ class _StagedPart:
         self._totals["rows"] += len(table)
         self._totals["errors"] += len(table) - table["error"].null_count
         self._totals["capped"] += pc.sum(pc.equal(table["finish_reason"], "length")).as_py()
+        self._totals["rejected"] += pc.sum(pc.equal(table["finish_reason"], "rejected")).as_py()
         self._totals["completion_tokens"] += pc.sum(table["completion_tokens"]).as_py()
         bounds = [*self._row_indices, *pc.min_max(table["row_index"]).as_py().values()]
         self._row_indices = [min(bounds), max(bounds)]

@@ -72,6 +72,7 @@ def prepare_launch(
 
     # Tasks read a snapshot, so that a job file or template edited meanwhile does not reach them.
     snapshot = {block: keys for block, keys in settings.items() if block != "launcher"}
+    snapshot["command"] = "score" if config.score else "generate"
     snapshot["prompt"] = snapshot["prompt"] | {
         "template": config.prompt.template,
         "template_file": None,

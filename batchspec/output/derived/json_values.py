@@ -28,7 +28,7 @@ def json_array(values: Iterable[object], dtype: pa.DataType) -> pa.Array:
             return None
 
     # pyarrow builds no nested extension type from Python's values, but it casts to one.
-    return pa.array(map(fitted, values), _storage(dtype)).cast(dtype)
+    return pa.array(map(fitted, values), storage_type(dtype)).cast(dtype)
 
 
 def _type(schema: Any, root: Any, followed: tuple[str, ...], depth: int) -> pa.DataType:
@@ -80,11 +80,11 @@ def _storable(dtype: pa.DataType) -> pa.DataType:
     return pa.json_() if dtype == pa.null() else dtype  # Some readers lack the null type.
 
 
-def _storage(dtype: pa.DataType) -> pa.DataType:
+def storage_type(dtype: pa.DataType) -> pa.DataType:
     if pa.types.is_struct(dtype):
-        return pa.struct({field.name: _storage(field.type) for field in dtype})
+        return pa.struct({field.name: storage_type(field.type) for field in dtype})
     if pa.types.is_list(dtype):
-        return pa.list_(_storage(dtype.value_type))
+        return pa.list_(storage_type(dtype.value_type))
     return pa.string() if isinstance(dtype, pa.JsonType) else dtype
 
 

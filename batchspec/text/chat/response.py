@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from batchspec.core.completion import Completion
 from batchspec.core.digests import digest
+from batchspec.core.errors import BatchspecError
 from batchspec.core.sampling import Sampling, structure_of
 from batchspec.core.work import HARMONY_TAGS, Reply, Start
 from batchspec.text.chat.harmony import HarmonyParser, read_turn
@@ -93,12 +94,17 @@ class ResponseParser:
             return Reply(new_turn)
         return Reply(new_turn, self._reasoning.start(prompt, continued))
 
-    def reads(self, example: tuple[str, str] | None) -> bool:
-        """Tells whether calls like the encoder's `example_call` can be parsed."""
+    def refusal(self, example: tuple[str, str] | None) -> BatchspecError | None:
+        """Returns an error if calls like the encoder's `example_call` cannot be parsed."""
         if example is None or self._calls.has_template or self._reasoning.tags == HARMONY_TAGS:
-            return True
+            return None
         name, text = example
-        return any(call[0] == name for call in self._calls.extract(text, (), True).calls)
+        if any(call[0] == name for call in self._calls.extract(text, (), True).calls):
+            return None
+        return BatchspecError(
+            "this model's tool calls cannot be parsed: its tokenizer has no response_template, and "
+            "its chat template prints them in none of the Hermes, Qwen, Gemma 4 and Harmony formats"
+        )
 
     def parse(
         self,

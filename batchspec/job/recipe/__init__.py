@@ -1,0 +1,1 @@
+"""Runs the user's own async function for each row and sample."""

@@ -1,0 +1,2 @@
+# @package _global_
+command: score  # [Scores](recipes.md#scoring) given answers or labels, and generates nothing
