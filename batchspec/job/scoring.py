@@ -178,8 +178,8 @@ class Scorer:
         tokens = first.completion_tokens
         if self._column is None:
             tokens = sum(label.completion_tokens for label in scored)
-        own = {"text": None, "num_steps": tokens, "total_tokens": tokens, "values": values}
-        return Record(**vars(first) | own, nbytes=8 * len(self._choices))
+        record = Record(**vars(first), values=values, nbytes=8 * len(self._choices))
+        return replace(record, num_steps=tokens, total_tokens=tokens)
 
     def _warn_of(self, mass: float, row_index: int) -> None:
         if mass < _LOW_MASS and not self._warned:

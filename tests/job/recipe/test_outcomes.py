@@ -71,7 +71,11 @@ def test_the_annotation_types_the_columns_and_a_misfit_fails_only_its_row(recipe
     assert schema.field("steps").type == pa.list_(pa.struct({"text": "string", "score": "double"}))
     assert schema.field("id").type == pa.int64()
     assert {name: good[name] for name in ("input_id", "id", "completion", "label", "mood")} == {
-        **{"input_id": 0, "id": 100, "completion": None, "label": "b", "mood": "glad"}
+        "input_id": 0,
+        "id": 100,
+        "completion": None,
+        "label": "b",
+        "mood": "glad",
     }
     assert good["steps"] == [{"text": "x", "score": None}, {"text": "y", "score": 1.0}]
     assert good["messages"] == [{"role": "user", "content": "é"}]
