@@ -89,7 +89,7 @@ class PromptBatch:
             if self._parses(tools, sampling) or sampling.max_thinking_tokens:
                 continued = encoder.continued(prompt)
                 reply = self._responses().reply(tokens, continued, sampling, reply.new_turn)
-            if tools and position == 0 and not self._responses().reads(encoder.example_call):
+            if tools and position == 0 and self._responses().refusal(encoder.example_call):
                 log.warning("this model's tool calls cannot be parsed, so they stay in the text")
         origin = Origin(position, reply, sampling, tools)
         return Work(row, range(sampling.n), tokens, origin, sampling, self.logprobs_config, reply)
