@@ -1,14 +1,16 @@
 """Tools reach the published templates, and the calls that those templates print are read back."""
 
 from copy import deepcopy
+from types import SimpleNamespace
 
 import pytest
+from transformers.cli.serving.utils import get_response_template
 
 from batchspec import BatchspecError, Engine, Sampling
 from batchspec.text.chat.response import ResponseParser
 from batchspec.text.chat.tools import standard_tools
 from batchspec.text.encode import PromptEncoder
-from chat_formats import completion_of, tokenizer_of
+from chat_formats import completion_of, end_tokens, tokenizer_of
 from tiny_models import make_tokenizer, save_model
 
 TYPES = {"city": "string", "zip": "string", "code": "string", "days": "integer"}
@@ -140,6 +142,33 @@ def test_a_tokenizers_response_template_decides_the_format():
     assert (response.content, calls(response)) == ("A  and B", [("f", {"a": 1})])
     response = parsed("qwen3", 'A [f]{"a"};<|im_end|>', tokenizer=tokenizer)
     assert (response.content, calls(response)) == ('A [f]{"a"};', [])
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type", "good", "bad"),
+    [
+        (
+            "gemma4_v10",
+            "gemma4",
+            '<|tool_call>call:f{a:<|"|>x<|"|>}<tool_call|>',
+            "<|tool_call>call:g{a:}<tool_call|>",
+        ),
+        (
+            "qwen3_coder",
+            "qwen3_5",
+            "<tool_call>\n<function=f>\n<parameter=a>\nx\n</parameter>\n</function>\n</tool_call>",
+            "<tool_call>\n<function=g>\n<parameter=a>\nx\n</function>\n</tool_call>",
+        ),
+    ],
+)
+def test_transformers_own_response_templates_lose_no_text(name, model_type, good, bad):
+    tokenizer, end = deepcopy(tokenizer_of(name)), end_tokens(name)[-1]
+    config = SimpleNamespace(model_type=model_type)
+    tokenizer.response_template = get_response_template(tokenizer, config)
+    assert tokenizer.response_template
+    for output, content in [(f"A{good}B", "AB"), (good + bad, bad)]:
+        response = parsed(name, output + end, tokenizer=tokenizer)
+        assert (response.content, calls(response)) == (content, [("f", {"a": "x"})])
 
 
 def test_a_tool_cannot_end_its_turn():

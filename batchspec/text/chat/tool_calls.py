@@ -58,8 +58,14 @@ class ToolCallReader:
 
     def extract(self, text: str, tools: Sequence[Tool], finished: bool) -> Extracted:
         """`text` spells its special tokens. Unless `finished`, a limit has cut it off."""
-        if self.has_template:
-            return self._by_template(text, tools, finished)
+        own = self._by_tags(text, tools, finished)
+        # transformers skips what it cannot read within an XML call, and would lose that text.
+        if not self.has_template or (own.malformed and "<function=" in text):
+            return own
+        found = self._by_template(text, tools, finished)
+        return own if found.malformed and own.calls else found
+
+    def _by_tags(self, text: str, tools: Sequence[Tool], finished: bool) -> Extracted:
         calls, rest, position, malformed = [], [], 0, False
         for opening in _OPENING.finditer(text):
             if opening.start() < position:
