@@ -46,6 +46,8 @@ def _is_transformers_model(value: object) -> bool:
 
 def _refuse_a_head(checkpoint: Checkpoint) -> None:
     config = checkpoint.read_json("config.json")
+    if "backbone_hidden_size" in config:
+        raise BatchspecError(f"{checkpoint.name} is a Gemma 4 assistant; use drafter=assistant")
     for kind, keys in _HEAD_KEYS.items():
         if config.get("model_type") in (None, *LLAMA_STYLE) and not keys.isdisjoint(config):
             raise BatchspecError(f"{checkpoint.name} is a draft head; use drafter={kind}")

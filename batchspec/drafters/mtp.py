@@ -12,13 +12,13 @@ from batchspec.drafters.tree.shape import TreeShape
 from batchspec.models.decoder import Decoder
 from batchspec.models.files import read_tensors, tensor_names
 from batchspec.models.protocol import Model
-from batchspec.models.registry import families
+from batchspec.models.registry import family_of
 from batchspec.models.spec import ModelSpec
 
 
 def has_head(spec: ModelSpec) -> bool:
     """Fine-tuned copies often keep the config's entry but not the tensors, so those decide."""
-    if spec.hf_reason or not spec.checkpoint or not families()[spec.config.model_type].mtp_layer:
+    if spec.hf_reason or not spec.checkpoint or not family_of(spec.config).mtp_layer:
         return False
     return any(name.startswith(PREFIX) for name in tensor_names(spec.checkpoint))
 

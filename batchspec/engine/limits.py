@@ -142,7 +142,7 @@ def _working_bytes(limits: Limits, target: Model, needs: DrafterNeeds) -> int:
     values = max(limits.batch_tokens * target.activation_width, drafted * needs.activation_width)
     activations = (values + 3 * limits.batch_tokens * len(needs.aux_layers) * spec.hidden) * size
     nodes = max(limits.batch_tokens, 2 * limits.requests * needs.tokens_per_pass)
-    logits = min(nodes, PART_ROWS * (2 if needs.states else 1)) * spec.vocab * size
+    logits = min(nodes, PART_ROWS * (2 if needs.activation_width else 1)) * spec.vocab * size
     logits *= 2 if spec.hf_reason else 1  # Some models scale or cap them, out of place.
     per_token = 4 + 4 * limits.cache.tables / PAGE_SIZE  # its id, and its share of the page tables
     requests = limits.requests * int(limits.length * per_token + limits.max_drafts * 128)

@@ -27,6 +27,8 @@ class AttentionSpec:
     rope: Rope | None = None  # None leaves queries and keys unrotated (NoPE).
     window: int = 0  # A query sees this many positions, its own included. 0 means all of them.
     scale: float | None = None  # of the scores; by default 1 / sqrt(head_dim)
+    # With (beta, period), a query is multiplied by 1 + beta * log(1 + position // period).
+    query_growth: tuple[float, int] | None = None
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: NormSpec | None = None  # for each head, before RoPE
@@ -68,6 +70,10 @@ def attend(
     return kernels.paged_attention(q, cache, batch.metadata, plan, kv_lens, scale, softcap, sinks)
 
 
+def _query_scales(positions: Tensor, beta: float, period: int, dtype: torch.dtype) -> Tensor:
+    return (1 + beta * (1 + positions // period).float().log()).to(dtype)[:, None, None]
+
+
 class Attention:
     def __init__(
         self,
@@ -87,7 +93,7 @@ class Attention:
             qkv[f"{module}.v_proj"] = kv
         self.in_proj = build.linear(LinearSpec(qkv, inputs or hidden, spec.qkv_bias))
         self.out_proj = build.linear(LinearSpec({f"{module}.o_proj": hidden}, q, spec.out_bias))
-        self._cos_sin = build.cos_sin(spec.rope, spec.head_dim)
+        self.cos_sin = build.cos_sin(spec.rope, spec.head_dim)
         self._qk_norm: tuple[Tensor | None, Tensor | None, float] = (None, None, 0.0)
         if norm := spec.qk_norm:
             q_norm = norm.build(build.weights, f"{module}.q_norm", spec.head_dim)
@@ -108,6 +114,8 @@ class Attention:
         spec = self.spec
         heads = self._store(self.in_proj(x), batch, cache)[:, : self._q_rows // spec.head_dim]
         q = heads[:, ::2] if spec.output_gate else heads
+        if growth := spec.query_growth:
+            q *= batch.plan(growth, partial(_query_scales, batch.positions, *growth, q.dtype))
         mixed = attend(
             self._kernels,
             q,
@@ -130,5 +138,5 @@ class Attention:
         heads = projected.view(len(projected), -1, spec.head_dim)
         places = (batch.positions, batch.req_indices, batch.kv_indices)
         layout = (spec.output_gate, is_proportional(spec.rope), spec.v_norm, spec.k_as_v)
-        self._kernels.rope_and_store(heads, *places, self._cos_sin, cache, *self._qk_norm, *layout)
+        self._kernels.rope_and_store(heads, *places, self.cos_sin, cache, *self._qk_norm, *layout)
         return heads

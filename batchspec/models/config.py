@@ -11,7 +11,7 @@ from batchspec.layers.rotary import read_rope
 from batchspec.layers.unsupported import UnsupportedSetting
 from batchspec.models.decoder import outline
 from batchspec.models.quantization import with_stored_format
-from batchspec.models.registry import families
+from batchspec.models.registry import family_of
 from batchspec.models.spec import ModelSpec
 
 
@@ -36,10 +36,7 @@ def spec_of(config: PreTrainedConfig, name: str) -> ModelSpec:
 
 
 def _fused_spec(config: PreTrainedConfig, name: str) -> ModelSpec:
-    family = families().get(config.model_type)
-    named = config.architectures
-    if not family or (named and set(named).isdisjoint(family.architectures)):
-        raise UnsupportedSetting(f"model_type={config.model_type!r}")
+    family_of(config)  # Without one, the config may lack the keys below.
     text = config.get_text_config()
     spec = ModelSpec(
         name=name,

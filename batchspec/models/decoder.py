@@ -16,8 +16,9 @@ from batchspec.layers.norm import ResidualStream
 from batchspec.layers.weights import WeightLoader
 from batchspec.models.family import Family
 from batchspec.models.protocol import AuxHiddenStates
-from batchspec.models.registry import families
+from batchspec.models.registry import family_of
 from batchspec.models.spec import ModelSpec
+from batchspec.models.text_half import text_tensors
 from batchspec_kernels import REFERENCE, Kernels
 from batchspec_kernels.gemm.fp8 import FP8
 
@@ -44,6 +45,7 @@ class Decoder:
         # transformers rounds the scale to the model's dtype.
         scale = torch.tensor(family.embedding_scale(config), dtype=self.dtype, device="cpu")
         self._embedding_scale = float(scale)
+        self.logit_softcap = family.logit_softcap(config)
         self.states: Sequence[StateSpec] = [layer.mixer.state for layer in self.layers]
         self.carried_widths: tuple[int, ...] = (spec.hidden, self.layers[-1].mixer.out_proj.inputs)
         self.activation_width = max(layer.activation_width for layer in self.layers)
@@ -52,13 +54,15 @@ class Decoder:
     def attention(self) -> list[AttentionSpec]:
         return [layer.mixer.spec for layer in self.layers if isinstance(layer.mixer, Attention)]
 
+    def embed(self, tokens: Tensor) -> Tensor:
+        states = self.embedding[tokens]
+        return states if self._embedding_scale == 1 else states.mul_(self._embedding_scale)
+
     def begin(
         self, batch: Batch, cache: Sequence[StateView], aux: AuxHiddenStates | None = None
     ) -> tuple[Tensor, ...]:
         """Stops after the last layer's mixer, and returns the residual stream and its output."""
-        stream = ResidualStream(self.embedding[batch.tokens], self.kernels)
-        if self._embedding_scale != 1:
-            stream.states *= self._embedding_scale
+        stream = ResidualStream(self.embed(batch.tokens), self.kernels)
         for index, layer in enumerate(self.layers):
             x = layer.mixer_input(stream)
             if aux:
@@ -75,13 +79,16 @@ class Decoder:
         return stream.normalized(self.norm)
 
     def logits(self, states: Tensor) -> Tensor:
-        return self.lm_head(states)
+        logits = self.lm_head(states)
+        if self.logit_softcap:
+            self.kernels.softcap_logits(logits, self.logit_softcap)
+        return logits
 
 
 def outline(spec: ModelSpec, dtype: torch.dtype = torch.float32) -> Decoder:
     """Returns the model's layers on the meta device, which tells their shapes at no cost."""
     build = _builder(spec, dtype, torch.device("meta"), REFERENCE, invariant=False)
-    return Decoder(spec, families()[spec.config.model_type], build)
+    return Decoder(spec, family_of(spec.config), build)
 
 
 def load_decoder(
@@ -92,10 +99,15 @@ def load_decoder(
     kernels: Kernels,
     invariant: bool,
 ) -> Decoder:
-    family = families()[spec.config.model_type]
+    family = family_of(spec.config)
     build = _builder(spec, dtype, device, kernels, invariant)
     model, weights = Decoder(spec, family, build), build.weights
-    renamed = ((new, t) for name, t in tensors if (new := family.rename(name)) is not None)
+    text = spec.config.get_text_config()
+    renamed = (
+        (new, family.convert(text, new, tensor))
+        for name, tensor in text_tensors(spec.config, tensors)
+        if (new := family.rename(name)) is not None
+    )
     # A tied checkpoint may store either name or both. Two different tensors are both honoured.
     weights.load(unstack_experts(renamed), optional=(_EMBEDDING, _LM_HEAD) if model.tied else ())
     if _EMBEDDING in weights.missing:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from batchspec.core.errors import BatchspecError
 from batchspec.layers.attention import Attention, AttentionSpec
 from batchspec.layers.builder import LayerBuilder
@@ -24,8 +26,12 @@ class Family:
     layer: Callable[[LayerBuilder, str, Config, int], DecoderLayer[TokenMixer]]
     final_norm: Callable[[Config], NormSpec] = lambda config: NormSpec(config.rms_norm_eps)
     embedding_scale: Callable[[Config], float] = lambda config: 1.0
+    logit_softcap: Callable[[Config], float | None] = lambda config: None
     # Translates a checkpoint's tensor name to the one that the layers declare. None skips it.
+    # By then an image checkpoint's names are those of its text half.
     rename: Callable[[str], str | None] = lambda name: name
+    # Gives a renamed tensor the layout that the layers expect.
+    convert: Callable[[Config, str, Tensor], Tensor] = lambda config, name, tensor: tensor
     # Builds the layer of the checkpoint's own multi-token prediction head, if the family has one.
     mtp_layer: Callable[[LayerBuilder, str, Config], DecoderLayer[Any]] | None = None
 
@@ -46,7 +52,8 @@ def window_of(build: LayerBuilder, config: Config, index: int) -> int:
     layer_type = layer_types[index] if layer_types else "sliding_attention"
     if layer_type not in ("full_attention", "sliding_attention"):
         raise BatchspecError(f"{build.weights.model}: layer_types={[layer_type]} is not supported")
-    return (config.sliding_window or 0) if layer_type == "sliding_attention" else 0
+    window = getattr(config, "sliding_window", None) or 0
+    return window if layer_type == "sliding_attention" else 0
 
 
 def mlp_of(build: LayerBuilder, module: str, config: Config, bias: bool = False) -> GatedMLP:

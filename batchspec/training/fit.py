@@ -50,7 +50,7 @@ def fit(
             student.calibrate(teacher)
         with torch.autocast(target.device.type, torch.bfloat16, target.device.type == "cuda"):
             logits = list(student.steps(teacher))
-        loss = draft_loss(logits, teacher, head, temperature)
+        loss = draft_loss(logits, teacher, head, temperature, target.logit_softcap)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(student.parameters(), 1.0)
         done = (time.monotonic() - start) / seconds

@@ -16,12 +16,15 @@ def draft_loss(
     teacher: TeacherBatch,
     head: Tensor,  # the target's output layer, for the draft vocabulary
     temperature: float,  # the job's
+    softcap: float | None = None,  # of the target's logits
 ) -> Tensor:
     """The distance between the two distributions as they are sampled, which is what acceptance
     loses; and cross-entropy, which still has a gradient where they do not overlap.
     """
     temperature = max(temperature, _COLDEST)
     labels = (teacher.states @ head.T).float()
+    if softcap:
+        labels = softcap * (labels / softcap).tanh()
     plain, tempered = labels.softmax(2), (labels / temperature).softmax(2)
     total, weight = labels.new_zeros(()), labels.new_zeros(())
     for step, ours in enumerate(map(Tensor.float, logits)):

@@ -11,12 +11,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention, silu
 
 from batchspec.layers.attention import AttentionSpec
-from batchspec.layers.rotary import Rope, cos_sin_table
+from batchspec.layers.rotary import Rope, cos_sin_table, is_proportional
 from batchspec.models.decoder import Decoder
 from batchspec.training.teacher import TeacherBatch
+from batchspec_kernels.attention.rope import rotate_pairs
 
 # In a narrow head a wider MLP costs next to nothing: its time goes to launching kernels.
 _FREE_INTERMEDIATE = 4096
+_WIDEST_HEAD = 256  # Attention with wider heads is slower, here and in other engines.
 _LLAMA_ROPE: Rope = {"rope_type": "default", "rope_theta": 10000.0}
 
 
@@ -25,7 +27,7 @@ class Rotary:
 
     def __init__(self, spec: AttentionSpec, target: Decoder) -> None:
         self._head_dim, context = spec.head_dim, target.spec.context
-        self._cos_sin = None
+        self._cos_sin, self._proportional = None, is_proportional(spec.rope)
         if spec.rope:
             self._cos_sin = cos_sin_table(spec.rope, spec.head_dim, context, target.device)
 
@@ -34,10 +36,7 @@ class Rotary:
         if self._cos_sin is None:
             return heads
         cos, sin = self._cos_sin[positions].unsqueeze(-2).chunk(2, -1)
-        half = cos.shape[-1]
-        first, second, rest = heads.tensor_split([half, 2 * half], -1)
-        turned = [first * cos - second * sin, second * cos + first * sin]
-        return torch.cat([*turned, rest], -1).to(x.dtype)
+        return rotate_pairs(heads, cos, sin, self._proportional).to(x.dtype)
 
 
 class Layer(nn.Module):
@@ -50,7 +49,9 @@ class Layer(nn.Module):
         # A Llama layer rotates whole heads, along one axis.
         rope = (spec.rope or _LLAMA_ROPE).items()
         self.rope = {key: value for key, value in rope if not key.startswith(("partial", "mrope"))}
-        spec = self.spec = replace(spec, rope=self.rope)
+        if is_proportional(self.rope):
+            self.rope = {"rope_type": "default", "rope_theta": self.rope["rope_theta"]}
+        spec = self.spec = replace(spec, rope=self.rope, head_dim=min(spec.head_dim, _WIDEST_HEAD))
         hidden, eps = target.spec.hidden, target.norm.eps
         wide = getattr(target.spec.config.get_text_config(), "intermediate_size", 0)
         self.intermediate: int = max(wide, min(8 * hidden, _FREE_INTERMEDIATE))

@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 from triton.testing import do_bench
 
 from batchspec.cache.spec import KVSpec
-from batchspec.layers.moe import MoE
 from batchspec.models.decoder import Decoder
 from batchspec_kernels.attention.paging import PAGE_SIZE
 
@@ -71,11 +70,11 @@ def _layer_bytes(model: Decoder, tokens: NDArray[np.int64]) -> NDArray[np.float6
     for layer in model.layers:
         mlp, share = layer.mlp, 1.0
         total += layer.mixer.in_proj.weight.nbytes + layer.mixer.out_proj.weight.nbytes
-        if isinstance(mlp, MoE):
+        if hasattr(mlp, "experts"):
             total += mlp.router.weight.nbytes
             if shared := mlp.shared:
                 total += shared.gate_up.weight.nbytes + shared.down.weight.nbytes
-            share = 1 - (1 - mlp.spec.top_k / mlp.spec.experts) ** tokens
             mlp = mlp.experts
+            share = 1 - (1 - mlp.spec.top_k / mlp.spec.experts) ** tokens
         total += share * (mlp.gate_up.weight.nbytes + mlp.down.weight.nbytes)
     return total

@@ -61,6 +61,9 @@ def random_tensors(
         if name.startswith(prefix):
             values = torch.empty(tensor.shape, device=device)
             yield name, values.uniform_(-RANDOM_WEIGHTS, RANDOM_WEIGHTS)
+    for name, tensor in outline.named_buffers():
+        if name.startswith(prefix) and name.endswith(".layer_scalar"):  # Gemma 4 stores these.
+            yield name, torch.ones(tensor.shape, device=device)
 
 
 class Bench:

@@ -93,7 +93,7 @@ def test_the_log_names_the_path_and_its_limits(tmp_path, tiny, caplog):
         ("nemotron_h", "NemotronHForCausalLM", "hybrid"),
         ("t5", "T5ForConditionalGeneration", "encoder-decoder"),
         ("bert", "BertForMaskedLM", "not a causal language model"),
-        ("mistral3", "Mistral3ForConditionalGeneration", "text half"),
+        ("glm4v", "Glm4vForConditionalGeneration", "text half"),
         ("bloom", "BloomForCausalLM", "attention interface"),
     ],
 )

@@ -9,6 +9,7 @@ from batchspec.layers.linear.fp8 import Fp8Format
 from batchspec.models.config import spec_of
 from batchspec.models.hf.load import load_hf
 from batchspec_kernels import REFERENCE, TRITON
+from gemma4 import SPARSE
 from harness import GREEDY, decoder_of, make_loop, request, run
 from tiny_models import DEVICE, make_model
 
@@ -19,6 +20,7 @@ SLIDING = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_atten
 SETTINGS = {
     "qwen3_moe": EXPERTS,
     "gemma3_text": SLIDING | {"head_dim": 256},
+    "gemma4_text": SPARSE | {"head_dim": 256, "global_head_dim": 512},
     "smollm3": {"no_rope_layers": [1, 0], "pad_token_id": 0},
 }
 
@@ -57,6 +59,8 @@ def test_the_triton_kernels_give_the_references_tokens(family, settings):
         ("qwen3", True),
         ("gemma3_text", False),
         ("gemma3_text", True),
+        ("gemma4_text", False),
+        ("gemma4_text", True),
         ("smollm3", True),
     ],
 )

@@ -82,6 +82,8 @@ class HeadFiles:
     @property
     def drafter(self) -> str:
         """The `drafter=` option that these tensors are for."""
+        if "backbone_hidden_size" in self.config:
+            return "assistant"
         if any(".cross_attn." in name for name in self.tensors):
             return "glide"
         if not any(name.startswith(_EAGLE_MODULES) for name in self.tensors):

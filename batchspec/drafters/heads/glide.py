@@ -17,7 +17,7 @@ from batchspec.layers.batch import Batch
 from batchspec.layers.builder import LayerBuilder
 from batchspec.layers.linear.base import LinearSpec
 from batchspec.layers.norm import ResidualStream
-from batchspec.layers.rotary import Rope
+from batchspec.layers.rotary import Rope, is_proportional
 from batchspec.models.decoder import Decoder
 from batchspec_kernels.attention.paging import PagedKV
 
@@ -34,11 +34,14 @@ class _CrossAttention:
         self._o_proj = build.linear(LinearSpec({f"{module}.o_proj": hidden}, wide))
         # Queries are not rotated where the target's keys are not.
         self._cos_sin = build.cos_sin(rope if theirs.rope else None, theirs.head_dim)
+        self._proportional = is_proportional(rope)
 
     def __call__(self, x: Tensor, batch: Batch, cache: PagedKV, kv_lens: Tensor) -> Tensor:
         q = self._q_proj(x).view(len(x), -1, self._head_dim)
         places = (batch.positions, batch.req_indices, batch.kv_indices)
-        self._kernels.rope_and_store(q, *places, self._cos_sin, None)
+        self._kernels.rope_and_store(
+            q, *places, self._cos_sin, None, proportional=self._proportional
+        )
         return self._o_proj(attend(self._kernels, q, batch, cache, kv_lens=kv_lens).flatten(1))
 
 

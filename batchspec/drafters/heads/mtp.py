@@ -21,7 +21,7 @@ from batchspec.layers.moe import unstack_experts
 from batchspec.layers.norm import ResidualStream
 from batchspec.layers.weights import WeightLoader
 from batchspec.models.decoder import Decoder
-from batchspec.models.registry import families
+from batchspec.models.registry import family_of
 from batchspec_kernels.attention.paging import PagedKV
 from batchspec_kernels.device import is_hopper
 
@@ -54,7 +54,7 @@ class _Fp8Vocabulary(TargetVocabulary):
 class MtpHead:
     def __init__(self, target: Decoder, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """`tensors` are those of the checkpoint whose names begin with PREFIX."""
-        spec, family = target.spec, families()[target.spec.config.model_type]
+        spec, family = target.spec, family_of(target.spec.config)
         config, hidden = spec.config.get_text_config(), spec.hidden
         weights = WeightLoader(f"the MTP head of {spec.name}", target.dtype, target.device)
         build = LayerBuilder(weights, target.kernels, spec.context, spec.fp8 or DenseFormat())

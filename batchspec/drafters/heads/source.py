@@ -24,6 +24,7 @@ _DESCRIPTIONS = {
     "model": "an ordinary model, with no cross-attention and no input for the target's states",
     "eagle": "an EAGLE head",
     "glide": "a GLIDE head",
+    "assistant": "a Gemma 4 assistant",
     "dflash": "a DFlash or DSpark head",
 }
 

@@ -4,8 +4,6 @@ Five sliding layers precede each full one, and the two kinds have their own RoPE
 norm before and after it, and every norm multiplies by 1 + weight.
 """
 
-import re
-
 from batchspec.layers.attention import Attention
 from batchspec.layers.builder import LayerBuilder
 from batchspec.layers.decoder_layer import DecoderLayer
@@ -15,8 +13,6 @@ from batchspec.layers.rotary import read_rope
 from batchspec.layers.unsupported import UnsupportedSetting
 from batchspec.models.family import Config, Family, attention_of, window_of
 from batchspec_kernels.gemm.norm import RMSNorm
-
-_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 
 
 def norm_of(config: Config) -> NormSpec:
@@ -53,18 +49,10 @@ def layer(build: LayerBuilder, module: str, config: Config, index: int) -> Decod
     )
 
 
-def rename(name: str) -> str | None:
-    """Published files begin with `language_model.`, and a model in memory nests it in `model.`."""
-    if _VISION.match(name):
-        return None
-    return name.removeprefix("language_model.").replace("model.language_model.", "model.", 1)
-
-
 FAMILY = Family(
     model_types=("gemma3_text", "gemma3"),
     architectures=("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"),
     layer=layer,
     final_norm=norm_of,
     embedding_scale=lambda config: config.hidden_size**0.5,
-    rename=rename,
 )

@@ -1,4 +1,7 @@
-"""Qwen2 and Qwen2.5: Llama with biases on the queries, keys and values."""
+"""Qwen2 and Qwen2.5: Llama with biases on the queries, keys and values.
+
+Their image models have the same decoder, since for text M-RoPE is plain RoPE.
+"""
 
 from batchspec.layers.attention import Attention
 from batchspec.layers.builder import LayerBuilder
@@ -11,4 +14,8 @@ def layer(build: LayerBuilder, module: str, config: Config, index: int) -> Decod
     return layer_of(build, module, config, attention, mlp_of(build, module, config))
 
 
-FAMILY = Family(model_types=("qwen2",), architectures=("Qwen2ForCausalLM",), layer=layer)
+FAMILY = Family(
+    model_types=("qwen2", "qwen2_vl_text", "qwen2_5_vl_text"),
+    architectures=("Qwen2ForCausalLM",),
+    layer=layer,
+)

@@ -1,4 +1,9 @@
-"""Qwen3 and Qwen3-MoE: Llama with a norm on each head of the queries and keys."""
+"""Qwen3 and Qwen3-MoE: Llama with a norm on each head of the queries and keys.
+
+Qwen3-VL has the same decoders, since for text M-RoPE is plain RoPE.
+"""
+
+from torch import Tensor
 
 from batchspec.layers.attention import Attention
 from batchspec.layers.builder import LayerBuilder
@@ -7,6 +12,8 @@ from batchspec.layers.mlp import read_activation
 from batchspec.layers.moe import MoE, MoESpec
 from batchspec.layers.norm import NormSpec
 from batchspec.models.family import Config, Family, attention_of, layer_of, mlp_of, window_of
+
+_HIDDEN_AT = {"gate_up_proj": 2, "down_proj": 1}  # in stacked experts that have their outputs first
 
 
 def layer(build: LayerBuilder, module: str, config: Config, index: int) -> DecoderLayer[Attention]:
@@ -22,7 +29,7 @@ def layer(build: LayerBuilder, module: str, config: Config, index: int) -> Decod
 
 def _feed_forward(build: LayerBuilder, module: str, config: Config, index: int) -> FeedForward:
     if (
-        config.model_type == "qwen3"
+        "moe" not in config.model_type
         or not config.num_experts
         or index in config.mlp_only_layers
         or (index + 1) % config.decoder_sparse_step
@@ -33,13 +40,22 @@ def _feed_forward(build: LayerBuilder, module: str, config: Config, index: int) 
         top_k=config.num_experts_per_tok,
         intermediate=config.moe_intermediate_size,
         activation=read_activation(config.hidden_act),
-        renormalize=config.norm_topk_prob,
+        renormalize=config.model_type == "qwen3_vl_moe_text" or config.norm_topk_prob,
     )
     return MoE(build, f"{module}.mlp", config.hidden_size, experts)
 
 
+def convert(config: Config, name: str, tensor: Tensor) -> Tensor:
+    """Qwen3-VL's published experts have their inputs first. Only the shape tells that."""
+    hidden_at = _HIDDEN_AT.get(name.rpartition(".experts.")[2])
+    if config.model_type == "qwen3_vl_moe_text" and hidden_at and tensor.ndim == 3:
+        return tensor if tensor.shape[hidden_at] == config.hidden_size else tensor.mT
+    return tensor
+
+
 FAMILY = Family(
-    model_types=("qwen3", "qwen3_moe"),
+    model_types=("qwen3", "qwen3_moe", "qwen3_vl_text", "qwen3_vl_moe_text"),
     architectures=("Qwen3ForCausalLM", "Qwen3MoeForCausalLM"),
     layer=layer,
+    convert=convert,
 )

@@ -92,9 +92,7 @@ def _feed_forward(build: LayerBuilder, module: str, config: Config, index: int) 
 
 
 def rename(name: str) -> str | None:
-    if name.startswith(("model.visual.", "mtp.")):
-        return None
-    return name.replace("model.language_model.", "model.", 1)
+    return None if name.startswith(("model.visual.", "mtp.")) else name
 
 
 FAMILY = Family(

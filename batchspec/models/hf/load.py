@@ -4,21 +4,25 @@ import copy
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 from transformers.utils import logging
 
 from batchspec.cache.store import scratch_cache
 from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.errors import BatchspecError
 from batchspec.layers.batch import Batch
+from batchspec.models.files import read_tensors
 from batchspec.models.hf.attention import Unsupported
 from batchspec.models.hf.decoder import HFDecoder
+from batchspec.models.hf.support import causal_config
 from batchspec.models.protocol import forward
 from batchspec.models.spec import ModelSpec
+from batchspec.models.text_half import text_tensors
 from batchspec_kernels import Kernels
 from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.attention.paging import PAGE_SIZE
@@ -30,7 +34,7 @@ _TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.25}
 
 def parameters_of(source: Checkpoint | Any) -> int:
     if isinstance(source, Checkpoint):
-        config = source.config()
+        config = causal_config(source.config())
         with _refusing(source.name), torch.device("meta"):
             source = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     return sum(parameter.numel() for parameter in source.parameters())
@@ -44,7 +48,14 @@ def load_hf(
     kernels: Kernels,
 ) -> HFDecoder:
     with _refusing(spec.name), torch.no_grad():
-        model = _read(source, dtype) if isinstance(source, Checkpoint) else _copy(source, dtype)
+        if causal_config(spec.config) is not spec.config:
+            model = _text_half(spec, source, dtype)
+        elif isinstance(source, Checkpoint):
+            source.weight_files()
+            options = {"use_safetensors": True, "trust_remote_code": False}
+            model = _read(spec.name, AutoModelForCausalLM, source.folder, dtype, **options)
+        else:
+            model = _copy(source, dtype)
         model.to(device).eval().requires_grad_(False).set_attn_implementation("eager")
         for module in model.modules():
             # These change only beyond our context, and wait for the device to find that out.
@@ -58,18 +69,27 @@ def load_hf(
     return decoder
 
 
-def _read(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
-    checkpoint.weight_files()
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        checkpoint.folder,
+def _text_half(spec: ModelSpec, source: Checkpoint | Any, dtype: torch.dtype) -> Any:
+    if isinstance(source, Checkpoint):
+        tensors = dict(text_tensors(spec.config, read_tensors(source.weight_files())))
+    else:
+        tensors = {n: t.clone() for n, t in text_tensors(spec.config, source.state_dict().items())}
+    config: Any = copy.deepcopy(spec.config.get_text_config())
+    if getattr(spec.config, "tie_word_embeddings", False) and "lm_head.weight" not in tensors:
+        config.tie_word_embeddings = True
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return _read(spec.name, kind, None, dtype, config=config, state_dict=tensors)
+
+
+def _read(name: str, kind: Any, folder: Path | None, dtype: torch.dtype, **options: Any) -> Any:
+    model, found = kind.from_pretrained(
+        folder,
         dtype=dtype,
         attn_implementation="eager",  # a config may name a kernel to download
-        use_safetensors=True,
-        trust_remote_code=False,
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # so that they are listed
+        **options,
     )
-    (model, found), name = loaded, checkpoint.name
     if missing := found["missing_keys"]:
         raise BatchspecError(f"{name} lacks {len(missing)} tensors, such as {min(missing)}")
     if extra := found["unexpected_keys"]:

@@ -7,6 +7,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 from batchspec.core.errors import BatchspecError
 from batchspec.models.spec import ModelSpec
+from batchspec.models.text_half import is_image_model
 
 _ATTENTION = {"full_attention", "sliding_attention"}
 
@@ -29,11 +30,22 @@ def hf_spec(config: PreTrainedConfig, name: str, reason: str) -> ModelSpec:
     )
 
 
+def causal_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """Returns the config to load: an image model's text half, unless it has a causal LM class."""
+    if _causal_class(config) is None and is_image_model(config):
+        return config.get_text_config()
+    return config
+
+
+def _causal_class(config: PreTrainedConfig) -> Any:
+    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    return kind if kind and kind.__name__ in (config.architectures or [kind.__name__]) else None
+
+
 def _problem(config: PreTrainedConfig, text: PreTrainedConfig) -> str | None:
     if config.is_encoder_decoder:
         return "it is an encoder-decoder model"
-    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    if kind is None or kind.__name__ not in (config.architectures or [kind.__name__]):
+    if (kind := _causal_class(causal_config(config))) is None:
         if text is not config:
             return "transformers cannot load its text half alone"
         return "it is not a causal language model"

@@ -1,0 +1,95 @@
+"""Image checkpoints, saved by transformers' own classes under the published names."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from batchspec import BatchspecError, Engine, Sampling
+from batchspec.models.config import spec_of
+from gemma4 import SPARSE, with_scalars
+from greedy import SMALL
+from tiny_models import VOCAB, make_tokenizer
+
+TEXT = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+}
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+VISION |= {"num_hidden_layers": 1, "depth": 1, "num_heads": 2, "out_hidden_size": 64}
+MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+GROWING = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 16.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "original_max_position_embeddings": 16,
+    "llama_4_scaling_beta": 0.5,
+}
+NESTED, OUTER = "model.language_model.", "language_model.model."
+# Each has its text config's own settings, and the prefix of its decoder's published names.
+WRAPPERS = {
+    "mistral3": ({"model_type": "ministral3", "rope_parameters": GROWING}, OUTER),
+    "qwen3_vl": (MROPE, NESTED),
+    "qwen3_vl_moe": (MROPE | EXPERTS, NESTED),
+    "qwen2_5_vl": (MROPE, "model."),
+    "gemma4": (SPARSE, NESTED),
+    "idefics3": ({"model_type": "llama"}, "model.text_model."),
+    "llava": ({"model_type": "olmo2"}, OUTER),  # Its decoder runs on the Transformers backend.
+}
+
+
+def make_wrapper(kind, text):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, text_config=TEXT | text, vision_config=dict(VISION))
+    model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(float(parameter.ndim == 1 and "bias" not in name), 0.2)
+    return with_scalars(model).eval()
+
+
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_the_text_half_gives_the_whole_models_tokens_and_logprobs(tmp_path, kind):
+    text, prefix = WRAPPERS[kind]
+    (model := make_wrapper(kind, text)).save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    tensors = load_file(file := tmp_path / "model.safetensors")
+    assert f"{prefix}layers.0.self_attn.q_proj.weight" in tensors
+    if kind == "qwen3_vl_moe":  # The second layer keeps the layout that transformers now saves.
+        for name in (f"{prefix}layers.0.mlp.experts.{x}_proj" for x in ("gate_up", "down")):
+            tensors[name] = model.get_parameter(name).data.mT.contiguous()
+        save_file(tensors, file, {"format": "pt"})
+    assert bool(spec_of(model.config, kind).hf_reason) == (kind == "llava")
+
+    prompt, engine = list(range(40, 80)), Engine(tmp_path, **SMALL)
+    sampling = Sampling(temperature=0, max_tokens=6, ignore_eos=True)
+    (done,) = engine.generate([prompt], sampling, logprobs=True)
+    with torch.no_grad():
+        logits = model(torch.tensor([prompt + done.token_ids[:-1]])).logits[0, len(prompt) - 1 :]
+    best = logits.log_softmax(1).max(1)
+    assert done.token_ids == best.indices.tolist()
+    assert done.logprobs == pytest.approx(best.values.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "architecture"),
+    [
+        ("paligemma", "PaliGemmaForConditionalGeneration"),  # It attends to its whole prompt.
+        ("qwen3_vl", "Qwen3VLForSequenceClassification"),
+    ],
+)
+def test_a_wrapper_that_does_not_just_write_with_its_decoder_is_refused(kind, architecture):
+    with pytest.raises(BatchspecError, match=architecture):
+        spec_of(AutoConfig.for_model(kind, architectures=[architecture]), kind)
