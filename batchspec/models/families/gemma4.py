@@ -5,6 +5,8 @@ values from the keys' projection. Queries, keys and values have norms, and score
 Each branch has a norm before and after it, and a learned scalar multiplies each layer's result.
 """
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
@@ -12,7 +14,7 @@ from batchspec.core.errors import BatchspecError
 from batchspec.layers.attention import Attention, AttentionSpec
 from batchspec.layers.batch import Batch
 from batchspec.layers.builder import LayerBuilder
-from batchspec.layers.decoder_layer import DecoderLayer, FeedForward, Mixer
+from batchspec.layers.decoder_layer import DecoderLayer, FeedForward, TokenMixer
 from batchspec.layers.linear.base import LinearSpec
 from batchspec.layers.mlp import GatedMLP, read_activation
 from batchspec.layers.moe import Experts, MoESpec
@@ -20,6 +22,8 @@ from batchspec.layers.norm import NormSpec, ResidualStream
 from batchspec.layers.rotary import read_rope
 from batchspec.models.family import Config, Family, attention_of, window_of
 from batchspec_kernels.gemm.norm import RMSNorm
+
+Mixer = TypeVar("Mixer", bound=TokenMixer)
 
 
 def layer(build: LayerBuilder, module: str, config: Config, index: int) -> DecoderLayer[Attention]:
