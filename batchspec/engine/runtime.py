@@ -126,12 +126,12 @@ class Runtime:
         loop = Loop(self.target, self._speculation.drafter, self._speculation.fixed, self._settings)
         loop.set_speculating(self._speculation.enabled)
         spec = self.target.spec
-        fp8 = ", FP8 weights" * bool(spec.fp8) + ", FP8 KV cache" * spec.fp8_cache
+        weights = ", FP8 weights" * bool(spec.fp8) + ", 4-bit weights" * bool(spec.w4a16)
         log.info(
             "%s on %s in %s: %s; drafter=%s, up to %d requests, KV cache of %d tokens",
             spec.name,
             self.device_name,
-            self.dtype_name + fp8,
+            self.dtype_name + weights + ", FP8 KV cache" * spec.fp8_cache,
             self._mode(loop),
             self._speculation.kind,
             loop.limits.requests,

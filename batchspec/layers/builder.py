@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
@@ -41,13 +41,14 @@ class LayerBuilder:
 
     def linear(self, spec: LinearSpec, quantize: bool = True) -> Linear:
         """Routers and LM heads pass `quantize=False`, and are dense in every format."""
-        linear_format = self.linear_format if quantize else DenseFormat()
-        layer = linear_format.build(spec, self.weights, self.kernels, self.invariant)
+        spec = replace(spec, quantize=quantize)
+        layer = self.linear_format.build(spec, self.weights, self.kernels, self.invariant)
         self.calibrated.append(layer)
         return layer
 
     def expert_linear(self, spec: LinearSpec) -> Linear:
         """The layer serves only `Linear.grouped`, whose tiles the MoE layer probes."""
+        spec = replace(spec, routed=True)
         return self.linear_format.build(spec, self.weights, self.kernels, self.invariant)
 
     def cos_sin(self, rope: Rope | None, head_dim: int) -> Tensor | None:

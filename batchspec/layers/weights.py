@@ -53,6 +53,11 @@ class WeightLoader:
         if required:
             self.missing.add(name)
 
+    def withdraw(self, name: str) -> None:
+        """Undoes `expect`, for a tensor that the checkpoint gives in another form."""
+        del self._loaders[name]
+        self.missing.remove(name)
+
     def ignore(self, suffixes: Iterable[str]) -> None:
         self._ignored.update(suffixes)
 

@@ -10,13 +10,14 @@ from batchspec.core.errors import BatchspecError
 from batchspec.layers.rotary import read_rope
 from batchspec.layers.unsupported import UnsupportedSetting
 from batchspec.models.decoder import outline
-from batchspec.models.quantization import with_stored_format
+from batchspec.models.quantization import with_modelopt_settings, with_stored_format
 from batchspec.models.registry import family_of
 from batchspec.models.spec import ModelSpec
 
 
 def read_spec(checkpoint: Checkpoint) -> ModelSpec:
-    return replace(spec_of(checkpoint.config(), checkpoint.name), checkpoint=checkpoint)
+    config = with_modelopt_settings(checkpoint.config(), checkpoint)
+    return replace(spec_of(config, checkpoint.name), checkpoint=checkpoint)
 
 
 def spec_of(config: PreTrainedConfig, name: str) -> ModelSpec:

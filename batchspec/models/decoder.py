@@ -10,8 +10,6 @@ from batchspec.layers.attention import Attention, AttentionSpec
 from batchspec.layers.batch import Batch
 from batchspec.layers.builder import LayerBuilder
 from batchspec.layers.linear.base import LinearSpec
-from batchspec.layers.linear.dense import DenseFormat
-from batchspec.layers.moe import unstack_experts
 from batchspec.layers.norm import ResidualStream
 from batchspec.layers.weights import WeightLoader
 from batchspec.models.family import Family
@@ -109,7 +107,7 @@ def load_decoder(
         if (new := family.rename(name)) is not None
     )
     # A tied checkpoint may store either name or both. Two different tensors are both honoured.
-    weights.load(unstack_experts(renamed), optional=(_EMBEDDING, _LM_HEAD) if model.tied else ())
+    weights.load(family.unstack(renamed), optional=(_EMBEDDING, _LM_HEAD) if model.tied else ())
     if _EMBEDDING in weights.missing:
         weights.require({_LM_HEAD})
         model.embedding = model.lm_head.weight
@@ -128,7 +126,7 @@ def _builder(
         weights=WeightLoader(spec.name, dtype, device),
         kernels=kernels,
         context=spec.context,
-        linear_format=spec.fp8 or DenseFormat(),
+        linear_format=spec.linear_format,
         kv_dtype=FP8 if spec.fp8_cache else None,
         invariant=invariant,
     )

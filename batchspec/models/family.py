@@ -1,6 +1,6 @@
 """What a family provides, and the readers of the config keys that many families share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +11,12 @@ from batchspec.layers.attention import Attention, AttentionSpec
 from batchspec.layers.builder import LayerBuilder
 from batchspec.layers.decoder_layer import DecoderLayer, FeedForward, TokenMixer, llama_layer
 from batchspec.layers.mlp import GatedMLP, read_activation
+from batchspec.layers.moe import unstack_experts
 from batchspec.layers.norm import NormSpec
 from batchspec.layers.rotary import read_rope
 
 Config = Any  # transformers' config of the text model, whose keys differ by family
+Tensors = Iterable[tuple[str, Tensor]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +34,8 @@ class Family:
     rename: Callable[[str], str | None] = lambda name: name
     # Gives a renamed tensor the layout that the layers expect.
     convert: Callable[[Config, str, Tensor], Tensor] = lambda config, name, tensor: tensor
+    # Splits the renamed tensors that hold all experts into one for each expert and matrix.
+    unstack: Callable[[Tensors], Tensors] = unstack_experts
     # Builds the layer of the checkpoint's own multi-token prediction head, if the family has one.
     mtp_layer: Callable[[LayerBuilder, str, Config], DecoderLayer[Any]] | None = None
 

@@ -10,7 +10,7 @@ from batchspec.device.choice import free_bytes, kernels_for, on_device
 from batchspec.models.decoder import load_decoder, outline
 from batchspec.models.files import read_tensors
 from batchspec.models.protocol import Model
-from batchspec.models.quantization import check_fp8_support
+from batchspec.models.quantization import check_fp8_support, with_packed_modules
 from batchspec.models.spec import ModelSpec
 from batchspec_kernels.device import is_hopper
 
@@ -38,6 +38,7 @@ def load_model(
 ) -> Model:
     """What this device cannot run is refused before any weight is fetched or read."""
     check_fp8_support(spec, dtype, device)
+    spec = with_packed_modules(spec)
     try:
         with on_device(device):
             if spec.hf_reason:
@@ -60,7 +61,8 @@ def _check_fits(spec: ModelSpec, needed: int, dtype: torch.dtype, device: torch.
     if needed <= (free := free_bytes(device)):
         return
     advice = ["model.dtype=bfloat16"] * (dtype == torch.float32)
-    advice += ["model.quantization=fp8"] * (is_hopper(device) and not (spec.fp8 or spec.hf_reason))
+    may_shrink = is_hopper(device) and not (spec.fp8 or spec.w4a16 or spec.hf_reason)
+    advice += ["model.quantization=fp8"] * may_shrink
     if device.type == "cuda" and free < 0.9 * torch.cuda.mem_get_info(device)[1]:
         advice.append("stopping what else holds this GPU's memory")
     advice += ["a smaller model", "a GPU with more memory" if device.type == "cuda" else "a GPU"]

@@ -1,4 +1,4 @@
-"""Which of a model's values are held in FP8, and the refusal of other quantization."""
+"""Which of a model's values are quantized, by its checkpoint or by the job's settings."""
 
 import logging
 from collections.abc import Mapping
@@ -6,50 +6,74 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
+from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.errors import BatchspecError
 from batchspec.core.options import ModelOptions
 from batchspec.layers.linear.fp8 import Fp8Format
+from batchspec.layers.linear.layouts import MXFP4
 from batchspec.models.decoder import outline
+from batchspec.models.files import tensor_names
+from batchspec.models.registry import family_of
 from batchspec.models.spec import ModelSpec, require_fused
+from batchspec.models.stored_formats import stored_format
+from batchspec.models.text_half import text_tensors
 from batchspec_kernels.device import is_hopper
-from batchspec_kernels.gemm.fp8 import GROUP
 
 log = logging.getLogger(__name__)
 
 
+def with_modelopt_settings(config: PreTrainedConfig, checkpoint: Checkpoint) -> PreTrainedConfig:
+    """Early releases of ModelOpt describe the quantization only in a file of its own."""
+    if not _stored_settings(config) and (settings := checkpoint.read_json("hf_quant_config.json")):
+        config.quantization_config = settings | {"quant_method": "modelopt"}
+    return config
+
+
 def with_stored_format(spec: ModelSpec) -> ModelSpec:
     """Applies the checkpoint's `quantization_config`."""
-    if (config := getattr(spec.config, "quantization_config", None)) is None:
+    if (settings := _stored_settings(spec.config)) is None:
         return spec
-    given = config if isinstance(config, Mapping) else config.to_dict()
-    if (blocks := _block_shapes(given)) not in ([None], [[GROUP, GROUP]]):
-        raise BatchspecError(
-            f"{spec.name}: its {given.get('quant_method')} quantization is not supported; only "
-            f"FP8 weights are, with scales for each tensor, channel or block of {GROUP} by {GROUP}"
-        )
-    return _in_fp8(spec, Fp8Format(grouped=blocks != [None], stored=True))
+    if isinstance(stored := stored_format(settings, spec.name), Fp8Format):
+        return _in_fp8(spec, stored)
+    if stored.scheme.layout is MXFP4 and spec.config.model_type != "gpt_oss":
+        raise BatchspecError(f"{spec.name}: mxfp4 quantization is not supported outside gpt-oss")
+    return replace(spec, w4a16=stored)
 
 
-def _block_shapes(config: Mapping[str, Any]) -> list[Any]:
-    """Returns the distinct block shapes, with None for no blocks, or nothing unless all is E4M3."""
-    method = config.get("quant_method")
-    if method in ("fp8", "fbgemm_fp8") and config.get("fmt", "e4m3") == "e4m3":
-        return [config.get("weight_block_size")]
-    if method != "compressed-tensors" or config.get("transform_config"):
-        return []
-    shapes = []
-    for group in (config.get("config_groups") or {}).values():
-        weights = group.get("weights") or {}
-        kind = (weights.get("type"), weights.get("num_bits"), weights.get("symmetric", True))
-        if kind != ("float", 8, True) or weights.get("group_size"):
-            return []
-        if weights.get("block_structure") not in shapes:
-            shapes.append(weights.get("block_structure"))
-    return shapes
+def _stored_settings(config: PreTrainedConfig) -> Mapping[str, Any] | None:
+    for each in (config, config.get_text_config()):
+        if (given := getattr(each, "quantization_config", None)) is not None:
+            return given if isinstance(given, Mapping) else dict(given.to_dict())
+    return None
+
+
+def with_packed_modules(spec: ModelSpec) -> ModelSpec:
+    """Finds the modules that are in 4 bits. Weights that have no index are fetched for this.
+
+    The tensors' names decide, since each library has its own rules for the exceptions in a config.
+    """
+    if not (spec.w4a16 and spec.checkpoint) or spec.w4a16.scheme.layout is MXFP4:
+        return spec
+    rename = family_of(spec.config).rename
+    suffix = f".{spec.w4a16.scheme.layout['codes'].suffix}"
+    stored = tensor_names(spec.checkpoint)
+    decoder = text_tensors(spec.config, ((name, torch.empty(0)) for name in stored))
+    # The checkpoint's MTP head reads its tensors under their stored names.
+    names = [*stored, *(rename(name) or name for name, _ in decoder)]
+    modules = frozenset(name.removesuffix(suffix) for name in names if name.endswith(suffix))
+    if not modules:
+        method = (_stored_settings(spec.config) or {})["quant_method"]
+        raise BatchspecError(f"the config of {spec.name} says {method}, but it has no *{suffix}")
+    return replace(spec, w4a16=replace(spec.w4a16, modules=modules))
 
 
 def with_precision(spec: ModelSpec, options: ModelOptions) -> ModelSpec:
+    if options.quantization and spec.w4a16:
+        raise BatchspecError(
+            f"model.quantization=fp8 does not apply to {spec.name}, which is in 4 bits"
+        )
     if options.quantization and spec.fp8 is None:
         require_fused(spec, "model.quantization=fp8")
         spec = _in_fp8(spec, Fp8Format())

@@ -7,7 +7,10 @@ from transformers import PreTrainedConfig
 
 from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.errors import BatchspecError
+from batchspec.layers.linear.base import LinearFormat
+from batchspec.layers.linear.dense import DenseFormat
 from batchspec.layers.linear.fp8 import Fp8Format
+from batchspec.layers.linear.w4a16 import W4A16Format
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,9 +23,14 @@ class ModelSpec:
     context: int
     dtype: torch.dtype | None  # the checkpoint's
     fp8: Fp8Format | None = None  # Embeddings, routers and the LM head are never in FP8.
+    w4a16: W4A16Format | None = None  # The checkpoint has 4-bit weights.
     fp8_cache: bool = False
     hf_reason: str | None = None  # The model runs on the Transformers backend for this setting.
     checkpoint: Checkpoint | None = None  # It is None for a model in memory.
+
+    @property
+    def linear_format(self) -> LinearFormat:
+        return self.fp8 or self.w4a16 or DenseFormat()
 
 
 def require_fused(spec: ModelSpec, feature: str) -> None:

@@ -5,7 +5,7 @@ The references are the CPU path and the kernels' test oracle. This package is in
 
 from batchspec_kernels import batch
 from batchspec_kernels.attention import compact, paged, plan, rope
-from batchspec_kernels.gemm import activation, fp8, moe, norm
+from batchspec_kernels.gemm import activation, fp8, moe, norm, w4a16, w4a16_moe
 from batchspec_kernels.recurrent import delta
 from batchspec_kernels.sampling import logprobs, masks, penalties, sample, softcap
 from batchspec_kernels.spec import ngrams, rank, select, verify
@@ -22,6 +22,8 @@ class Kernels:
     route_tokens = staticmethod(moe.route_tokens)
     expert_matmul = staticmethod(moe.expert_matmul)
     sum_experts = staticmethod(moe.sum_experts)
+    w4a16_matmul = staticmethod(w4a16.w4a16_matmul)
+    w4a16_expert_matmul = staticmethod(w4a16_moe.w4a16_expert_matmul)
     rope_and_store = staticmethod(rope.rope_and_store)
     place_segments = staticmethod(batch.place_segments)
     fill_batch = staticmethod(batch.fill_batch)
@@ -54,6 +56,8 @@ class ReferenceKernels(Kernels):
     route_tokens = staticmethod(moe.route_tokens_ref)
     expert_matmul = staticmethod(moe.expert_matmul_ref)
     sum_experts = staticmethod(moe.sum_experts_ref)
+    w4a16_matmul = staticmethod(w4a16.w4a16_matmul_ref)
+    w4a16_expert_matmul = staticmethod(w4a16_moe.w4a16_expert_matmul_ref)
     rope_and_store = staticmethod(rope.rope_and_store_ref)
     place_segments = staticmethod(batch.place_segments_ref)
     fill_batch = staticmethod(batch.fill_batch_ref)

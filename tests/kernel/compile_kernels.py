@@ -1,7 +1,7 @@
 """Compiles kernels for a GPU, with the arguments that their launchers give them. It needs no GPU.
 
 The argument is a compute capability. Hopper gets every kernel, and the others those whose shared
-memory could be too much.
+memory could be too much. A second argument, `all`, adds every 4-bit tile, which takes minutes.
 """
 
 import re
@@ -22,19 +22,21 @@ from batchspec_kernels.attention import tiles
 from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.attention.paging import PagedKV
 from batchspec_kernels.batch import Nodes
-from batchspec_kernels.gemm import moe
+from batchspec_kernels.gemm import moe, w4a16
 from batchspec_kernels.gemm.dense import matmul
 from batchspec_kernels.gemm.fp8 import FP8, TILES
 from batchspec_kernels.gemm.gated import gated_matmul
 from batchspec_kernels.gemm.moe import HEIGHTS
 from batchspec_kernels.gemm.norm import RMSNorm
+from batchspec_kernels.gemm.packed import Packed
+from batchspec_kernels.gemm.w4a16_moe import EXPERT_TILES
 from batchspec_kernels.recurrent.delta import DeltaWeights, Projections, plan_delta
 from batchspec_kernels.recurrent.state import RecurrentSpec
 from batchspec_kernels.sampling.penalties import Histories, PenaltyTables
 from batchspec_kernels.spec.select import Proposals, SelectedDrafts
 
 CAPABILITY = int(sys.argv[1])
-HOPPER = CAPABILITY == 90
+HOPPER, ALL_TILES = CAPABILITY == 90, sys.argv[2:] == ["all"]
 SHARED_BYTES = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}[CAPABILITY] * 1024
 
 
@@ -57,6 +59,10 @@ def compile_instead(kernel, *args, grid, warmup, run=JITFunction.run, **options)
             assert stack_bytes(compiled) == 0, "heads of 256 spill registers"
     if kernel.__name__ == "_paged_attention" and options["DIM"] == 512:
         assert stack_bytes(compiled) == 0, "heads of 512 spill registers"
+    if HOPPER and kernel.__name__.startswith("_w4a16"):
+        # The weights are prefetched, and once widened they reach the tensor cores in registers.
+        loop = re.search(r"(?s)cp\.async\.wait_group.*wgmma\.mma_async", compiled.asm["ptx"])[0]
+        assert not re.search(r"ld\.global|st\.shared|stmatrix|shfl", loop)
     print(kernel.__name__)
     return compiled
 
@@ -82,6 +88,27 @@ def mix_recurrently():
     TRITON.gated_delta_rule(x, weights, ints, ints, plan_delta(metadata, state), state)
 
 
+def multiply_in_4_bits(routes):
+    words, x = torch.zeros(64, 1024, dtype=torch.int32), floats(4, 512)
+    weights = [
+        Packed(words, floats(64, 4, 1, 16), 128),
+        Packed(words, floats(64, 16, 2, 16), 32),
+        Packed(words, torch.zeros(64, 8, 16, 2, dtype=torch.uint8), 32),
+    ]
+    dense = [(weights[1], None, 2, w4a16.TILES[3])]
+    routed = [(weights[2], EXPERT_TILES[8])] * HOPPER
+    if ALL_TILES:
+        usable = [w4a16.REFERENCE_TILE, *(tile for tile in w4a16.TILES if tile.suits(x))]
+        cases = [(None, 2), ("silu", 1)]
+        dense = [(w, *case, tile) for w in weights[:2] for case in cases for tile in usable]
+        routed = [(w, tile) for w in weights for tile in EXPERT_TILES.values() if tile.suits(x)]
+    bias, out = floats(1024), floats(8, 128)
+    for weight, activation, splits, tile in dense:
+        TRITON.w4a16_matmul(x, weight, bias, activation, splits, tile)
+    for weight, tile in routed:
+        TRITON.w4a16_expert_matmul(x, weight, bias, "clamped_swiglu", out, routes, tile)
+
+
 def large_kernels():
     mix_recurrently()
     for dim in (128, 256):
@@ -94,6 +121,8 @@ def large_kernels():
         TRITON.expert_matmul(x, None, weight, None, floats(8, 256), routes, height, "silu")
     for narrow in (False, True):
         matmul(floats(4, 512), floats(512, 512), floats(4, 512), narrow)
+    if CAPABILITY in (80, 90) or ALL_TILES:
+        multiply_in_4_bits(routes)
     return routes
 
 
@@ -165,7 +194,8 @@ if __name__ == "__main__":
     JITFunction.run = compile_instead
     pdl.supported = lambda device: CAPABILITY >= 90
     tiles.has_hopper_tiles = lambda device: HOPPER
-    moe.shared_memory = lambda device: SHARED_BYTES
+    moe.shared_memory = w4a16.shared_memory = lambda device: SHARED_BYTES
+    w4a16.is_hopper = lambda device: HOPPER
     routes = large_kernels()
     if HOPPER:
         other_kernels(routes)

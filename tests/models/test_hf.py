@@ -108,7 +108,7 @@ def test_other_kinds_are_refused_by_name_without_their_weights(
 def test_attention_that_ours_would_get_wrong_is_refused(tmp_path):
     experts = {"num_local_experts": 2, "num_experts_per_tok": 1, "max_position_embeddings": 131072}
     with pytest.raises(BatchspecError, match="attention has sinks"):
-        Engine(save_model(tmp_path / "a", "gpt_oss", **experts), **SMALL)
+        Engine(save_model(tmp_path / "a", "gpt_oss", swiglu_limit=5.0, **experts), **SMALL)
     # Its positions come from the length of its input, not from the ids that it is given.
     sizes = {"d_model": 32, "decoder_layers": 1, "encoder_layers": 1, "decoder_attention_heads": 2}
     config = AutoConfig.for_model("bart", vocab_size=VOCAB, init_std=0.2, **sizes)

@@ -131,6 +131,7 @@ def test_a_missing_or_misshapen_scale_is_refused(any_card, tmp_path):
         compressed(strategy="group", group_size=32),
         {"quant_method": "fp8", "weight_block_size": [64, 64]},
         {"quant_method": "fp8", "fmt": "e5m2"},
+        {"quant_method": "modelopt", "quant_algo": "NVFP4"},
     ],
     ids=json.dumps,
 )

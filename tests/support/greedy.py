@@ -12,14 +12,18 @@ from tiny_models import VOCAB, reference_greedy
 SMALL = {"dtype": "float32", "max_requests": 4, "kv_cache_tokens": 2048}
 
 
-def assert_greedy_equals_transformers(folder):
-    """With drafts and without, on prompts shorter and longer than any window."""
+def assert_greedy_equals_transformers(folder, quantized=None):
+    """With drafts and without, on prompts shorter and longer than any window.
+
+    With `quantized`, the engine runs that folder, which holds the same values.
+    """
     rng = random.Random(0)
     prompts = [rng.choices(range(VOCAB), k=length) for length in (1, 17, 90)]
     theirs = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )
     expected = [reference_greedy(theirs, prompt, 30) for prompt in prompts]
+    folder = quantized or folder
     engine = Engine(folder, drafter="model", draft_model=folder, draft_tokens=3, **SMALL)
     sampling = Sampling(temperature=0, max_tokens=30, ignore_eos=True)
     drafted = engine.generate(prompts, sampling)

@@ -15,7 +15,6 @@ from batchspec.layers.batch import Batch
 from batchspec.layers.builder import LayerBuilder
 from batchspec.layers.decoder_layer import DecoderLayer
 from batchspec.layers.linear.base import Activations, LinearSpec
-from batchspec.layers.linear.dense import DenseFormat
 from batchspec.layers.linear.fp8 import ALIGNMENT, Fp8Format
 from batchspec.layers.moe import unstack_experts
 from batchspec.layers.norm import ResidualStream
@@ -57,7 +56,7 @@ class MtpHead:
         spec, family = target.spec, family_of(target.spec.config)
         config, hidden = spec.config.get_text_config(), spec.hidden
         weights = WeightLoader(f"the MTP head of {spec.name}", target.dtype, target.device)
-        build = LayerBuilder(weights, target.kernels, spec.context, spec.fp8 or DenseFormat())
+        build = LayerBuilder(weights, target.kernels, spec.context, spec.linear_format)
         assert family.mtp_layer is not None
         layer = family.mtp_layer(build, "mtp.layers.0", config)
         assert isinstance(layer.mixer, Attention)

@@ -28,6 +28,8 @@ class LinearSpec:
     bias: bool = False
     activation: Activation | None = None  # With one, the outputs are a gate and then an up.
     padding: int = 0  # A dense layer without a bias gets this many more outputs, which are zero.
+    quantize: bool = True  # Routers and LM heads are dense in every format.
+    routed: bool = False  # The modules are experts, and the layer serves only `Linear.grouped`.
 
     def tensors(self, suffix: str) -> dict[str, int]:
         return {f"{module}.{suffix}": size for module, size in self.outputs.items()}

@@ -18,6 +18,7 @@ from batchspec.device.graph_pool import GraphPool
 from batchspec.device.padding import PART_ROWS, padded_rows, padded_sizes
 from batchspec.layers.linear.autotune import Matmul, Tuner, probe_inputs
 from batchspec.layers.linear.base import Activations, Linear, LinearSpec
+from batchspec.layers.linear.dense import DenseLinear
 from batchspec.layers.norm import ResidualStream
 from batchspec.layers.weights import WeightLoader, row_slices
 from batchspec_kernels import Kernels
@@ -41,7 +42,9 @@ class Fp8Format:
 
     def build(
         self, spec: LinearSpec, weights: WeightLoader, kernels: Kernels, invariant: bool
-    ) -> "Fp8Linear":
+    ) -> Linear:
+        if not spec.quantize:
+            return DenseLinear(spec, weights, kernels, invariant)
         if self.stored:
             weights.ignore(_UNUSED_SCALES)
         return Fp8Linear(spec, weights, kernels, self.grouped)

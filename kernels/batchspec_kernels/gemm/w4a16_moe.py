@@ -1,0 +1,137 @@
+"""The grouped matmul of experts with 4-bit weights. Its tasks are those of `moe.expert_matmul`."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from batchspec_kernels.gemm.activation import Activation
+from batchspec_kernels.gemm.moe import Routes
+from batchspec_kernels.gemm.packed import Packed
+from batchspec_kernels.gemm.w4a16 import (
+    Tile,
+    launch_options,
+    store_tile,
+    tile_sums,
+    w4a16_matmul_ref,
+)
+from batchspec_kernels.pdl import pdl_wait
+
+# By the load of `moe.LOADS`. At a light load, nearly every expert's pairs fit one tile.
+EXPERT_TILES = {
+    8: Tile(16, 128, 128, 4, 4),
+    16: Tile(32, 128, 128, 4, 4),
+    32: Tile(64, 128, 128, 4, 3),
+    64: Tile(64, 128, 128, 4, 3),
+    128: Tile(128, 256, 64, 8, 3),
+}
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _w4a16_expert_matmul(
+    x_ptr,
+    words_ptr,
+    scales_ptr,
+    bias_ptr,
+    out_ptr,
+    counts_ptr,
+    pairs_ptr,
+    tokens,
+    code_bits,
+    scales_stride: tl.constexpr,
+    SHARED: tl.constexpr,  # pairs that read one row of x
+    EXPERTS: tl.constexpr,
+    EXPERTS_BLOCK: tl.constexpr,
+    OUTPUTS: tl.constexpr,  # of one expert's weight
+    INPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    KIND: tl.constexpr,
+    GROUP: tl.constexpr,
+    RAGGED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    pdl_wait(PDL)
+    each, task = tl.arange(0, EXPERTS_BLOCK), tl.program_id(0)
+    counts = tl.load(counts_ptr + each, each < EXPERTS, 0)
+    tasks = tl.cdiv(counts, ROWS) * ((OUTPUTS + COLUMNS - 1) // COLUMNS)
+    before = tl.cumsum(tasks, 0) <= task
+    expert = tl.sum(before.to(tl.int32))
+    if expert < EXPERTS:
+        task -= tl.sum(tl.where(before, tasks, 0))
+        count = tl.load(counts_ptr + expert)
+        bands = tl.cdiv(count, ROWS)  # Neighbouring programs read the same weights.
+        row, panel = (task % bands * ROWS + tl.arange(0, ROWS))[:, None], task // bands
+        pair = tl.load(pairs_ptr + expert * tokens + row, row < count, 0).to(tl.int64)
+        acc = tile_sums(
+            x_ptr + pair // SHARED * INPUTS,
+            row < count,
+            words_ptr,
+            scales_ptr,
+            expert * (OUTPUTS // 16) + panel * (COLUMNS // 16),
+            (expert + 1) * (OUTPUTS // 16) - 1,
+            0,
+            INPUTS,
+            INPUTS,
+            scales_stride,
+            code_bits,
+            KIND,
+            GROUP,
+            RAGGED,
+            ROWS,
+            COLUMNS,
+            DEPTH,
+            False,
+        )
+        if bias_ptr is not None:
+            bias_ptr += expert * OUTPUTS
+        row_ptrs = out_ptr + pair * (OUTPUTS if ACTIVATION is None else OUTPUTS // 2)
+        store_tile(acc, row_ptrs, row < count, bias_ptr, panel * COLUMNS, OUTPUTS, ACTIVATION)
+
+
+def w4a16_expert_matmul(
+    x: Tensor,  # [tokens or pairs, inputs]
+    weight: Packed,  # each expert's outputs in turn
+    bias: Tensor | None,
+    activation: Activation | None,
+    out: Tensor,  # [pairs, outputs], written for the listed pairs
+    routes: Routes,
+    tile: Tile,
+) -> None:
+    pairs, (experts, tokens) = len(out), routes.pairs.shape
+    outputs, bands = weight.outputs // experts, min(pairs, pairs // tile.rows + experts)  # at most
+    _w4a16_expert_matmul[(bands * triton.cdiv(outputs, tile.columns),)](
+        x,
+        weight.words,
+        weight.kernel_scales(),
+        bias,
+        out,
+        routes.counts,
+        routes.pairs,
+        tokens,
+        SHARED=pairs // len(x),
+        EXPERTS=experts,
+        EXPERTS_BLOCK=triton.next_power_of_2(experts),
+        OUTPUTS=outputs,
+        INPUTS=weight.inputs,
+        ACTIVATION=activation,
+        **launch_options(x, weight, tile),
+    )
+
+
+def w4a16_expert_matmul_ref(
+    x: Tensor,
+    weight: Packed,
+    bias: Tensor | None,
+    activation: Activation | None,
+    out: Tensor,
+    routes: Routes,
+    tile: Tile,
+) -> None:
+    outputs = weight.outputs // len(routes.counts)
+    for expert in routes.counts.nonzero()[:, 0].tolist():
+        start, stop = expert * outputs, (expert + 1) * outputs
+        pairs = routes.pairs[expert, : routes.counts[expert]].long()
+        own = (weight.rows(start, stop), None if bias is None else bias[start:stop])
+        out[pairs] = w4a16_matmul_ref(x[pairs // (len(out) // len(x))], *own, activation, 1, tile)
