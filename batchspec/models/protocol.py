@@ -12,12 +12,15 @@ from batchspec.layers.batch import Batch
 from batchspec.models.spec import ModelSpec
 from batchspec_kernels import Kernels
 
+BEFORE_FINAL_NORM = -1
+
 
 @dataclass(frozen=True)
 class AuxHiddenStates:
     """Hidden states to copy out for a drafter, numbered as in transformers.
 
-    Number k is the residual stream that enters layer k. The one after the last layer is normalized.
+    Number k is the residual stream that enters layer k. The one after the last layer is normalized,
+    and BEFORE_FINAL_NORM is the same without the norm.
     """
 
     layers: tuple[int, ...]
@@ -58,7 +61,8 @@ def forward(
     model: Model, batch: Batch, cache: Sequence[StateView], aux: AuxHiddenStates | None = None
 ) -> Tensor:
     """Runs both parts of a pass, and returns every token's final state, [tokens, hidden]."""
-    states = model.finish(*model.begin(batch, cache, aux))
+    states = model.finish(*(carried := model.begin(batch, cache, aux)))
     if aux:
+        aux.offer(BEFORE_FINAL_NORM, carried[0])  # A decoder adds to its residual stream in place.
         aux.offer(model.spec.layers, states)
     return states

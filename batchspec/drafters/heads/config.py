@@ -10,6 +10,7 @@ from batchspec.layers.decoder_layer import DecoderLayer, llama_layer
 from batchspec.layers.mlp import GatedMLP, read_activation
 from batchspec.layers.norm import NormSpec
 from batchspec.layers.rotary import Rope, read_rope
+from batchspec.models.protocol import BEFORE_FINAL_NORM
 from batchspec.models.spec import ModelSpec
 from batchspec_kernels.gemm.activation import Activation
 
@@ -120,8 +121,11 @@ def require_same(config: Config, key: str, value: int, wanted: int, target: Mode
 def read_aux_layers(config: Config, target: ModelSpec, default: tuple[int, ...]) -> tuple[int, ...]:
     """Some publishers number a layer's output, and others its input."""
     key = "eagle_aux_hidden_state_layer_ids"
+    # No layer's output has the number L. NVIDIA's heads that use it number inputs, and take it for
+    # the input of the final norm.
+    up_to_norm = target.layers in config.block("eagle_config").get(key, list, [])
     places = [
-        (config.block("eagle_config"), key, 1),
+        (config.block("eagle_config"), key, 0 if up_to_norm else 1),
         (config, key, 0),
         (config.with_block("dflash_config"), "target_layer_ids", 1),
         (config, "aux_hidden_state_layer_ids", 0),
@@ -140,7 +144,7 @@ def read_aux_layers(config: Config, target: ModelSpec, default: tuple[int, ...])
             f"{config.name} is a head for another target: it reads the hidden states "
             f"{list(layers)}, and {target.name} has {target.layers} layers"
         )
-    return layers
+    return tuple(BEFORE_FINAL_NORM if up_to_norm and k == target.layers else k for k in layers)
 
 
 def _windows(layer: Config) -> tuple[int, ...]:

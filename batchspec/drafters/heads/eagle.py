@@ -22,7 +22,7 @@ from batchspec.drafters.heads.files import HeadFiles
 from batchspec.drafters.heads.vocabulary import Vocabulary
 from batchspec.layers.batch import Batch
 from batchspec.layers.builder import LayerBuilder
-from batchspec.layers.linear.base import Activations, LinearSpec
+from batchspec.layers.linear.base import Activations, Linear, LinearSpec
 from batchspec.layers.norm import ResidualStream
 from batchspec.models.decoder import Decoder
 from batchspec.models.spec import ModelSpec
@@ -62,14 +62,15 @@ class EagleHead:
         shape = HeadLayers.read(config, target.spec, qk_norm)
         self.hidden, self._kernels = shape.hidden, build.kernels
         self._eagle3: _Eagle3Norms | None = None
+        self._fc: Linear | None = None
         named = "eagle3" in (algorithm + config.architectures).lower()
         if named or "draft_vocab_size" in config or files.has_suffix(_ONLY_IN_EAGLE3):
             self._build_eagle3(files, target.spec, shape, build)
         else:
             self._build_eagle1(files, target.spec, shape, build, speculators=bool(algorithm))
-        self.vocabulary = Vocabulary(
-            files, build.weights, shape.hidden, target, needs_lm_head=self._eagle3 is not None
-        )
+        # NVIDIA's EAGLE-3 heads, which have this block, may leave the LM head to the target.
+        needs_lm_head = self._eagle3 is not None and "eagle_config" not in config
+        self.vocabulary = Vocabulary(files, build.weights, shape.hidden, target, needs_lm_head)
 
     def _build_eagle1(
         self,
@@ -97,15 +98,19 @@ class EagleHead:
     def _build_eagle3(
         self, files: HeadFiles, target: ModelSpec, shape: HeadLayers, build: LayerBuilder
     ) -> None:
-        config = files.config
+        config, flags = files.config, files.config.with_block("eagle_config")
         key = "target_hidden_size" if "target_hidden_size" in config else "hidden_size"
         require_same(config, key, config.size(key, shape.hidden), target.hidden, target)
         if "speculators_model_type" in config and "norm_before_residual" not in config:
             log.warning("%s does not set norm_before_residual; it is taken as false", files.name)
-        self.aux_layers = read_aux_layers(config, target, default_aux_layers(target))
-        joined = len(self.aux_layers) * target.hidden
+        if flags.get("use_aux_hidden_state", bool, True):
+            self.aux_layers = read_aux_layers(config, target, default_aux_layers(target))
+            joined = len(self.aux_layers) * target.hidden
+            self._fc = build.linear(LinearSpec({"fc": shape.hidden}, joined))
+        else:  # The target's final state is the draft state.
+            require_same(config, "hidden_size", shape.hidden, target.hidden, target)
+            self.aux_layers, joined = (target.layers,), target.hidden
         first = "midlayer" if any(n.startswith("midlayer.") for n in files.tensors) else "layers.0"
-        self._fc = build.linear(LinearSpec({"fc": shape.hidden}, joined))
         self.layers = [shape.layer(build, first, 0, inputs=2 * shape.hidden)]
         self.layers += [
             shape.layer(build, f"layers.{index}", index) for index in range(1, len(shape.attention))
@@ -117,7 +122,7 @@ class EagleHead:
         normed = len(self.aux_layers) * config.get("fc_norm", bool, False)
         self._eagle3 = _Eagle3Norms(
             aux=tuple(norm(f"fc_norm.{index}", target.hidden) for index in range(normed)),
-            joint=norm("input_norm", joined) if config.get("norm_before_fc", bool, False) else None,
+            joint=norm("input_norm", joined) if flags.get("norm_before_fc", bool, False) else None,
             hidden=norm(f"{first}.hidden_norm", shape.hidden),
             final=norm("norm", shape.hidden),
             before_residual=config.get("norm_before_residual", bool, False),
@@ -126,7 +131,7 @@ class EagleHead:
 
     def combine(self, aux_states: Tensor) -> Tensor:
         """Returns draft states [tokens, hidden] from the target's, [tokens, aux layers, hidden]."""
-        if (norms := self._eagle3) is None:
+        if (norms := self._eagle3) is None or self._fc is None:
             return aux_states[:, 0]
         normalize, joined = self._kernels.add_rms_norm, aux_states.flatten(1)
         if norms.joint:
@@ -158,6 +163,7 @@ class EagleHead:
         embedded, normalize = self.vocabulary.embedding[batch.tokens], self._kernels.add_rms_norm
         x: Activations
         if (norms := self._eagle3) is None:
+            assert self._fc is not None
             residual = x = self._fc(torch.cat([embedded, draft_states], 1))
         else:
             embedding_norm = self.layers[0].mixer_norm

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from batchspec.cache.spec import StateView
 from batchspec.layers.batch import Batch
-from batchspec.models.protocol import AuxHiddenStates, Model, forward
+from batchspec.models.protocol import BEFORE_FINAL_NORM, AuxHiddenStates, Model, forward
 
 
 class TargetPass:
@@ -22,7 +22,8 @@ class TargetPass:
         hidden = model.spec.hidden
         self.aux = AuxHiddenStates(aux_layers, zeros(len(aux_layers), hidden))
         self._model, self._cache, self.capacity = model, cache, tokens
-        self._whole = model.spec.layers in aux_layers  # The drafter reads every final state.
+        # The drafter reads every final state.
+        self._whole = not {model.spec.layers, BEFORE_FINAL_NORM}.isdisjoint(aux_layers)
         self._carried = [zeros(n) for n in ((hidden,) if self._whole else model.carried_widths)]
 
     def run(self, batch: Batch) -> None:

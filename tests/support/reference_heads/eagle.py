@@ -187,6 +187,36 @@ def eagle3_deepspec(weights, target):
     return head
 
 
+class Eagle3OnFinalStates(Eagle3):
+    def verified_states(self, context):
+        return self.target.final_states(context)
+
+
+def eagle3_nvidia_throughput(weights, target):
+    shape = Shape.unlike(target)
+    head = Eagle3OnFinalStates(weights, target, shape, layers=["layers.0"])
+    del weights["fc.weight"]
+    settings = {"use_aux_hidden_state": False, "eagle_aux_hidden_state_layer_ids": []}
+    weights.save(modelopt_config(shape, settings))
+    return head
+
+
+def eagle3_nvidia_v3(weights, target):
+    shape, ids = Shape.unlike(target), [2, 4, target.layers]
+    head = Eagle3(weights, target, shape, ids, ["layers.0"], flags=["norm_before_fc"])
+    settings = {"use_aux_hidden_state": True, "eagle_aux_hidden_state_layer_ids": ids}
+    weights.save(modelopt_config(shape, settings | head.flags))
+    return head
+
+
+def modelopt_config(shape, settings):
+    return shape.config() | {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "draft_vocab_size": shape.vocab,
+        "eagle_config": settings | {"use_last_layernorm": True, "next_layer_regular": True},
+    }
+
+
 LAYOUTS = {
     "eagle1-safeailab": eagle1_safeailab,
     "eagle1-qwen2": eagle1_qwen2,
@@ -196,5 +226,7 @@ LAYOUTS = {
     "eagle3-angelslim": eagle3_angelslim,
     "eagle3-speculators": eagle3_speculators,
     "eagle31": eagle31,
+    "eagle3-nvidia-throughput": eagle3_nvidia_throughput,
+    "eagle3-nvidia-v3": eagle3_nvidia_v3,
     "eagle3-deepspec": eagle3_deepspec,
 }

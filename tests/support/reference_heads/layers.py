@@ -36,7 +36,10 @@ class Target:
         self.head_dim = getattr(config, "head_dim", None) or self.hidden // self.heads
         self.embedding = self.model.get_input_embeddings().weight.detach()
         self.lm_head = self.model.get_output_embeddings().weight.detach()
-        self._tokens = self._output = None
+        self._tokens = self._output = self._before_norm = None
+        self.model.base_model.norm.register_forward_pre_hook(
+            lambda module, inputs: setattr(self, "_before_norm", inputs[0])
+        )
 
     def run(self, context):
         """The pass over everything before the root."""
@@ -54,8 +57,9 @@ class Target:
 
     def taps(self, context, taps):
         """[n, taps * H]. Tap k is the residual stream entering layer k."""
-        assert all(0 <= k < self.layers for k in taps)  # hidden_states[L] is normalised
-        return torch.cat([self.run(context).hidden_states[k][0] for k in taps], -1)
+        # hidden_states[L] is normalised, and tap L is not.
+        states = [*self.run(context).hidden_states[: self.layers], self._before_norm]
+        return torch.cat([states[k][0] for k in taps], -1)
 
     def tap_size(self, taps):
         return rms(self.taps(range(3, 20), taps))
