@@ -2,12 +2,14 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -24,9 +26,12 @@ from batchspec.output.manifest import Manifest
 from batchspec.output.shards import Ledger, Shard
 from batchspec.output.stores.location import Location, store_at
 
+Result = TypeVar("Result")
+
 FOOTER_KEY = b"batchspec"
 _REMEDY = "delete it, and its rows will be generated again"
 _MOST_NAMED = 8
+_INDICES = ["row_index", "sample_index"]
 
 
 @dataclass(frozen=True)
@@ -144,16 +149,19 @@ class OutputFolder:
     def committed(
         self, manifest: Manifest, shard: Shard, listed: Iterable[int] | None = None
     ) -> Committed:
-        listed = self.list_parts()[0][shard.index] if listed is None else listed
+        listed = set(self.list_parts()[0][shard.index] if listed is None else listed)
         streamed = self.stream_length()
         ledger = Ledger(manifest.rows_of(shard, streamed), manifest.samples)
         footers, next_part = [], max(listed, default=-1) + 1
         # A listing made while another task commits can skip a name, so every lower one is tried.
-        paths = [p for n in range(next_part) if (p := self.part_path(shard.index, n)).exists()]
+        every = enumerate(self.part_path(shard.index, n) for n in range(next_part))
+        paths = [path for number, path in every if number in listed or path.exists()]
         repeating, straying = [], []
-        for path in paths:
+        contents = self.read_each(paths, partial(_read_indices, manifest=manifest))
+        for path, (footer, pairs) in zip(paths, contents, strict=True):
             repeats, strays = ledger.repeats, ledger.strays
-            footers.append(_read_part(path, manifest, ledger))
+            footers.append(footer)
+            _record(pairs, ledger)
             repeating += [path] * (ledger.repeats > repeats)
             straying += [path] * (ledger.strays > strays)
         problems = []
@@ -171,6 +179,15 @@ class OutputFolder:
             )
         counted = manifest.input.rows is not None or streamed is not None
         return Committed(ledger, footers, next_part, counted, problems)
+
+    def read_each(
+        self, paths: Sequence[Location], read: Callable[[Location], Result]
+    ) -> Iterator[Result]:
+        """Yields what `read` gives for each part, in order, reading a few of them at a time."""
+        readers = self.store.readers
+        with ThreadPoolExecutor(readers) as pool:
+            for start in range(0, len(paths), readers):
+                yield from pool.map(read, paths[start : start + readers])
 
     def is_in_data(self, path: Location) -> bool:
         return f"{path.resolve()}/".startswith(f"{self.data.resolve()}/")
@@ -246,17 +263,20 @@ def _sharing_rows(
 ) -> list[Location]:
     """Finds the other parts that share a row with those in `repeating`. `ledger` starts empty."""
     for path in repeating:
-        _read_part(path, manifest, ledger)
+        _record(_read_indices(path, manifest)[1], ledger)
     found = []
     for path in sorted(set(paths) - set(repeating), key=str):
         repeats = ledger.repeats
-        _read_part(path, manifest, ledger)
+        _record(_read_indices(path, manifest)[1], ledger)
         found += [path] * (ledger.repeats > repeats)
     return found
 
 
-def _read_part(path: Location, manifest: Manifest, ledger: Ledger) -> dict[str, Any]:
+def _read_indices(path: Location, manifest: Manifest) -> tuple[dict[str, Any], pa.Table]:
     with open_part(path, manifest) as part:
-        for batch in part.iter_batches(columns=["row_index", "sample_index"], use_threads=False):
-            ledger.add(*indices(batch))
-        return read_footer(part)
+        return read_footer(part), part.read(_INDICES, use_threads=False).select(_INDICES)
+
+
+def _record(pairs: pa.Table, ledger: Ledger) -> None:
+    for batch in pairs.to_batches(2**16):
+        ledger.add(*indices(batch))

@@ -16,6 +16,7 @@ from batchspec.inputs.source import Source
 from batchspec.output.folder import OutputFolder, indices, open_part, part_batches, read_footer
 from batchspec.output.manifest import Manifest
 from batchspec.output.shards import GENERATION_COST, KeptRows, Ledger
+from batchspec.output.stores.location import Location
 
 log = logging.getLogger(__name__)
 
@@ -70,15 +71,17 @@ class EarlierJob:
 
     def kept_rows(self, redo: Sequence[str]) -> KeptRows | None:
         """Estimates the work that the old rows need, if the input has gained rows after them."""
-        manifest, keepable = self._manifest, 0
-        rows = manifest.job_rows(None)
+        manifest, rows = self._manifest, self._manifest.job_rows(None)
         if not rows or (self._plan.rows or 0) <= (manifest.input.rows or 0):
             return None
-        for path in self._folder.parts():
+
+        def keepable_in(path: Location) -> int:
             with open_part(path, manifest) as part:
                 footer = read_footer(part)
                 redone = sum(footer.get(_COUNT_OF_REASON[reason], 0) for reason in redo)
-                keepable += part.metadata.num_rows - redone
+                return int(part.metadata.num_rows - redone)
+
+        keepable = sum(self._folder.read_each(self._folder.parts(), keepable_in))
         generated = max(0, 1 - keepable / (rows * manifest.samples))
         return KeptRows(rows, 1 + round(generated * (GENERATION_COST - 1)))
 

@@ -82,6 +82,14 @@ def use_endpoint(port, monkeypatch, **settings):
     fsspec.get_filesystem_class("s3").clear_instance_cache()
 
 
+def in_child(port, fault=None, *details):
+    """A fault for `faults.start`, whose processes do not get the test's environment."""
+    use_endpoint(port, pytest.MonkeyPatch())
+    os.environ["TMPDIR"] = os.getcwd()  # A killed task leaves its staging folder there.
+    if fault:
+        fault(*details)
+
+
 class Bucket:
     """A new bucket. Its own client always goes straight to the server."""
 

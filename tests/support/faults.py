@@ -23,6 +23,7 @@ _PRELOADED = [
     "batchspec.cli.dispatch",
     "batchspec.engine.generation",
     "pandas",  # pyarrow looks for it on first use
+    "s3fs",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama",
 ]

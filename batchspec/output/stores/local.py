@@ -15,6 +15,8 @@ from batchspec.output.durable import (
 
 
 class LocalStore:
+    readers = 1
+
     def __init__(self, root: Path) -> None:
         self._root, self.staging = root, root / "staging"
 

@@ -8,6 +8,8 @@ from typing import Protocol
 class Store(Protocol):
     """The storage of one folder. A `name` is a path relative to that folder."""
 
+    readers: int  # how many parts are worth reading at once
+
     @property
     def staging(self) -> Path:
         """A local folder for files that are still being written."""

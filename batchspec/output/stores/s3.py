@@ -16,6 +16,8 @@ _WRITE_ID = "batchspec-write"  # the key, in an object's metadata, that identifi
 
 
 class S3Store:
+    readers = 10  # botocore keeps this many connections.
+
     def __init__(self, root: S3Path) -> None:
         self._root = root
 
