@@ -95,7 +95,7 @@ shard:
   offset: 0  # Added to a Slurm array's index to give the shard
 
 output:
-  dir: null  # The folder for [the output](output.md). The demo's default is a new temporary folder.
+  dir: null  # The folder for [the output](output.md), which may be [on S3](clusters.md#output-on-s3). The demo's default is a new temporary folder.
   flush_seconds: 300.0  # Finished rows are durable within this time
   token_ids: false  # Adds the column `token_ids`
   logprobs: false  # Adds the [logprob](output.md#logprobs) of each generated token
@@ -108,7 +108,7 @@ output:
   prompt: false  # Adds the prompt as the model read it
   parse_json: null  # The name of a column for the [parsed answer](output.md#parsed-json), typed by `sampling.json_schema`
   max_error_rate: 0.9  # The job [stops early](input.md#error-rows) above this share of failed rows; 1 never stops
-  keep_from: null  # The folder of an earlier job, whose rows are [kept](clusters.md#redoing-failed-or-truncated-rows)
+  keep_from: null  # The folder of an earlier job, whose rows are kept in a [redo](clusters.md#redoing-failed-or-truncated-rows) or for a [grown input](clusters.md#an-input-that-has-gained-files)
   redo: null  # Which of its rows are generated again: `error`, `length` or `rejected`; the first two if unset
 
 preview:

@@ -25,7 +25,6 @@ from batchspec.output.timeline import Timeline
 _BUFFER_ROWS = 256
 _BUFFER_BYTES = 16 * 2**20
 _ROW_GROUP_BYTES = 16 * 2**20
-PART_BYTES = 2**30
 
 
 class PartWriter:
@@ -74,7 +73,8 @@ class PartWriter:
         self._oldest = self._oldest or time.monotonic()
         self._group.append(table)
         self._group_bytes += table.nbytes
-        if self._group_bytes >= _ROW_GROUP_BYTES and self._write_group().size >= PART_BYTES:
+        part_bytes = self._folder.store.part_bytes
+        if self._group_bytes >= _ROW_GROUP_BYTES and self._write_group().size >= part_bytes:
             self.commit()
 
     def commit(self) -> None:

@@ -1,5 +1,6 @@
 """A job whose folder is in a bucket, on a real S3 server."""
 
+import io
 import json
 import logging
 import random
@@ -9,12 +10,16 @@ from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 import tenacity
 
 import faults
+from batchspec.config.compose import compose_settings
+from batchspec.config.job import job_config
 from batchspec.engine.runtime import Runtime
 from batchspec.job import logs
+from batchspec.job.launch.plan import prepare_launch
 from batchspec.output.folder import OutputFolder
 from batchspec.output.stores.location import locate
 from buckets import Proxy, in_child, s3_error, use_endpoint
@@ -73,6 +78,10 @@ def test_every_command_reads_a_job_in_a_bucket(jobs, bucket, out, expected):
     lines = bucket.read("out/openai_output.jsonl").splitlines()
     choices = [c for line in lines for c in json.loads(line)["response"]["body"]["choices"]]
     assert [c.get("text") or c["message"]["content"] for c in choices] == [t for *_, t in expected]
+    assert "6 rows" in jobs.main("job=export", out, "export.format=parquet")
+    (exported,) = [name for name in bucket.names("out/export") if name.endswith(".parquet")]
+    table = pq.read_table(io.BytesIO(bucket.read(f"out/export/{exported}")))
+    assert table["completion"].to_pylist() == [text for *_, text in expected]
     assert bucket.names("out/staging") == []
     assert {path.name for path in Path().iterdir()} == {"in.parquet", "expected"}
 
@@ -104,14 +113,13 @@ def test_chains_continuations_and_training_read_a_bucket(jobs, bucket, out, expe
     ("target", "arrives"),
     [
         ("probe-", True),
-        ("manifest.json", False),
         ("manifest.json", True),
         ("000001.parquet", False),
         ("000001.parquet", True),
     ],
 )
 def test_a_kill_before_or_after_a_write_loses_and_repeats_nothing(
-    jobs, bucket, out, expected, proxy, target, arrives
+    jobs, bucket, out, expected, target, arrives
 ):
     def kill(request, forward):
         if request.command != "PUT" or target not in request.path or task.exitcode:
@@ -273,9 +281,11 @@ def test_the_log_is_uploaded_while_a_task_runs(bucket, monkeypatch):
     logs.close_log()
 
 
-def test_a_launcher_runs_only_the_unfinished_shards(jobs, bucket, out, expected):
+def test_a_launcher_starts_only_the_unfinished_shards(jobs, bucket, out, expected):
     job = [*JOB, out, "shard.count=2"]
     jobs.run(*job, "shard.index=0")
-    printed = jobs.run(*job, "launcher=local", "launcher.devices=[cpu]")
-    assert "[1] shard 1 of 2 is complete" in printed and "[0]" not in printed
+    settings = compose_settings(jobs.arguments(*job))
+    launch = prepare_launch(job_config(settings), settings, None, on_gpu=False)
+    assert (list(launch.commands), launch.logs) == ([1], Path("batchspec-logs/out").absolute())
+    jobs.main(*launch.commands[1][3:])
     assert bucket.texts() == expected

@@ -10,6 +10,7 @@ import os
 import shutil
 import socket
 import subprocess
+import tempfile
 import threading
 import time
 import uuid
@@ -85,7 +86,7 @@ def use_endpoint(port, monkeypatch, **settings):
 def in_child(port, fault=None, *details):
     """A fault for `faults.start`, whose processes do not get the test's environment."""
     use_endpoint(port, pytest.MonkeyPatch())
-    os.environ["TMPDIR"] = os.getcwd()  # A killed task leaves its staging folder there.
+    tempfile.tempdir = os.getcwd()  # A killed task leaves its staging folder there.
     if fault:
         fault(*details)
 

@@ -8,14 +8,13 @@ from batchspec.core.errors import BatchspecError
 from batchspec.output.durable import (
     check_links,
     publish,
-    replace_durably,
     staged_bytes,
     sync_folder,
 )
 
 
 class LocalStore:
-    readers = 1
+    part_bytes, readers = 2**30, 1
 
     def __init__(self, root: Path) -> None:
         self._root, self.staging = root, root / "staging"
@@ -43,9 +42,6 @@ class LocalStore:
 
     def publish(self, staged: Path, name: str) -> bool:
         return publish(staged, self._root / name)
-
-    def replace(self, staged: Path, name: str) -> None:
-        replace_durably(staged, self._root / name)
 
     def write(self, content: bytes, name: str, check: Callable[[], object] = lambda: None) -> None:
         target = self._root / name

@@ -8,6 +8,7 @@ from typing import Protocol
 class Store(Protocol):
     """The storage of one folder. A `name` is a path relative to that folder."""
 
+    part_bytes: int  # A part is committed once it holds this much Arrow data.
     readers: int  # how many parts are worth reading at once
 
     @property
@@ -32,10 +33,9 @@ class Store(Protocol):
         """
         ...
 
-    def replace(self, staged: Path, name: str) -> None:
-        """Move a staged file of any size over `name`. A reader sees the old file or the new."""
-        ...
-
     def write(self, content: bytes, name: str, check: Callable[[], object] = ...) -> None:
-        """Like `replace`, for a small file. `check` runs last, and raises to prevent the write."""
+        """Write or replace a small file. A reader sees either the old file or the new one.
+
+        `check` runs at the last moment, and raises to prevent the write.
+        """
         ...

@@ -16,6 +16,7 @@ _WRITE_ID = "batchspec-write"  # the key, in an object's metadata, that identifi
 
 
 class S3Store:
+    part_bytes = 2**28  # An upload holds two copies in memory, and starts over if it fails.
     readers = 10  # botocore keeps this many connections.
 
     def __init__(self, root: S3Path) -> None:
@@ -66,11 +67,6 @@ class S3Store:
         finally:
             staged.unlink(missing_ok=True)
 
-    def replace(self, staged: Path, name: str) -> None:
-        target = self._root / name
-        target.request(lambda fs: fs.put_file(str(staged), str(target)))
-        staged.unlink()
-
     def write(self, content: bytes, name: str, check: Callable[[], object] = lambda: None) -> None:
         check()
         (self._root / name).call("put_object", Body=content)
@@ -79,7 +75,7 @@ class S3Store:
 def _create(target: S3Path, content: bytes) -> bool:
     """Write an object unless its key is taken. Returns whether the object is this call's.
 
-    It is one PUT, never a multipart upload: the writer keeps parts far below the limit of 5 GiB.
+    It is one PUT, never a multipart upload: a part is far below the limit of 5 GiB for that.
     So a kill leaves no upload to abort, and the probe has tested the very request that commits.
     """
     write_id = uuid.uuid4().hex
