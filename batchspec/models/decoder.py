@@ -100,14 +100,11 @@ def load_decoder(
     family = family_of(spec.config)
     build = _builder(spec, dtype, device, kernels, invariant)
     model, weights = Decoder(spec, family, build), build.weights
-    text = spec.config.get_text_config()
-    renamed = (
-        (new, family.convert(text, new, tensor))
-        for name, tensor in text_tensors(spec.config, tensors)
-        if (new := family.rename(name)) is not None
-    )
+    tensors = text_tensors(spec.config, tensors)
+    tensors = ((new, t) for name, t in tensors if (new := family.rename(name)) is not None)
+    tensors = family.unstack(spec.config.get_text_config(), tensors)
     # A tied checkpoint may store either name or both. Two different tensors are both honoured.
-    weights.load(family.unstack(renamed), optional=(_EMBEDDING, _LM_HEAD) if model.tied else ())
+    weights.load(tensors, optional=(_EMBEDDING, _LM_HEAD) if model.tied else ())
     if _EMBEDDING in weights.missing:
         weights.require({_LM_HEAD})
         model.embedding = model.lm_head.weight

@@ -32,10 +32,8 @@ class Family:
     # Translates a checkpoint's tensor name to the one that the layers declare. None skips it.
     # By then an image checkpoint's names are those of its text half.
     rename: Callable[[str], str | None] = lambda name: name
-    # Gives a renamed tensor the layout that the layers expect.
-    convert: Callable[[Config, str, Tensor], Tensor] = lambda config, name, tensor: tensor
     # Splits the renamed tensors that hold all experts into one for each expert and matrix.
-    unstack: Callable[[Tensors], Tensors] = unstack_experts
+    unstack: Callable[[Config, Tensors], Tensors] = lambda config, tensors: unstack_experts(tensors)
     # Builds the layer of the checkpoint's own multi-token prediction head, if the family has one.
     mtp_layer: Callable[[LayerBuilder, str, Config], DecoderLayer[Any]] | None = None
 

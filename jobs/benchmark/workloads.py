@@ -55,6 +55,26 @@ _GEMMA3_4B = {
     "sliding_window": 1024,
     "max_position_embeddings": 131072,
 }
+_GEMMA4_26B = _GEMMA3_4B | {
+    "architectures": ["Gemma4ForCausalLM"],
+    "model_type": "gemma4_text",
+    "vocab_size": 262144,
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 262144,
+    "global_head_dim": 512,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+    "final_logit_softcapping": 30.0,
+    "hidden_size_per_layer_input": 0,
+}
 _QWEN3_5 = {
     "dtype": "bfloat16",
     "vocab_size": 248320,
@@ -213,7 +233,8 @@ def main() -> None:
     }
     for name, (sizes, others) in _QWEN3_5_SHAPES.items():
         configs[name] = qwen3_5_config(dict(zip(_QWEN3_5_SIZES, sizes, strict=True)) | others)
-    for name, config in (configs | {"gemma3-4b": _GEMMA3_4B}).items():
+    configs |= {"gemma3-4b": _GEMMA3_4B, "gemma4-26b-a4b": _GEMMA4_26B}
+    for name, config in configs.items():
         (args.folder / name).mkdir(parents=True, exist_ok=True)
         (args.folder / name / "config.json").write_text(json.dumps(config, indent=1))
     from_text = text_workloads(*texts) if all(texts) else ()

@@ -4,12 +4,15 @@ import json
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig
 
 from batchspec.models.config import spec_of
-from batchspec.models.decoder import outline
+from batchspec.models.decoder import load_decoder, outline
+from batchspec_kernels import REFERENCE
+from gemma4 import SPARSE, make_gemma4
 
 ROOT = Path(__file__).parents[2]
 
@@ -59,6 +62,15 @@ def test_the_table_names_a_lookup_beside_a_head():
     head = next(r for r in results() if r["engine"] == "batchspec") | {"drafter": "eagle"}
     rows = import_module("report").compare([head, head | {"settings": {"suffix": True}}])
     assert [row.cells()[3] for row in rows] == ["`eagle`", "`eagle` and `suffix`"]
+
+
+def test_random_weights_fill_gemma_4_and_the_limit_counts_its_mlp_and_experts(tmp_path):
+    (theirs := make_gemma4(**SPARSE)).config.save_pretrained(tmp_path)
+    spec, cpu = spec_of(theirs.config, "gemma"), torch.device("cpu")
+    tensors = import_module("run_batchspec").random_tensors(tmp_path, cpu)
+    model = load_decoder(spec, tensors, torch.float32, cpu, REFERENCE, False)
+    matrices = sum(p.nbytes for p in theirs.model.layers.parameters() if p.ndim > 1)
+    assert import_module("hardware")._layer_bytes(model, np.array(10**6)) == matrices
 
 
 def test_the_limit_counts_weights_once_a_step_and_kv_once_a_request():

@@ -7,6 +7,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from batchspec import BatchspecError, Engine, Sampling
 from batchspec.models.config import spec_of
+from batchspec.models.decoder import load_decoder
+from batchspec_kernels import REFERENCE
 from gemma4 import SPARSE, with_scalars
 from greedy import SMALL
 from tiny_models import VOCAB, make_tokenizer
@@ -81,6 +83,23 @@ def test_the_text_half_gives_the_whole_models_tokens_and_logprobs(tmp_path, kind
     best = logits.log_softmax(1).max(1)
     assert done.token_ids == best.indices.tolist()
     assert done.logprobs == pytest.approx(best.values.tolist(), abs=1e-3)
+
+
+def test_ministral_3_loads_with_its_published_fp8_scales():
+    model = make_wrapper("mistral3", WRAPPERS["mistral3"][0])
+    model.config.quantization_config = {
+        "quant_method": "fp8",
+        "activation_scheme": "static",
+        "weight_block_size": None,
+    }
+    tensors = model.state_dict()
+    for name in [n for n in tensors if n.startswith(NESTED) and n.endswith("_proj.weight")]:
+        tensors[name] = (4 * tensors[name]).to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = torch.tensor(0.25)
+        tensors[name.replace(".weight", ".activation_scale")] = torch.tensor(0.5)
+    spec, cpu = spec_of(model.config, "ministral"), torch.device("cpu")
+    decoder = load_decoder(spec, tensors.items(), torch.bfloat16, cpu, REFERENCE, False)
+    assert decoder.layers[1].mlp.down.scales.unique().tolist() == [0.25]
 
 
 @pytest.mark.parametrize(

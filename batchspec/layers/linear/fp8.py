@@ -32,7 +32,14 @@ _REFERENCE_TILE = TILES[1]
 ALIGNMENT = 16  # bytes, of a row that the tensor memory accelerator moves
 _SCALES = ("_scale", "_scale_inv")  # Despite its name, the second multiplies too.
 # Inputs get a scale for each token as they come, and an FP8 KV cache has no scales.
-_UNUSED_SCALES = (".input_scale", ".input_scale_ub", ".k_scale", ".v_scale", ".kv_scale")
+_UNUSED_SCALES = (
+    ".input_scale",
+    ".activation_scale",
+    ".input_scale_ub",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+)
 
 
 @dataclass(frozen=True)

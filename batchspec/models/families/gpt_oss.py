@@ -41,7 +41,7 @@ def layer(build: LayerBuilder, module: str, config: Config, index: int) -> Decod
     return layer_of(build, module, config, attention, mlp)
 
 
-def unstack(tensors: Tensors) -> Tensors:
+def unstack(config: Config, tensors: Tensors) -> Tensors:
     """Each tensor holds all experts, and its outputs alternate between gate and up."""
     for name, tensor in tensors:
         owner, _, stacked = name.rpartition(".")

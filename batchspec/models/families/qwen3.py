@@ -3,15 +3,21 @@
 Qwen3-VL has the same decoders, since for text M-RoPE is plain RoPE.
 """
 
-from torch import Tensor
-
 from batchspec.layers.attention import Attention
 from batchspec.layers.builder import LayerBuilder
 from batchspec.layers.decoder_layer import DecoderLayer, FeedForward
 from batchspec.layers.mlp import read_activation
-from batchspec.layers.moe import MoE, MoESpec
+from batchspec.layers.moe import MoE, MoESpec, unstack_experts
 from batchspec.layers.norm import NormSpec
-from batchspec.models.family import Config, Family, attention_of, layer_of, mlp_of, window_of
+from batchspec.models.family import (
+    Config,
+    Family,
+    Tensors,
+    attention_of,
+    layer_of,
+    mlp_of,
+    window_of,
+)
 
 _HIDDEN_AT = {"gate_up_proj": 2, "down_proj": 1}  # in stacked experts that have their outputs first
 
@@ -45,17 +51,18 @@ def _feed_forward(build: LayerBuilder, module: str, config: Config, index: int) 
     return MoE(build, f"{module}.mlp", config.hidden_size, experts)
 
 
-def convert(config: Config, name: str, tensor: Tensor) -> Tensor:
-    """Qwen3-VL's published experts have their inputs first. Only the shape tells that."""
-    hidden_at = _HIDDEN_AT.get(name.rpartition(".experts.")[2])
-    if config.model_type == "qwen3_vl_moe_text" and hidden_at and tensor.ndim == 3:
-        return tensor if tensor.shape[hidden_at] == config.hidden_size else tensor.mT
-    return tensor
+def unstack(config: Config, tensors: Tensors) -> Tensors:
+    """Qwen3-VL's published experts have their inputs first. Only their shape tells that."""
+    for name, tensor in tensors:
+        at = _HIDDEN_AT.get(name.rpartition(".experts.")[2])
+        stacked = config.model_type == "qwen3_vl_moe_text" and tensor.ndim == 3
+        flipped = stacked and at and tensor.shape[at] != config.hidden_size
+        yield from unstack_experts([(name, tensor.mT if flipped else tensor)])
 
 
 FAMILY = Family(
     model_types=("qwen3", "qwen3_moe", "qwen3_vl_text", "qwen3_vl_moe_text"),
     architectures=("Qwen3ForCausalLM", "Qwen3MoeForCausalLM"),
     layer=layer,
-    convert=convert,
+    unstack=unstack,
 )
