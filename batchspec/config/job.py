@@ -58,6 +58,11 @@ _NOT_FOR_OPENAI = (
     *("prompt.add_special_tokens", "prompt.parse_json", "sampling.columns"),
     *("prompt.tools", "output.parse_json"),
 )
+# Other commands know these columns by name, so nothing else may be stored under one.
+_OPTIONAL_COLUMNS = (
+    *("token_ids", "truncated_tokens", "reasoning", "tool_calls", "messages", "tools", "prompt"),
+    *("logprobs", "top_token_ids", "top_logprobs", "prompt_logprobs"),
+)
 _REDO_REASONS = ("error", "length")
 # The launcher sets these sbatch options, because requeueing and one task per shard depend on them.
 _RESERVED = {
@@ -106,6 +111,8 @@ class OutputOptions(LogprobsConfig):
             raise BatchspecError("output.dir is not set: name a folder for the results")
         validate(self, "output")
         folder = self.path
+        if self.parse_json in _OPTIONAL_COLUMNS:
+            raise BatchspecError(f"output.parse_json={self.parse_json} is another column's name")
         if self.reasoning:
             object.__setattr__(self, "reasoning_tags", self.reasoning_tags or THINK_TAGS)
         elif self.reasoning_tags is not None:

@@ -11,6 +11,9 @@ import pytest
 import yaml
 from openai.types.chat import ChatCompletion
 
+from batchspec.config.compose import compose_settings
+from batchspec.config.job import job_config
+from batchspec.job.launch.plan import prepare_launch
 from batchspec.output.folder import OutputFolder
 from batchspec.output.transcripts import TranscriptReader
 from chat_formats import published_template
@@ -80,6 +83,20 @@ def test_the_files_are_pinned_by_their_contents(jobs):
     assert all(key in refusal for key in ("prompt.tools", "chat_template", "output.messages"))
 
 
+def test_a_launchers_tasks_read_copies_of_the_files(jobs):
+    write_prompts(count=1)
+    Path("chat.jinja").write_text("${x}" + TEMPLATE)
+    Path("a.json").write_text(json.dumps([tool("${f}")]))
+    settings = compose_settings(
+        jobs.arguments(*CALLING, "prompt.tools=a.json", "output.prompt=true")
+    )
+    launch = prepare_launch(job_config(settings), settings, 1, on_gpu=False)
+    Path("chat.jinja").unlink()
+    Path("a.json").unlink()
+    jobs.main(*launch.commands[0][3:])
+    assert read_rows()[0]["prompt"] == "${x}(${f})row 0"
+
+
 def test_openai_lines_with_tools_export_their_calls(jobs):
     body = {"messages": [{"role": "user", "content": "a"}], "tools": [tool("f")]}
     line = {"method": "POST", "url": "/v1/chat/completions"}
@@ -144,6 +161,7 @@ def test_kept_rows_have_nulls_in_new_columns_and_a_continued_message_is_joined(j
         ("prompt.chat_template_file=s.json", "never reads messages"),
         ("prompt.chat_template_file=llama.jinja output.tool_calls=true", "cannot be parsed"),
         ("prompt.chat=false output.messages=true", "needs a chat template"),
+        ("output.parse_json=tool_calls sampling.json_schema=s.json", "another column's name"),
         ("output.parse_json=answer", "sampling.json_schema"),
         ("output.parse_json=Error sampling.json_schema=s.json", "two columns named 'Error'"),
     ],
