@@ -67,7 +67,11 @@ def _with_tags(config: JobConfig, tags: tuple[str, str] | None) -> JobConfig:
     """Turns `output.reasoning` on, too, where nothing else would show where the thinking ends."""
     output = config.output
     unmarked = config.sampling.skip_special_tokens and config.prompt.chat is not False
-    if tags and (output.reasoning_tags == THINK_TAGS if output.reasoning else unmarked):
+    if (
+        tags
+        and not config.score
+        and (output.reasoning_tags == THINK_TAGS if output.reasoning else unmarked)
+    ):
         return replace(config, output=replace(output, reasoning=True, reasoning_tags=tags))
     return config
 

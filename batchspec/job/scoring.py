@@ -16,10 +16,12 @@ from batchspec.core.errors import BatchspecError, RowError
 from batchspec.core.options import LogprobsConfig
 from batchspec.core.sampling import Sampling
 from batchspec.core.schema import is_unicode
-from batchspec.core.work import Progress, Work
+from batchspec.core.work import HARMONY_TAGS, Progress, Work
 from batchspec.inputs.columns import column_values, find_column
 from batchspec.output.schema import InputRow
+from batchspec.text.chat.harmony import FINAL_HEADER
 from batchspec.text.detokenize import Detokenizer
+from batchspec.text.reasoning import model_tags
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -38,6 +40,12 @@ class AnswerEncoder:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer = tokenizer
         self._text = Detokenizer(tokenizer).for_row(Sampling(skip_special_tokens=False), False)
+        is_harmony = model_tags(tokenizer.chat_template) == HARMONY_TAGS
+        self._header = self._tokens(FINAL_HEADER) if is_harmony else []
+
+    def opened(self, prompt: list[int], new_turn: bool) -> list[int]:
+        """Leads a prompt up to where an answer may stand, which for gpt-oss is after a header."""
+        return prompt + self._header if new_turn and self._header else prompt
 
     def encode(self, answer: object, new_turn: bool) -> list[int]:
         if answer is None or answer in ("", [], ()):
@@ -150,6 +158,7 @@ class Scorer:
             try:
                 if isinstance(work.prompt, RowError):
                     raise work.prompt
+                own = replace(own, prompt=self._encoder.opened(work.prompt, new_turn))
                 if self._column is not None:
                     (cell,) = column_values(work.tag.values[self._column])
                     if isinstance(cell, RowError):

@@ -144,3 +144,16 @@ def test_the_reasoning_effort_is_set_for_the_job_or_by_a_line(jobs, parrot):
     settings = ["input.path=in.jsonl", "input.format=openai", "command=preview"]
     shown = jobs.run(*settings, "prompt.chat_template_kwargs.reasoning_effort=high")
     assert 0 < shown.index("Reasoning: high") < shown.index("Reasoning: low")
+
+
+@pytest.mark.parametrize("parrot", ["gptoss"], indirect=True)
+def test_an_answer_is_scored_in_the_final_channel(jobs, parrot):
+    Path("in.txt").write_text("Hi")
+    small = ["engine.kv_cache_tokens=2048", "engine.max_requests=4", "output.dir=out"]
+    jobs.main(
+        "job=score", f"model.name={parrot[1]}", "input.path=in.txt", "score.choices=[a,b]", *small
+    )
+    (row,), tokenizer = read_rows(), tokenizer_of("gptoss")
+    prompt = tokenizer.apply_chat_template(ASK, tokenize=False, add_generation_prompt=True)
+    opened = tokenizer.encode(f"{prompt}<|channel|>final<|message|>", add_special_tokens=False)
+    assert row["prompt_tokens"] == len(opened) and "reasoning" not in row

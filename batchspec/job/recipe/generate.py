@@ -173,7 +173,10 @@ class Generate:
         self, asked: _Prompt, reply: Reply, logprobs_config: LogprobsConfig, **rest: Any
     ) -> asyncio.Future[Completion]:
         calls = self._calls
-        work = Work(calls.row_index, (calls.sample_index,), asked.tokens, None, reply=reply)
+        tokens = asked.tokens
+        if "answer" in rest:
+            tokens = self._prompter.answers.opened(tokens, asked.new_turn)
+        work = Work(calls.row_index, (calls.sample_index,), tokens, None, reply=reply)
         return calls.submit(replace(work, logprobs_config=logprobs_config, **rest))
 
 
