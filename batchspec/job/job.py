@@ -54,9 +54,8 @@ class Job:
         finished: bool,  # If no row is left, the model and the earlier job may be gone.
     ) -> None:
         config = resumed_config(config, manifest) if manifest else config
-        self.config, self._folder, self._manifest = config, folder, manifest
-        self.recipe = Recipe.load(config.recipe, config.output.reasoning) if config.recipe else None
-        self._settings = pinned_settings(config, shard.count) | pinned_recipe(self.recipe)
+        self._folder, self._manifest = folder, manifest
+        self._configure(config, shard)
         self.dtype = config.model.dtype
         if manifest:
             self._refuse_changes(manifest, self._settings, [])
@@ -72,15 +71,19 @@ class Job:
         if 0 in (self.plan.rows, config.input.limit):
             log.warning("the job has no rows, so its output will have no parts")
         self.parser = self._parser()
-        if manifest is None:
-            self.config = with_model_tags(config, self.checkpoint)
-            self._settings = pinned_settings(self.config, shard.count)
+        if manifest is None and (tagged := with_model_tags(config, self.checkpoint)) is not config:
+            self._configure(tagged, shard)
         self.columns = self._columns()
         self.earlier = None if keep_from is None else self._open_earlier(keep_from)
         if manifest:
             now = self._settings | {"model.dtype": self.dtype} | self._model_now(manifest, finished)
             input_changes = self.source.differences(self.plan, manifest.rows_of(shard))
             self._refuse_changes(manifest, now, input_changes)
+
+    def _configure(self, config: JobConfig, shard: Shard) -> None:
+        self.config = config
+        self.recipe = Recipe.load(config.recipe, config.output.reasoning) if config.recipe else None
+        self._settings = pinned_settings(config, shard.count) | pinned_recipe(self.recipe)
 
     @cached_property
     def checkpoint(self) -> Checkpoint:

@@ -157,3 +157,26 @@ def test_an_answer_is_scored_in_the_final_channel(jobs, parrot):
     prompt = tokenizer.apply_chat_template(ASK, tokenize=False, add_generation_prompt=True)
     opened = tokenizer.encode(f"{prompt}<|channel|>final<|message|>", add_special_tokens=False)
     assert row["prompt_tokens"] == len(opened) and "reasoning" not in row
+
+
+RECIPE = """
+from typing import TypedDict
+
+class Said(TypedDict):
+    thought: str
+    answer: str
+
+async def run(row, generate) -> Said:
+    said = await generate("Hi", temperature=0, max_tokens=60)
+    return {"thought": said.reasoning, "answer": said.text}
+"""
+
+
+@pytest.mark.parametrize("parrot", ["gptoss"], indirect=True)
+def test_a_recipe_gets_the_channels_apart_and_stays_pinned(jobs, parrot):
+    _, jobs.model = parrot
+    Path("said.py").write_text(RECIPE)
+    settings = ["input.rows=1", "recipe.function=said.py:run"]
+    jobs.run(*settings)
+    assert [(row["thought"], row["answer"]) for row in read_rows()] == [("A b.", "So b, fin.")]
+    assert "already complete" in jobs.run(*settings)
