@@ -21,7 +21,8 @@ from batchspec.output.stores.location import Location
 log = logging.getLogger(__name__)
 
 _BATCH_ROWS = 256
-_COUNT_OF_REASON = {"error": "errors", "length": "capped"}  # These are keys of a part's footer.
+# A part's footer counts each finish reason under its own name, except for these.
+_FOOTER_KEYS = {"error": "errors", "length": "capped"}
 
 
 def earlier_manifest(folder: OutputFolder) -> Manifest:
@@ -78,7 +79,7 @@ class EarlierJob:
         def keepable_in(path: Location) -> int:
             with open_part(path, manifest) as part:
                 footer = read_footer(part)
-                redone = sum(footer.get(_COUNT_OF_REASON[reason], 0) for reason in redo)
+                redone = sum(footer.get(_FOOTER_KEYS.get(reason, reason), 0) for reason in redo)
                 return int(part.metadata.num_rows - redone)
 
         keepable = sum(self._folder.read_each(self._folder.parts(), keepable_in))

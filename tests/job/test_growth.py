@@ -92,10 +92,13 @@ def test_a_kill_while_copying_or_generating_loses_and_repeats_nothing(jobs, old)
     assert done == {0, 6, 7}
 
 
-def test_rows_that_the_earlier_job_lacks_are_shared_out_like_new_ones(jobs, old):
-    shutil.rmtree("old/data")
+@pytest.mark.parametrize("redo", ["[]", "[error,length,rejected]"], ids=["missing", "redone"])
+def test_old_rows_that_must_be_generated_are_shared_out_like_new_ones(jobs, old, redo):
+    if redo == "[]":
+        shutil.rmtree("old/data")
+    job = [*JOB, "output.keep_from=old", f"output.redo={redo}", "shard.count=2"]
     for index in range(2):
-        printed = jobs.run(*JOB, *keep("old"), "shard.count=2", f"shard.index={index}")
+        printed = jobs.run(*job, f"shard.index={index}")
         assert f"shard {index} of 2: 5 rows, 0 errors" in printed
     assert texts()[:6] == [(row["row_index"], 0, row["completion"]) for row in old]
 
