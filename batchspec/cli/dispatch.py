@@ -63,7 +63,7 @@ def _run(settings: dict[str, Any]) -> None:
     elif command == "report":
         from batchspec.cli.report import report
 
-        report(*_existing_job(settings, command))
+        report(*_existing_job(settings, command), settings["model"]["name"])
     elif command == "export":
         from batchspec.cli.export import export
 

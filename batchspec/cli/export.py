@@ -2,7 +2,6 @@
 
 import json
 import logging
-import signal
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -10,11 +9,10 @@ from contextlib import closing
 import pyarrow as pa
 
 from batchspec.cli.status import check_progress
-from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.errors import BatchspecError, Incomplete
 from batchspec.core.output_names import EXPORT, EXPORT_FOLDER
-from batchspec.job.interrupts import on_signal
-from batchspec.job.pinning import job_checkpoint, pinned_files
+from batchspec.job.interrupts import on_signal, unwind
+from batchspec.job.pinning import moved_checkpoint
 from batchspec.output.card.text import Contents, export_card_text
 from batchspec.output.export.files import write_jsonl, write_lines, write_parquet
 from batchspec.output.export.openai import OpenAIResults
@@ -41,7 +39,7 @@ def export(
     target = FileTarget(path) if options.is_file else FolderTarget(path)
     lines = Counter[str]()
     with (
-        on_signal(_interrupt),
+        on_signal(unwind),
         target.destination.scratch() as scratch,
         closing(rows.tables(scratch)) as tables,
     ):
@@ -67,11 +65,6 @@ def export(
         f"{rows.counts['rows']:,} of {rows.committed:,} rows are in {path}"
         + f", in {len(files):,} file{'s' * (len(files) > 1)} with a card" * (not options.is_file)
     )
-
-
-def _interrupt(received: signal.Signals) -> None:
-    """Raises where other commands exit at once, so that the large temporary files are removed."""
-    raise Incomplete(f"the export was stopped by {received.name}")
 
 
 def _check_outside_data(path: str, folder: OutputFolder) -> None:
@@ -126,14 +119,11 @@ def _check_openai(manifest: Manifest, schema: pa.Schema) -> None:
 
 
 def _token_bytes(manifest: Manifest, model: str | None) -> dict[int, bytes]:
-    name = model or manifest.model
     try:
-        checkpoint = job_checkpoint(manifest) if name == manifest.model else Checkpoint.find(name)
+        checkpoint = moved_checkpoint(manifest, model, "model.tokenizer")
     except BatchspecError as error:
         raise BatchspecError(
             f"log-probabilities need the job's tokenizer, but {error}. If it has moved, set "
             "model.name."
         ) from error
-    if pinned_files(checkpoint)["model.tokenizer"] != manifest.pinned["model.tokenizer"]:
-        raise BatchspecError(f"{name} has another tokenizer than the one that the job ran with")
     return token_bytes(checkpoint.tokenizer())

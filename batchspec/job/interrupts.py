@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from batchspec.core.errors import EXIT_INCOMPLETE
+from batchspec.core.errors import EXIT_INCOMPLETE, Incomplete
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -38,6 +38,11 @@ def on_signal(handle: Callable[[signal.Signals], None]) -> Iterator[None]:
         for number, old in previous.items():
             if not (handler.called and isinstance(old, _Handler)):
                 signal.signal(number, old)
+
+
+def unwind(received: signal.Signals) -> None:
+    """The handler for a command with large temporary files, which it removes on its way out."""
+    raise Incomplete(f"stopped by {received.name}")
 
 
 def exit_at_once(received: signal.Signals) -> None:

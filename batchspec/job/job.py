@@ -14,6 +14,7 @@ from batchspec.inputs.files import IS_NEW
 from batchspec.inputs.plan import InputPlan
 from batchspec.inputs.source import Source, open_source
 from batchspec.job.continuation import continuing_plan
+from batchspec.job.lineage import origin_of
 from batchspec.job.pinning import (
     job_checkpoint,
     pinned_model,
@@ -60,14 +61,14 @@ class Job:
         if manifest:
             self._refuse_changes(manifest, self._settings, [])
             self.dtype = manifest.pinned["model.dtype"] if self.dtype == "auto" else self.dtype
-        upstream = []
+        self._upstream: dict[str, Manifest] = {}
         if not finished:
             folder.store.check()
             if manifest is None:
-                upstream = check_upstream(config.input, str(folder.path))
+                self._upstream = check_upstream(config.input, str(folder.path))
         self.source = self._open_source()
         keep_from = None if finished else config.output.keep_from
-        self.plan = manifest.input if manifest else self._new_plan(keep_from, upstream)
+        self.plan = manifest.input if manifest else self._new_plan(keep_from)
         if 0 in (self.plan.rows, config.input.limit):
             log.warning("the job has no rows, so its output will have no parts")
         self.parser = self._parser()
@@ -95,11 +96,11 @@ class Job:
     def _open_source(self) -> Source:
         return open_source(self.config.input, str(self._folder.path), self.config.columns)
 
-    def _new_plan(self, keep_from: str | None, upstream: list[Manifest]) -> InputPlan:
+    def _new_plan(self, keep_from: str | None) -> InputPlan:
         if keep_from is None:
             return self.source.plan()
         earlier = OutputFolder(locate(keep_from))
-        return continuing_plan(earlier, self.source, self._settings, upstream)
+        return continuing_plan(earlier, self.source, self._settings, list(self._upstream.values()))
 
     def _model_now(self, manifest: Manifest, finished: bool) -> dict[str, Any]:
         """The model's pinned values as they are now.
@@ -193,8 +194,8 @@ class Job:
         model = self.config.model
         files = self.checkpoint.small_files()
         kept = self.earlier.kept_rows(self.config.output.redo or ()) if self.earlier else None
-        created = datetime.now(UTC)
-        ours = Manifest(created, model.name, model.revision, files, pinned, self.plan, kept)
+        created, origin = datetime.now(UTC), origin_of(self.config.input, self.plan, self._upstream)
+        ours = Manifest(created, model.name, model.revision, files, pinned, self.plan, kept, origin)
         manifest = self._folder.publish_manifest(ours)
         other = manifest.input.difference(self.plan)
         input_changes = [f"another task planned another input: {other}"] if other else []

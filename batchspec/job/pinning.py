@@ -34,6 +34,18 @@ def job_checkpoint(manifest: Manifest) -> Checkpoint:
     return cached or Checkpoint.find(name, commit)
 
 
+def moved_checkpoint(manifest: Manifest, name: str | None, *same: str) -> Checkpoint:
+    """The job's model, or the one called `name`, if it agrees with the job on the keys `same`."""
+    name = name or manifest.model
+    checkpoint = job_checkpoint(manifest) if name == manifest.model else Checkpoint.find(name)
+    files = pinned_files(checkpoint)
+    for key in same:
+        if files[key] != manifest.pinned[key]:
+            what = key.removeprefix("model.").replace("_", " ")
+            raise BatchspecError(f"{name} has another {what} than the one that the job ran with")
+    return checkpoint
+
+
 def resumed_config(config: JobConfig, manifest: Manifest) -> JobConfig:
     """Gives each setting that is newer than the job the value with which the job began.
 

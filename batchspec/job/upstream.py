@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 _Jobs = dict[str, tuple[Manifest, str | None]]
 
 
-def check_upstream(options: InputOptions, output: str) -> list[Manifest]:
-    """Returns the manifests of the jobs that wrote the input.
+def check_upstream(options: InputOptions, output: str) -> dict[str, Manifest]:
+    """Returns the manifests of the jobs that wrote the input, by their folders.
 
     Call this before the input is listed, since a job may finish just after a listing.
     """
@@ -48,7 +48,7 @@ def check_upstream(options: InputOptions, output: str) -> list[Manifest]:
                 f"the input is the job in {folder}, which is unfinished: it has {shortfall}. "
                 "Finish it first, or set input.allow_partial=true to read just those"
             )
-    return [manifest for manifest, _ in jobs.values()]
+    return {folder: manifest for folder, (manifest, _) in jobs.items()}
 
 
 def _survey(path: str, output: str) -> _Jobs:

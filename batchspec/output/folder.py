@@ -232,10 +232,12 @@ def open_part(path: Location, manifest: Manifest) -> Iterator[pq.ParquetFile]:
         raise BatchspecError(f"{path} is damaged ({error}); {_REMEDY}") from error
 
 
-def part_batches(part: pq.ParquetFile, rows: int) -> Iterator[pa.RecordBatch]:
+def part_batches(
+    part: pq.ParquetFile, rows: int, columns: list[str] | None = None
+) -> Iterator[pa.RecordBatch]:
     """No batch spans row groups, whose size the writer has bounded however large a row is."""
     for group in range(part.num_row_groups):
-        yield from part.iter_batches(rows, [group], use_threads=False)
+        yield from part.iter_batches(rows, [group], columns, use_threads=False)
 
 
 def verify_part(path: Location, manifest: Manifest) -> bool:

@@ -15,6 +15,7 @@ from batchspec.core.retry import one_line
 from batchspec.core.sampling import Sampling
 from batchspec.core.schema import whole
 from batchspec.inputs.plan import InputPlan
+from batchspec.output.origin import Origin
 from batchspec.output.shards import GENERATION_COST, KeptRows, Shard
 from batchspec.text.options import PromptOptions
 
@@ -65,6 +66,7 @@ class Manifest:
     pinned: dict[str, Any]  # Settings by dotted key. A run that differs in any is refused.
     input: InputPlan
     kept: KeptRows | None = None
+    origin: Origin | None = None  # Only the card and the report use it. Format 1 has none.
     # The stored manifest lacks these keys, so `pinned` has their values from `ADDED_KEYS`.
     implied: frozenset[str] = frozenset()
     version: int = FORMAT_VERSION
@@ -124,6 +126,7 @@ class Manifest:
             "pinned": self.pinned,
             "input": self.input.to_json(),
             **({"kept": asdict(self.kept)} if self.kept else {}),
+            **({"origin": asdict(self.origin)} if self.origin else {}),
         }
         return json.dumps(content, indent=1)
 
@@ -142,6 +145,7 @@ class Manifest:
                     pinned=content["pinned"] | implied,
                     input=InputPlan.from_json(content["input"]),
                     kept=KeptRows(**content["kept"]) if "kept" in content else None,
+                    origin=Origin.from_json(content["origin"]) if "origin" in content else None,
                     implied=frozenset(implied),
                     version=version,
                 )

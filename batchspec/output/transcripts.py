@@ -80,6 +80,15 @@ class TranscriptReader:
         # The order in which rows finished must not decide the order in which they are trained on.
         return sorted(transcripts, key=lambda t: (t.row_index, t.sample_index))
 
+    def prompts(self, batch: pa.RecordBatch) -> list[str | None]:
+        """The text that the model read for each row, or None if it cannot be rebuilt."""
+        return [
+            None
+            if ids is None
+            else str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+            for ids in self._prompts_of(batch, self._results(batch))
+        ]
+
     def _batches(self, limit: int) -> Iterator[pa.RecordBatch]:
         """Yields a batch from each part in turn, since one part's rows may all be similar."""
         parts = self._folder.parts()

@@ -1,6 +1,8 @@
 import errno
+import html
 import json
 import os
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -13,10 +15,15 @@ from huggingface_hub import DatasetCard
 from markdown_it import MarkdownIt
 
 import faults
+from batchspec.inputs.options import InputOptions
+from batchspec.inputs.plan import InputPlan
+from batchspec.job.lineage import origin_of
+from batchspec.output.card import markdown
 from batchspec.output.card import publish as card
 from batchspec.output.card.publish import Card
 from batchspec.output.card.text import card_text
 from batchspec.output.folder import OutputFolder
+from batchspec.output.origin import Origin
 from cards import card_counts
 from running import read_rows, write_prompts
 
@@ -220,3 +227,45 @@ def test_a_folder_with_a_card_and_a_report_is_another_jobs_input(jobs, path):
     jobs.main("job=report", "output.dir=out")
     jobs.run(f"input.path={path}", "output.dir=next")
     assert sorted(row["id"] for row in read_rows("next")) == list(range(12))
+
+
+def test_the_card_names_its_source_and_the_jobs_upstream_without_their_paths(jobs, tmp_path):
+    write_prompts("private/corpus/a.parquet", count=2)
+    jobs.run(f"input.path={tmp_path}/private/corpus", "output.dir=private/first")
+    text = Path("private/first/README.md").read_text()
+    assert "The input is `corpus`, 2 rows in 1 file (`a.parquet`)." in text
+    jobs.run(f"input.path={tmp_path}/private/first/data/*.parquet", "output.dir=private/second")
+    shutil.rmtree("private/first")
+    jobs.run("input.path=private/second")
+    jobs.main("job=export", "output.dir=out", "export.format=jsonl")
+    day, model = FOLDER.manifest().created.date(), jobs.model.name
+    for text in (README.read_text(), Path("out/export/README.md").read_text()):
+        assert "The input is `second`" in text and "private" not in text
+        assert f"| 1 | `second` | {day} | `{model}` | `first` |\n| 2 | `first` |" in text
+        assert "| `input_completion` | `string` | From the input |" in text
+        assert "| `acceptance_histogram` | `list<int32>` | Slot j" in text
+
+
+@pytest.mark.parametrize(
+    ("path", "source"),
+    [
+        ("https://me:secret@host/secret/in.jsonl?signature=se/cret#secret", "in.jsonl"),
+        ("s3://key:secret@bucket", None),
+        ("zip://secret/*.jsonl::s3://secret/in.zip", "in.zip"),
+        ("/secret/corpus/", "corpus"),
+        (".", None),
+        ("hf://datasets/org/name@main/data/*.parquet", "org/name"),
+    ],
+)
+def test_a_source_has_no_folder_host_or_credential(path, source):
+    origin = origin_of(InputOptions(path=path), InputPlan(pa.schema([]), ()), {})
+    assert origin == Origin(source, on_hub=path.startswith("hf://"))
+
+
+def test_a_columns_name_stays_text_in_its_cell():
+    names = ["a|b", "`<b>`", "x\\|<i>", "two\nlines", " ", "![x](y)"]
+    text = markdown.table(["name", "n"], ([markdown.code(name), "1"] for name in names))
+    page = MarkdownIt("commonmark").enable("table").render(text)
+    cells = re.findall(r"<td><code>(.*)</code></td>\n<td>1</td>", page)
+    assert [html.unescape(cell) for cell in cells] == [n.replace("\n", "\\n") for n in names]
+    assert not any(tag in page for tag in ("<b>", "<i>", "<img"))

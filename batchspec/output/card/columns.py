@@ -6,6 +6,7 @@ from collections.abc import Collection
 import pyarrow as pa
 
 from batchspec.output.card.markdown import code, table
+from batchspec.output.manifest import Manifest
 
 _MEANINGS = {
     "row_index": "The row's position in the input, from 0",
@@ -33,14 +34,36 @@ _MEANINGS = {
     "top_token_ids": "The likeliest tokens at each position",
     "top_logprobs": "Their logprobs",
     "prompt_logprobs": "The logprob of each token of the prompt",
+    "tool_calls": "The tool calls in the answer",
+    "messages": "The conversation, with the answer as its last message",
+    "tools": "The tools that the model was offered",
+    "prompt": "The text that the model read",
+}
+_SCORE_MEANINGS = {
+    "completion_tokens": "Tokens scored",
+    "token_ids": "The scored answer's tokens",
+    "logprobs": "The logprob of each of those tokens",
+    "perplexity": "The scored answer's perplexity",
+    "choice_probs": "Each choice's share of the choices' probability",
+    "choice_mass": "The probability of all choices together",
 }
 
 
-def columns_table(schema: pa.Schema, inputs: Collection[str]) -> str:
+def columns_table(schema: pa.Schema, inputs: Collection[str], manifest: Manifest) -> str:
     """`inputs` names the columns that were copied from the input."""
+    pinned, meanings = manifest.pinned, dict(_MEANINGS)
+    if pinned["score.column"] or pinned["score.choices"]:
+        meanings |= _SCORE_MEANINGS
+    if parsed := pinned["output.parse_json"]:
+        meanings[parsed] = "The answer, parsed as JSON"
+    if pinned["recipe.function"]:
+        meanings["finish_reason"] = "`stop`, `length`, `rejected` by the recipe, or `error`"
+        # A recipe's column may have any name that is free, and is pinned as `name: type`.
+        names = (column.partition(": ")[0] for column in pinned["recipe.columns"])
+        meanings |= dict.fromkeys(names, "Returned by the recipe")
 
     def meaning(name: str) -> str:
-        return "From the input" if name in inputs else _MEANINGS.get(name, "A result of the job")
+        return "From the input" if name in inputs else meanings.get(name, "")
 
     rows = (
         (code(field.name), code(_type_name(field.type)), meaning(field.name)) for field in schema

@@ -25,7 +25,7 @@ from batchspec.output.shards import Shard
 
 log = logging.getLogger(__name__)
 
-_COUNTS = ("rows", "errors", "capped", "completion_tokens")
+_COUNTS = ("rows", "errors", "capped", "rejected", "completion_tokens")
 # The seal is the card's last line. Its checksum covers all that precedes it, and so tells a
 # generated card from one that a person wrote or edited.
 _SEAL = re.compile(rb"<!-- batchspec: ([\w ]+); an edited card is left alone; (\w+) -->\n\Z")
@@ -135,6 +135,6 @@ def _part_counts(part: pq.ParquetFile) -> dict[str, int]:
     footer, rows = read_footer(part), part.metadata.num_rows
     kept = {"kept": rows if "kept_from" in footer else 0}
     if footer.get("rows") == rows:
-        return {name: footer[name] for name in _COUNTS} | kept
+        return {name: footer.get(name, 0) for name in _COUNTS} | kept
     # A part without a matching footer was rewritten by another tool, so its rows are counted.
     return row_counts(part.read(["finish_reason", "completion_tokens"])) | kept

@@ -24,6 +24,9 @@ def shown_settings(manifest: Manifest) -> dict[str, Any]:
         for key, value in manifest.pinned.items()
         if value not in (None, [], {}) and (key in _MODEL_KEYS or not key.startswith("model."))
     }
+    settings.pop("recipe.columns", None)  # The rows show them.
+    if "recipe.args" in settings:  # A function's arguments may be paths or credentials.
+        settings["recipe.args"] = dict.fromkeys(settings["recipe.args"], "(not shown)")
     if manifest.input.commit:
         settings["input.revision"] = manifest.input.commit
     elif "input.dataset" in settings:

@@ -1,4 +1,4 @@
-"""The dataset card's text. Whatever a user wrote is shown as code, and none goes into the YAML."""
+"""The dataset card's text. What a user wrote is shown as code, and the YAML has only Hub ids."""
 
 import sys
 import uuid
@@ -13,6 +13,7 @@ import yaml
 
 from batchspec.output.card.columns import columns_table
 from batchspec.output.card.markdown import fenced
+from batchspec.output.card.source import source_paragraphs
 from batchspec.output.card.summary import is_hub_model, shown_settings
 from batchspec.output.manifest import Manifest
 
@@ -20,6 +21,7 @@ _POWERS = ("1K", "10K", "100K", "1M", "10M", "100M", "1B", "10B", "100B", "1T")
 # These are the Hub's size categories.
 _SIZES = ("n<1K", *(f"{low}<n<{high}" for low, high in pairwise(_POWERS)), "n>1T")
 _LONG_TEXT = 60
+_NOT_STOPPED = ("capped", "errors", "rejected")
 
 _INTRODUCTION = """\
 # Generated dataset
@@ -75,11 +77,13 @@ def _card(
     sections = [
         f"---\n{_yaml(_metadata(manifest, contents, suffix))}\n---",
         _INTRODUCTION.format(date=manifest.created.date(), order=order),
+        "## Source",
+        *source_paragraphs(manifest),
         "## Counts",
         *counts,
     ]
     if contents is not None and contents.schema.names:
-        sections += ["## Columns", columns_table(contents.schema, contents.inputs)]
+        sections += ["## Columns", columns_table(contents.schema, contents.inputs, manifest)]
     return "\n\n".join([*sections, *_settings(manifest)]) + "\n\n"
 
 
@@ -87,6 +91,8 @@ def _metadata(manifest: Manifest, contents: Contents | None, suffix: str) -> dic
     metadata: dict[str, Any] = {"tags": ["synthetic", "batchspec"]}
     if is_hub_model(manifest):
         metadata["base_model"] = manifest.model
+    if manifest.origin and manifest.origin.on_hub:
+        metadata["source_datasets"] = [manifest.origin.source]
     if contents is not None:
         size = sum(contents.counts["rows"] >= 1000 * 10**power for power in range(len(_POWERS)))
         metadata["size_categories"] = [_SIZES[size]]
@@ -103,11 +109,13 @@ def _metadata(manifest: Manifest, contents: Contents | None, suffix: str) -> dic
 def _table(title: str, counts: Counter[str]) -> str:
     lines = {
         "Rows": counts["rows"],
-        "Finished with `stop`": counts["rows"] - counts["capped"] - counts["errors"],
+        "Finished with `stop`": counts["rows"] - sum(counts[name] for name in _NOT_STOPPED),
         "Cut at `length`": counts["capped"],
         "Failed with an `error`": counts["errors"],
         "Completion tokens": counts["completion_tokens"],
     }
+    if counts["rejected"]:
+        lines["Rows that the recipe `rejected`"] = counts["rejected"]
     if counts["kept"]:
         lines["Rows kept from an earlier job, whose settings may differ"] = counts["kept"]
     rows = (f"| {name} | {count:,} |" for name, count in lines.items())

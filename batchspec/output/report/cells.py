@@ -19,6 +19,13 @@ def clipped(text: str, characters: int) -> str:
     return f"{text[:half]} [… {len(text) - 2 * half:,} more characters …] {text[-half:]}"
 
 
+def row_texts(row: pa.RecordBatch) -> dict[str, str | None]:
+    return {
+        name: cell_text(column[0])
+        for name, column in zip(row.schema.names, row.columns, strict=True)
+    }
+
+
 def cell_text(value: pa.Scalar) -> str | None:
     if not value.is_valid:
         return None

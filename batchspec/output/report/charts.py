@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, count
 
+import numpy as np
+from numpy.typing import NDArray
+
 from batchspec.output.report.throughput import Rates
 
-_LENGTH_BINS = 40
+_LENGTH_BINS, _NUMBER_BINS = 40, 30
 _MOST_PAUSES = 30
 _Ticks = Sequence[tuple[float, float]]  # a position and its value
 
@@ -80,6 +83,26 @@ def length_chart(rows_by_length: Counter[int]) -> Chart:
         if (first + i) % step == 0
     ]
     return _chart(rows, tips, "tokens", ticks)
+
+
+def number_chart(sample: NDArray[np.float64], are_whole: bool) -> Chart:
+    """A histogram in percent. The end bars take the outliers, which would flatten the others."""
+    low, high = np.quantile(sample, [0.005, 0.995], method="nearest").tolist()
+    least = max(high / _NUMBER_BINS - low / _NUMBER_BINS, abs(high) * 1e-5) or 1
+    width = _whole_step(least) if are_whole else _round_step(least)
+    first, last = math.floor(low / width), math.floor(high / width)
+    if not are_whole and last > first and last * width == high:
+        last -= 1  # A bound such as a probability of 1 gets no bar of its own.
+    bins = np.floor(sample.clip(low, high) / width).clip(first, last) - first
+    shares = (
+        100 * np.bincount(bins.astype(int), minlength=last - first + 1) / len(sample)
+    ).tolist()
+    edges = [(first + i) * width for i in range(len(shares) + 1)]
+    bounds = zip([sample.min(), *edges[1:-1]], [*edges[1:-1], sample.max()], shares, strict=True)
+    tips = [f"{start:,.6g} to {stop:,.6g}: {share:.1f}%" for start, stop, share in bounds]
+    step = _whole_step(len(shares) / 5)
+    ticks = [(100 * i / len(shares), at) for i, at in enumerate(edges) if (first + i) % step == 0]
+    return _chart(shares, tips, "", ticks, "%")
 
 
 def _chart(

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from batchspec.core.completion import FinishReason
 from batchspec.output.folder import indices, open_part
 from batchspec.output.manifest import Manifest
-from batchspec.output.report.cells import cell_text
 from batchspec.output.stores.location import Location
 
 PER_REASON = 4
@@ -44,10 +43,10 @@ class ExampleRows:
             ]
             self._places[reason] = sorted(self._places[reason] + offered)[:PER_REASON]
 
-    def rows(self, manifest: Manifest) -> list[dict[str, str | None]]:
-        """The chosen rows, successful ones first, with each column as text to show."""
+    def rows(self, manifest: Manifest) -> list[pa.RecordBatch]:
+        """The chosen rows, successful ones first."""
         return [
-            _read(place, manifest)
+            read_row(place.path, place.position, manifest)
             for reason in get_args(FinishReason)
             for place in sorted(self._places[reason], key=lambda place: place.indices)
         ]
@@ -59,13 +58,12 @@ def _mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return values
 
 
-def _read(place: _Place, manifest: Manifest) -> dict[str, str | None]:
-    with open_part(place.path, manifest) as part:
-        group, position = 0, place.position
+def read_row(path: Location, position: int, manifest: Manifest) -> pa.RecordBatch:
+    with open_part(path, manifest) as part:
+        group = 0
         while position >= (rows := part.metadata.row_group(group).num_rows):
             group, position = group + 1, position - rows
         batches = part.iter_batches(_BATCH_ROWS, [group], use_threads=False)
         while position >= len(batch := next(batches)):
             position -= len(batch)
-        columns = zip(batch.schema.names, batch.columns, strict=True)
-        return {name: cell_text(column[position]) for name, column in columns}
+        return batch.take([position])

@@ -1,30 +1,24 @@
 """Fills the report's template. Jinja escapes every value."""
 
 import json
-import re
 from collections import Counter
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import accumulate
 
+import pyarrow as pa
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from batchspec.output.card.summary import model_name, shown_settings
 from batchspec.output.manifest import Manifest
-from batchspec.output.report import charts
+from batchspec.output.report import charts, loops
+from batchspec.output.report.cells import clipped, row_texts
 from batchspec.output.report.examples import PER_REASON
+from batchspec.output.report.fields import STATISTIC
 from batchspec.output.report.survey import Survey
 
 # A browser would drop or hide control characters, so they are shown as their pictures.
 _VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n\r"}
-
-# An example row folds these columns away. They may be this job's, or those of a job whose output it
-# read as input.
-_STATISTIC = re.compile(
-    r"(input_)*((prompt|completion|truncated|num_draft|num_accepted_draft)_tokens|num_(spec_)?steps"
-    r"|mean_acceptance_length|draft_acceptance_rate|acceptance_histogram"
-    r"|(top_)?token_ids|(top_|prompt_)?logprobs)"
-)
 
 
 @dataclass(frozen=True)
@@ -37,7 +31,16 @@ class _Lengths:
     longest: int
 
 
-def render_page(name: str, manifest: Manifest, expected: int | None, survey: Survey) -> bytes:
+@dataclass(frozen=True)
+class Examples:
+    rows: list[pa.RecordBatch]
+    prompts: list[str | None]  # Each row has one, unless it cannot be had.
+    note: str | None = None  # This says why no prompt is shown.
+
+
+def render_page(
+    name: str, manifest: Manifest, expected: int | None, survey: Survey, examples: Examples
+) -> bytes:
     """Render the report. `expected` is the complete job's count of rows, if it is known."""
     environment = Environment(
         loader=PackageLoader("batchspec.output.report", ""),
@@ -47,9 +50,11 @@ def render_page(name: str, manifest: Manifest, expected: int | None, survey: Sur
         lstrip_blocks=True,
     )
     environment.filters |= {"number": "{:,.0f}".format, "brief": _brief}
-    environment.filters |= {"share": _share, "duration": _duration}
-    environment.tests["statistic"] = lambda column: bool(_STATISTIC.fullmatch(column))
+    environment.filters |= {"share": _share, "duration": _duration, "figure": _figure}
+    environment.filters |= {"clipped": clipped}
+    environment.tests["statistic"] = lambda column: bool(STATISTIC.fullmatch(column))
     rates, histogram = survey.throughput.rates(), survey.steps_by_accepted
+    distributions = survey.data.distributions()
     page = environment.get_template("page.html").render(
         name=name,
         model=model_name(manifest),
@@ -66,7 +71,17 @@ def render_page(name: str, manifest: Manifest, expected: int | None, survey: Sur
         prompts=_lengths(survey.prompt_lengths),
         completions=_lengths(survey.completion_lengths),
         failures=sorted(survey.failures.items(), key=lambda item: -item[1].rows),
-        examples=survey.examples.rows(manifest),
+        examples=list(zip(map(row_texts, examples.rows), examples.prompts, strict=True)),
+        prompt_note=examples.note,
+        distributions=distributions,
+        histograms={
+            name: charts.number_chart(field.sample, pa.types.is_integer(field.kind))
+            for name, field in distributions.items()
+            if field.finite and not field.is_categorical
+        },
+        texts=survey.data.texts(),
+        loops=loops,
+        gpu_hours=sum(s for name, s in survey.device_seconds.items() if name != "CPU") / 3600,
         per_reason=PER_REASON,
         settings={
             key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -92,6 +107,11 @@ def _brief(number: float) -> str:
     if number < 1e7:
         return f"{number:,.0f}"
     return f"{number / 1e6:,.1f}M" if number < 1e9 else f"{number / 1e9:,.2f}B"
+
+
+def _figure(number: float) -> str:
+    """Format a number of any size to about three significant digits."""
+    return f"{number:,.0f}" if 100 <= abs(number) < 1e12 else f"{number:.3g}"
 
 
 def _share(part: int, whole: int) -> str:

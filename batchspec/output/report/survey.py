@@ -9,9 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchspec.core.errors import error_code
-from batchspec.output.folder import open_part, read_footer
+from batchspec.output.folder import open_part, part_batches, read_footer
 from batchspec.output.manifest import Manifest
 from batchspec.output.report.cells import clipped
+from batchspec.output.report.data import DataSurvey
 from batchspec.output.report.examples import ExampleRows
 from batchspec.output.report.throughput import Throughput
 from batchspec.output.stores.location import Location
@@ -33,7 +34,8 @@ class Failures:
 
 
 class Survey:
-    def __init__(self) -> None:
+    def __init__(self, data: DataSurvey) -> None:
+        self.data = data
         self.parts = self.kept_rows = 0
         self.reasons = Counter[str]()
         # These count rows by length, leaving out error rows.
@@ -43,13 +45,15 @@ class Survey:
         self.steps = self.drafts = 0
         self.steps_by_accepted = Counter[int]()
         self.provenance = defaultdict[str, set[str]](set)  # devices, drafters, libraries' versions
+        self.device_seconds = defaultdict[str, float](float)  # summed over tasks, by device name
         self.throughput, self.examples = Throughput(), ExampleRows()
 
     def add(self, path: Location, manifest: Manifest) -> None:
         with open_part(path, manifest) as part:
             footer, first = read_footer(part), 0
-            kept = "kept_from" in footer
-            for batch in part.iter_batches(_BATCH_ROWS, columns=_COLUMNS, use_threads=False):
+            kept, results = "kept_from" in footer, self.data.columns(part.schema_arrow)
+            for batch in part_batches(part, _BATCH_ROWS, [*_COLUMNS, *results]):
+                self.data.add(path, first, batch, results)
                 self._add_rows(batch)
                 if not kept:
                     self._add_steps(batch)
@@ -86,6 +90,7 @@ class Survey:
 
     def _add_footer(self, footer: dict[str, Any]) -> None:
         self.throughput.add(footer)
+        self.device_seconds[footer["gpu"]] += max(footer["ended"] - footer["started"], 0)
         provenance = {"device": footer["gpu"], "drafter": footer["drafter"], **footer["versions"]}
         for name, value in provenance.items():
             if value is not None:

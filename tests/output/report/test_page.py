@@ -1,7 +1,6 @@
 import json
 import re
 from collections import Counter
-from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
@@ -14,36 +13,10 @@ from batchspec.output.report import charts, examples, survey
 from batchspec.output.report.cells import cell_text
 from batchspec.output.report.throughput import Throughput
 from batchspec.output.timeline import Timeline
+from reports import Page, report
 from running import read_rows, write_prompts
 
 FOLDER = OutputFolder(Path("out"))
-
-
-class Page(HTMLParser):
-    """The tags and attributes in use, and the text of each section, bars' tips included."""
-
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.attributes, self.texts, self._section = set(), set(), {}, "head"
-        self.feed(path.read_text("utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.attributes.update(dict(attributes))
-        if tag in ("header", "section"):
-            self._section = dict(attributes).get("id", tag)
-
-    def handle_data(self, data):
-        self.texts[self._section] = f"{self.texts.get(self._section, '')} {data}"
-
-    def __getitem__(self, section):
-        return " ".join(self.texts[section].split())
-
-
-def report(jobs, out="out"):
-    printed = jobs.main("job=report", f"output.dir={out}")
-    assert printed == f"{out}/report.html\n"
-    return Page(Path(out, "report.html"))
 
 
 def footer_of(path):
@@ -59,7 +32,7 @@ def test_the_report_agrees_with_the_rows(jobs, monkeypatch):
     assert "Incomplete: 3 of 7 rows" in report(jobs)["header"]
     jobs.run(*job, "shard.index=1", "output.flush_seconds=0")
     page = report(jobs)
-    assert "Complete. 7 rows 3 errors 40 completion tokens" in page["header"]
+    assert "Complete. 7 rows 3 errors 83 prompt tokens 40 completion tokens" in page["header"]
     assert "2.50 tokens per step" in page["header"]
     assert re.search(r"stop 0 \(0.0%\) .* length 4 \(57.1%\) .* error 3 \(42.9", page["reasons"])
     assert "position 3: 100.0%, 8 of 8 steps" in page["acceptance"]
