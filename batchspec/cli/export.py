@@ -33,9 +33,9 @@ def export(
     """`model` says where the job's model is, if it has moved."""
     path = options.path or str(folder.path / (EXPORT if options.is_file else EXPORT_FOLDER))
     _check_outside_data(path, folder)
-    rows, shortfall = _committed_rows(folder, manifest, options)
     if options.format == "openai":
-        _check_openai(manifest, rows.schema)
+        _check_openai(manifest)
+    rows, shortfall = _committed_rows(folder, manifest, options)
     target = FileTarget(path) if options.is_file else FolderTarget(path)
     lines = Counter[str]()
     with (
@@ -101,10 +101,10 @@ def _openai_lines(
         yield f"{json.dumps(line)}\n".encode()
 
 
-def _check_openai(manifest: Manifest, schema: pa.Schema) -> None:
-    if schema.names and "completion" not in schema.names[len(manifest.input.schema) :]:
+def _check_openai(manifest: Manifest) -> None:
+    if not manifest.has_completions:
         raise BatchspecError(
-            "OpenAI's batch format needs completions, and this job has none; "
+            "OpenAI's batch format needs completions, which a recipe or scoring does not keep; "
             "set export.format=parquet or export.format=jsonl"
         )
     pinned = manifest.pinned

@@ -34,10 +34,13 @@ _MEANINGS = {
     "top_token_ids": "The likeliest tokens at each position",
     "top_logprobs": "Their logprobs",
     "prompt_logprobs": "The logprob of each token of the prompt",
-    "tool_calls": "The tool calls in the answer",
-    "messages": "The conversation, with the answer as its last message",
-    "tools": "The tools that the model was offered",
-    "prompt": "The text that the model read",
+}
+_RECIPE_MEANINGS = {
+    "finish_reason": "`stop` if the recipe returned a value, else `rejected` or `error`",
+    "prompt_tokens": "Tokens in the prompts of all calls",
+    "num_calls": "The recipe's calls of the model",
+    "num_capped_calls": "Those calls that their token limit cut",
+    "cached_tokens": "Prompt tokens that were found in the cache",
 }
 _SCORE_MEANINGS = {
     "completion_tokens": "Tokens scored",
@@ -57,10 +60,9 @@ def columns_table(schema: pa.Schema, inputs: Collection[str], manifest: Manifest
     if parsed := pinned["output.parse_json"]:
         meanings[parsed] = "The answer, parsed as JSON"
     if pinned["recipe.function"]:
-        meanings["finish_reason"] = "`stop`, `length`, `rejected` by the recipe, or `error`"
         # A recipe's column may have any name that is free, and is pinned as `name: type`.
         names = (column.partition(": ")[0] for column in pinned["recipe.columns"])
-        meanings |= dict.fromkeys(names, "Returned by the recipe")
+        meanings |= dict.fromkeys(names, "Returned by the recipe") | _RECIPE_MEANINGS
 
     def meaning(name: str) -> str:
         return "From the input" if name in inputs else meanings.get(name, "")

@@ -25,8 +25,11 @@ def shown_settings(manifest: Manifest) -> dict[str, Any]:
         if value not in (None, [], {}) and (key in _MODEL_KEYS or not key.startswith("model."))
     }
     settings.pop("recipe.columns", None)  # The rows show them.
-    if "recipe.args" in settings:  # A function's arguments may be paths or credentials.
-        settings["recipe.args"] = dict.fromkeys(settings["recipe.args"], "(not shown)")
+    if arguments := manifest.pinned["recipe.args"]:  # Any text there may be a path or a secret.
+        settings["recipe.args"] = {
+            name: value if isinstance(value, int | float | None) else "(not shown)"
+            for name, value in arguments.items()
+        }
     if manifest.input.commit:
         settings["input.revision"] = manifest.input.commit
     elif "input.dataset" in settings:

@@ -9,7 +9,7 @@ from batchspec.output.manifest import Manifest
 from batchspec.output.report.cells import clipped
 from batchspec.output.report.distribution import Distribution
 from batchspec.output.report.examples import read_row
-from batchspec.output.report.fields import LIKELIEST, fields_of, is_text, result_columns
+from batchspec.output.report.fields import LIKELIEST, REPEATS, fields_of, is_text, result_columns
 from batchspec.output.report.loops import loop_period
 from batchspec.output.report.repetition import Repeats, Repetition, TextPlace, text_hash
 from batchspec.output.stores.location import Location
@@ -44,6 +44,8 @@ class DataSurvey:
             self._parts.append(path)
         row_indices, part = indices(batch)[0], len(self._parts) - 1
         for name, values, rows in fields_of(batch, columns):
+            if self._manifest.has_completions and REPEATS.fullmatch(name):
+                continue
             if name not in self._fields:
                 if len(self._fields) == MOST_FIELDS:
                     self.left_out.add(name)
@@ -73,10 +75,10 @@ class DataSurvey:
         pinned = self._manifest.pinned
         if name == LIKELIEST:
             return list(pinned["score.choices"] or ())
-        is_chosen = pinned["sampling.choices"] or "choices" in (pinned["sampling.columns"] or {})
-        return (
-            list(pinned["sampling.choices"] or ()) if is_chosen and name == "completion" else None
-        )
+        if name != "completion" or not self._manifest.has_completions:
+            return None
+        by_row = "choices" in (pinned["sampling.columns"] or {})
+        return list(pinned["sampling.choices"] or ()) if by_row else pinned["sampling.choices"]
 
     def _is_labels(self, name: str, field: Distribution) -> bool:
         repeats = field.counts is not None and field.present >= 2 * len(field.counts)

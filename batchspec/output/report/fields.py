@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 # These columns describe the generation, and not what was generated. With the prefix, they are those
 # of a job whose output was read as input.
 STATISTIC = re.compile(
-    r"(input_)*((prompt|completion|truncated|num_draft|num_accepted_draft)_tokens|num_(spec_)?steps"
+    r"(input_)*((prompt|completion|truncated|cached|num_draft|num_accepted_draft)_tokens|num_(spec_)?steps"
     r"|mean_acceptance_length|draft_acceptance_rate|acceptance_histogram"
     r"|(top_)?token_ids|(top_|prompt_)?logprobs)"
 )
 _BOOKKEEPING = ("row_index", "sample_index", "finish_reason", "error")
-# Where `completion` is a column, these only repeat it or the input, or are made up for each call.
-_REPEATS = re.compile(r"prompt|(messages|tools)\[\].*|tool_calls\[\]\.(id|type)")
+# In a job of completions, these only repeat those or the input, or are made up for each call.
+REPEATS = re.compile(r"prompt|(messages|tools)\[\].*|tool_calls\[\]\.(id|type)")
 LIKELIEST = "likeliest choice"
 # A field has a name like `answer.tags[]`, its values, and the row of the batch that each is in.
 Field = tuple[str, pa.Array, NDArray[np.int64]]
@@ -38,9 +38,7 @@ def fields_of(batch: pa.RecordBatch, columns: list[str]) -> Iterator[Field]:
             scored = np.flatnonzero(column.is_valid())
             likeliest = np.argmax([*map(np.asarray, column.take(scored).flatten())], axis=0)
             yield LIKELIEST, pa.array(column.type.names).take(likeliest), rows[scored]
-        for field in _leaves(name, column, rows):
-            if "completion" not in columns or not _REPEATS.fullmatch(field[0]):
-                yield field
+        yield from _leaves(name, column, rows)
 
 
 def _leaves(name: str, values: pa.Array, rows: NDArray[np.int64]) -> Iterator[Field]:

@@ -87,10 +87,10 @@ class Repetition:
         ((duplicates,),) = sql("SELECT coalesce(sum(copies - 1), 0) FROM repeated").fetchall()
         within = sql(_WITHIN_ROWS.format(field=number)).fetchall()[0][0] if duplicates else 0
         groups = sql(f"FROM repeated ORDER BY copies DESC, high LIMIT {_EXAMPLES}").fetchall()
-        commonest = [
-            (copies, TextPlace(*divmod(place, 2**_POSITION_BITS), np.array([high, low]).tobytes()))
-            for high, low, copies, place in groups
-        ]
+        commonest = []
+        for high, low, copies, place in groups:
+            part, position = divmod(place, 2**_POSITION_BITS)
+            commonest.append((copies, TextPlace(part, position, np.array([high, low]).tobytes())))
         return Repeats(duplicates, within, commonest, self._loops[field], self._looping[field])
 
 
