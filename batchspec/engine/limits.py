@@ -15,6 +15,7 @@ from batchspec.drafters.protocol import Drafter, DrafterNeeds, needs_of
 from batchspec.models.protocol import Model
 from batchspec_kernels.attention.paging import PAGE_SIZE, pages_for
 from batchspec_kernels.attention.plan import PARTIAL_TOKENS
+from batchspec_kernels.attention.tiles import shares_prefixes
 
 _GIB = 2**30
 _AUTO_REQUESTS = {"cuda": 1024, "cpu": 64}
@@ -32,6 +33,7 @@ class Settings:
     step_tokens: int | None = None
     overlap: bool | None = None  # A step is planned while the one before runs, as on a GPU.
     graphs: bool | None = None  # Steps replay CUDA graphs, as on a GPU.
+    share_prefixes: bool = False  # Attention reads a prefix once for the requests that share it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +47,7 @@ class Limits:
     fixed_drafts: int  # Every request is guaranteed room for this many drafts in a step.
     draft_slots: int = 0  # The drafter writes this many KV slots after a request's root.
     lookahead: int = 0  # The drafter's KV in a page depends on this many tokens after it.
+    shares_prefixes: bool = False
 
     @property
     def lookahead_slots(self) -> int:
@@ -95,6 +98,11 @@ def choose_limits(
         fixed_drafts=fixed,
         draft_slots=needs.slots,
         lookahead=needs.lookahead,
+        shares_prefixes=settings.share_prefixes
+        and any(
+            isinstance(s, KVSpec) and not s.window and shares_prefixes(s.head_dim, target.dtype)
+            for s in target.states
+        ),
     )
     block_bytes, one_context = limits.cache.block_bytes, limits.footprint.blocks(limits.context)
     if kind == "cuda":
@@ -146,6 +154,9 @@ def _working_bytes(limits: Limits, target: Model, needs: DrafterNeeds) -> int:
     logits *= 2 if spec.hf_reason else 1  # Some models scale or cap them, out of place.
     per_token = 4 + 4 * limits.cache.tables / PAGE_SIZE  # its id, and its share of the page tables
     requests = limits.requests * int(limits.length * per_token + limits.max_drafts * 128)
-    kv_splits = len(limits.cache.groups) * PARTIAL_TOKENS * max(target.carried_widths) * 4
+    sums = (
+        len(limits.cache.groups) * PARTIAL_TOKENS + 2 * limits.batch_tokens * limits.shares_prefixes
+    )
+    kv_splits = sums * max(target.carried_widths) * 4
     # The allocator's fragments may double the temporaries. Graphs, kernels and cuBLAS get a GiB.
     return 2 * (activations + logits + kv_splits) + requests + _GIB

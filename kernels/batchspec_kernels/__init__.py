@@ -4,7 +4,7 @@ The references are the CPU path and the kernels' test oracle. This package is in
 """
 
 from batchspec_kernels import batch
-from batchspec_kernels.attention import compact, paged, plan, rope
+from batchspec_kernels.attention import compact, paged, plan, reference, rope
 from batchspec_kernels.gemm import activation, fp8, moe, norm, w4a16, w4a16_moe
 from batchspec_kernels.recurrent import delta
 from batchspec_kernels.sampling import logprobs, masks, penalties, sample, softcap
@@ -63,7 +63,7 @@ class ReferenceKernels(Kernels):
     fill_batch = staticmethod(batch.fill_batch_ref)
     advance_requests = staticmethod(batch.advance_requests_ref)
     plan_attention = staticmethod(plan.plan_attention_ref)
-    paged_attention = staticmethod(paged.paged_attention_ref)
+    paged_attention = staticmethod(reference.paged_attention_ref)
     gated_delta_rule = staticmethod(delta.gated_delta_rule_ref)
     softcap_logits = staticmethod(softcap.softcap_logits_ref)
     top_logprobs = staticmethod(logprobs.top_logprobs_ref)

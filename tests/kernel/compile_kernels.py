@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -51,7 +52,7 @@ def stack_bytes(compiled):
 def compile_instead(kernel, *args, grid, warmup, run=JITFunction.run, **options):
     compiled = run(kernel, *args, grid=grid, warmup=True, **options)
     assert compiled.metadata.shared <= SHARED_BYTES, (kernel.__name__, compiled.metadata.shared)
-    if HOPPER and kernel.__name__ == "_paged_attention":
+    if HOPPER and kernel.__name__ in ("_paged_attention", "attend_to_prefixes"):
         # With wider operands, a short tile would group its sums differently from a tall one.
         assert set(re.findall(r"kWidth = (\d+)", compiled.asm["ttgir"])) == {"2"}
         assert "st.global.b16" not in compiled.asm["ptx"]  # results are written in vectors
@@ -75,8 +76,8 @@ def floats(*shape):
     return torch.zeros(shape, dtype=torch.bfloat16)
 
 
-def attend(q, cache, window=0, **options):
-    plan = TRITON.plan_attention(metadata, q, cache, window)
+def attend(q, cache, window=0, shared=None, **options):
+    plan = TRITON.plan_attention(replace(metadata, shared=shared), q, cache, window)
     TRITON.paged_attention(q, cache, metadata, plan, **options)
 
 
@@ -148,6 +149,7 @@ def other_kernels(routes):
     attend(qkv[:, :32], cache, kv_lens=ints)
     attend(qkv[:, :32], cache, 4096, softcap=50.0)
     attend(qkv[:, :32], small)
+    attend(qkv[:, :32], cache, shared=table[:2].long())
     attend(
         floats(4, 80, 64)[:, :64], PagedKV(floats(2, 4, 8, 16, 64), table), 128, sinks=floats(64)
     )

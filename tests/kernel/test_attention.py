@@ -1,3 +1,4 @@
+import itertools
 import random
 from dataclasses import replace
 
@@ -9,6 +10,8 @@ from batchspec_kernels.attention import paged as attention
 from batchspec_kernels.attention import plan as planning
 from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.attention.paging import PAGE_SIZE, PagedKV
+from batchspec_kernels.attention import tiles
+from tiny_models import DEVICE
 from trees import ancestor_masks, random_parents
 
 
@@ -225,6 +228,56 @@ def test_kv_lens_may_end_before_or_after_a_cut_segment():
     q, kv_lens = torch.randn(3, 2, 16), torch.tensor([270, 3, 40])
     ours = attend(TRITON, q, cache, metadata, kv_lens=kv_lens)
     torch.testing.assert_close(ours, attend(REFERENCE, q, cache, metadata, kv_lens=kv_lens))
+
+
+@pytest.mark.usefixtures("small_splits")
+@pytest.mark.parametrize(
+    ("dim", "fp8", "shares"), [(32, False, 2**30), (24, True, 1)]
+)
+def test_a_group_reads_its_prefix_once_and_gets_the_same_bits(monkeypatch, dtype, dim, fp8, shares):
+    if fp8 and dtype == torch.float32:
+        pytest.skip("an FP8 cache needs a 16-bit model")
+    monkeypatch.setattr(planning, "_SHARES", shares)
+    if DEVICE == "cpu":  # NumPy may round a short tile and a tall one differently.
+        monkeypatch.setattr(tiles, "has_hopper_tiles", lambda device: False)
+    # The first prefix ends inside a KV split, and the second with one. Each group has two tiles.
+    requests = [(0, 192, 1, [-1, 0]), (1, 0, 0, []), (2, 270, 1, []), (3, 200, 1, [-1, -1, 1, 0])]
+    requests += [(4, 70, 1, []), (5, 128, 1, []), (6, 250, 1, list(range(-1, 8))), (7, 60, 9, [])]
+    shared = torch.tensor([[192] * 4 + [0, 128, 128, 0], [4, 0, 0, 0, 0, 2, 0, 0]])
+    lengths = [cached + new + len(parents) for _, cached, new, parents in requests]
+    cache = make_cache(lengths, 1, dim, torch.float8_e4m3fn if fp8 else dtype)
+    table, metadata = cache.page_table, make_metadata(requests)
+    table[1:4, :12], table[6, :8] = table[0, :12], table[5, :8]
+    q, sinks = torch.randn(len(metadata.ancestors), 8, dim).to(dtype), torch.randn(8).to(dtype)
+    alone = attend(TRITON, q, cache, metadata, sinks=sinks)
+    table[1:4, :12] = table[6, :8] = table[1, -1].item()  # Only a group's first request is read.
+    once = attend(TRITON, q, cache, replace(metadata, shared=shared), sinks=sinks)
+    assert torch.equal(once, alone)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "fp8"),
+    [(32, 8, 128, False), (32, 8, 128, True), (7, 1, 64, False)],
+)
+@pytest.mark.parametrize("prefix", [1984, 2048])
+def test_a_query_has_the_same_bits_after_a_shared_prefix(
+    monkeypatch, dtype, heads, kv_heads, dim, fp8, prefix
+):
+    if dtype == torch.float32:
+        pytest.skip("the model's 16-bit types are the ones that share")
+    length = 3300
+    cache = make_cache([length + 8], kv_heads, dim, torch.float8_e4m3fn if fp8 else dtype)
+    q = (2 * torch.randn(length + 11, heads, dim)).to(dtype)
+    prefill = attend(TRITON, q, cache, make_metadata([(0, 0, length + 8, [])]))[prefix:length]
+    for drafts, shares in itertools.product((0, 3, 7), (1, 2**30)):
+        monkeypatch.setattr(planning, "_SHARES", shares)
+        starts = range(prefix, length, 1 + drafts)
+        metadata = make_metadata([(0, start, 1, list(range(-1, drafts - 1))) for start in starts])
+        shared = torch.tensor([[prefix] * len(starts), [len(starts)] + [0] * (len(starts) - 1)])
+        metadata = replace(metadata, shared=shared, decode_only=not drafts)
+        own = q[prefix : prefix + len(metadata.ancestors)]
+        assert torch.equal(attend(TRITON, own, cache, metadata)[: len(prefill)], prefill)
 
 
 @pytest.mark.gpu

@@ -12,6 +12,7 @@ from batchspec.core.errors import prompt_too_long
 from batchspec.engine.limits import Limits
 from batchspec.engine.request import Request
 from batchspec.engine.schedule.forecast import Forecast, OutputLengths
+from batchspec.engine.schedule.prefixes import PrefixGrouper
 from batchspec.engine.schedule.snapshots import snapshot_positions
 from batchspec.engine.schedule.step import Plan, RunningRequest
 from batchspec_kernels.attention.paging import PAGE_SIZE
@@ -39,6 +40,7 @@ class Scheduler:
         self._lengths = OutputLengths()
         self._forecast: Forecast | None = None  # It is made when a step needs it.
         self._steps = count()
+        self._grouper = PrefixGrouper() if limits.shares_prefixes else None
         self._most_blocks = 0  # that the running requests could ever hold, if they shared none
 
     @property
@@ -154,6 +156,8 @@ class Scheduler:
         plan.sampling = len(plan.decoding)
         # Attention ends sooner when its longest programs start first.
         plan.decoding.sort(key=lambda running: running.allocation.slots, reverse=True)
+        if self._grouper:
+            plan.groups = self._grouper.arrange(plan.decoding)
         return unfilled
 
     def _grow(self, running: RunningRequest, slots: int) -> bool:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,14 @@ class RunningRequest:
     allocation: Allocation
     snapshots: list[int]  # It is still to save its recurrent states at these positions.
     in_flight: int = 0  # steps whose tokens the host has not seen
+
+
+class PrefixGroup(NamedTuple):
+    """Neighbouring decoding requests whose first tokens are the same."""
+
+    first: int
+    size: int
+    tokens: int
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,7 @@ class StepInput:
     req_indices: NDArray[np.int64]  # Decoding requests come first.
     chunks: NDArray[np.int64]  # each request's uncached tokens in this step
     num_decoding: int
+    groups: NDArray[np.int64]  # [groups, 3] the fields of each `PrefixGroup`
     admissions: Admissions | None
     cache_updates: CacheUpdates
 
@@ -69,6 +79,7 @@ class Plan:
     sampling: int = 0  # The first this many requests get a token. Only the last chunk may not.
     admitted: list[tuple[RunningRequest, int]] = field(default_factory=list)  # with cached tokens
     cache_updates: CacheUpdates = field(default_factory=CacheUpdates)
+    groups: list[PrefixGroup] = field(default_factory=list)
 
     @property
     def scheduled(self) -> list[RunningRequest]:
@@ -84,6 +95,7 @@ class Plan:
             req_indices=np.array([running.req_index for running in self.scheduled], np.int64),
             chunks=np.array([1] * len(self.decoding) + self.chunks, np.int64),
             num_decoding=len(self.decoding),
+            groups=np.array(self.groups, np.int64).reshape(-1, 3),
             admissions=Admissions.of(self.admitted) if self.admitted else None,
             cache_updates=self.cache_updates,
         )

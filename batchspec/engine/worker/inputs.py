@@ -27,8 +27,9 @@ class InputBuffers:
             return torch.zeros(shape, dtype=torch.int64, device=state.tokens.device)
 
         self._state, self._padding_index, self._kernels = state, padding_index, kernels
-        self._planned = zeros(4, requests)
-        self.req_indices, self._chunks, self.decoding, budget = self._planned
+        self._planned = zeros(6, requests)
+        self.req_indices, self._chunks, self.decoding, budget = self._planned[:4]
+        self._shared = self._planned[4:]
         self.budget = budget[0]
         self.req_indices.fill_(padding_index)
         starts, counts, cached, uncached = zeros(4, requests)
@@ -39,12 +40,14 @@ class InputBuffers:
 
     def load(self, step: StepInput, budget: int) -> None:
         planned = np.zeros(self._planned.shape, np.int64)
-        req_indices, chunks, decoding, budgets = planned
+        req_indices, chunks, decoding, budgets, prefix_lens, group_sizes = planned
         req_indices[:] = self._padding_index
         req_indices[: len(step.req_indices)] = step.req_indices
         chunks[: len(step.chunks)] = step.chunks
         decoding[: step.num_decoding] = 1
         budgets[0] = budget
+        for first, size, tokens in step.groups.tolist():
+            prefix_lens[first : first + size], group_sizes[first] = tokens, size
         self._planned.copy_(upload(planned, np.int64, self._planned.device))
 
     def draft_limits(self, max_drafts: int) -> Tensor:
@@ -52,10 +55,13 @@ class InputBuffers:
         room: Tensor = (self._state.limits - self._state.lengths)[self.req_indices] - 1
         return room.clamp(0, max_drafts).mul(self.decoding)
 
-    def batch(self, size: int, decode_only: bool = False) -> Batch:
+    def batch(self, size: int, decode_only: bool = False, shared: bool = False) -> Batch:
         whole = self._batch
         metadata = replace(
-            whole.metadata, ancestors=whole.metadata.ancestors[:size], decode_only=decode_only
+            whole.metadata,
+            ancestors=whole.metadata.ancestors[:size],
+            decode_only=decode_only,
+            shared=self._shared if shared else None,
         )
         ids, positions = whole.tokens[:size], whole.positions[:size]
         return Batch(ids, positions, whole.req_indices[:size], whole.kv_indices[:size], metadata)

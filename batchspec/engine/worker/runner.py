@@ -4,7 +4,7 @@ It never waits, except for the nodes that a grammar must see.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import torch
@@ -94,7 +94,7 @@ class Runner:
         self._inputs = InputBuffers(states, padding, requests, self.capacity, kernels)
         self._verifier = Verifier(self._target, states, requests, limits.max_drafts, kernels)
         self._graphs = GraphRunner(device, graphs)
-        self._compiled = {PLAIN}
+        self._compiled: set[tuple[str, Hashable]] = {(self._verify.__name__, PLAIN)}
         if device.type == "cuda":
             self._warm_up()
 
@@ -112,7 +112,11 @@ class Runner:
         run(self._lay_out, tokens, drafted)
         if features != PLAIN:
             self._verifier.prepare(plan, features, self._inputs.batch(tokens), self._inputs.nodes)
-        run(self._forward, tokens, plan.tokens + drafting.tokens == len(plan.decoding))
+        decode_only = plan.tokens + drafting.tokens == len(plan.decoding)
+        if plan.groups:
+            self._run_once_compiled(self._forward_shared, tokens, decode_only)
+        else:
+            run(self._forward, tokens, decode_only)
         return Started(plan, drafting, features, (start, after_drafting))
 
     def finish(self, step: Started, speculating: bool) -> Launched:
@@ -121,9 +125,7 @@ class Runner:
         run, nodes = self._graphs.run, self._pad(max(1, plan.sampling + drafting.tokens))
         if features.mask_words:
             verifier.fill_masks(plan)
-        # A capture can neither compile a kernel nor make a lasting buffer.
-        (run if features in self._compiled else operator.call)(self._verify, nodes, features)
-        self._compiled.add(features)
+        self._run_once_compiled(self._verify, nodes, features)
         collected: list[NodeLogprobs | PrefillLogprobs] = []
         if features.top is not None:
             collected.append(verifier.node_logprobs(plan, self._inputs.nodes, nodes, features.top))
@@ -163,6 +165,12 @@ class Runner:
         forward, sample = ([events[s][i + 1].since(events[s][i]) for s in sizes] for i in (0, 1))
         return StepCosts(sizes, forward, sample, padded)
 
+    def _run_once_compiled(self, stage: Callable[..., None], size: int, variant: Hashable) -> None:
+        """Runs a new variant directly, since a capture cannot compile or make a lasting buffer."""
+        key = (stage.__name__, variant)
+        (self._graphs.run if key in self._compiled else operator.call)(stage, size, variant)
+        self._compiled.add(key)
+
     def _load(self, step: StepInput, draft_budget: int) -> None:
         if step.admissions:
             self._requests.admit(step.admissions)
@@ -185,6 +193,9 @@ class Runner:
 
     def _forward(self, tokens: int, decode_only: bool) -> None:
         self._target.run(self._inputs.batch(tokens, decode_only))
+
+    def _forward_shared(self, tokens: int, decode_only: bool) -> None:
+        self._target.run(self._inputs.batch(tokens, decode_only, shared=True))
 
     def _verify(self, nodes: int, features: SamplingFeatures) -> None:
         batch = self._inputs.batch(self.capacity)

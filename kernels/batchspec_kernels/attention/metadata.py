@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+PREFIX_STEP = 64  # A shared prefix is a multiple of this long, so it ends with a block of keys.
+
 
 @dataclass(frozen=True)
 class AttentionMetadata:
@@ -19,6 +21,10 @@ class AttentionMetadata:
     draft_offsets: Tensor
     ancestors: Tensor  # [tokens] Bit j is set if the token is draft j or descends from it.
     decode_only: bool = False  # No segment has more than one token, which saves attention a launch.
+    # [2, requests] Neighbouring requests may form a group whose first cached tokens are the same.
+    # The first row has that prefix's length for each member. The second has the group's size at its
+    # first member. Both are 0 elsewhere. This saves reads, and changes no result.
+    shared: Tensor | None = None
 
 
 def owners(query_lens: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -19,9 +19,11 @@ from torch import Tensor
 from batchspec_kernels.attention.fp8_kv import interleaved, score_fp8_keys, split_queries
 from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.attention.paging import PAGE_SIZE, PagedKV
-from batchspec_kernels.attention.plan import FIELDS, KV_SPLIT_SIZE, AttentionPlan
+from batchspec_kernels.attention.plan import FIELDS, KV_SPLIT_SIZE, AttentionPlan, padded_dim
+from batchspec_kernels.attention.prefix import attend_to_prefixes, load_sums
 from batchspec_kernels.attention.softmax import (
     accumulate,
+    capped,
     empty,
     fold,
     fold_in_memory,
@@ -29,7 +31,7 @@ from batchspec_kernels.attention.softmax import (
     store_folded,
     with_sinks,
 )
-from batchspec_kernels.attention.tiles import key_block
+from batchspec_kernels.attention.tiles import key_block, tile_configs
 from batchspec_kernels.device import num_sms
 from batchspec_kernels.gemm.fp8 import FP8, halves
 from batchspec_kernels.pdl import pdl_begin_pair, pdl_end_pair, pdl_kwargs
@@ -37,7 +39,6 @@ from batchspec_kernels.pdl import pdl_begin_pair, pdl_end_pair, pdl_kwargs
 # The grid must be fixed before the entries are counted, and idle programs are not free.
 _MAX_PROGRAMS = 4096
 _JOINED_VALUES = 64 * 128  # of the splits' accumulators that fit the registers at once
-_REF_KEYS = 2**13  # The reference handles requests with this many keys at once, padding included.
 
 
 @triton.jit
@@ -88,6 +89,8 @@ def _paged_attention(
     table_stride,
     second,
     scale,
+    resume_at_ptr,
+    prefix_sums_ptr,
     Q_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
@@ -147,6 +150,9 @@ def _paged_attention(
             # The pages before `tile_oldest` may have been freed, so they are never read.
             tile_oldest = tl.maximum(tl.minimum(first + 1, drafts_at) - WINDOW, 0)
             begin += tile_oldest // SPLIT * SPLIT
+        if resume_at_ptr is not None:
+            shared = tl.load(resume_at_ptr + tl.load(entry_ptr + 1)).to(tl.int32)
+            begin += shared // SPLIT * SPLIT
         if splits > 1:
             end = tl.where(split + 1 < splits, tl.minimum(end, begin + SPLIT), end)
         if WINDOW > 0:
@@ -154,8 +160,14 @@ def _paged_attention(
             oldest = tl.minimum(index, drafts_at - 1) + depth[:, None] + 1 - WINDOW
             begin = tl.maximum(tile_oldest, begin) // KEYS * KEYS
 
-        past_m, past_l, past_acc = empty(ROWS, V_BLOCK)
-        m, l_sum, acc = empty(ROWS, V_BLOCK)
+        if resume_at_ptr is None:
+            past_m, past_l, past_acc = empty(ROWS, V_BLOCK)
+            m, l_sum, acc = empty(ROWS, V_BLOCK)
+        else:
+            begin, resumes = tl.maximum(begin, shared), live & (shared > 0) & (split == 0)
+            kept_ptr = prefix_sums_ptr + (token * KV_HEADS * GROUP + head) * (2 * (V_BLOCK + 4))
+            past_m, past_l, past_acc = load_sums(kept_ptr, resumes, V_BLOCK)
+            m, l_sum, acc = load_sums(kept_ptr + (V_BLOCK + 4), resumes, V_BLOCK)
         # Pages are looked up a block ahead, which lets Triton fetch KV two blocks ahead.
         block = tl.arange(0, KEYS)
         page = tl.load(pages_ptr + (begin + block) // PAGE, begin + block < end, 0)
@@ -176,8 +188,7 @@ def _paged_attention(
                 scores = score_fp8_keys(q_even, q_odd, k)
             else:
                 scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-            if SOFTCAP_SCALE > 0:  # This is a tanh. The cap itself is in `scale`.
-                scores = 1 - 2 / (tl.exp(scores * (2 * SOFTCAP_SCALE)) + 1)
+            scores = capped(scores, SOFTCAP_SCALE)
             if WINDOW > 0:  # noqa: SIM102
                 if start < first + count - WINDOW:
                     scores = tl.where(key[None, :] >= oldest, scores, float("-inf"))
@@ -256,7 +267,43 @@ def paged_attention(
     (tokens, heads, dim), kv_heads = q.shape, cache.data.shape[2]
     out, scale = q.new_empty(q.shape), scale or 1 / math.sqrt(dim)
     data, pack = (cache.data.view(torch.int16), 2) if cache.data.dtype == FP8 else (cache.data, 1)
-    dim_block = max(16 * pack, triton.next_power_of_2(dim))
+    dim_block, log2_scale = padded_dim(cache), math.log2(math.e) * (softcap or scale)
+    table = (cache.page_table, cache.page_table.stride(0))
+    constants = {
+        "Q_STRIDE": q.stride(0),
+        "HEAD_STRIDE": q.stride(1),
+        "PAGE_STRIDE": data.stride(1),
+        "KV_HEADS": kv_heads,
+        "GROUP": heads // kv_heads,
+        "DIM": dim,
+        "DIM_BLOCK": dim_block,
+        "PACK": pack,
+        "SOFTCAP_SCALE": scale / softcap if softcap else 0.0,
+        "KEYS": key_block(dim),
+        "SPLIT": KV_SPLIT_SIZE,
+        "PAGE": PAGE_SIZE,
+        "enable_fp_fusion": False,  # The compiler must not round two tile shapes differently.
+        **pdl_kwargs(q.device),
+    }
+    resumed: tuple[Tensor | None, Tensor | None] = (None, None)
+    if shared := plan.prefixes:
+        assert kv_lens is None, "a token that sees only some keys may not see the whole prefix"
+        tile, resumed = tile_configs(dim, q.dtype, q.device)[0], (shared.resume_at, shared.sums)
+        programs = max(tile.resident * num_sms(q.device), tokens * heads // tile.rows)
+        attend_to_prefixes[(min(programs, _MAX_PROGRAMS),)](
+            q,
+            *data,
+            shared.sums,
+            shared.tiles,
+            shared.tiles.stride(0),
+            shared.count,
+            *table,
+            log2_scale,
+            ROWS=tile.rows,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            **constants,
+        )
     for second, (short, tile) in enumerate(plan.launches):  # The two run side by side.
         wave = tile.resident * num_sms(q.device)
         segments = min(tokens, len(metadata.req_indices)) * kv_heads
@@ -279,100 +326,18 @@ def paged_attention(
             metadata.ancestors,
             kv_lens,
             sinks,
-            cache.page_table,
-            cache.page_table.stride(0),
+            *table,
             second,
-            math.log2(math.e) * (softcap or scale),
-            Q_STRIDE=q.stride(0),
-            HEAD_STRIDE=q.stride(1),
-            PAGE_STRIDE=data.stride(1),
-            KV_HEADS=kv_heads,
-            GROUP=heads // kv_heads,
-            DIM=dim,
-            DIM_BLOCK=dim_block,
-            PACK=pack,
+            log2_scale,
+            *resumed,
             WINDOW=plan.window,
-            SOFTCAP_SCALE=scale / softcap if softcap else 0.0,
             ROWS=tile.rows,
             SLICES=tile.slices,
-            KEYS=key_block(dim),
-            SPLIT=KV_SPLIT_SIZE,
             JOINED=min(dim_block, _JOINED_VALUES // tile.rows),
-            PAGE=PAGE_SIZE,
             FIELDS=FIELDS,
             num_warps=tile.warps,
             num_stages=tile.stages,
             maxnreg=tile.max_registers,
-            enable_fp_fusion=False,  # The compiler must not round two tile shapes differently.
-            **pdl_kwargs(q.device),
+            **constants,
         )
     return out
-
-
-def paged_attention_ref(
-    q: Tensor,
-    cache: PagedKV,
-    metadata: AttentionMetadata,
-    plan: AttentionPlan,
-    kv_lens: Tensor | None = None,
-    scale: float | None = None,
-    softcap: float = 0.0,
-    sinks: Tensor | None = None,
-) -> Tensor:
-    """Requests of one token count and similar lengths are padded to one shape, and run together."""
-    out, (_, heads, dim), kv_heads = torch.zeros_like(q), q.shape, cache.data.shape[2]
-    for which, count in _alike(metadata):
-        own = metadata.query_starts[which, None] + torch.arange(count, device=q.device)
-        visible = _visibility(metadata, which, own, plan.window, kv_lens)
-        # A key that no query sees may hold anything, so one that they do see stands in for it.
-        seen = visible.any(1)
-        key = torch.arange(seen.shape[1], device=q.device).where(seen, seen.max(1, True).indices)
-        page, offset = cache.locate(metadata.req_indices[which, None], key)
-        head = torch.arange(kv_heads, device=q.device)[:, None]
-        k, v = (half[page[:, None], head, offset[:, None]].float() for half in cache.data)
-        queries = q[own].transpose(1, 2).reshape(len(which) * kv_heads, -1, dim).float()
-        scores = (queries * (scale or dim**-0.5)) @ k.flatten(0, 1).mT
-        if softcap:
-            scores = softcap * (scores / softcap).tanh()
-        scores.view(len(which), heads, count, -1).masked_fill_(~visible[:, None], -torch.inf)
-        mixed = (scores.softmax(2) @ v.flatten(0, 1)).view(len(which), heads, count, dim)
-        if sinks is not None:  # The keys keep this share of a softmax that includes the sink.
-            total = scores.logsumexp(2).view(len(which), heads, count)
-            mixed *= (total - sinks.float()[:, None]).sigmoid()[..., None]
-        out[own] = mixed.transpose(1, 2).to(q.dtype)
-    return out
-
-
-def _alike(metadata: AttentionMetadata) -> list[tuple[Tensor, int]]:
-    """Returns groups of requests, each with the token count that they share."""
-    groups: list[tuple[list[int], int]] = []
-    sizes = torch.stack([metadata.query_lens, metadata.context_lens], 1).tolist()
-    for request in sorted(range(len(sizes)), key=sizes.__getitem__):
-        count, cached = sizes[request]
-        if not count:
-            continue
-        members, shared = groups[-1] if groups else ([], 0)
-        if shared == count and (len(members) + 1) * (cached + count) <= _REF_KEYS:
-            members.append(request)
-        else:
-            groups.append(([request], count))
-    return [(metadata.req_indices.new_tensor(members), count) for members, count in groups]
-
-
-def _visibility(
-    metadata: AttentionMetadata, which: Tensor, own: Tensor, window: int, kv_lens: Tensor | None
-) -> Tensor:
-    """Returns [requests, tokens, keys]: which keys each query sees."""
-    cached = metadata.context_lens[which, None, None]
-    drafts_at = cached + metadata.draft_offsets[which, None, None]
-    index = cached + torch.arange(own.shape[1], device=own.device)[:, None]
-    ends = index + 1 if kv_lens is None else kv_lens[own][:, :, None]
-    key = torch.arange(int(ends.max()), device=own.device)
-    visible, depth = key < ends, torch.zeros_like(index)
-    if (ancestors := metadata.ancestors[own][:, :, None]).any():
-        depth = (ancestors >> torch.arange(63, device=own.device) & 1).sum(2, keepdim=True)
-        if kv_lens is None:
-            visible &= (key < drafts_at) | (ancestors >> (key - drafts_at).clamp(0, 62) & 1 == 1)
-    if window:
-        visible &= key > index.minimum(drafts_at - 1) + depth - window
-    return visible

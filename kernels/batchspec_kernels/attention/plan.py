@@ -14,7 +14,8 @@ from torch import Tensor
 
 from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.attention.paging import PAGE_SIZE, PagedKV
-from batchspec_kernels.attention.tiles import TileConfig, tile_configs
+from batchspec_kernels.attention.prefix import PrefixPlan, plan_prefixes
+from batchspec_kernels.attention.tiles import TileConfig, shares_prefixes, tile_configs
 
 KV_SPLIT_SIZE = 1024  # A change here alters the last bits of every longer context.
 PARTIAL_TOKENS = 8192  # The splits' results have this much room. Segments beyond it stay whole.
@@ -34,15 +35,24 @@ class AttentionPlan:
     partials: Tensor  # fp32 [tokens, heads, head_dim + 4]: a split's acc, then its m and l
     launches: tuple[tuple[int, TileConfig], ...]  # the lists that can have entries, with their tile
     window: int
+    prefixes: PrefixPlan | None = None
 
 
 @triton.jit
 def _measure(
-    query_lens_ptr, context_lens_ptr, request, requests, TALL: tl.constexpr, WINDOW: tl.constexpr
+    query_lens_ptr,
+    context_lens_ptr,
+    shared_ptr,
+    request,
+    requests,
+    TALL: tl.constexpr,
+    WINDOW: tl.constexpr,
 ):
     count = tl.load(query_lens_ptr + request, request < requests, 0).to(tl.int32)
     cached = tl.load(context_lens_ptr + request, request < requests, 0).to(tl.int32)
     keys = cached + count
+    if shared_ptr is not None:
+        keys -= tl.load(shared_ptr + request, request < requests, 0).to(tl.int32)
     if WINDOW > 0:
         keys = tl.minimum(keys, WINDOW + TALL)
     return count, cached, (count + TALL - 1) // TALL, keys
@@ -51,13 +61,22 @@ def _measure(
 _METADATA = ["req_indices", "query_starts", "query_lens", "context_lens", "draft_offsets"]
 
 
-@triton.jit(do_not_specialize=[*(f"{name}_ptr" for name in _METADATA), "requests", "size", "room"])
+@triton.jit(
+    do_not_specialize=[
+        *(f"{name}_ptr" for name in _METADATA),
+        "shared_ptr",
+        "requests",
+        "size",
+        "room",
+    ]
+)
 def _plan_attention(
     req_indices_ptr,
     query_starts_ptr,
     query_lens_ptr,
     context_lens_ptr,
     draft_offsets_ptr,
+    shared_ptr,
     entries_ptr,
     totals_ptr,
     requests,
@@ -78,14 +97,14 @@ def _plan_attention(
     for block in range(0, requests, BLOCK):
         request = block + tl.arange(0, BLOCK)
         count, cached, tiles, keys = _measure(
-            query_lens_ptr, context_lens_ptr, request, requests, TALL, WINDOW
+            query_lens_ptr, context_lens_ptr, shared_ptr, request, requests, TALL, WINDOW
         )
         all_keys += tl.sum(tiles.to(tl.int64) * keys)
     shorts, talls, partials = tl.zeros((), tl.int32), tl.zeros((), tl.int32), tl.zeros((), tl.int32)
     for block in range(0, requests, BLOCK):
         request = block + tl.arange(0, BLOCK)
         count, cached, tiles, keys = _measure(
-            query_lens_ptr, context_lens_ptr, request, requests, TALL, WINDOW
+            query_lens_ptr, context_lens_ptr, shared_ptr, request, requests, TALL, WINDOW
         )
         req_index = tl.load(req_indices_ptr + request, request < requests, 0)
         start = tl.load(query_starts_ptr + request, request < requests, 0)
@@ -94,6 +113,8 @@ def _plan_attention(
         if WINDOW > 0:  # A tile numbers its splits from the first that it can see.
             oldest = tl.maximum(tl.minimum(cached + 1, drafts_at) - WINDOW, 0)
             splits = tl.maximum(splits - (oldest // SPLIT).to(tl.int32), 1)
+        if shared_ptr is not None:  # The first split that it numbers is the one that it resumes.
+            splits -= (cached + count - keys) // SPLIT
         tall = count > SHORT
         share = tl.where(tall, all_keys * KV_HEADS // TALL_SHARES, all_keys * KV_HEADS // SHARES)
         slow = (splits > 1) & (keys > share)
@@ -128,6 +149,12 @@ def _plan_attention(
     tl.store(totals_ptr + 1, shorts)
 
 
+def padded_dim(cache: PagedKV) -> int:
+    """An accumulator's width. A matmul needs 16 elements, and FP8 has two dimensions in one."""
+    least = 32 if cache.data.dtype.itemsize == 1 else 16
+    return max(least, int(triton.next_power_of_2(cache.data.shape[-1])))
+
+
 def plan_attention(
     metadata: AttentionMetadata,
     q: Tensor,  # [tokens, heads, head_dim]; only its shape and dtype count
@@ -143,15 +170,20 @@ def plan_attention(
         launches.append((1, short))
     most_splits = triton.cdiv(cache.page_table.shape[1] * PAGE_SIZE, KV_SPLIT_SIZE)
     room = min(PARTIAL_TOKENS, tokens * most_splits)
+    shares = metadata.shared is not None and not window and shares_prefixes(head_dim, q.dtype)
     plan = AttentionPlan(
         entries=q.new_empty(2, tokens + room, FIELDS + kv_heads, dtype=torch.int32),
         counts=q.new_empty(2, dtype=torch.int32),
         partials=q.new_empty(room, heads, head_dim + 4, dtype=torch.float32),
         launches=tuple(launches),
         window=window,
+        prefixes=plan_prefixes(metadata, q, tall.rows // group, padded_dim(cache))
+        if shares
+        else None,
     )
     _plan_attention[(_PROGRAMS,)](
         *(getattr(metadata, name) for name in _METADATA),
+        metadata.shared if shares else None,
         plan.entries,
         plan.counts,
         len(metadata.req_indices),

@@ -23,6 +23,13 @@ def empty(ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
+def capped(scores, SOFTCAP_SCALE: tl.constexpr):
+    if SOFTCAP_SCALE > 0:  # This is a tanh. The cap itself is in `scale`.
+        scores = 1 - 2 / (tl.exp(scores * (2 * SOFTCAP_SCALE)) + 1)
+    return scores
+
+
+@triton.jit
 def accumulate(scores, values, m, l_sum, acc, scale):
     """Adds one block of keys."""
     new_m = tl.maximum(m, tl.max(scores, axis=1) * scale)

@@ -35,6 +35,11 @@ def key_block(head_dim: int) -> int:
     return 64 if head_dim <= _WIDEST_WHOLE else 32
 
 
+def shares_prefixes(head_dim: int, dtype: torch.dtype) -> bool:
+    """A tile can resume from a shared prefix's sums only if both accumulators fit its registers."""
+    return head_dim * dtype.itemsize <= 256
+
+
 def has_hopper_tiles(device: torch.device) -> bool:
     """Triton's interpreter takes Hopper's tiles too, so that tests on a CPU cover them."""
     return device.type != "cuda" or is_hopper(device)
