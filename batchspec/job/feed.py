@@ -1,6 +1,7 @@
 """Reads a shard's unfinished rows and turns them into work for the engine."""
 
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
 import pyarrow as pa
 
@@ -9,6 +10,7 @@ from batchspec.core.work import Work
 from batchspec.inputs.formats.base import Chunk
 from batchspec.inputs.plan import InputPlan
 from batchspec.inputs.source import Source
+from batchspec.job.prefix_order import in_prefix_order
 from batchspec.job.row_notes import RowNotes
 from batchspec.output.schema import InputRow
 from batchspec.output.shards import Ledger
@@ -41,6 +43,9 @@ class Feed:
         self.stream_length: int | None = None
 
     def __iter__(self) -> Iterator[list[Work[InputRow]]]:
+        return in_prefix_order(self.in_input_order(), attrgetter("size"), _BURST_ROWS)
+
+    def in_input_order(self) -> Iterator[list[Work[InputRow]]]:
         ledger, end = self._ledger, 0
         for chunk in self._source.read(self._plan, ledger.wanted):
             end = chunk.start + len(chunk.batch)

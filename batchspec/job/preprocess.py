@@ -67,7 +67,7 @@ class InputPreprocessor:
         bounds = (count, self._config.input.limit, self._job.plan.rows)
         rows = range(min(bound for bound in bounds if bound is not None))
         feed = self.feed(Ledger(rows, samples), None)
-        work = map(self._in_vocabulary, chain.from_iterable(feed))
+        work = map(self._in_vocabulary, chain.from_iterable(feed.in_input_order()))
         return iter(sorted(work, key=lambda w: w.row_index)) if self._job.plan.of_parts else work
 
     def _in_vocabulary(self, work: Work[InputRow]) -> Work[InputRow]:

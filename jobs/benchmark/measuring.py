@@ -50,6 +50,11 @@ def has_weights(model: Path) -> bool:
     return any(model.glob("*.safetensors"))
 
 
+def precision_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--quantization", choices=["fp8"])
+    parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"], default="auto")
+
+
 def read_workloads(args: argparse.Namespace) -> list[Workload]:
     return [
         Workload(w.name, w.sampling, w.prompts[: args.first], w.max_tokens[: args.first])

@@ -18,7 +18,15 @@ from pathlib import Path
 import torch
 import triton
 from hardware import Gpu
-from measuring import RANDOM_WEIGHTS, Run, has_weights, read_workloads, report, runner_arguments
+from measuring import (
+    RANDOM_WEIGHTS,
+    Run,
+    has_weights,
+    precision_arguments,
+    read_workloads,
+    report,
+    runner_arguments,
+)
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 from workloads import Workload
@@ -86,12 +94,14 @@ class Bench:
     def _grammars(self) -> Grammars:
         return Grammars(self._tokenizer, self.target.spec.vocab, self._eos_ids)
 
-    def loop(self, options: DrafterOptions, max_requests: int | None) -> Loop:
+    def loop(self, options: DrafterOptions, max_requests: int | None, share: bool = False) -> Loop:
         gc.collect()  # the last loop's KV cache
         torch.cuda.empty_cache()
         drafter = prepare_drafter(options, self.target.spec, self._tokenizer)(self.target)
         fixed = options.tokens != "auto"
-        return Loop(self.target, drafter, fixed, Settings(max_requests=max_requests))
+        return Loop(
+            self.target, drafter, fixed, Settings(max_requests=max_requests, share_prefixes=share)
+        )
 
     def requests(self, workload: Workload, seed: int) -> list[Request]:
         if others := workload.sampling.keys() - _APPLIED:
@@ -134,8 +144,8 @@ def drafter_options(text: str) -> DrafterOptions:
 def main() -> None:
     parser = runner_arguments(__doc__)
     parser.add_argument("--drafter", type=drafter_options, action="append", help="default: none")
-    parser.add_argument("--quantization", choices=["fp8"])
-    parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"], default="auto")
+    parser.add_argument("--share-prefixes", action="store_true", help="read them once in attention")
+    precision_arguments(parser)
     args = parser.parse_args()
     precision = {"quantization": args.quantization, "kv_cache_dtype": args.kv_cache_dtype}
     workloads, bench = read_workloads(args), Bench(ModelOptions(name=str(args.model), **precision))
@@ -146,7 +156,7 @@ def main() -> None:
         for workload in workloads:
             runs, late = [], 0
             for seed in range(args.repeat):
-                loop = bench.loop(options, args.max_requests)
+                loop = bench.loop(options, args.max_requests, args.share_prefixes)
                 compiled.clear()
                 bench.run(loop, workload.warm_up(), seed)
                 runs.append(bench.run(loop, workload, seed))
@@ -160,7 +170,8 @@ def main() -> None:
                 precision="fp8" if bench.target.spec.fp8 else PRECISIONS[bench.target.dtype],
                 kv_cache_dtype=args.kv_cache_dtype,
                 drafter=options.kind,
-                settings={k: v for k, v in asdict(options).items() if v != defaults[k]},
+                settings={k: v for k, v in asdict(options).items() if v != defaults[k]}
+                | ({"share_prefixes": True} if args.share_prefixes else {}),
                 compilations_after_start=late,
             )
 

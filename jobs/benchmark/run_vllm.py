@@ -1,6 +1,6 @@
 """Time an installed vLLM's offline `generate`, from token ids to token ids.
 
-    python jobs/benchmark/run_vllm.py MODEL WORKLOAD... [--ngram 3] [--engine JSON]
+    python jobs/benchmark/run_vllm.py MODEL WORKLOAD... [--ngram 3] [--cascade] [--engine JSON]
 
 Its batch and graph limits are raised to 2,048, so that large batches replay graphs too.
 `--engine` overrides the arguments of `LLM`.
@@ -13,7 +13,15 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from measuring import Run, has_weights, positive, read_workloads, report, runner_arguments
+from measuring import (
+    Run,
+    has_weights,
+    positive,
+    precision_arguments,
+    read_workloads,
+    report,
+    runner_arguments,
+)
 from workloads import Workload
 
 _ENVIRONMENT = {
@@ -76,13 +84,19 @@ def main() -> None:
     parser = runner_arguments(__doc__)
     parser.add_argument("--ngram", type=positive, default=0, help="draft this many tokens")
     parser.add_argument("--engine", type=json.loads, default={}, help="more arguments, as JSON")
+    parser.add_argument("--cascade", action="store_true", help="allow cascade attention")
+    parser.add_argument("--batch-invariant", action="store_true")
+    precision_arguments(parser)
     args = parser.parse_args()
-    if "dtype" in args.engine or "quantization" in args.engine:
-        parser.error("the results say bf16, so --engine cannot change the precision")
+    if args.engine.keys() & {"dtype", "quantization", "kv_cache_dtype"}:
+        parser.error("the results name the precision, so --engine cannot change it")
+    os.environ["VLLM_BATCH_INVARIANT"] = str(int(args.batch_invariant))
     workloads = read_workloads(args)
     settings = tuned(args.max_requests or _MOST, args.ngram)
     longest = max(max(map(len, w.prompts)) + max(w.max_tokens) for w in workloads)
     settings["max_model_len"] = max(longest, settings["max_model_len"])
+    settings |= {"quantization": args.quantization, "kv_cache_dtype": args.kv_cache_dtype}
+    settings["disable_cascade_attn"] = not args.cascade
     llm = start_vllm(args.model, settings := settings | args.engine)
     for workload in workloads:
         run(llm, workload.warm_up())
@@ -90,8 +104,9 @@ def main() -> None:
             args,
             workload,
             [run(llm, workload) for _ in range(args.repeat)],
-            engine=f"vllm {version('vllm')}",
-            precision="bf16",
+            engine=f"vllm {version('vllm')}" + " batch-invariant" * args.batch_invariant,
+            precision=args.quantization or "bf16",
+            kv_cache_dtype=args.kv_cache_dtype,
             drafter="ngram" if args.ngram else "none",
             settings=settings,
         )

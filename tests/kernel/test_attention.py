@@ -8,9 +8,9 @@ import torch
 from batchspec_kernels import REFERENCE, TRITON
 from batchspec_kernels.attention import paged as attention
 from batchspec_kernels.attention import plan as planning
+from batchspec_kernels.attention import tiles
 from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.attention.paging import PAGE_SIZE, PagedKV
-from batchspec_kernels.attention import tiles
 from tiny_models import DEVICE
 from trees import ancestor_masks, random_parents
 
@@ -231,9 +231,7 @@ def test_kv_lens_may_end_before_or_after_a_cut_segment():
 
 
 @pytest.mark.usefixtures("small_splits")
-@pytest.mark.parametrize(
-    ("dim", "fp8", "shares"), [(32, False, 2**30), (24, True, 1)]
-)
+@pytest.mark.parametrize(("dim", "fp8", "shares"), [(32, False, 2**30), (24, True, 1)])
 def test_a_group_reads_its_prefix_once_and_gets_the_same_bits(monkeypatch, dtype, dim, fp8, shares):
     if fp8 and dtype == torch.float32:
         pytest.skip("an FP8 cache needs a 16-bit model")

@@ -4,6 +4,7 @@ Results arrive a step late, so the scheduler knows only bounds on a request's le
 pages for the upper bound, and publishes and frees them by the lower one.
 """
 
+import math
 from collections import deque
 from itertools import count, islice
 
@@ -19,9 +20,10 @@ from batchspec_kernels.attention.paging import PAGE_SIZE
 from batchspec_kernels.sampling.sample import NO_TOKEN
 
 _SPARE_PAGES = 2  # Admission leaves this many free for each running request to grow into.
-# With fewer requests a step mostly waits for the weights, so a full cache is worth more than what
-# preempted requests cost to prefill again.
+# From this many requests on, admission always follows the forecast. With fewer, the last rows of a
+# job start as soon as they fit, since they would otherwise run in a small batch at the end.
 _FORECAST_FROM = 192
+_FEWEST_FORECAST = 8  # So few requests mostly wait for the weights, and want a full cache.
 _FORECAST_STEPS = 8  # One forecast serves this many steps.
 _UPCOMING = 32  # A new request looks among this many waiting ones for prefixes that they share.
 _MOST_DEFERRED = 512  # In one step, this many requests may be passed over to wait for a snapshot.
@@ -223,12 +225,19 @@ class Scheduler:
     def _will_fit(self, request: Request, shared_blocks: int, limit: int) -> bool:
         pool, footprint = self.cache.pool, self._limits.footprint
         sure = self._most_blocks + footprint.blocks(limit) <= pool.total
-        if sure or len(self._running) < _FORECAST_FROM:
+        requests, capacity = len(self._running), pool.total * PAGE_SIZE
+        if sure:
             return True
+        if requests < _FORECAST_FROM:
+            among_last = 4 * len(self.waiting) < requests and not request.output
+            if among_last or requests < _FEWEST_FORECAST:
+                return True
+            if request.stop_ids:  # The sum of few lengths strays far from its expected value.
+                capacity -= int(capacity / math.sqrt(requests))
         if self._forecast is None:
             used, running = (pool.total - pool.free) * PAGE_SIZE, list(self._running)
             self._forecast = Forecast(self._lengths, footprint, running, used, self._limits.length)
-        return self._forecast.admit(request, shared_blocks * PAGE_SIZE, pool.total * PAGE_SIZE)
+        return self._forecast.admit(request, shared_blocks * PAGE_SIZE, capacity)
 
     def _prefill(self, running: RunningRequest, token_budget: int, plan: Plan) -> int:
         """Returns the chunk's tokens, or 0 if it must wait for decoding requests to free pages."""

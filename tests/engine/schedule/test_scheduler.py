@@ -165,10 +165,16 @@ def crowd(lengths, stop_ids):
     return most, scheduler.preemptions
 
 
-def test_requests_that_will_fill_their_limit_are_not_overbooked(monkeypatch):
-    _, preemptions = crowd([200] * 100, ())
-    monkeypatch.setattr(FORECAST_FROM, 1)
-    assert 4 * crowd([200] * 100, ())[1] < preemptions
+@pytest.mark.parametrize("stop_ids", [(), (1,)])
+def test_long_requests_are_not_overbooked(monkeypatch, stop_ids):
+    lengths = [random.Random(row).randint(60, 200) if stop_ids else 200 for row in range(100)]
+    _, preemptions = crowd(lengths, stop_ids)
+    monkeypatch.setattr("batchspec.engine.schedule.scheduler._FEWEST_FORECAST", 999)
+    assert 4 * preemptions < crowd(lengths, stop_ids)[1]
+
+
+def test_a_jobs_last_rows_do_not_wait_for_the_forecast():
+    assert crowd([200] * 11, ())[0] == 11
 
 
 def test_requests_that_stop_early_are_not_held_to_their_limit(monkeypatch):
