@@ -16,7 +16,7 @@ def order(source):
 
 def test_nested_prefixes_come_together_and_other_rows_keep_their_order():
     rubric, a, b = [1] * 300, [2] * 800, [3] * 800
-    prompts = [rubric + a, b, rubric + b, [4] * 999, rubric + a + [9], b + [9], [5], RowError("x")]
+    prompts = [rubric + a, b, rubric + b, [4] * 999, rubric + a + [9], [*b, 9], [5], RowError("x")]
     assert list(order(batches(prompts))) == [6, 7, 0, 4, 2, 1, 5, 3]
     alike = [rubric + [row] * (500 - row) for row in range(30)]
     assert list(order(batches(alike))) == list(range(30))
