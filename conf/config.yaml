@@ -114,6 +114,11 @@ output:
 preview:
   rows: null  # The prompts that `job=preview` prints; 5 if unset
 
+estimate:
+  minutes: null  # How long `job=estimate` [runs its sample](clusters.md#estimating-a-job); 5 if unset
+  hours: null  # The wanted duration, for which it gives a shard count; 4 if unset
+  seed: null  # Chooses its sample of the input; 0 if unset
+
 status:
   verify: null  # Makes `job=status` [check every part](clusters.md#damaged-parts) for damage
 

@@ -56,6 +56,10 @@ def _run(settings: dict[str, Any]) -> None:
         demo(settings)
     elif command == "preview":
         preview(settings)
+    elif command == "estimate":
+        from batchspec.cli.estimate import estimate
+
+        estimate(settings)
     elif command == "status":
         if (verify := settings["status"]["verify"]) is not None:
             FLAG.check("status.verify", verify)

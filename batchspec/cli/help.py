@@ -15,6 +15,7 @@ Usage: python -m batchspec [options] job=COMMAND [key=value ...]
 Examples:
   python -m batchspec job=demo
   python -m batchspec job=generate model.name=NAME input.path=prompts.parquet output.dir=out
+  python -m batchspec job=my_job.yaml command=estimate estimate.hours=2
   python -m batchspec job=my_job.yaml launcher=slurm shard.count=100
   python -m batchspec job=my_job.yaml command=status
   python -m batchspec -m job=my_job.yaml sampling.seed=1,2,3 'output.dir=out/${sampling.seed}'

@@ -49,6 +49,7 @@ log = logging.getLogger(__name__)
 _OTHER_COMMANDS = {
     "train.minutes": "train_drafter",
     "preview.rows": "preview",
+    **dict.fromkeys(("estimate.minutes", "estimate.hours", "estimate.seed"), "estimate"),
     "status.verify": "status",
     **{f"export.{field.name}": "export" for field in fields(ExportOptions)},
 }

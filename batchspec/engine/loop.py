@@ -1,7 +1,7 @@
 """The one loop: plan a step, launch it, then read the results of the step before."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -62,6 +62,8 @@ class Loop:
         self.graphs = on_gpu and not syncs if settings.graphs is None else settings.graphs
         self._lag = int(on_gpu if settings.overlap is None else settings.overlap)
         self._in_flight: deque[_InFlight] = deque()
+        # This is told of each step that has ended, and of the tokens that it emitted.
+        self.on_step: Callable[[Plan, int], None] | None = None
         self._speculating = drafter is not None
         self._plain = True  # No request since the loop was last idle has a sampling feature.
         self._budget: FixedBudget | AutoBudget = FixedBudget(0, 0)
@@ -153,6 +155,8 @@ class Loop:
                 emitted += count
         for collected in step.launched.logprobs:
             collected.deliver(set(advanced))
+        if self.on_step:
+            self.on_step(step.plan, emitted)
         return StepRecord(advanced, emitted)
 
     @contextmanager

@@ -48,6 +48,7 @@ class Request:
     penalties: Penalties | None = None
     grammar: "GrammarState | None" = None
     logprobs: RequestLogprobs | None = None
+    origin: tuple[int, int] = (0, 0)  # These are the indices of its row and sample.
     urgent: bool = False  # It starts before the requests that are waiting.
     output: list[int] = field(default_factory=list)
     cached_tokens: int | None = None  # The prefix cache had this many at its first admission.

@@ -102,6 +102,7 @@ class ResolvedSampling:
             stop_ids=self._stop_ids,
             penalties=self._penalties,
             grammar=self._grammar_states() if self._grammar_states else None,
+            origin=(work.row_index, sample_index),
             urgent=work.follow_up,
         )
 

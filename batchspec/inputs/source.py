@@ -16,7 +16,13 @@ from batchspec.inputs.plan import InputPlan
 from batchspec.inputs.rows import RowsSource
 
 
-class Source(Protocol):
+class Reader(Protocol):
+    def read(self, plan: InputPlan, wanted: Wanted) -> Iterator[Chunk]:
+        """Yields at least the wanted rows, as they are stored. A stream yields every row."""
+        ...
+
+
+class Source(Reader, Protocol):
     def plan(self) -> InputPlan: ...
 
     def differences(self, plan: InputPlan, rows: range) -> list[str]:
@@ -28,10 +34,6 @@ class Source(Protocol):
 
         Any new rows follow them. It raises AnotherInput if an old row has changed or is gone.
         """
-        ...
-
-    def read(self, plan: InputPlan, wanted: Wanted) -> Iterator[Chunk]:
-        """Yields at least the wanted rows, as they are stored. A stream yields every row."""
         ...
 
 

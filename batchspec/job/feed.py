@@ -9,7 +9,7 @@ from batchspec.core.errors import BatchspecError, RowError
 from batchspec.core.work import Work
 from batchspec.inputs.formats.base import Chunk
 from batchspec.inputs.plan import InputPlan
-from batchspec.inputs.source import Source
+from batchspec.inputs.source import Reader
 from batchspec.job.prefix_order import in_prefix_order
 from batchspec.job.row_notes import RowNotes
 from batchspec.output.schema import InputRow
@@ -28,7 +28,7 @@ class Feed:
 
     def __init__(
         self,
-        source: Source,
+        source: Reader,
         plan: InputPlan,
         ledger: Ledger,
         parser: RequestParser | None,  # A recipe has none, and takes the rows without prompts.

@@ -12,14 +12,14 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from queue import Empty, Full, Queue
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
+from batchspec.core.completion import Completion
 from batchspec.core.errors import BatchspecError, Incomplete, error_code
 from batchspec.core.work import Progress, Work
 from batchspec.job.interrupts import on_signal
 from batchspec.job.progress import Meter
 from batchspec.output.schema import InputRow
-from batchspec.output.writer import PartWriter
 
 Item = TypeVar("Item")
 Steps = Callable[[Iterable[Work[InputRow] | None]], Generator[Progress[InputRow], None, None]]
@@ -33,6 +33,19 @@ _SWITCH_SECONDS = 1e-4
 # The guard waits for this many rows, so a bad patch at the start does not stop a good job.
 EVIDENCE_ROWS = 200
 _FEWEST_ROWS = 20  # A smaller job is never stopped: its error rows are easy to read.
+
+
+class Writer(Protocol):
+    """Takes a shard's results, as `PartWriter` does."""
+
+    @property
+    def seconds_left(self) -> float: ...
+
+    def count_step(self, tokens: int) -> None: ...
+
+    def add(self, row: InputRow, completion: Completion) -> None: ...
+
+    def commit(self) -> None: ...
 
 
 class ErrorGuard:
@@ -115,7 +128,7 @@ class _Producer(Generic[Item]):
 def run_pipeline(
     feed: Iterable[list[Work[InputRow]]],
     steps: Steps,
-    writer: PartWriter,
+    writer: Writer,
     meter: Meter,
     guard: ErrorGuard,
 ) -> None:
@@ -141,7 +154,7 @@ def run_pipeline(
 
 def _write(
     engine: _Producer[Progress[InputRow]],
-    writer: PartWriter,
+    writer: Writer,
     meter: Meter,
     guard: ErrorGuard,
     received: list[signal.Signals],

@@ -11,6 +11,7 @@ from batchspec.config.job import JobConfig
 from batchspec.core.errors import BatchspecError, RowError, bad_settings, foreign_token
 from batchspec.core.sampling import check_token_ids
 from batchspec.core.work import Work
+from batchspec.inputs.source import Reader
 from batchspec.job.feed import Feed
 from batchspec.job.job import Job
 from batchspec.job.pipeline import EVIDENCE_ROWS, ErrorGuard
@@ -49,11 +50,12 @@ class InputPreprocessor:
             AnswerEncoder(self.tokenizer).labels(config.score.choices, new_turn=chat)
         self._truncation = _truncation(config, spec.context, chat, self.tokenizer.bos_token_id)
 
-    def feed(self, ledger: Ledger, now: datetime | None) -> Feed:
+    def feed(self, ledger: Ledger, now: datetime | None, source: Reader | None = None) -> Feed:
+        """`source` stands in for the job's own."""
         job = self._job
         encoder = self._config.prompt.encoder(self.tokenizer, now, self._context)
         return Feed(
-            job.source,
+            source or job.source,
             job.plan,
             ledger,
             job.parser,

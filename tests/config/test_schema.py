@@ -15,6 +15,7 @@ from batchspec.core.options import EngineOptions
 
 def test_the_schema_and_the_config_files_have_the_same_keys():
     outside_generation = {"command", "launcher.kind", "preview.rows", "train.minutes"}
+    outside_generation |= {"estimate.minutes", "estimate.hours", "estimate.seed"}
     assert keys.KEY_TYPES.keys() == set(keys.known_keys()) - outside_generation
 
 
