@@ -1,5 +1,7 @@
 """Drafts from an EAGLE head, which continues the target's hidden states."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
 from batchspec.drafters.accepted import accepted_batch
@@ -23,7 +25,9 @@ class EagleDrafter(TreeDrafter):
     def __init__(self, shape: TreeShape, head: EagleHead | MtpHead, kernels: Kernels) -> None:
         super().__init__(shape, kernels, head.vocabulary.logits, head.vocabulary.ids)
         self.needs = DrafterNeeds(
-            states=[layer.mixer.state for layer in head.layers],
+            # A sliding layer reads only its window, but keeps its pages with the target's. A group
+            # of one layer would shrink every block of the cache to one layer's page.
+            states=[replace(layer.mixer.state, window=0) for layer in head.layers],
             activation_width=head.layers[0].activation_width,
             aux_layers=head.aux_layers,
             draft_state_size=head.hidden,

@@ -11,11 +11,14 @@ from batchspec.models.decoder import Decoder
 from batchspec.training.student import Layer, Student, inverse_size
 from batchspec.training.teacher import TeacherBatch
 
+# With a sliding window, a head drafts at any position as it did in training, and at one cost.
+WINDOW = 2048
+
 
 class Eagle3Student(Student):
     def __init__(self, target: Decoder, ids: Tensor) -> None:
         super().__init__(target, ids)
-        spec = target.spec
+        spec, self.window = target.spec, WINDOW
         self.aux_layers = tuple(
             min(max(layer, 1), spec.layers) for layer in default_aux_layers(spec)
         )
@@ -31,24 +34,23 @@ class Eagle3Student(Student):
         )
 
     def steps(self, teacher: TeacherBatch) -> Iterator[Tensor]:
-        layer, tokens = self.layer, teacher.tokens
+        layer, tokens, positions = self.layer, teacher.tokens, teacher.positions
         draft_states = self.fc(teacher.aux_states * self._aux_scale).float()
-        places = torch.arange(tokens.shape[1], device=tokens.device)
-        kv = layer.keys_and_values(
-            self._joined(tokens.roll(-1, 1), draft_states), places.clamp(max=self.spec.context - 1)
-        )
+        kv = layer.keys_and_values(self._joined(tokens.roll(-1, 1), draft_states), positions)
 
-        roots = teacher.at(teacher.positions, 0) - 1  # the row that reads the anchor's token
-        visible = places <= roots[:, :, None]
+        roots = teacher.at(teacher.places, 0)[:, :, None] - 1  # They read the anchors' tokens.
+        behind = roots - torch.arange(tokens.shape[1], device=tokens.device)
         own = torch.eye(roots.shape[1], dtype=torch.bool, device=roots.device)
-        draft_states = draft_states.take_along_dim(roots[:, :, None], 1)
+        draft_states = draft_states.take_along_dim(roots, 1)
         for step in range(teacher.steps):
-            read = teacher.at(teacher.positions, step)
+            read = teacher.at(teacher.places, step)
             x = self._joined(tokens.gather(1, read), draft_states)
+            at = positions.gather(1, read) - 1
             if step:  # after the real rows, an anchor sees its own drafts
-                kv = torch.cat([kv, layer.keys_and_values(x, read - 1)], 1)
-                visible = torch.cat([visible, own.expand(len(roots), -1, -1)], 2)
-            draft_states = layer.with_mlp(draft_states + layer.attend(x, read - 1, kv, visible))
+                kv = torch.cat([kv, layer.keys_and_values(x, at)], 1)
+            real = (behind >= 0) & (behind < self.window - step)
+            visible = torch.cat([real, *[own.expand(len(roots), -1, -1)] * step], 2)
+            draft_states = layer.with_mlp(draft_states + layer.attend(x, at, kv, visible))
             yield self.lm_head(self.norm(draft_states))
 
     def checkpoint(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -57,6 +59,8 @@ class Eagle3Student(Student):
         key = "eagle_aux_hidden_state_layer_ids"
         config |= {
             "architectures": ["LlamaForCausalLMEagle3"],
+            "layer_types": ["sliding_attention"],
+            "sliding_window": self.window,
             key: list(self.aux_layers),
             "eagle_config": {
                 key: [layer - 1 for layer in self.aux_layers],

@@ -6,18 +6,20 @@ the engine would draw. So this is a count of the same events, not a model of the
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from batchspec.core.sampling import Sampling, kernel_settings, noise_key
+from batchspec.core.transcript import Transcript
 from batchspec.device.transfer import upload
 from batchspec.models.decoder import Decoder
 from batchspec.training.student import Student
-from batchspec.training.teacher import run_teacher
-from batchspec.training.windows import TrainingWindow
+from batchspec.training.teacher import TeacherBatch
+
+# This gives a transcript's noise key, and its temperature, top-k, top-p and min-p.
+Draws = Callable[[Transcript], tuple[int, Sequence[float]]]
 
 
 @dataclass(frozen=True)
@@ -35,17 +37,17 @@ class Estimate:
 def estimate(
     student: Student,
     target: Decoder,
-    batches: Iterable[Sequence[TrainingWindow]],
+    batches: Iterable[TeacherBatch],
     steps: int,
-    sampling: Sampling,
+    draws: Draws,
     seconds: float,
 ) -> Estimate:
     """Reads at least one batch, and starts none after `seconds`."""
     deadline, rows = time.monotonic() + seconds, set()
     kept: Counter[int] = Counter()
     for batch in batches:
-        all_runs = _runs(student, target, batch, steps, sampling)
-        for window, runs in zip(batch, all_runs, strict=True):
+        all_runs = _runs(student, target, batch, draws)
+        for window, runs in zip(batch.windows, all_runs, strict=True):
             transcript, anchor = window.transcript, 0
             rows.add((transcript.row_index, transcript.sample_index))
             capped = transcript.capped and window.end == len(transcript.tokens)
@@ -59,23 +61,14 @@ def estimate(
 
 
 def _runs(
-    student: Student,
-    target: Decoder,
-    batch: Sequence[TrainingWindow],
-    steps: int,
-    sampling: Sampling,
+    student: Student, target: Decoder, teacher: TeacherBatch, draws: Draws
 ) -> list[list[int]]:
     """For each anchor of each window, how many drafts in a row are right."""
     device, kernels = target.device, target.kernels
-    teacher = run_teacher(target, batch, student.aux_layers, steps)
-    transcripts = [window.transcript for window in batch]
-    keys = [noise_key(sampling.seed, t.row_index, t.sample_index) for t in transcripts]
-    noise = (
-        upload(keys, np.int64, device),
-        upload([kernel_settings(sampling)] * len(batch), np.float32, device),
-    )
-    rows = torch.arange(len(batch), device=device)[:, None].expand_as(teacher.positions)
-    drawn = teacher.positions + 1
+    keys, settings = zip(*(draws(window.transcript) for window in teacher.windows), strict=True)
+    noise = (upload(keys, np.int64, device), upload(settings, np.float32, device))
+    rows = torch.arange(len(keys), device=device)[:, None].expand_as(teacher.places)
+    drawn = teacher.positions.gather(1, teacher.places) + 1
     logits = target.logits(teacher.states.flatten(0, 1))
     samples = kernels.sample(logits, rows.flatten().contiguous(), drawn.flatten(), *noise)
     samples = samples.view_as(drawn)
@@ -87,6 +80,6 @@ def _runs(
         owners, positions = (teacher.at(t, step).flatten().clone() for t in (rows, drawn))
         flat, ids = logits.flatten(0, 1), student.ids.int()
         drafts, _ = kernels.rank_drafts(flat, ids, owners, positions, *noise, 1)
-        right.append(drafts.view(len(batch), -1) == teacher.at(samples, step))
+        right.append(drafts.view(len(keys), -1) == teacher.at(samples, step))
     runs: list[list[int]] = torch.stack(right).cumprod(0).sum(0).tolist()
     return runs

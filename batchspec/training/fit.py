@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,8 +14,7 @@ from batchspec.core.errors import BatchspecError
 from batchspec.models.decoder import Decoder
 from batchspec.training.loss import draft_loss
 from batchspec.training.student import Student
-from batchspec.training.teacher import run_teacher
-from batchspec.training.windows import TrainingWindow
+from batchspec.training.teacher import TeacherBatch
 
 log = logging.getLogger(__name__)
 
@@ -31,50 +30,63 @@ class Effort:
     tokens: int  # anchors trained on, repeats included
 
 
-def fit(
-    student: Student,
-    target: Decoder,
-    batches: Iterator[Sequence[TrainingWindow]],
-    steps: int,
-    temperature: float,
-    seconds: float,
-) -> Effort:
-    """Makes at least one update, and starts none after `seconds`."""
-    start = logged = time.monotonic()
-    optimizers = _optimizers(student, target.device)
-    head = target.lm_head.weight[student.ids]
-    updates, tokens, losses = 0, 0, []
-    for batch in batches:
-        teacher = run_teacher(target, batch, student.aux_layers, steps)
-        if not updates:
+class Updater:
+    """Owns the optimizers, and makes one update at a time."""
+
+    def __init__(
+        self,
+        student: Student,
+        target: Decoder,
+        batches: Iterator[TeacherBatch],
+        temperature: float,
+    ) -> None:
+        self.updates = self.tokens = 0
+        self._student, self._target = student, target
+        self._batches, self._temperature = batches, temperature
+        self._optimizers = _optimizers(student, target.device)
+        self._head = target.lm_head.weight[student.ids]
+        self._losses: list[torch.Tensor] = []
+
+    def update(self, rate: float) -> None:
+        """`rate` is the share of the peak learning rates. It does not wait for the device."""
+        student, target, teacher = self._student, self._target, next(self._batches)
+        if not self.updates:
             student.calibrate(teacher)
         with torch.autocast(target.device.type, torch.bfloat16, target.device.type == "cuda"):
             logits = list(student.steps(teacher))
-        loss = draft_loss(logits, teacher, head, temperature, target.logit_softcap)
+        loss = draft_loss(logits, teacher, self._head, self._temperature, target.logit_softcap)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(student.parameters(), 1.0)
-        done = (time.monotonic() - start) / seconds
-        for optimizer in optimizers:
+        self.updates += 1
+        self.tokens += sum(window.anchors for window in teacher.windows)
+        for optimizer in self._optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = group["peak"] * min(1, (updates + 1) / _WARM_UP) * max(0.01, 1 - done)
+                group["lr"] = group["peak"] * min(1, self.updates / _WARM_UP) * max(0.01, rate)
             optimizer.step()
         student.zero_grad()
-        updates, tokens = updates + 1, tokens + sum(window.anchors for window in batch)
-        losses.append(loss.detach())
+        self._losses.append(loss.detach())
 
+    def mean_loss(self) -> float:
+        """Returns the mean since the last call, for which it waits for the device."""
+        mean, self._losses = float(torch.stack(self._losses).mean()), []
+        if not math.isfinite(mean):
+            raise BatchspecError("the training loss overflowed; try a wider model.dtype")
+        return mean
+
+
+def fit(updater: Updater, seconds: float) -> Effort:
+    """Makes at least one update, and starts none after `seconds`."""
+    start = logged = time.monotonic()
+    ended = False
+    while not ended:
+        updater.update(1 - (time.monotonic() - start) / seconds)
         now = time.monotonic()
         if (ended := now - start >= seconds) or now - logged >= _LOG_SECONDS:
-            mean, losses, logged = float(torch.stack(losses).mean()), [], now
-            if not math.isfinite(mean):
-                raise BatchspecError("the training loss overflowed; try a wider model.dtype")
-            log.info(
-                "%.0f of %.0f s: %s tokens, loss %.3f", now - start, seconds, f"{tokens:,}", mean
-            )
-        if ended:
-            break
-    if updates < _WARM_UP:
-        log.warning("%d updates are too few to learn from; raise train.minutes", updates)
-    return Effort(time.monotonic() - start, updates, tokens)
+            tokens, loss, logged = f"{updater.tokens:,}", updater.mean_loss(), now
+            log.info("%.0f of %.0f s: %s tokens, loss %.3f", now - start, seconds, tokens, loss)
+    if updater.updates < _WARM_UP:
+        log.warning("%d updates are too few to learn from; raise train.minutes", updater.updates)
+    return Effort(time.monotonic() - start, updater.updates, updater.tokens)
 
 
 def _optimizers(student: Student, device: torch.device) -> list[torch.optim.Optimizer]:

@@ -14,6 +14,10 @@ from batchspec.training.teacher import TeacherBatch
 
 
 class GlideStudent(Student):
+    """It has no sliding window, so a token's place in its row is its position."""
+
+    reads_kv = True
+
     def __init__(self, target: Decoder, ids: Tensor) -> None:
         super().__init__(target, ids)
         spec, theirs = target.spec, target.attention[-1]
@@ -42,10 +46,10 @@ class GlideStudent(Student):
         kv = layer.keys_and_values(x, places.clamp(max=self.spec.context - 1))
 
         # Self-attention does not depend on the anchor, so all steps share it.
-        read = teacher.positions[:, :, None]
-        own = layer.attend(x.take_along_dim(read, 1), teacher.positions, kv, places <= read)
+        read = teacher.places[:, :, None]
+        own = layer.attend(x.take_along_dim(read, 1), teacher.places, kv, places <= read)
         residual = embedded.take_along_dim(read, 1) + own
-        queries = self._rotated(self.cross_attn["q_proj"](residual), teacher.positions)
+        queries = self._rotated(self.cross_attn["q_proj"](residual), teacher.places)
         queries = queries * self._query_scale
         verified = places < teacher.at(read, 0)
         for step in range(teacher.steps):

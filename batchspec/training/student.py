@@ -44,7 +44,7 @@ class Layer(nn.Module):
 
     def __init__(self, target: Decoder, inputs: int) -> None:
         super().__init__()
-        # It attends to the whole context, so it copies a layer that does too, if there is one.
+        # A sliding layer's RoPE may not reach far enough, so it copies a full one if there is one.
         spec = max(target.attention, key=lambda spec: (bool(spec.rope), not spec.window))
         # A Llama layer rotates whole heads, along one axis.
         rope = (spec.rope or _LLAMA_ROPE).items()
@@ -85,6 +85,8 @@ class Student(nn.Module, ABC):
     """A head in float32, whose LM head starts as the target's rows for `ids`."""
 
     aux_layers: tuple[int, ...] = ()
+    reads_kv = False  # It attends to the KV of the target's last layer.
+    window = 0  # A token sees this many positions, its own included. 0 means all of them.
 
     def __init__(self, target: Decoder, ids: Tensor) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The frozen target's pass over a batch of windows: a head's inputs, and its labels.
+"""The frozen target's pass over whole transcripts: a head's inputs, and its labels.
 
 An anchor is a position at which the engine could start to draft: its token is the root. Step s
 from anchor n reads the true token n + s, and should predict what the target does there.
@@ -6,64 +6,104 @@ from anchor n reads the true token n + s, and should predict what the target doe
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from batchspec.cache.store import scratch_cache
+from batchspec.core.transcript import Transcript
 from batchspec.device.transfer import upload
 from batchspec.layers.batch import Batch
 from batchspec.models.decoder import Decoder
 from batchspec.models.protocol import AuxHiddenStates, forward
-from batchspec.training.windows import TrainingWindow
+from batchspec.training.windows import BatchLimits, TrainingWindow, batches_of
 from batchspec_kernels.attention.paging import PAGE_SIZE, PagedKV, pages_for
 
 
 @dataclass(frozen=True)
 class TeacherBatch:
-    """Padding repeats a window's last token, so every value is finite and every index valid."""
+    """A row holds a window from its `start` on.
 
+    Padding repeats a window's last token, so every value is finite and every index valid.
+    """
+
+    windows: Sequence[TrainingWindow]
     steps: int
     tokens: Tensor  # [rows, length]
+    positions: Tensor  # [rows, length] in the transcript
     aux_states: Tensor  # [rows, length, aux layers * hidden]
-    keys_and_values: Tensor  # [rows, length, 2, kv_heads, head_dim] of the last attention layer
-    positions: Tensor  # [rows, anchors + steps - 1] from the first anchor on
+    keys_and_values: Tensor  # [rows, length, 2, kv_heads or 0, head_dim] of the last attention
+    places: Tensor  # [rows, anchors + steps - 1] indices into a row, from the first anchor on
     states: Tensor  # [rows, anchors + steps - 1, hidden] the target's final states there
     labelled: Tensor  # [rows, anchors + steps - 1] bool: the window has a next token
 
-    def at(self, per_position: Tensor, step: int) -> Tensor:
-        """Returns the part [rows, anchors, ...] of a tensor like `positions` that a step sees."""
-        return per_position[:, step : per_position.shape[1] - (self.steps - 1 - step)]
+    def at(self, per_place: Tensor, step: int) -> Tensor:
+        """Returns the part [rows, anchors, ...] of a tensor like `places` that a step sees."""
+        return per_place[:, step : per_place.shape[1] - (self.steps - 1 - step)]
 
 
-@torch.no_grad()
-def run_teacher(
-    target: Decoder, windows: Sequence[TrainingWindow], aux_layers: tuple[int, ...], steps: int
-) -> TeacherBatch:
-    device, spec, count = target.device, target.spec, len(windows)
-    flat = np.concatenate([window.transcript.tokens[: window.end] for window in windows])
-    tokens = upload(flat, np.int64, device)
-    firsts, ends = upload([[e.first for e in windows], [e.end for e in windows]], np.int64, device)
-    pages = pages_for(max(window.end for window in windows))
-    batch = Batch.of_texts(tokens, ends)
-    rows, starts = batch.metadata.req_indices, batch.metadata.query_starts
-    cache = scratch_cache(target.states, count, pages, device, one_pass=True)
-    aux_states = tokens.new_empty(len(tokens), len(aux_layers), spec.hidden, dtype=target.dtype)
-    states = forward(target, batch, cache, AuxHiddenStates(aux_layers, aux_states))
-    kv = [layer for layer in cache if isinstance(layer, PagedKV)][-1]
+class TargetStates:
+    """What the target computes for some transcripts. All their windows are cut from one pass."""
 
-    last = ends[:, None] - 1
-    padded = torch.arange(pages * PAGE_SIZE, device=device).minimum(last)
-    anchors = pages_for(max(window.anchors for window in windows)) * PAGE_SIZE
-    positions = (firsts[:, None] + torch.arange(anchors + steps - 1, device=device)).minimum(last)
-    places, (page, offset) = starts[:, None] + padded, kv.locate(rows[:, None], padded)
-    return TeacherBatch(
-        steps=steps,
-        tokens=tokens[places],
-        aux_states=aux_states[places].flatten(2),
-        keys_and_values=kv.data[:, page, :, offset].to(target.dtype),
-        positions=positions,
-        states=states[starts[:, None] + positions],
-        labelled=positions < last,
-    )
+    def __init__(
+        self,
+        target: Decoder,
+        transcripts: Sequence[Transcript],
+        limits: BatchLimits,
+        aux_layers: tuple[int, ...],
+        with_kv: bool,
+    ) -> None:
+        # Neighbours share a pass, whose scratch cache gives each the pages of the longest.
+        ordered = sorted(transcripts, key=lambda transcript: len(transcript.tokens))
+        starts = [0, *accumulate(len(transcript.tokens) for transcript in ordered)]
+        self._starts = dict(zip(map(id, ordered), starts, strict=False))
+        self._tokens = upload(np.concatenate([t.tokens for t in ordered]), np.int64, target.device)
+        hidden, last = target.spec.hidden, target.attention[-1]
+
+        def empty(*shape: int) -> Tensor:
+            return self._tokens.new_empty(starts[-1], *shape, dtype=target.dtype)
+
+        self._aux, self._states = empty(len(aux_layers), hidden), empty(hidden)
+        self._kv = empty(2, last.kv_heads * with_kv, last.head_dim)
+        whole = (TrainingWindow(t, 0, len(t.tokens) - 1, len(t.tokens)) for t in ordered)
+        for texts in batches_of(whole, limits):
+            self._run(target, texts, aux_layers)
+
+    @torch.inference_mode()  # Inside a job, the target's kernels keep buffers made in this mode.
+    def _run(
+        self, target: Decoder, texts: Sequence[TrainingWindow], aux_layers: tuple[int, ...]
+    ) -> None:
+        first, lengths = self._starts[id(texts[0].transcript)], [text.end for text in texts]
+        own = slice(first, first + sum(lengths))
+        batch = Batch.of_texts(self._tokens[own].clone(), upload(lengths, np.int64, target.device))
+        pages = pages_for(max(lengths))
+        cache = scratch_cache(target.states, len(texts), pages, target.device, one_pass=True)
+        aux = AuxHiddenStates(aux_layers, self._aux[own])
+        self._states[own] = forward(target, batch, cache, aux)
+        if self._kv.numel():
+            kv = [layer for layer in cache if isinstance(layer, PagedKV)][-1]
+            page, offset = kv.locate(batch.req_indices, batch.positions)
+            self._kv[own] = kv.data[:, page, :, offset]
+
+    def batch(self, windows: Sequence[TrainingWindow], steps: int) -> TeacherBatch:
+        device = self._tokens.device
+        bounds = [(self._starts[id(w.transcript)], w.start, w.first, w.end - 1) for w in windows]
+        origin, start, first, last = upload(bounds, np.int64, device).T[:, :, None]
+        length = pages_for(max(window.tokens for window in windows)) * PAGE_SIZE
+        anchors = pages_for(max(window.anchors for window in windows)) * PAGE_SIZE
+        positions = (start + torch.arange(length, device=device)).minimum(last)
+        anchored = (first + torch.arange(anchors + steps - 1, device=device)).minimum(last)
+        flat = origin + positions
+        return TeacherBatch(
+            windows=windows,
+            steps=steps,
+            tokens=self._tokens[flat],
+            positions=positions,
+            aux_states=self._aux[flat].flatten(2),
+            keys_and_values=self._kv[flat],
+            places=anchored - start,
+            states=self._states[origin + anchored],
+            labelled=anchored < last,
+        )

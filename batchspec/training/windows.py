@@ -12,23 +12,30 @@ from batchspec.core.transcript import Transcript
 from batchspec.models.spec import ModelSpec
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 512  # of the input rows
-_MOST_ANCHORS = 2048  # in a window; attention's masks grow with the square
-_POOL = 512  # windows sorted by length together: more would pad less, and mix less
+_MOST_ANCHORS = 1024  # in a window; attention's masks grow with the square
 _COVERAGE = 0.998  # of the completions' tokens by the draft vocabulary
 _VOCAB_RANGE = (8192, 32000)
 
 
 @dataclass(frozen=True)
 class TrainingWindow:
-    """A transcript up to `end`. Each token from `first` to the last but one is drafted from."""
+    """A transcript from `start` to `end`.
+
+    Each token from `first` to the last but one is drafted from. Those before are only attended to.
+    """
 
     transcript: Transcript
+    start: int
     first: int
     end: int
 
     @property
     def anchors(self) -> int:
         return self.end - 1 - self.first
+
+    @property
+    def tokens(self) -> int:
+        return self.end - self.start
 
 
 @dataclass(frozen=True)
@@ -74,10 +81,32 @@ def draft_vocabulary(transcripts: Sequence[Transcript], vocab: int) -> NDArray[n
     return np.sort(order[: np.clip(-(-needed // 256) * 256, *_VOCAB_RANGE)])
 
 
-def windows_of(transcripts: Iterable[Transcript], limits: BatchLimits) -> list[TrainingWindow]:
+def pools_of(transcripts: Iterable[Transcript], tokens: int) -> Iterator[list[Transcript]]:
+    """Each pool has at most this many tokens, or else one transcript."""
+    pool: list[Transcript] = []
+    held = 0
+    for transcript in transcripts:
+        if pool and held + len(transcript.tokens) > tokens:
+            yield pool
+            pool, held = [], 0
+        pool.append(transcript)
+        held += len(transcript.tokens)
+    if pool:
+        yield pool
+
+
+def windows_of(
+    transcripts: Iterable[Transcript], limits: BatchLimits, reach: int
+) -> list[TrainingWindow]:
+    """A window starts `reach` tokens before its first anchor, or with 0 where its text does."""
     span = min(_MOST_ANCHORS, limits.anchors)
     return [
-        TrainingWindow(transcript, first, min(first + span + 1, len(transcript.tokens)))
+        TrainingWindow(
+            transcript,
+            start=max(0, first - reach) if reach else 0,
+            first=first,
+            end=min(first + span + 1, len(transcript.tokens)),
+        )
         for transcript in transcripts
         for first in range(transcript.prompt_tokens, len(transcript.tokens) - 1, span)
     ]
@@ -92,28 +121,14 @@ def batches_of(
         rows, anchors, tokens = (
             len(batch) + 1,
             max(anchors, window.anchors),
-            max(tokens, window.end),
+            max(tokens, window.tokens),
         )
         full = (
             rows > limits.rows or rows * anchors > limits.anchors or rows * tokens > limits.tokens
         )
         if batch and full:
             yield batch
-            batch, anchors, tokens = [], window.anchors, window.end
+            batch, anchors, tokens = [], window.anchors, window.tokens
         batch.append(window)
     if batch:
         yield batch
-
-
-def shuffled_batches(
-    windows: Sequence[TrainingWindow], limits: BatchLimits
-) -> Iterator[list[TrainingWindow]]:
-    """Epoch after epoch, each batch of similar lengths."""
-    rng, order = random.Random(0), list(windows)
-    while True:
-        rng.shuffle(order)
-        for start in range(0, len(order), _POOL):
-            pool = sorted(order[start : start + _POOL], key=lambda window: window.anchors)
-            batches = list(batches_of(pool, limits))
-            rng.shuffle(batches)
-            yield from batches

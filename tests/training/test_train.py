@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from batchspec.output.folder import OutputFolder
 from batchspec.output.transcripts import TranscriptReader
-from batchspec.training import fit
+from batchspec.training import eagle3, fit, teacher
 from batchspec.training.windows import split
 from running import read_rows, texts, write_prompts
 from tiny_models import make_model, make_tokenizer, save_model, save_reciter
@@ -59,7 +59,11 @@ OTHER_FAMILIES = {
 
 @pytest.mark.parametrize("family", ["llama", *OTHER_FAMILIES])
 @pytest.mark.parametrize("kind", ["eagle", "glide"])
-def test_the_engine_accepts_exactly_what_the_trainer_reports(jobs, predictable, kind, family):
+def test_the_engine_accepts_exactly_what_the_trainer_reports(
+    jobs, predictable, kind, family, monkeypatch
+):
+    if family != "smollm3":  # The window is then shorter than a prompt.
+        monkeypatch.setattr(eagle3, "WINDOW", 7)
     if family != "llama":
         settings = {"num_hidden_layers": 4, "initializer_range": 0.04} | OTHER_FAMILIES[family]
         model, predictable = make_model(family, **settings), Path("model").resolve()
@@ -100,6 +104,7 @@ def test_an_eagle_head_is_saved_in_specforges_layout(jobs, predictable):
     assert sorted(os.listdir("head")) == ["config.json", "model.safetensors"]
     config, target = AutoConfig.from_pretrained("head"), AutoConfig.from_pretrained(predictable)
     assert config.architectures == ["LlamaForCausalLMEagle3"]
+    assert (config.layer_types, config.sliding_window) == (["sliding_attention"], 2048)
     assert config.rope_parameters == target.rope_parameters
     assert config.eagle_config["eagle_aux_hidden_state_layer_ids"] == [1, 2, 2]
 
@@ -176,6 +181,26 @@ def test_long_rows_are_cut_into_windows_that_fit_a_batch(jobs):
     report = json.loads(Path("head/config.json").read_text())["batchspec"]
     assert report["training"]["tokens"] <= 6 * 25
     assert len(report["held_out"]["acceptance_histogram"]) == 3
+
+
+@pytest.mark.parametrize("kind", ["eagle", "glide"])
+def test_an_epoch_runs_the_target_once_over_a_long_row(jobs, kind, monkeypatch):
+    write_prompts(count=3)
+    jobs.run("sampling.max_tokens=201", "sampling.ignore_eos=true", "output.token_ids=true")
+    passes, forward = [], teacher.forward
+
+    def counting(target, batch, *rest):
+        passes.append(len(batch.tokens))
+        return forward(target, batch, *rest)
+
+    monkeypatch.setattr(teacher, "forward", counting)
+    # Two rows have eight windows each, and a window is a batch.
+    settings = ["engine.kv_cache_tokens=100", "engine.max_requests=1", f"train.minutes={15.9 / 60}"]
+    train(jobs, f"drafter={kind}", *settings)
+    report = json.loads(Path("head/config.json").read_text())["batchspec"]["training"]
+    assert report["tokens"] == 2 * 200
+    assert sorted(passes) == sorted(len(t.tokens) for t in transcripts(jobs.model))
+    assert report["target_tokens"] == sum(passes[:2])
 
 
 def test_a_trained_head_is_kept_and_serves_its_target_alone(jobs, tmp_path):
