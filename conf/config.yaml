@@ -86,6 +86,7 @@ drafter:
 
 engine:
   device: auto  # `cpu`, `cuda` or `cuda:N`. `auto` is the CPU only if there is [no GPU](clusters.md#a-gpu-that-cannot-be-used).
+  gpus: 1  # [Splits the model](clusters.md#one-model-on-several-gpus) over this many GPUs of the node, from `engine.device` on
   max_requests: auto  # Requests at a time. `auto` is 1,024 on a GPU and 64 on a CPU.
   kv_cache_tokens: auto  # The KV cache's size. `auto` is nearly all of a GPU's free memory; on a CPU, 4 GiB or one full context, within half of free memory.
 

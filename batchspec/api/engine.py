@@ -50,6 +50,7 @@ class Engine:
         quantization: str | None = None,
         kv_cache_dtype: str = "auto",
         device: str = "auto",
+        gpus: int = 1,
         max_requests: int | Auto = "auto",
         kv_cache_tokens: int | Auto = "auto",
         drafter: str = "auto",
@@ -69,7 +70,10 @@ class Engine:
             kv_cache_dtype=kv_cache_dtype,
         )
         engine = EngineOptions(
-            device=str(device), max_requests=max_requests, kv_cache_tokens=kv_cache_tokens
+            device=str(device),
+            gpus=gpus,
+            max_requests=max_requests,
+            kv_cache_tokens=kv_cache_tokens,
         )
         drafting = DrafterOptions(
             kind=drafter,
@@ -216,6 +220,8 @@ class Engine:
         if background := vars(self).pop("_background", None):
             background.queue.fail_all(BatchspecError(_CLOSED))
             background.settle()
+        if self._loaded:
+            self._loaded.close()
         self._loaded = background = None
         gc.collect()
         torch.cuda.empty_cache()

@@ -56,6 +56,12 @@ class CacheStore:
             for source, to in upload(updates.copies, np.int64, device):  # Each takes a temporary.
                 words.index_copy_(2, to, words.index_select(2, source))
 
+    def scramble_first_block(self) -> None:
+        """Gives block 0 varied and finite KV, for timing steps before any request has run."""
+        generator = torch.Generator(self._buffer.device).manual_seed(0)
+        for page in (kv.data[:, 0] for kv in self.target if isinstance(kv, PagedKV)):
+            page.copy_(torch.randn(page.shape, generator=generator, device=page.device))
+
     def commit(self, metadata: AttentionMetadata, paths: Tensor | None, counts: Tensor) -> None:
         """Leaves the target's state as if only the accepted tokens of this step had run.
 

@@ -86,6 +86,7 @@ def generate(config: JobConfig) -> None:
     )
     facts = {
         "gpu": runtime.device_name,
+        "gpus": runtime.gpus,
         "drafter": runtime.speculation,
         "versions": library_versions(),
     }
@@ -102,6 +103,7 @@ def generate(config: JobConfig) -> None:
         log.info("%s", summary, extra=TO_FILE_ONLY)
         print(summary)
         card.settle()
+        runtime.close()
     capped = committed.total("capped") + meter.capped
     failed = committed.total("errors") + meter.errors
     counts = f"{capped:,} were cut off at the token limit and " * manifest.has_completions

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 from batchspec.config.recipe import RecipeOptions, ScoreOptions, recipe_options, score_options
 from batchspec.core.errors import BatchspecError
 from batchspec.core.options import (
+    MAX_GPUS,
     MAX_SHARDS,
     DrafterOptions,
     EngineOptions,
@@ -152,7 +153,7 @@ class SlurmLauncher:
     partition: Text | None
     account: Text | None
     minutes: Annotated[int, whole(1, 10**6)]
-    gpus: Annotated[int, whole(0, 1)]
+    gpus: Annotated[int, whole(0, MAX_GPUS)]
     cpus: Annotated[int, whole(1, 1024)]
     memory: Text | None
     parallel: Annotated[int | None, whole(1, MAX_SHARDS)]
@@ -191,6 +192,15 @@ class JobConfig:
     score: ScoreOptions | None
 
     def __post_init__(self) -> None:
+        if isinstance(slurm := self.launcher, SlurmLauncher) and slurm.gpus not in (
+            0,
+            1,
+            self.engine.gpus,
+        ):
+            raise BatchspecError(
+                f"launcher.gpus={slurm.gpus} would leave GPUs idle or lacking; set "
+                f"engine.gpus={slurm.gpus} to split the model over them"
+            )
         if self.output.parse_json and (
             self.sampling.json_schema is None or self.sampling_columns.keys() & set(STRUCTURES)
         ):

@@ -47,7 +47,6 @@ MAPPINGS = _keys_with(Syntax.MAPPING)
 ENTRY_MAPPINGS = MAPPINGS | {"launcher.options"}
 SCHEMA = "sampling.json_schema"  # This key holds either JSON or a path.
 
-_ONE_GPU = "A model runs on one GPU; launcher=local runs a shard on each."
 _DRAFTERS = "Use drafter=, drafter.name and drafter.tokens."
 # These sentences answer someone who writes a key as vLLM or another tool would take it.
 _ADVICE = {
@@ -68,9 +67,9 @@ _ADVICE = {
     "gpu_memory_utilization": "The KV cache takes the free memory, or engine.kv_cache_tokens.",
     "max_model_len": "The context is the model's own; prompt.truncate shortens long prompts.",
     "max_new_tokens": "Use sampling.max_tokens.",
-    "tensor_parallel_size": _ONE_GPU,
-    "pipeline_parallel_size": _ONE_GPU,
-    "data_parallel_size": _ONE_GPU,
+    "tensor_parallel_size": "Use engine.gpus.",
+    "pipeline_parallel_size": "engine.gpus splits a model over the GPUs of one node.",
+    "data_parallel_size": "launcher=local runs a shard on each GPU.",
     "trust_remote_code": "Code from a model's repository is never run.",
     "enable_prefix_caching": "Prefixes are always cached.",
     "speculative_config": _DRAFTERS,

@@ -69,6 +69,8 @@ def train_config(settings: Mapping[str, Any]) -> TrainConfig:
         raise BatchspecError("job=train_drafter needs an output.dir on a mounted filesystem")
     if settings["launcher"]["kind"] != "none":
         raise BatchspecError("job=train_drafter runs in this process; set launcher=none")
+    if settings["engine"]["gpus"] != 1:
+        raise BatchspecError("job=train_drafter runs on one GPU; set engine.gpus=1")
     train = TrainOptions.of(drafter["kind"], drafter["tokens"], settings["train"]["minutes"])
     return TrainConfig(
         source=locate(source["path"], "input.path"),

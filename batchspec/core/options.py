@@ -23,6 +23,7 @@ from batchspec.core.schema import (
 )
 
 MAX_ROWS = 10**15
+MAX_GPUS = 16
 MAX_SHARDS = 100_000
 MAX_DRAFTS = 63  # A draft's ancestors are stored as the bits of a non-negative int64.
 MAX_TOP_LOGPROBS = 128
@@ -61,6 +62,7 @@ class ModelOptions:
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     device: Annotated[str, _DEVICE] = "auto"
+    gpus: Annotated[int, whole(1, MAX_GPUS)] = 1
     max_requests: Annotated[int | Auto, whole(1, 16384, or_auto=True)] = "auto"
     kv_cache_tokens: Annotated[int | Auto, whole(1, 2**31 - 1, or_auto=True)] = "auto"
 

@@ -7,25 +7,41 @@ import torch
 
 from batchspec.device.graph_pool import GraphPool
 
+Announce = Callable[[str, str, tuple[object, ...]], None]  # a method, a stage, and its shapes
+
 
 class GraphRunner:
     """A stage is a method whose arguments are shapes. It leaves its results at fixed addresses,
     outside the graphs' shared memory pool, so graphs can be replayed in any order.
     """
 
-    def __init__(self, device: torch.device, graphs: bool) -> None:
+    def __init__(
+        self, device: torch.device, graphs: bool, announce: Announce | None = None
+    ) -> None:
+        """`announce` hears of each use before it happens, so that other ranks can do the same."""
+        self._announce = announce or (lambda method, stage, shapes: None)
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] | None = {} if graphs else None
         if graphs:
             self._graph_pool = GraphPool(device)
 
     def run(self, stage: Callable[..., None], *shapes: Hashable) -> None:
         if self._graphs is None:
-            stage(*shapes)
+            self.call(stage, *shapes)
             return
-        self.prepare(stage, *shapes)
+        self._announce("run", stage.__name__, shapes)
+        self._capture(stage, *shapes)
         self._graphs[stage.__name__, shapes].replay()
 
+    def call(self, stage: Callable[..., None], *shapes: object) -> None:
+        """Runs a stage without a graph."""
+        self._announce("call", stage.__name__, shapes)
+        stage(*shapes)
+
     def prepare(self, stage: Callable[..., None], *shapes: Hashable) -> None:
+        self._announce("prepare", stage.__name__, shapes)
+        self._capture(stage, *shapes)
+
+    def _capture(self, stage: Callable[..., None], *shapes: Hashable) -> None:
         if self._graphs is not None and (key := (stage.__name__, shapes)) not in self._graphs:
             self._graphs[key] = self._graph_pool.capture(lambda: stage(*shapes))
 

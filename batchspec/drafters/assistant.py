@@ -18,6 +18,10 @@ def prepare(setup: DrafterConfig) -> Builder:
     return lambda target: AssistantDrafter(shape, source.load(target), target)
 
 
+def layers_read(setup: DrafterConfig) -> list[int]:
+    return HeadSource(setup, AssistantHead).outline.reads
+
+
 class AssistantDrafter(TreeDrafter):
     def __init__(self, shape: TreeShape, head: AssistantHead, target: Model) -> None:
         super().__init__(shape, target.kernels, head.logits, None)

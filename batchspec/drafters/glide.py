@@ -18,6 +18,11 @@ def prepare(setup: DrafterConfig) -> Builder:
     return lambda target: GlideDrafter(shape, source.load(target), target.kernels)
 
 
+def layers_read(setup: DrafterConfig) -> range:
+    layers = setup.target.layers
+    return range(layers - len(HeadSource(setup, GlideHead).outline.layers), layers)
+
+
 class GlideDrafter(TreeDrafter):
     def __init__(self, shape: TreeShape, head: GlideHead, kernels: Kernels) -> None:
         super().__init__(shape, kernels, head.vocabulary.logits, head.vocabulary.ids)

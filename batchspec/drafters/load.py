@@ -20,6 +20,16 @@ def resolve_auto(options: DrafterOptions, target: ModelSpec) -> DrafterOptions:
     return replace(options, kind="mtp" if mtp.has_head(target) else "suffix")
 
 
+def layers_read(
+    options: DrafterOptions, target: ModelSpec, tokenizer: PreTrainedTokenizerBase
+) -> frozenset[int]:
+    """The target's layers whose KV the drafter reads. Its module says so, if there are any."""
+    if (kind := resolve_auto(options, target).kind) == "none":
+        return frozenset()
+    read = getattr(import_module(f"batchspec.drafters.{kind}"), "layers_read", lambda _: ())
+    return frozenset(read(DrafterConfig(options, target, tokenizer)))
+
+
 def prepare_drafter(
     options: DrafterOptions, target: ModelSpec, tokenizer: PreTrainedTokenizerBase
 ) -> Callable[[Model], Drafter | None]:

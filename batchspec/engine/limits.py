@@ -81,9 +81,16 @@ class Limits:
 
 
 def choose_limits(
-    settings: Settings, target: Model, drafter: Drafter | None, fixed_drafts: bool
+    settings: Settings,
+    target: Model,
+    drafter: Drafter | None,
+    fixed_drafts: bool,
+    others_free: int | None = None,
 ) -> Limits:
-    """Call it once all weights are loaded: the KV cache takes what they leave."""
+    """Call it once all weights are loaded: the KV cache takes what they leave.
+
+    `others_free` is the least free memory of any other rank, whose cache will be as large.
+    """
     kind, needs = target.device.type, needs_of(drafter)
     max_drafts = drafter.max_drafts if drafter else 0
     fixed = max_drafts if fixed_drafts else 0
@@ -108,10 +115,12 @@ def choose_limits(
     if kind == "cuda":
         torch.cuda.empty_cache()
         free = torch.cuda.mem_get_info(target.device)[0]
+        free = free if others_free is None else min(free, others_free)
         largest = replace(limits, blocks=free // block_bytes)
         auto_bytes = spare = int(0.96 * free) - _working_bytes(largest, target, needs)
     else:
         spare = psutil.virtual_memory().available
+        spare = spare if others_free is None else min(spare, others_free)
         auto_bytes = min(spare // 2, max(_CPU_CACHE_BYTES, one_context * block_bytes))
 
     one_request = 2 * limits.cache.state_blocks  # its recurrent states, and a snapshot of them

@@ -17,6 +17,7 @@ from batchspec.engine.schedule.budget import AutoBudget, DraftPlan, FixedBudget,
 from batchspec.engine.schedule.scheduler import Scheduler
 from batchspec.engine.schedule.step import Plan
 from batchspec.engine.worker.features import PLAIN, SamplingFeatures
+from batchspec.engine.worker.ranks import Ranks
 from batchspec.engine.worker.runner import Launched, Runner
 from batchspec.models.protocol import Model
 
@@ -50,13 +51,18 @@ class Loop:
     """A target, at most one drafter, and the KV cache and graphs that were built for the two."""
 
     def __init__(
-        self, target: Model, drafter: Drafter | None, fixed_drafts: bool, settings: Settings
+        self,
+        target: Model,
+        drafter: Drafter | None,
+        fixed_drafts: bool,
+        settings: Settings,
+        ranks: Ranks | None = None,
     ) -> None:
         if drafter and drafter.branches:
             _check_trees(target, drafter)
-        self._device = target.device
+        self._device, self._ranks = target.device, ranks or Ranks()
         on_gpu = self._device.type == "cuda"
-        self.limits = choose_limits(settings, target, drafter, fixed_drafts)
+        self.limits = choose_limits(settings, target, drafter, fixed_drafts, self._ranks.release())
         self.scheduler = Scheduler(self.limits)
         syncs = target.syncs or needs_of(drafter).syncs
         self.graphs = on_gpu and not syncs if settings.graphs is None else settings.graphs
@@ -67,8 +73,8 @@ class Loop:
         self._speculating = drafter is not None
         self._plain = True  # No request since the loop was last idle has a sampling feature.
         self._budget: FixedBudget | AutoBudget = FixedBudget(0, 0)
-        with self._on_device():
-            self._runner = Runner(target, drafter, self.limits, self.graphs)
+        with self._on_device(), self._ranks.guard(timed=False):
+            self._runner = Runner(target, drafter, self.limits, self.graphs, self._ranks)
             if drafter and fixed_drafts:
                 self._budget = FixedBudget(drafter.max_drafts, drafter.depths[-1])
             elif drafter:
@@ -91,6 +97,10 @@ class Loop:
         self.scheduler.add(request)
 
     def step(self) -> StepRecord:
+        with self._ranks.guard():
+            return self._step()
+
+    def _step(self) -> StepRecord:
         drafts = (
             (self.limits.max_drafts, self._budget.reserved_drafts)
             if self._speculating
@@ -134,6 +144,10 @@ class Loop:
         """Drops every request."""
         self._in_flight.clear()
         self.scheduler.clear()
+
+    def close(self) -> None:
+        """Frees the cache and the graphs. The loop cannot step again."""
+        vars(self).pop("_runner", None)
 
     def set_speculating(self, speculating: bool) -> None:
         """Pauses or resumes the drafter that the loop was built with, while no request runs."""

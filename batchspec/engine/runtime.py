@@ -2,7 +2,8 @@
 
 import gc
 import logging
-from dataclasses import dataclass
+import weakref
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -14,12 +15,13 @@ from batchspec.core.errors import BatchspecError
 from batchspec.core.generation_config import unapplied_settings
 from batchspec.core.options import DrafterOptions, EngineOptions, ModelOptions
 from batchspec.device.choice import choose_device
-from batchspec.drafters.load import prepare_drafter, resolve_auto
+from batchspec.drafters.load import layers_read, prepare_drafter, resolve_auto
 from batchspec.drafters.protocol import Drafter
 from batchspec.engine.limits import Settings
 from batchspec.engine.loop import Loop
+from batchspec.engine.worker.ranks import Ranks
 from batchspec.models.config import read_spec
-from batchspec.models.load import choose_dtype, load_model
+from batchspec.models.load import check_ranks, choose_dtype, load_model
 from batchspec.models.quantization import with_precision
 from batchspec.text.detokenize import Detokenizer
 
@@ -72,15 +74,40 @@ class Runtime:
         drafter = resolve_auto(drafter, spec)
         build_drafter = prepare_drafter(drafter, spec, self.tokenizer)
         dtype = choose_dtype(model.dtype, spec, device)
-        self.target = load_model(spec, checkpoint, dtype, device, invariant=True)
+        self.gpus, self._ranks = engine.gpus, Ranks()
+        if engine.gpus > 1:
+            from batchspec.engine.parallel.team import Team  # It loads torch.distributed.
+
+            spec = replace(spec, whole_kv_layers=layers_read(drafter, spec, self.tokenizer))
+            check_ranks(spec, dtype, engine.gpus)
+            self._ranks = Team(checkpoint, model, spec, dtype, device, engine.gpus)
+        weakref.finalize(self, self._ranks.close)
+        try:
+            self.target = load_model(spec, checkpoint, dtype, device, True, self._ranks.split)
+            self._ranks.check_agreement(self.target)
+            self._start(engine, _Speculation.of(drafter, build_drafter(self.target)))
+        except BaseException:
+            self._ranks.close()
+            raise
+
+    def _start(self, engine: EngineOptions, speculation: _Speculation) -> None:
+        device = self.target.device
         self.dtype_name = str(self.target.dtype).removeprefix("torch.")
         self.device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
         self._settings = Settings(
             max_requests=None if engine.max_requests == "auto" else engine.max_requests,
             kv_cache_tokens=None if engine.kv_cache_tokens == "auto" else engine.kv_cache_tokens,
         )
-        self._speculation = _Speculation.of(drafter, build_drafter(self.target))
+        self._speculation = speculation
         self._loop: Loop | None = self._build_loop()
+
+    def close(self) -> None:
+        """Ends the other ranks, if there are any. Their collectives' graphs must go first."""
+        if self.gpus > 1:
+            if self._loop:
+                self._loop.close()
+            gc.collect()
+            self._ranks.close()
 
     @property
     def loop(self) -> Loop:
@@ -108,6 +135,13 @@ class Runtime:
         """Rebuilds the KV cache, sized for both models. A refused drafter changes nothing."""
         options = resolve_auto(options, self.target.spec)
         build_drafter = prepare_drafter(options, self.target.spec, self.tokenizer)
+        if self.gpus > 1:
+            spec = self.target.spec
+            if layers_read(options, spec, self.tokenizer) - spec.whole_kv_layers:
+                raise BatchspecError(
+                    f"drafter={options.kind} reads KV heads that lie on other GPUs; "
+                    "give it to Engine(), which then keeps them together"
+                )
         self._loop = None
         if options.kind == "none":
             self._speculation = _Speculation()  # Its memory should go to the new cache.
@@ -123,14 +157,20 @@ class Runtime:
             raise
 
     def _build_loop(self) -> Loop:
-        loop = Loop(self.target, self._speculation.drafter, self._speculation.fixed, self._settings)
+        loop = Loop(
+            self.target,
+            self._speculation.drafter,
+            self._speculation.fixed,
+            self._settings,
+            self._ranks,
+        )
         loop.set_speculating(self._speculation.enabled)
         spec = self.target.spec
         weights = ", FP8 weights" * bool(spec.fp8) + ", 4-bit weights" * bool(spec.w4a16)
         log.info(
             "%s on %s in %s: %s; drafter=%s, up to %d requests, KV cache of %d tokens",
             spec.name,
-            self.device_name,
+            f"{self.gpus} x " * (self.gpus > 1) + self.device_name,
             self.dtype_name + weights + ", FP8 KV cache" * spec.fp8_cache,
             self._mode(loop),
             self._speculation.kind,

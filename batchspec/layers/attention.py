@@ -1,6 +1,6 @@
 """Grouped-query attention over a paged KV cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -13,6 +13,7 @@ from batchspec.layers.builder import LayerBuilder
 from batchspec.layers.linear.base import Activations, LinearSpec
 from batchspec.layers.norm import NormSpec, ResidualStream
 from batchspec.layers.rotary import Rope, is_proportional
+from batchspec.layers.split import WHOLE
 from batchspec_kernels import Kernels
 from batchspec_kernels.attention.paging import PagedKV
 from batchspec_kernels.attention.tiles import max_group, supports_head
@@ -85,21 +86,32 @@ class Attention:
     ) -> None:
         spec.check(build.weights.model)
         self.spec, self._kernels = spec, build.kernels
-        self.state = spec.state(build.kv_dtype or build.weights.dtype, build.context)
+        split = self._split = WHOLE if module in build.whole_attention else build.split
+        own_q = split.heads(spec.heads, spec.head_dim * (1 + spec.output_gate), "query heads")
+        own_kv = split.heads(spec.kv_heads, spec.head_dim, "KV heads", repeat=True)
+        own = replace(spec, kv_heads=len(own_kv) // spec.head_dim)
+        self.state = own.state(build.kv_dtype or build.weights.dtype, build.context)
         q, kv = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        self._q_rows = q * (1 + spec.output_gate)
-        qkv = {f"{module}.q_proj": self._q_rows, f"{module}.k_proj": kv}
+        self._q_rows = len(own_q)
+        qkv = {f"{module}.q_proj": own_q.total, f"{module}.k_proj": kv}
         if not spec.k_as_v:
             qkv[f"{module}.v_proj"] = kv
-        self.in_proj = build.linear(LinearSpec(qkv, inputs or hidden, spec.qkv_bias))
-        self.out_proj = build.linear(LinearSpec({f"{module}.o_proj": hidden}, q, spec.out_bias))
+        in_spec = LinearSpec(qkv, inputs or hidden, spec.qkv_bias)
+        if split.size > 1:
+            in_spec = build.sliced(in_spec, [own_q, own_kv, own_kv][: len(qkv)])
+        self.in_proj = build.linear(in_spec)
+        out_spec = LinearSpec({f"{module}.o_proj": hidden}, q, spec.out_bias)
+        self.out_proj = build.linear(build.sliced(out_spec))
         self.cos_sin = build.cos_sin(spec.rope, spec.head_dim)
         self._qk_norm: tuple[Tensor | None, Tensor | None, float] = (None, None, 0.0)
         if norm := spec.qk_norm:
             q_norm = norm.build(build.weights, f"{module}.q_norm", spec.head_dim)
             k_norm = norm.build(build.weights, f"{module}.k_norm", spec.head_dim)
             self._qk_norm = (q_norm.weight, k_norm.weight, norm.eps)
-        self._sinks = build.weights.tensor(f"{module}.sinks", spec.heads) if spec.sinks else None
+        self._sinks = None
+        if spec.sinks:
+            heads = split.heads(spec.heads, 1, "query heads")
+            self._sinks = build.weights.tensor(build.keep(f"{module}.sinks", heads), len(heads))
 
     def normalize(self, stream: ResidualStream, norm: RMSNorm) -> Activations:
         return self.in_proj.normalize(stream, norm)
@@ -128,7 +140,7 @@ class Attention:
         )
         if spec.output_gate:
             mixed *= heads[:, 1::2].sigmoid()
-        return mixed.flatten(1)
+        return self._split.gather(mixed.flatten(1))
 
     def write_kv(self, x: Activations, batch: Batch, cache: PagedKV) -> None:
         self._store(self.in_proj.outputs_from(x, self._q_rows), batch, cache)

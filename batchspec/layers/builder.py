@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ from batchspec.device.graph_pool import GraphPool
 from batchspec.layers.linear.base import Linear, LinearFormat, LinearSpec
 from batchspec.layers.linear.dense import DenseFormat
 from batchspec.layers.rotary import Rope, cos_sin_table
+from batchspec.layers.split import WHOLE, Rows, Split
 from batchspec.layers.weights import WeightLoader
 from batchspec_kernels import Kernels
 
@@ -36,6 +37,9 @@ class LayerBuilder:
     linear_format: LinearFormat = field(default_factory=DenseFormat)
     kv_dtype: torch.dtype | None = None  # by default, the model's dtype
     invariant: bool = False  # A target needs batch-invariant matmuls, and a drafter does not.
+    split: Split = WHOLE
+    # A drafter on rank 0 reads the KV of these attention modules, so no rank has only some heads.
+    whole_attention: Container[str] = ()
     calibrated: list[Calibrated] = field(default_factory=list)
     _cos_sin: dict[tuple[str, int], Tensor] = field(default_factory=dict)
 
@@ -45,6 +49,23 @@ class LayerBuilder:
         layer = self.linear_format.build(spec, self.weights, self.kernels, self.invariant)
         self.calibrated.append(layer)
         return layer
+
+    def sliced(self, spec: LinearSpec, kept: Sequence[Rows] | None = None) -> LinearSpec:
+        """Returns the spec of this rank's slice: `kept` of each module, or else an even share."""
+        if self.split.size == 1:
+            return spec
+        kept = kept or [self.split.columns(size) for size in spec.outputs.values()]
+        for module, rows in zip(spec.outputs, kept, strict=True):
+            self.weights.kept |= dict.fromkeys((f"{module}.weight", f"{module}.bias"), rows)
+        outputs = dict(zip(spec.outputs, map(len, kept), strict=True))
+        whole = sum(spec.outputs.values()) + spec.padding
+        return replace(spec, outputs=outputs, split=self.split, whole=whole)
+
+    def keep(self, name: str, rows: Rows) -> str:
+        """Has only these rows of a tensor loaded, and returns its name."""
+        if len(rows) < rows.total:
+            self.weights.kept[name] = rows
+        return name
 
     def expert_linear(self, spec: LinearSpec) -> Linear:
         """The layer serves only `Linear.grouped`, whose tiles the MoE layer probes."""

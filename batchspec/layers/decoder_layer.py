@@ -67,7 +67,7 @@ class DecoderLayer(Generic[Mixer]):
 
     def finish(self, stream: ResidualStream, mixed: Tensor, batch: Batch | None = None) -> None:
         """Runs all that follows the mixing. From here on, no token depends on another."""
-        stream.add(self.mixer.out_proj(mixed), self.mixer_out_norm)
+        stream.add(self.mixer.out_proj.gathered(mixed), self.mixer_out_norm)
         stream.add(self.mlp(stream, self.mlp_norm, batch), self.mlp_out_norm, self.out_scale)
 
     @property
@@ -75,7 +75,10 @@ class DecoderLayer(Generic[Mixer]):
         """An upper estimate of the values that the layer holds at once for one token."""
         in_proj, out_proj = self.mixer.in_proj, self.mixer.out_proj
         return (
-            self.mlp.activation_width + 2 * in_proj.outputs + out_proj.inputs + 5 * out_proj.outputs
+            self.mlp.activation_width
+            + 2 * in_proj.outputs
+            + out_proj.inputs
+            + 5 * out_proj.whole_outputs
         )
 
 

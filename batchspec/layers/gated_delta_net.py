@@ -1,6 +1,6 @@
 """Gated DeltaNet: a token mixer whose state has one size, however long the request."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from batchspec.layers.builder import LayerBuilder
 from batchspec.layers.linear.base import Activations, LinearSpec
 from batchspec.layers.linear.dense import DenseFormat
 from batchspec.layers.norm import NormSpec, ResidualStream
+from batchspec.layers.split import Rows
 from batchspec_kernels.gemm.norm import RMSNorm
 from batchspec_kernels.recurrent.delta import DeltaWeights, Projections, plan_delta
 from batchspec_kernels.recurrent.state import RecurrentSpec, RecurrentState
@@ -44,31 +45,45 @@ class DeltaNetSpec:
 
 class GatedDeltaNet:
     def __init__(self, build: LayerBuilder, module: str, spec: DeltaNetSpec, hidden: int) -> None:
-        weights, heads, dim = build.weights, spec.value_heads, spec.key_dim
+        weights, dim, split = build.weights, spec.key_dim, build.split
         spec.check(weights.model)
-        self.spec, self._kernels = spec, build.kernels
-        self.state = RecurrentSpec(spec.key_heads, heads, dim, spec.conv_size, weights.dtype)
-        channels, values = (2 * spec.key_heads + heads) * dim, heads * dim
+        keys = split.heads(spec.key_heads, dim, "recurrent key heads")
+        values, heads = (
+            split.heads(spec.value_heads, n, "recurrent value heads") for n in (dim, 1)
+        )
+        channels = keys + keys + values
+        # From here on, the spec counts only this rank's heads.
+        self.spec = replace(spec, key_heads=len(keys) // dim, value_heads=len(heads))
+        self._kernels, self._gather = build.kernels, split.gather
+        self.state = RecurrentSpec(len(keys) // dim, len(heads), dim, spec.conv_size, weights.dtype)
         name = f"{module}.in_proj"
         qkvz = {f"{name}_qkv": channels, f"{name}_z": values}
         ba = {f"{name}_b": heads, f"{name}_a": heads}
         if spec.packed:
-            qkvz, ba = {f"{name}_qkvz": channels + values}, {f"{name}_ba": 2 * heads}
-        # The gates are never quantized. Where nothing else is, one matmul serves for both.
-        self._widths, self._gates_proj = (channels + values, 2 * heads), None
-        if isinstance(build.linear_format, DenseFormat):
-            self.in_proj = build.linear(LinearSpec(qkvz | ba, hidden, padding=-2 * heads % 16))
-        else:
-            self.in_proj = build.linear(LinearSpec(qkvz, hidden))
-            self._gates_proj = build.linear(LinearSpec(ba, hidden), quantize=False)
-        self.out_proj = build.linear(LinearSpec({f"{module}.out_proj": hidden}, values))
+            qkvz = {f"{name}_qkvz": split.heads(channels.total + values.total, 1, "channels")}
+            ba = {f"{name}_ba": split.heads(2 * heads.total, 1, "gates")}
 
-        # The kernels read one tap of all channels at a time.
-        conv, conv_name = weights.empty(spec.conv_size, channels), f"{module}.conv1d.weight"
-        weights.expect_into(conv_name, conv.T[:, None])
-        a_log, dt_bias = (weights.empty(heads, dtype=torch.float32) for _ in range(2))
-        weights.expect_into(f"{module}.A_log", a_log)
-        weights.expect_into(f"{module}.dt_bias", dt_bias)
+        def projection(kept: dict[str, Rows], padded: bool = False) -> LinearSpec:
+            outputs = {part: rows.total for part, rows in kept.items()}
+            whole = LinearSpec(outputs, hidden, padding=padded * (-2 * heads.total % 16))
+            own = build.sliced(whole, list(kept.values()))
+            return replace(own, padding=padded * (-2 * len(heads) % 16))
+
+        # The gates are never quantized. Where nothing else is, one matmul serves for both.
+        self._widths, self._gates_proj = (len(channels + values), 2 * len(heads)), None
+        if isinstance(build.linear_format, DenseFormat):
+            self.in_proj = build.linear(projection(qkvz | ba, padded=True))
+        else:
+            self.in_proj = build.linear(projection(qkvz))
+            self._gates_proj = build.linear(projection(ba), quantize=False)
+        out_spec = LinearSpec({f"{module}.out_proj": hidden}, values.total)
+        self.out_proj = build.linear(build.sliced(out_spec))
+
+        conv = weights.empty(spec.conv_size, len(channels))  # The kernels read one tap at a time.
+        weights.expect_into(build.keep(f"{module}.conv1d.weight", channels), conv.T[:, None])
+        a_log, dt_bias = (weights.empty(len(heads), dtype=torch.float32) for _ in range(2))
+        weights.expect_into(build.keep(f"{module}.A_log", heads), a_log)
+        weights.expect_into(build.keep(f"{module}.dt_bias", heads), dt_bias)
         norm = spec.norm.build(weights, f"{module}.norm", dim)
         self._weights = DeltaWeights(conv, a_log, dt_bias, norm, spec.sigmoid_gate)
 
@@ -81,9 +96,10 @@ class GatedDeltaNet:
         qkvz, (wide, narrow) = self.in_proj(x), self._widths
         ba = self._gates_proj(x) if self._gates_proj else qkvz[:, wide : wide + narrow]
         projections = self._split(qkvz[:, :wide], ba)
-        return self._kernels.gated_delta_rule(
+        mixed = self._kernels.gated_delta_rule(
             projections, self._weights, batch.req_indices, batch.kv_indices, plan, cache
-        ).flatten(1)
+        )
+        return self._gather(mixed.flatten(1))
 
     def _split(self, qkvz: Tensor, ba: Tensor) -> Projections:
         keys, dim = self.spec.key_heads, self.spec.key_dim

@@ -35,9 +35,10 @@ class GatedMLP:
         bias: bool = False,
     ) -> None:
         gate_up = {f"{module}.gate_proj": intermediate, f"{module}.up_proj": intermediate}
-        self.gate_up = build.linear(LinearSpec(gate_up, hidden, bias, activation))
-        self.down = build.linear(LinearSpec({f"{module}.down_proj": hidden}, intermediate, bias))
+        self.gate_up = build.linear(build.sliced(LinearSpec(gate_up, hidden, bias, activation)))
+        down = LinearSpec({f"{module}.down_proj": hidden}, intermediate, bias)
+        self.down = build.linear(build.sliced(down))
         self.activation_width = 3 * intermediate
 
     def __call__(self, stream: ResidualStream, norm: RMSNorm, batch: Batch | None) -> Tensor:
-        return self.down(self.gate_up.gated(self.gate_up.normalize(stream, norm)))
+        return self.down.gathered(self.gate_up.gated(self.gate_up.normalize(stream, norm)))

@@ -1,7 +1,7 @@
 """The mixture-of-experts (MoE) layer, with a softmax router."""
 
 import logging
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -68,8 +68,14 @@ class Experts:
             f"{e}.{half}_proj": spec.intermediate for e in experts for half in ("gate", "up")
         }
         down = {f"{expert}.down_proj": hidden for expert in experts}
-        self.gate_up = build.expert_linear(LinearSpec(gate_up, hidden, spec.bias, spec.activation))
-        self.down = build.expert_linear(LinearSpec(down, spec.intermediate, spec.bias))
+        self.gate_up, self.down = (
+            build.expert_linear(build.sliced(whole))
+            for whole in (
+                LinearSpec(gate_up, hidden, spec.bias, spec.activation),
+                LinearSpec(down, spec.intermediate, spec.bias),
+            )
+        )
+        self._split = build.split
         self.activation_width = spec.top_k * (2 * spec.intermediate + hidden)
         self._loads = _SAFE_LOADS if build.weights.device.type == "cuda" else LOADS
         build.calibrated.append(self)
@@ -88,7 +94,7 @@ class Experts:
         routes = self._kernels.route_tokens(
             logits, token_mask, spec.top_k, spec.renormalize, scales
         )
-        return self._apply(x, routes, load)
+        return self._apply(x, routes, load, self._split.gather)
 
     @property
     def calibration_key(self) -> Hashable:
@@ -101,16 +107,22 @@ class Experts:
             for size in (self.gate_up.inputs, self.spec.experts)
         )
         routes = self._kernels.route_tokens(logits, None, self.spec.top_k, self.spec.renormalize)
-        safe = self._apply(x, routes, *_SAFE_LOADS)
-        loads = tuple(n for n in LOADS if torch.equal(self._apply(x, routes, n), safe))
+
+        def alone(load: int) -> Tensor:  # Each rank probes by itself, and stands in for the others.
+            return self._apply(x, routes, load, lambda own: own.repeat(1, self._split.size))
+
+        safe = alone(*_SAFE_LOADS)
+        loads = tuple(n for n in LOADS if torch.equal(alone(n), safe))
         if loads != LOADS:
             log.warning("the experts can use only some tiles on this GPU, which slows some steps")
         for layer in alike:
             layer._loads = loads or _SAFE_LOADS  # A NaN equals nothing.
 
-    def _apply(self, x: Tensor, routes: Routes, load: int) -> Tensor:
-        results = self.down.grouped(self.gate_up.grouped(x, routes, load), routes, load)
-        return self._kernels.sum_experts(results, routes.topk_weights)
+    def _apply(
+        self, x: Tensor, routes: Routes, load: int, gather: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        results = self.down.grouped(gather(self.gate_up.grouped(x, routes, load)), routes, load)
+        return gather(self._kernels.sum_experts(results, routes.topk_weights))
 
 
 class MoE:
@@ -133,5 +145,6 @@ class MoE:
         logits, experts = self.router(x), self.spec.experts
         out = self.experts(x, logits[:, :experts].contiguous(), batch)
         if shared := self.shared:
-            out += shared.down(shared.gate_up.gated(x)).mul_(logits[:, experts, None].sigmoid())
+            gate = logits[:, experts, None].sigmoid()
+            out += shared.down.gathered(shared.gate_up.gated(x)).mul_(gate)
         return out

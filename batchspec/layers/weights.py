@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from batchspec.core.errors import BatchspecError
+from batchspec.layers.split import Rows
 
 
 def row_slices(sizes: Mapping[str, int]) -> Iterator[tuple[str, slice]]:
@@ -27,6 +28,7 @@ class WeightLoader:
         self._loaders: dict[str, Callable[[Tensor], None]] = {}
         self._ignored = {"rotary_emb.inv_freq"}  # Older checkpoints store this derived buffer.
         self._callbacks: list[Callable[[], None]] = []
+        self.kept: dict[str, Rows] = {}  # A loader gets only these rows of the tensors named here.
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
@@ -86,7 +88,7 @@ class WeightLoader:
         ignored = tuple(self._ignored)
         for name, tensor in tensors:
             if name in self._loaders:
-                self._loaders[name](tensor)
+                self._loaders[name](self._own_rows(name, tensor))
                 self.missing.discard(name)
             elif not name.endswith(ignored):
                 raise BatchspecError(
@@ -98,6 +100,16 @@ class WeightLoader:
         # These refer to the loader itself. They would keep replaced tensors alive in a cycle.
         self._loaders.clear()
         self._callbacks.clear()
+
+    def _own_rows(self, name: str, tensor: Tensor) -> Tensor:
+        if (rows := self.kept.get(name)) is None:
+            return tensor
+        if tensor.shape[:1] != (rows.total,):
+            raise BatchspecError(
+                f"{self.model}: {name} has shape {list(tensor.shape)}, "
+                f"but the config implies {rows.total} rows"
+            )
+        return rows.take(tensor)
 
     def require(self, names: set[str]) -> None:
         if missing := names & self.missing:

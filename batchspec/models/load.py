@@ -1,21 +1,27 @@
 """From a checkpoint or a transformers model to a model on its device."""
 
+from contextlib import suppress
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import torch
 
 from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.errors import BatchspecError
+from batchspec.core.options import MAX_GPUS
 from batchspec.device.choice import free_bytes, kernels_for, on_device
+from batchspec.layers.split import WHOLE, Indivisible, Split
 from batchspec.models.decoder import load_decoder, outline
 from batchspec.models.files import read_tensors
 from batchspec.models.protocol import Model
 from batchspec.models.quantization import check_fp8_support, with_packed_modules
-from batchspec.models.spec import ModelSpec
+from batchspec.models.spec import ModelSpec, require_fused
 from batchspec_kernels.device import is_hopper
 
 if TYPE_CHECKING:  # It takes seconds to import.
     from transformers import PreTrainedModel
+
+_MOST_SHARE = 0.85  # of a GPU that weights may take, if a useful KV cache is to fit too
 
 
 def choose_dtype(name: str, spec: ModelSpec, device: torch.device) -> torch.dtype:
@@ -35,6 +41,7 @@ def load_model(
     dtype: torch.dtype,
     device: torch.device,
     invariant: bool,
+    split: Split = WHOLE,
 ) -> Model:
     """What this device cannot run is refused before any weight is fetched or read."""
     check_fp8_support(spec, dtype, device)
@@ -46,14 +53,40 @@ def load_model(
 
                 _check_fits(spec, parameters_of(source) * dtype.itemsize, dtype, device)
                 return load_hf(spec, source, dtype, device, kernels_for(device))
-            _check_fits(spec, outline(spec, dtype).weight_bytes, dtype, device)
+            _check_fits(spec, outline(spec, dtype, split.size).weight_bytes, dtype, device)
             if isinstance(source, Checkpoint):
                 tensors = read_tensors(source.weight_files())
             else:
                 tensors = iter(source.state_dict().items())
-            return load_decoder(spec, tensors, dtype, device, kernels_for(device), invariant)
+            return load_decoder(spec, tensors, dtype, device, kernels_for(device), invariant, split)
     except torch.OutOfMemoryError as error:
         raise BatchspecError(f"{spec.name} does not fit on {device} in {dtype}: {error}") from None
+
+
+def check_ranks(spec: ModelSpec, dtype: torch.dtype, ranks: int) -> None:
+    """Refuses a count that cannot divide the model, and names those that can."""
+    if ranks == 1:
+        return
+    require_fused(spec, f"engine.gpus={ranks}")
+    spec = with_packed_modules(spec)
+    outline(spec, dtype)  # What fails for any count is reported as it is.
+    try:
+        outline(spec, dtype, ranks)
+    except BatchspecError as error:
+        cause = f"cannot divide {error}" if isinstance(error, Indivisible) else f"fails ({error})"
+        counts = ", ".join(map(str, _rank_bytes(spec, dtype)))
+        raise BatchspecError(
+            f"engine.gpus={ranks} {cause}. {spec.name} runs with these counts: {counts}"
+        ) from None
+
+
+def _rank_bytes(spec: ModelSpec, dtype: torch.dtype) -> dict[int, int]:
+    """Returns the bytes of rank 0's weights, for each count that divides the model."""
+    sizes = {}
+    for ranks in range(1, MAX_GPUS + 1):
+        with suppress(BatchspecError):
+            sizes[ranks] = outline(spec, dtype, ranks).weight_bytes
+    return sizes
 
 
 def _check_fits(spec: ModelSpec, needed: int, dtype: torch.dtype, device: torch.device) -> None:
@@ -63,6 +96,9 @@ def _check_fits(spec: ModelSpec, needed: int, dtype: torch.dtype, device: torch.
     advice = ["model.dtype=bfloat16"] * (dtype == torch.float32)
     may_shrink = is_hopper(device) and not (spec.fp8 or spec.w4a16 or spec.hf_reason)
     advice += ["model.quantization=fp8"] * may_shrink
+    if device.type == "cuda" and not spec.hf_reason:
+        enough = (n for n, size in _rank_bytes(spec, dtype).items() if size <= _MOST_SHARE * free)
+        advice[:0] = [f"engine.gpus={ranks}" for ranks in islice(enough, 1)]
     if device.type == "cuda" and free < 0.9 * torch.cuda.mem_get_info(device)[1]:
         advice.append("stopping what else holds this GPU's memory")
     advice += ["a smaller model", "a GPU with more memory" if device.type == "cuda" else "a GPU"]

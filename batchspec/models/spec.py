@@ -27,6 +27,8 @@ class ModelSpec:
     fp8_cache: bool = False
     hf_reason: str | None = None  # The model runs on the Transformers backend for this setting.
     checkpoint: Checkpoint | None = None  # It is None for a model in memory.
+    # In a split model, every rank holds all KV heads of these layers, since the drafter reads them.
+    whole_kv_layers: frozenset[int] = frozenset()
 
     @property
     def linear_format(self) -> LinearFormat:

@@ -2,7 +2,7 @@ kind: slurm
 partition: null  # The partition; Slurm's default if unset
 account: null  # The account; Slurm's default if unset
 minutes: 240  # Each task's time limit
-gpus: 1  # Each task's GPUs; 0 runs on CPUs
+gpus: 1  # Gives each task its `engine.gpus`; 0 runs on CPUs
 cpus: 4  # Each task's CPUs
 memory: null  # Each task's memory as in `--mem`, such as `64G`; Slurm's default if unset
 parallel: null  # Most tasks of an array at a time; all if unset. Over 1,000 shards go in several arrays.

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from batchspec import BatchspecError, Engine, Sampling
 from batchspec.models import quantization
+from fp8_checkpoints import FORMATS, compressed, publish
 from greedy import edit_config
 from hybrids import make_hybrid, save_hybrid
 from tiny_models import DEVICE, save_model
@@ -26,47 +27,12 @@ FAMILIES = {
 }
 HYBRID = WIDE | {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
 PROMPTS = [list(range(5, 60)), [7, 8, 9] * 9]
-QUANTIZED = ("_proj.weight", "in_proj_qkv.weight", "in_proj_z.weight", "in_proj_qkvz.weight")
-FLOATS = {"type": "float", "num_bits": 8}
-
-
-def compressed(**weights):
-    groups = {"group_0": {"targets": ["Linear"], "weights": FLOATS | weights}}
-    return {"quant_method": "compressed-tensors", "config_groups": groups}
-
-
-# The config; the scales' suffix; the rows and columns that share a scale, None for all.
-FORMATS = {
-    "block": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "_scale_inv", (128, 128)),
-    "tensor": ({"quant_method": "fp8", "activation_scheme": "static"}, "_scale", (None, None)),
-    "channel": (compressed(strategy="channel"), "_scale", (1, None)),
-    "compressed block": (compressed(block_structure=[128, 128]), "_scale", (128, 128)),
-}
 
 
 @pytest.fixture
 def any_card(monkeypatch):
     if DEVICE == "cpu":
         monkeypatch.setattr(quantization, "is_hopper", lambda device: True)
-
-
-def publish(folder, form):
-    """Rewrites a checkpoint as FP8 ones are published, with very different scales in a tensor."""
-    config, suffix, block = FORMATS[form]
-    tensors = load_file(folder / "model.safetensors")
-    for name in [name for name in tensors if name.endswith(QUANTIZED)]:
-        weight = tensors[name]
-        rows, columns = (size or whole for size, whole in zip(block, weight.shape, strict=True))
-        shape = (-(-len(weight) // rows), -(-weight.shape[1] // columns))
-        scales = weight.abs().max() / 448 * 2.0 ** torch.randint(0, 5, shape)
-        spread = scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)
-        tensors[name] = (weight / spread[: len(weight), : weight.shape[1]]).to(torch.float8_e4m3fn)
-        tensors[name + suffix] = scales.squeeze() if form == "tensor" else scales
-        if form == "tensor":
-            tensors[name.replace("weight", "input_scale")] = torch.tensor(0.5)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    edit_config(folder, quantization_config=config)
-    return folder
 
 
 def scores(folder, **options):

@@ -30,14 +30,14 @@ _PRELOADED = [
 if not torch.cuda.is_available():
     # It imports transformers' GPU integrations. If one probed CUDA, no fork could use it.
     _PRELOADED.append("transformers.models.llama.configuration_llama")
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(_PRELOADED)
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(_PRELOADED)
 WRITES = [(os, "fsync"), (os, "link"), (os, "unlink"), (Path, "write_text")]
 WRITES += [(pq.ParquetWriter, name) for name in ("__init__", "write_table", "close")]
 
 
 def start(arguments, fault=None, *details):
-    process = _CONTEXT.Process(target=_run, args=(os.getcwd(), arguments, fault, details))
+    process = CONTEXT.Process(target=_run, args=(os.getcwd(), arguments, fault, details))
     process.start()
     return process
 

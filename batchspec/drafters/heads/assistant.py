@@ -82,9 +82,9 @@ class AssistantHead:
         last_of_kind = {kind: index for index, kind in enumerate(kinds)}
         if lacking := set(config.layer_types) - set(kinds):
             raise BatchspecError(f"{files.name} reads a {min(lacking)} layer; {spec.name} has none")
-        self._reads = [last_of_kind[kind] for kind in config.layer_types]
+        self.reads = [last_of_kind[kind] for kind in config.layer_types]
         self.layers = []
-        for index, read in enumerate(self._reads):
+        for index, read in enumerate(self.reads):
             ours, theirs = gemma4.attention_spec(build, config, index), target.layers[read].mixer
             assert isinstance(theirs, Attention)
             for key, value, wanted in [
@@ -118,7 +118,7 @@ class AssistantHead:
         batch = _at_root(batch, verified.clamp(1, self._target.spec.context - 1))
         joined = torch.cat([self._target.embed(batch.tokens), draft_states], 1)
         stream = ResidualStream(self._pre(joined), self._target.kernels)
-        for layer, read in zip(self.layers, self._reads, strict=True):
+        for layer, read in zip(self.layers, self.reads, strict=True):
             cache = theirs[read]
             assert isinstance(cache, PagedKV)
             layer.finish(stream, layer.mixer(layer.mixer_input(stream), batch, cache), batch)

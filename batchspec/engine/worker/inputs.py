@@ -17,26 +17,45 @@ from batchspec_kernels.batch import Nodes
 from batchspec_kernels.spec.select import SelectedDrafts
 
 
-class InputBuffers:
-    """The step's inputs, at fixed addresses so that graphs can read them."""
+class BatchBuffers:
+    """The flat batch, at fixed addresses so that graphs can read it."""
+
+    def __init__(self, requests: int, tokens: int, device: torch.device) -> None:
+        # One tensor holds all that a pass reads, so one broadcast takes it to the other ranks.
+        self.storage = torch.zeros(10 * requests + 5 * tokens, dtype=torch.int64, device=device)
+        by_request = self.storage[: 10 * requests].view(10, requests)
+        self._planned, (starts, counts, cached, uncached) = by_request.split([6, 4])
+        self.req_indices, self._shared = self._planned[0], self._planned[4:]
+        ids, positions, owners, kv_indices, ancestors = self.storage[10 * requests :].view(
+            5, tokens
+        )
+        metadata = AttentionMetadata(self.req_indices, starts, counts, cached, uncached, ancestors)
+        self._batch = Batch(ids, positions, owners, kv_indices, metadata)
+
+    def batch(self, size: int, decode_only: bool = False, shared: bool = False) -> Batch:
+        whole = self._batch
+        metadata = replace(
+            whole.metadata,
+            ancestors=whole.metadata.ancestors[:size],
+            decode_only=decode_only,
+            shared=self._shared if shared else None,
+        )
+        ids, positions = whole.tokens[:size], whole.positions[:size]
+        return Batch(ids, positions, whole.req_indices[:size], whole.kv_indices[:size], metadata)
+
+
+class InputBuffers(BatchBuffers):
+    """The step's inputs, from which rank 0 lays out the batch."""
 
     def __init__(
         self, state: RequestStates, padding_index: int, requests: int, tokens: int, kernels: Kernels
     ) -> None:
-        def zeros(*shape: int) -> Tensor:
-            return torch.zeros(shape, dtype=torch.int64, device=state.tokens.device)
-
+        super().__init__(requests, tokens, state.tokens.device)
         self._state, self._padding_index, self._kernels = state, padding_index, kernels
-        self._planned = zeros(6, requests)
-        self.req_indices, self._chunks, self.decoding, budget = self._planned[:4]
-        self._shared = self._planned[4:]
+        self._chunks, self.decoding, budget = self._planned[1:4]
         self.budget = budget[0]
         self.req_indices.fill_(padding_index)
-        starts, counts, cached, uncached = zeros(4, requests)
-        ids, positions, owners, kv_indices, ancestors = zeros(5, tokens)
-        metadata = AttentionMetadata(self.req_indices, starts, counts, cached, uncached, ancestors)
-        self._batch = Batch(ids, positions, owners, kv_indices, metadata)
-        self.nodes = Nodes(*zeros(3, requests), *zeros(3, tokens))
+        self.nodes = Nodes(*self.storage.new_zeros(3, requests), *self.storage.new_zeros(3, tokens))
 
     def load(self, step: StepInput, budget: int) -> None:
         planned = np.zeros(self._planned.shape, np.int64)
@@ -54,17 +73,6 @@ class InputBuffers:
         """Returns each request's most drafts that could all be accepted within its length limit."""
         room: Tensor = (self._state.limits - self._state.lengths)[self.req_indices] - 1
         return room.clamp(0, max_drafts).mul(self.decoding)
-
-    def batch(self, size: int, decode_only: bool = False, shared: bool = False) -> Batch:
-        whole = self._batch
-        metadata = replace(
-            whole.metadata,
-            ancestors=whole.metadata.ancestors[:size],
-            decode_only=decode_only,
-            shared=self._shared if shared else None,
-        )
-        ids, positions = whole.tokens[:size], whole.positions[:size]
-        return Batch(ids, positions, whole.req_indices[:size], whole.kv_indices[:size], metadata)
 
     def build(self, size: int, chosen: SelectedDrafts | None) -> None:
         """Fills `batch(size)` and `nodes`."""

@@ -3,13 +3,13 @@
 It never waits, except for the nodes that a grammar must see.
 """
 
-import operator
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from batchspec.cache.manager import CacheUpdates
 from batchspec.cache.store import CacheStore
 from batchspec.device.graph_runner import Event, GraphRunner
 from batchspec.device.padding import padded_rows, padded_sizes
@@ -21,12 +21,13 @@ from batchspec.engine.schedule.budget import DraftPlan, StepCosts, StepStats
 from batchspec.engine.schedule.step import Plan, StepInput
 from batchspec.engine.worker.features import PLAIN, SamplingFeatures
 from batchspec.engine.worker.inputs import InputBuffers
+from batchspec.engine.worker.ranks import Ranks, RankSetup, commit_cache
 from batchspec.engine.worker.request_store import RequestStore
 from batchspec.engine.worker.selection import DraftSelector
 from batchspec.engine.worker.target import TargetPass
 from batchspec.engine.worker.verifier import Verifier
 from batchspec.models.protocol import Model
-from batchspec_kernels.attention.paging import PagedKV, pages_for
+from batchspec_kernels.attention.paging import pages_for
 
 _CPU_TIMED_SIZES = (1, 4, 16, 64)  # Beyond these, time is proportional to tokens.
 _WARM_STEPS = 4
@@ -62,28 +63,31 @@ class Launched:
 
 class Runner:
     def __init__(
-        self, target: Model, drafter: Drafter | None, limits: Limits, graphs: bool
+        self, target: Model, drafter: Drafter | None, limits: Limits, graphs: bool, ranks: Ranks
     ) -> None:
         device, kernels = target.device, target.kernels
-        self._device = device
+        self._device, self._ranks = device, ranks
         self._drafter, self._limits, self._vocab = drafter, limits, target.spec.vocab
         self._pad: Callable[[int], int] = padded_rows if device.type == "cuda" else int
         requests, self.capacity = self._pad(limits.requests), self._pad(limits.batch_tokens)
-        needs = needs_of(drafter)
+        needs, self._branches = needs_of(drafter), drafter is not None and drafter.branches
         self._requests = RequestStore(limits, device, kernels)
         states = self._requests.states
         indices, columns = states.tokens.shape
+        table_shape = (indices, pages_for(columns))
         self._cache = cache = CacheStore(
             limits.cache,
             limits.blocks,
             target_layers=len(target.states),
-            table_shape=(indices, pages_for(columns)),
+            table_shape=table_shape,
             draft_states=states.tokens.new_zeros(
                 indices, needs.draft_state_size, dtype=target.dtype
             ),
             kernels=kernels,
         )
-        self._target = TargetPass(target, cache.target, self.capacity, needs.aux_layers)
+        ranks.build(RankSetup(limits, graphs, self._branches, requests, self.capacity, table_shape))
+        several = ranks.split.size > 1
+        self._target = TargetPass(target, cache.target, self.capacity, needs.aux_layers, several)
         self._context = DraftContext(
             states, cache.drafter, cache.draft_states, cache.target, self._target.aux.states
         )
@@ -93,7 +97,7 @@ class Runner:
         padding = self._requests.padding_index
         self._inputs = InputBuffers(states, padding, requests, self.capacity, kernels)
         self._verifier = Verifier(self._target, states, requests, limits.max_drafts, kernels)
-        self._graphs = GraphRunner(device, graphs)
+        self._graphs = GraphRunner(device, graphs, ranks.announce)
         self._compiled: set[tuple[str, Hashable]] = {(self._verify.__name__, PLAIN)}
         if device.type == "cuda":
             self._warm_up()
@@ -150,9 +154,7 @@ class Runner:
         for size in sizes:
             self._graphs.prepare(self._observe, size)
             self._graphs.prepare(self._verify, size, PLAIN)
-        generator = torch.Generator(self._device).manual_seed(0)
-        for page in (kv.data[:, 0] for kv in self._cache.target if isinstance(kv, PagedKV)):
-            page.copy_(torch.randn(page.shape, generator=generator, device=self._device))
+        self._graphs.call(self._scramble)
         events = {}
         for size in [*[sizes[-1] if padded else sizes[0]] * _WARM_STEPS, *reversed(sizes)]:
             self._inputs.rehearse(size, self._vocab)
@@ -168,16 +170,23 @@ class Runner:
     def _run_once_compiled(self, stage: Callable[..., None], size: int, variant: Hashable) -> None:
         """Runs a new variant directly, since a capture cannot compile or make a lasting buffer."""
         key = (stage.__name__, variant)
-        (self._graphs.run if key in self._compiled else operator.call)(stage, size, variant)
+        (self._graphs.run if key in self._compiled else self._graphs.call)(stage, size, variant)
         self._compiled.add(key)
 
     def _load(self, step: StepInput, draft_budget: int) -> None:
         if step.admissions:
             self._requests.admit(step.admissions)
-        self._cache.update(step.cache_updates)
+        self._graphs.call(self._update, step.cache_updates)
         self._inputs.load(step, draft_budget)
 
     # These are the stages. Forward and verify are apart, so that the host can act between them.
+    # Every other rank runs those that `FollowerStages` has too.
+
+    def _scramble(self) -> None:
+        self._cache.scramble_first_block()
+
+    def _update(self, updates: CacheUpdates) -> None:
+        self._cache.update(updates)
 
     def _propose(self, requests: int, depth: int) -> None:
         assert self._drafter is not None
@@ -192,9 +201,11 @@ class Runner:
         self._inputs.build(tokens, self._selector.chosen if drafted else None)
 
     def _forward(self, tokens: int, decode_only: bool) -> None:
+        self._ranks.split.broadcast(self._inputs.storage)
         self._target.run(self._inputs.batch(tokens, decode_only))
 
     def _forward_shared(self, tokens: int, decode_only: bool) -> None:
+        self._ranks.split.broadcast(self._inputs.storage)
         self._target.run(self._inputs.batch(tokens, decode_only, shared=True))
 
     def _verify(self, nodes: int, features: SamplingFeatures) -> None:
@@ -203,9 +214,15 @@ class Runner:
 
     def _commit(self, drafted: bool) -> None:
         metadata, accepted = self._inputs.batch(0).metadata, self._verifier.accepted
-        trees = drafted and self._drafter is not None and self._drafter.branches
         self._requests.commit(metadata, accepted)
-        self._cache.commit(metadata, accepted.paths if trees else None, accepted.counts)
+        commit_cache(
+            self._cache,
+            self._ranks.split,
+            metadata,
+            accepted.paths,
+            accepted.counts,
+            drafted and self._branches,
+        )
         if drafted:
             self._selector.learn(accepted)
 
@@ -216,7 +233,7 @@ class Runner:
     def _warm_up(self) -> None:
         """Compiles every kernel and captures the costly graphs, on padding alone."""
         # The largest shapes go first: memory failures come now, and the rest reuse that memory.
-        for run in (operator.call, self._graphs.run):
+        for run in (self._graphs.call, self._graphs.run):
             run(self._lay_out, self.capacity, False)
             run(self._forward, self.capacity, False)
             run(self._verify, self.capacity, PLAIN)

@@ -14,16 +14,23 @@ class TargetPass:
     """The end of the pass waits for sampling, so most tokens of a prompt skip it."""
 
     def __init__(
-        self, model: Model, cache: Sequence[StateView], tokens: int, aux_layers: tuple[int, ...]
+        self,
+        model: Model,
+        cache: Sequence[StateView],
+        tokens: int,
+        aux_layers: tuple[int, ...],
+        whole: bool,
     ) -> None:
+        """With `whole`, nothing waits: other ranks take part in the end, and do not sample."""
+
         def zeros(*shape: int) -> Tensor:
             return torch.zeros(tokens, *shape, dtype=model.dtype, device=model.device)
 
         hidden = model.spec.hidden
         self.aux = AuxHiddenStates(aux_layers, zeros(len(aux_layers), hidden))
         self._model, self._cache, self.capacity = model, cache, tokens
-        # The drafter reads every final state.
-        self._whole = not {model.spec.layers, BEFORE_FINAL_NORM}.isdisjoint(aux_layers)
+        # A drafter may also read every final state.
+        self._whole = whole or not {model.spec.layers, BEFORE_FINAL_NORM}.isdisjoint(aux_layers)
         self._carried = [zeros(n) for n in ((hidden,) if self._whole else model.carried_widths)]
 
     def run(self, batch: Batch) -> None:

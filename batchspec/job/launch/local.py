@@ -1,10 +1,10 @@
-"""`launcher=local`: one shard process for each GPU of this machine."""
+"""`launcher=local`: one shard process for each GPU of this machine, or each group of them."""
 
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.1
 def launch_local(config: JobConfig, settings: Mapping[str, Any], launcher: LocalLauncher) -> None:
     if config.engine.device != "auto":
         raise BatchspecError("launcher=local chooses engine.device; set launcher.devices instead")
-    environments = list(_environments(launcher))
+    environments = list(_environments(launcher, config.engine.gpus))
     on_gpu = bool(environments[0]["CUDA_VISIBLE_DEVICES"])
     commands = prepare_launch(config, settings, len(environments), on_gpu).commands
     waiting = iter(commands.items())
@@ -60,11 +60,12 @@ def launch_local(config: JobConfig, settings: Mapping[str, Any], launcher: Local
         raise Incomplete(f"shards {spans(unfinished)} are unfinished")
 
 
-def _environments(launcher: LocalLauncher) -> Iterator[dict[str, str]]:
-    """Each process's environment. It sees one GPU, so it cannot take memory on another."""
+def _environments(launcher: LocalLauncher, gpus: int) -> Iterator[dict[str, str]]:
+    """Each process's environment. It sees only its own GPUs, so it takes no memory on others."""
     if "cpu" in launcher.devices:
-        threads = max(1, len(os.sched_getaffinity(0)) // len(launcher.devices))
-        for _ in launcher.devices:
+        groups = _grouped(launcher.devices, gpus)
+        threads = max(1, len(os.sched_getaffinity(0)) // len(groups))
+        for _ in groups:
             yield {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(threads)}
         return
 
@@ -78,5 +79,15 @@ def _environments(launcher: LocalLauncher) -> Iterator[dict[str, str]]:
     if not indices or max(indices) >= count:
         raise BatchspecError(f"launcher.devices={launcher.devices}, but PyTorch sees {count} GPUs")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    for index in indices:
-        yield {"CUDA_VISIBLE_DEVICES": visible.split(",")[index].strip() if visible else str(index)}
+    names = [visible.split(",")[index].strip() if visible else str(index) for index in indices]
+    for group in _grouped(names, gpus):
+        yield {"CUDA_VISIBLE_DEVICES": ",".join(group)}
+
+
+def _grouped(devices: Sequence[str], size: int) -> list[Sequence[str]]:
+    if len(devices) % size:
+        raise BatchspecError(
+            f"launcher=local has {len(devices)} devices, which do not form groups of "
+            f"engine.gpus={size}; set launcher.devices"
+        )
+    return [devices[start : start + size] for start in range(0, len(devices), size)]

@@ -58,7 +58,7 @@ def prepare_launch(
 
     from batchspec.drafters.load import prepare_drafter
     from batchspec.models.config import read_spec
-    from batchspec.models.load import choose_dtype
+    from batchspec.models.load import check_ranks, choose_dtype
     from batchspec.models.quantization import with_precision
 
     spec = with_precision(read_spec(job.checkpoint), config.model)
@@ -68,6 +68,7 @@ def prepare_launch(
     prepare_drafter(config.drafter, spec, preprocessor.tokenizer)
     job.checkpoint.weight_files()  # This downloads the weights once, on a node with a network.
     dtype = choose_dtype(job.dtype, spec, torch.device("cuda" if on_gpu else "cpu"))
+    check_ranks(spec, dtype, config.engine.gpus)
     manifest = job.pin(str(dtype).removeprefix("torch."))
 
     # Tasks read a snapshot, so that a job file or template edited meanwhile does not reach them.

@@ -50,7 +50,7 @@ def launch_slurm(config: JobConfig, settings: Mapping[str, Any], launcher: Slurm
             partition=launcher.partition,
             account=launcher.account,
             time=launcher.minutes,
-            gres="gpu:1" if launcher.gpus else None,
+            gres=f"gpu:{config.engine.gpus}" if launcher.gpus else None,
             cpus_per_task=launcher.cpus,
             srun_args=["--ntasks=1", f"--cpus-per-task={launcher.cpus}"],
             mem=launcher.memory,

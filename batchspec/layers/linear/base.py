@@ -9,6 +9,7 @@ from torch import Tensor
 
 from batchspec.device.graph_pool import GraphPool
 from batchspec.layers.norm import ResidualStream
+from batchspec.layers.split import WHOLE, Split
 from batchspec.layers.weights import WeightLoader
 from batchspec_kernels import Kernels
 from batchspec_kernels.gemm.activation import Activation
@@ -30,6 +31,10 @@ class LinearSpec:
     padding: int = 0  # A dense layer without a bias gets this many more outputs, which are zero.
     quantize: bool = True  # Routers and LM heads are dense in every format.
     routed: bool = False  # The modules are experts, and the layer serves only `Linear.grouped`.
+    # The layer may be one rank's slice. `outputs` then has the slice's sizes, and `whole` is the
+    # number of outputs, padding included, that the layer would have on one rank.
+    split: Split = WHOLE
+    whole: int | None = None
 
     def tensors(self, suffix: str) -> dict[str, int]:
         return {f"{module}.{suffix}": size for module, size in self.outputs.items()}
@@ -41,10 +46,15 @@ class Linear(ABC):
     def __init__(self, spec: LinearSpec, weights: WeightLoader, kernels: Kernels) -> None:
         self.inputs, self.outputs = spec.inputs, sum(spec.outputs.values())
         self.bias = weights.stacked(spec.tensors("bias")) if spec.bias else None
-        self._activation, self._kernels = spec.activation, kernels
+        self.whole_outputs = spec.whole or self.outputs + spec.padding
+        self._activation, self._kernels, self._split = spec.activation, kernels, spec.split
 
     @abstractmethod
     def __call__(self, x: Activations) -> Tensor: ...
+
+    def gathered(self, x: Activations) -> Tensor:
+        """Returns the outputs of all ranks, where a call returns those of this one."""
+        return self._split.gather(self(x))
 
     @abstractmethod
     def normalize(self, stream: ResidualStream, norm: RMSNorm) -> Activations:
@@ -52,7 +62,7 @@ class Linear(ABC):
 
     @abstractmethod
     def gated(self, x: Activations) -> Activations:
-        """Returns activation(gate) * up, as the next layer of this format reads it fastest."""
+        """Returns all ranks' activation(gate) * up, as this format's next layer reads it best."""
 
     @abstractmethod
     def grouped(self, x: Tensor, routes: Routes, load: int) -> Tensor:
@@ -68,7 +78,8 @@ class Linear(ABC):
 
     @property
     def calibration_key(self) -> Hashable:
-        return (type(self), self.weight.shape, self._activation, self.bias is None)
+        shapes = (self.weight.shape, self.whole_outputs)
+        return (type(self), shapes, self._activation, self.bias is None)
 
     def outputs_from(self, x: Activations, first: int) -> Tensor:
         """Returns the outputs from `first` on. A format may skip the work for the others."""

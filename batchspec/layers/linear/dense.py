@@ -12,9 +12,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
 
+import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from batchspec.core.errors import BatchspecError
 from batchspec.device.graph_pool import GraphPool
 from batchspec.device.padding import PART_ROWS, padded_sizes
 from batchspec.layers.linear import cublas
@@ -75,8 +77,8 @@ class DenseLinear(Linear):
     def gated(self, x: Activations) -> Tensor:
         assert self._activation and isinstance(x, Tensor)
         if min(len(x), PART_ROWS) in self._dispatch.fused_gate:
-            return gated_matmul(x, self.weight, self._activation)
-        return self._kernels.act_and_mul(self(x), self._activation)
+            return self._split.gather(gated_matmul(x, self.weight, self._activation))
+        return self._split.gather(self._kernels.act_and_mul(self(x), self._activation))
 
     def grouped(self, x: Tensor, routes: Routes, load: int) -> Tensor:
         out, height = self._pair_outputs(x, routes), max(load, HEIGHTS[0])
@@ -97,7 +99,7 @@ class DenseLinear(Linear):
             return
         x = probe_inputs(PART_ROWS, self.inputs, self.weight.dtype, self.weight.device)
         tuner = Tuner(x, [layer.weight for layer in alike], graph_pool)
-        if cublas.is_batch_invariant(x, self.weight):
+        if self._may_use_cublas(x):
             dispatch = _Dispatch(cublas.cublas_matmul, _narrow_rows(tuner))
         else:
             dispatch = _Dispatch(_triton)
@@ -109,6 +111,24 @@ class DenseLinear(Linear):
         dispatch.fused_gate.update(self._fused_gate_rows(dispatch.usual, tuner))
         for layer in alike:
             layer._dispatch = dispatch
+
+    def _may_use_cublas(self, x: Tensor) -> bool:
+        """A slice must also give the bits that the whole weight would give on one GPU."""
+        if self._split.size == 1:
+            return cublas.is_batch_invariant(x, self.weight)
+        whole = probe_inputs(self.whole_outputs, self.inputs, x.dtype, x.device)
+        own = whole[: min(len(self.weight), len(whole))]
+        usual = cublas.cublas_matmul if cublas.is_batch_invariant(x, whole) else _triton
+        expected = usual(x, whole)[:, : len(own)]
+        invariant = cublas.is_batch_invariant(x, self.weight)
+        if invariant and torch.equal(cublas.cublas_matmul(x, own), expected):
+            return True
+        if torch.equal(_triton(x, own), expected):
+            return False
+        raise BatchspecError(
+            f"with engine.gpus={self._split.size}, no kernel gives weights of shape "
+            f"{list(whole.shape)} the results that they have on one GPU; try another count"
+        )
 
     def _fused_gate_rows(self, usual: Matmul, tuner: Tuner) -> list[int]:
         activation = self._activation

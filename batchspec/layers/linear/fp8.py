@@ -85,7 +85,8 @@ class Fp8Linear(Linear):
         return stream.quantized(norm)
 
     def gated(self, x: Activations) -> Quantized:
-        return self._kernels.quantize_rows(self(x), self._activation)
+        # A row has one scale, and the product is not rounded before it, so both halves travel.
+        return self._kernels.quantize_rows(self._split.gather(self(x), 2), self._activation)
 
     def grouped(self, x: Tensor, routes: Routes, load: int) -> Tensor:
         out, (values, x_scales) = self._pair_outputs(x, routes), self._kernels.quantize_rows(x)
@@ -132,6 +133,7 @@ class _ModuleLoader:
     def __init__(self, layer: Fp8Linear, weights: WeightLoader, name: str, rows: slice) -> None:
         self._layer, self._weights, self._name, self._rows = layer, weights, name, rows
         self._scaled = False
+        self._kept = weights.kept.get(name)
         weights.expect(name, self._load_weight)
         for suffix in _SCALES:
             weights.expect(name + suffix, self._load_scales, required=False)
@@ -141,15 +143,14 @@ class _ModuleLoader:
         self._weights.check(self._name, tensor, part := self._layer.weight[self._rows])
         if tensor.dtype != FP8:
             tensor, scales = quantize_rows_ref(tensor.to(part.device))
-            self._load_scales(scales[:, None])
+            self._store_scales(scales[:, None])
         part.copy_(tensor)
 
     def _load_scales(self, given: Tensor) -> None:
         """A checkpoint has one scale, one for each output, or one for each block."""
         model, name = self._weights.model, self._name
-        groups, outputs = (part := self._layer.scales[:, self._rows]).shape
-        if self._scaled:
-            raise BatchspecError(f"{model}: {name} has scales, but is not in FP8")
+        groups, outputs = self._layer.scales[:, self._rows].shape
+        outputs = self._kept.total if self._kept else outputs
         if given.shape == (-(-outputs // GROUP), groups):
             given = given.repeat_interleave(GROUP, 0)[:outputs]
         elif given.shape not in ((), (1,), (1, 1), (outputs,), (outputs, 1)):
@@ -157,7 +158,15 @@ class _ModuleLoader:
                 f"{model}: the scales of {name} have shape {list(given.shape)}, which its "
                 "quantization_config does not explain"
             )
-        part.copy_(given.T if given.ndim == 2 else given)
+        if self._kept and given.shape[:1] == (outputs,):
+            given = self._kept.take(given)
+        self._store_scales(given)
+
+    def _store_scales(self, scales: Tensor) -> None:
+        if self._scaled:
+            model = self._weights.model
+            raise BatchspecError(f"{model}: {self._name} has scales, but is not in FP8")
+        self._layer.scales[:, self._rows] = scales.T if scales.ndim == 2 else scales
         self._scaled = True
 
     def _check(self) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from batchspec.core.errors import BatchspecError
 from batchspec.layers.linear.base import LinearSpec
 from batchspec.layers.linear.layouts import MXFP4, Layout, Role
+from batchspec.layers.split import Rows
 from batchspec.layers.weights import WeightLoader, row_slices
 from batchspec_kernels.gemm.packed import (
     FRAGMENT_OUTPUTS,
@@ -43,10 +44,11 @@ class Scheme:
         take: Callable[[Role, Tensor], None],
     ) -> None:
         """Declares a module's tensors, and has `take` called with each once it is decoded."""
+        kept = weights.kept.get(f"{module}.weight")
         needed = {"zeros": not self.symmetric, "groups": self.act_order}
         for role, part in self.layout.items():
             name = f"{module}.{part.suffix}"
-            load = partial(self._load, weights, name, role, shape, take)
+            load = partial(self._load, weights, name, role, shape, kept, take)
             weights.expect(name, load, required=needed.get(role, True))
         # AutoGPTQ gave a bias of zeros to the modules that have none.
         if (bias := f"{module}.bias") not in weights.missing:
@@ -62,11 +64,13 @@ class Scheme:
         name: str,
         role: Role,
         shape: tuple[int, int],
+        kept: Rows | None,  # `shape` is that of these rows.
         take: Callable[[Role, Tensor], None],
         tensor: Tensor,
     ) -> None:
         (outputs, inputs), part, where = shape, self.layout[role], f"{weights.model}: {name}"
-        implied = part.shape(outputs, inputs, -(-inputs // (self.group or inputs)))
+        groups = -(-inputs // (self.group or inputs))
+        implied = part.shape(kept.total if kept else outputs, inputs, groups)
         if tensor.shape != implied:
             raise BatchspecError(
                 f"{where} has shape {list(tensor.shape)}, but the config implies {list(implied)}"
@@ -74,6 +78,9 @@ class Scheme:
         is_float = tensor.is_floating_point() and tensor.element_size() > 1
         if not (tensor.dtype == part.dtype if part.dtype else is_float):
             raise BatchspecError(f"{where} is {tensor.dtype}, not {part.dtype or 'a wide float'}")
+        for axis, size in enumerate(part.shape(outputs, inputs, groups)):
+            if kept and size != implied[axis]:
+                tensor = kept.take(tensor, axis).contiguous()
         values = part.decode(tensor.to(weights.device))
         if role == "groups":
             if not torch.equal(values.sort().values, self.groups_of(inputs, values.device)):

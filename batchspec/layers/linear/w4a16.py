@@ -91,7 +91,7 @@ class W4A16Linear(Linear):
         super().__init__(replace(spec, bias=False), weights, kernels)
         loader = PackedLoader(scheme, spec, weights)
         self.packed, self.weight, self.bias = loader.packed, loader.packed.words, loader.bias
-        self._splits = 1 if spec.activation else splits_for(self.outputs, self.inputs)
+        self._splits = 1 if spec.activation else splits_for(spec.whole or self.outputs, self.inputs)
         self._dtype = weights.dtype
         self._order: Tensor | None = None  # of the inputs, as the weight holds them
         self._tiles: dict[int, Tile] = {}  # by row count
@@ -109,7 +109,7 @@ class W4A16Linear(Linear):
         return stream.normalized(norm)
 
     def gated(self, x: Activations) -> Tensor:
-        return self._run(x, self._activation)
+        return self._split.gather(self._run(x, self._activation))
 
     def grouped(self, x: Tensor, routes: Routes, load: int) -> Tensor:
         out, tile = self._pair_outputs(x, routes), EXPERT_TILES[load]

@@ -90,7 +90,8 @@ class Survey:
 
     def _add_footer(self, footer: dict[str, Any]) -> None:
         self.throughput.add(footer)
-        self.device_seconds[footer["gpu"]] += max(footer["ended"] - footer["started"], 0)
+        seconds = max(footer["ended"] - footer["started"], 0)
+        self.device_seconds[footer["gpu"]] += seconds * footer.get("gpus", 1)
         provenance = {"device": footer["gpu"], "drafter": footer["drafter"], **footer["versions"]}
         for name, value in provenance.items():
             if value is not None:

@@ -1,0 +1,73 @@
+"""Starts the ranks of a split model quickly, and meddles with them."""
+
+import itertools
+import os
+from pathlib import Path
+
+import psutil
+
+import faults
+from batchspec.engine.loop import Loop
+from batchspec.engine.parallel import follower, team
+
+
+class _Forked:
+    """A follower that the fork server starts, with the methods of a `Popen`."""
+
+    def __init__(self, *channels):
+        self._process = faults.CONTEXT.Process(target=follower.main, args=channels)
+        self._process.start()
+        self.pid, self.kill, self.wait = self._process.pid, self._process.kill, self._process.join
+
+    def poll(self):
+        return self._process.exitcode
+
+
+def share_one_device(set_attribute=setattr):
+    set_attribute(team, "devices_of", lambda first, count: (first,) * count)
+
+
+def start_quickly(set_attribute=setattr):
+    share_one_device(set_attribute)
+    set_attribute(team, "start_process", _Forked)
+
+
+def followers(engine):
+    return [psutil.Process(each.process.pid) for each in engine._runtime._ranks._followers]
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def signal_rank(rank, number, steps):
+    """A fault for `faults.start`: the rank gets the signal before this step."""
+    share_one_device()
+    step, count = Loop.step, itertools.count()
+
+    def signalling(loop):
+        if loop.busy and next(count) == steps:
+            pid = loop._ranks._followers[0].process.pid
+            Path("follower").write_text(str(pid))
+            follower.HANG_SECONDS = 3
+            os.kill(pid if rank else os.getpid(), number)
+        return step(loop)
+
+    Loop.step = signalling
+
+
+def pause_once():
+    """A fault for `faults.start`: the first step waits until the file `paused` is removed."""
+    share_one_device()
+    step = Loop.step
+
+    def pausing(loop):
+        Loop.step = step
+        Path("paused").touch()
+        faults.wait_for(lambda: not Path("paused").exists())
+        return step(loop)
+
+    Loop.step = pausing
