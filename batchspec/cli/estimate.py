@@ -80,6 +80,7 @@ def estimate(settings: Mapping[str, Any]) -> None:
         run_pipeline(feed.in_input_order(), trial.run, _NoWriter(), meter, ErrorGuard(1, 0))
     finally:
         meter.close()
+        runtime.close()
 
     observed = trial.observations()
     if not observed.steps:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 from pathlib import Path
 
 import psutil
@@ -44,19 +45,21 @@ def has_ended(pid):
 
 
 def signal_rank(rank, number, steps):
-    """A fault for `faults.start`: the rank gets the signal before this step."""
+    """A fault for `faults.start`: in this step the rank gets the signal, or with None it hangs."""
     share_one_device()
-    step, count = Loop.step, itertools.count()
+    step, count = Loop._step, itertools.count()
 
     def signalling(loop):
         if loop.busy and next(count) == steps:
             pid = loop._ranks._followers[0].process.pid
             Path("follower").write_text(str(pid))
-            follower.HANG_SECONDS = 3
+            follower.HANG_SECONDS, team._GRACE_SECONDS = 3, 10 if number else 3
+            if number is None:
+                time.sleep(600)
             os.kill(pid if rank else os.getpid(), number)
         return step(loop)
 
-    Loop.step = signalling
+    Loop._step = signalling
 
 
 def pause_once():

@@ -66,7 +66,10 @@ class Summary:
         fewest = mean.shards_for(samples, 3600 * self.config.hours - self.loading_seconds, most)
         shards = job.shard.count or fewest or 1
         seconds = (mean.shard_seconds(samples / shards) + self.loading_seconds) * shards
-        yield "GPU-hours", f"{_between(seconds * (1 / 3600))} with shard.count={shards}"
+        yield (
+            "GPU-hours",
+            f"{_between(seconds * (job.engine.gpus / 3600))} with shard.count={shards}",
+        )
         yield "Start-up", f"{_clock(self.loading_seconds + mean.warm_up_seconds)} in each shard"
         if job.shard.count:
             yield "Duration", self._duration(shards)
