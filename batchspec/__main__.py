@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import multiprocessing
 import os
 import sys
 import threading
@@ -53,6 +54,9 @@ def _run(arguments: Sequence[str]) -> int:
 
 if __name__ == "__main__":
     status = main(sys.argv[1:])
+    # Python would wait for a recipe's hung worker, and an idle one would outlive `os._exit`.
+    for worker in multiprocessing.active_children():
+        worker.kill()
     if status and threading.active_count() > 1:
         # The engine may be in the middle of a step, and Python's shutdown would abort under it.
         sys.stdout.flush()

@@ -34,6 +34,8 @@ def _schema_text(given: object) -> str:
         elif isinstance(given, str | os.PathLike):
             where += f"={os.fspath(given)}"
             schema = json.loads(Path(given).read_bytes())
+        if isinstance(schema, type) and hasattr(schema, "model_json_schema"):  # a pydantic model
+            schema = schema.model_json_schema()
         if not isinstance(schema, Mapping):
             raise TypeError(f"a schema is a JSON object, not {schema!r}")
         return json.dumps(dict(schema), allow_nan=False)
@@ -65,7 +67,7 @@ class Sampling:
 
     `temperature`, `top_k`, `top_p`, `min_p` and `repetition_penalty`, when None, come from the
     model's generation config, and are neutral where it is silent. `json_schema` is a mapping, JSON
-    text or a file's path, and is kept as JSON text.
+    text, a file's path or a pydantic model, and is kept as JSON text.
     """
 
     temperature: Annotated[float | None, _TEMPERATURE] = None

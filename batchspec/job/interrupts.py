@@ -21,6 +21,15 @@ class _Handler:
         self._handle(signal.Signals(number))
 
 
+def _let_terminate_work() -> None:
+    """A recipe's forked worker inherits the job's handler, which would make it ignore SIGTERM."""
+    if isinstance(signal.getsignal(signal.SIGTERM), _Handler):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_let_terminate_work)
+
+
 @contextmanager
 def on_signal(handle: Callable[[signal.Signals], None]) -> Iterator[None]:
     """Call `handle` for each stop signal that arrives within the block.

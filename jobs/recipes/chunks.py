@@ -31,4 +31,6 @@ def split(text: str, tokenizer, size: int) -> list[str]:
 async def rephrase(row, generate, chunk_tokens: int) -> Rephrased | None:
     chunks = split(row["text"], generate.tokenizer, chunk_tokens)
     parts = await asyncio.gather(*(generate(INSTRUCTION + chunk) for chunk in chunks))
-    return Rephrased("\n\n".join(part.text for part in parts), len(chunks)) if parts else None
+    if not parts or any(part.finish_reason != "stop" for part in parts):
+        return None  # A part that was cut off would leave a gap in the middle of the text.
+    return Rephrased("\n\n".join(part.text for part in parts), len(chunks))

@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import pytest
 
 from chat_formats import published_template
 from running import read_rows
-from tiny_models import END_OF_TURN, EOS, make_tokenizer, save_model, save_reciter
+from tiny_models import END_OF_TURN, EOS, make_tokenizer, save_reciter
 
 ROOT = Path(__file__).parents[2]
 
@@ -92,11 +93,13 @@ def test_magpie(run):
 
 def test_long_documents_in_chunks(run):
     document = "A first sentence. And a second one.\n\n" * 30 + "é" * 300
-    model = save_model("model")
-    settings = ["recipe.args.chunk_tokens=100", "sampling.max_tokens=2", "sampling.ignore_eos=true"]
-    long, empty = run("chunks", model, {"text": [document, " "]}, *settings)
+    model, size = reciter("Hi"), "recipe.args.chunk_tokens=100"
+    long, empty = run("chunks", model, {"text": [document, " "]}, size)
     chunks = runpy.run_path("jobs/recipes/chunks.py")["split"](document, make_tokenizer(), 100)
     assert "".join("".join(chunks).split()) == "".join(document.split())
     assert max(len(chunk.encode()) for chunk in chunks) <= 100 and chunks[0].endswith("one.")
     assert long["chunks"] == long["num_calls"] == len(chunks)
     assert empty["finish_reason"] == "rejected"
+    shutil.rmtree("out")
+    (cut_off,) = run("chunks", model, {"text": ["Short."]}, size, "sampling.max_tokens=1")
+    assert cut_off["finish_reason"] == "rejected"

@@ -27,6 +27,10 @@ class CallFailed(BatchspecError):
     """The engine could not answer a call. The text is an error row's: a code, then the cause."""
 
 
+class TooManyCalls(BaseException):
+    """It passes a retry loop's `except Exception`, since every later call would fail too."""
+
+
 class SampleCalls:
     """Hands answers over in the order in which they were asked for, not as they finish.
 
@@ -58,12 +62,21 @@ class SampleCalls:
         lineage = self._loop.lineages.get(task) if task else None
         return (lineage or self.lineage).call(question)
 
-    def submit(self, work: Work[None]) -> asyncio.Future[Completion]:
+    @property
+    def on_loop(self) -> bool:
+        """Any thread may ask whether it is the loop's."""
+        return self._loop.is_current
+
+    def charge(self) -> None:
+        """Counts a call towards the limit, even one that never reaches the engine."""
         if self._closed:
             raise asyncio.CancelledError
         if self._asked == self._most:
-            raise CallFailed(f"too_many_calls: the sample needs more than {self._most:,} calls")
+            raise TooManyCalls(f"too_many_calls: the sample needs more than {self._most:,} calls")
         self._asked += 1
+
+    def submit(self, work: Work[None]) -> asyncio.Future[Completion]:
+        self.charge()
         call = asyncio.wrap_future(self._queue.submit(replace(work, follow_up=self._answered > 0)))
         answer: asyncio.Future[Completion] = self._loop.loop.create_future()
         answer.add_done_callback(lambda _: call.cancel())

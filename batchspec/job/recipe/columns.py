@@ -1,24 +1,26 @@
 """From a recipe's return annotation to output columns, and from its values to their cells."""
 
 import dataclasses
+import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
 from datetime import date, datetime
 from enum import Enum
 from numbers import Integral, Real
-from types import NoneType, UnionType
+from types import NoneType, SimpleNamespace, UnionType
 from typing import Any, Literal, NotRequired, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
 import pyarrow as pa
+from pydantic import BaseModel
 
 from batchspec.core.errors import BatchspecError, RowError
 from batchspec.core.schema import is_unicode
 from batchspec.output.derived.json_values import storage_type
 
 _SUPPORTED = (
-    "str, int, float, bool, bytes, date, Literal, Enum, a list, a dict, a dataclass, a TypedDict "
-    "or Any"
+    "str, int, float, bool, bytes, date, Literal, Enum, a list, a dict, a dataclass, a "
+    "TypedDict, a pydantic model or Any"
 )
 
 
@@ -41,12 +43,18 @@ class ReturnType:
         """With `reasoning`, a message may hold its thinking."""
         self._message_keys = ["role", "content", *["reasoning_content"] * reasoning]
         self._enclosing: list[type] = []
-        hint = _hints(function).get("return")
+        # The parameters' annotations are not read: they may name what only a type checker imports.
+        returned = SimpleNamespace(
+            __name__=getattr(function, "__name__", "the function"),
+            __annotations__={"return": inspect.signature(function).return_annotation},
+            __wrapped__=getattr(function, "func", function),  # A partial has no globals.
+        )
+        hint = _hints(returned)["return"]
         kinds = [kind for kind in _options(hint) if kind is not NoneType]
         if len(kinds) != 1 or not _is_record(kinds[0]):
             raise BatchspecError(
-                f"{function.__name__} needs a return annotation that names one dataclass or "
-                "TypedDict, whose fields become the output's columns"
+                f"{returned.__name__} needs a return annotation that names one dataclass, "
+                "TypedDict or pydantic model, whose fields become the output's columns"
             )
         self._record = self._struct(kinds[0])
         self.fields: list[pa.Field] = list(self._record.dtype)
@@ -99,8 +107,8 @@ class ReturnType:
         name, hints = record.__name__, _hints(record)
         if record in self._enclosing:
             raise BatchspecError(f"{name} holds itself, which a column cannot; use Any for it")
-        if dataclasses.is_dataclass(record):
-            hints = {field.name: hints[field.name] for field in dataclasses.fields(record)}
+        if (names := _field_names(record)) is not None:
+            hints = {key: hints[key] for key in names}
         if not hints:
             raise BatchspecError(f"{name} has no fields")
         self._enclosing.append(record)
@@ -132,15 +140,24 @@ def _options(hint: Any) -> tuple[Any, ...]:
 
 def _is_record(hint: Any) -> bool:
     """`typing.is_typeddict` does not know the TypedDict of typing_extensions."""
-    return isinstance(hint, type) and (
-        dataclasses.is_dataclass(hint) or hasattr(hint, "__optional_keys__")
+    return (
+        isinstance(hint, type)
+        and not get_origin(hint)
+        and (_field_names(hint) is not None or hasattr(hint, "__optional_keys__"))
     )
+
+
+def _field_names(kind: type) -> list[str] | None:
+    """The fields of a dataclass or a pydantic model, and None for any other type."""
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(kind)]
+    return list(kind.model_fields) if issubclass(kind, BaseModel) else None
 
 
 def _struct(name: str, columns: Mapping[str, _Column], optional: Sequence[str]) -> _Column:
     def cell(value: Any) -> object:
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        if (names := _field_names(type(value))) is not None:
+            value = {key: getattr(value, key) for key in names}
         if not isinstance(value, Mapping):
             raise _wrong(value, name)
         if extra := [key for key in value if key not in columns]:

@@ -44,6 +44,10 @@ class RecipeLoop:
         asyncio.run_coroutine_threadsafe(self._close(), self.loop)
         self._thread.join(2 * _CLOSING_SECONDS)
 
+    @property
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
     async def tick(self, seconds: float) -> float:
         """Sleeps, and returns the time that passed. Time in which a task blocked is left out."""
         start = time.monotonic()

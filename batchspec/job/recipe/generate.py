@@ -6,8 +6,8 @@ from array import array
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from datetime import datetime
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import cached_property, wraps
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from batchspec.config.job import JobConfig
 from batchspec.config.recipe import LABELS
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 Value = TypeVar("Value")
+Arguments = ParamSpec("Arguments")
 
 _SAMPLING = frozenset(field.name for field in fields(Sampling))
 _LOGPROBS = frozenset(field.name for field in fields(LogprobsConfig))
@@ -112,6 +113,28 @@ class Prompter:
         return replace(job, **changes).encoder(self._tokenizer, self._now, self._spec.context)
 
 
+def _on_the_loop(
+    method: Callable[Concatenate["Generate", Arguments], Coroutine[Any, Any, Result]],
+) -> Callable[Concatenate["Generate", Arguments], Coroutine[Any, Any, Result]]:
+    """Puts off a call from another thread until `run_coroutine_threadsafe` has handed it over."""
+
+    @wraps(method)
+    def call(
+        self: "Generate", /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Coroutine[Any, Any, Result]:
+        async def later() -> Result:
+            if not self._calls.on_loop:
+                raise BatchspecError(
+                    "generate works only on the recipe's own event loop; from a thread, use "
+                    "asyncio.run_coroutine_threadsafe"
+                )
+            return await method(self, *args, **kwargs)
+
+        return method(self, *args, **kwargs) if self._calls.on_loop else later()
+
+    return call
+
+
 class Generate:
     """Each method hands its requests to the engine at once, and returns a coroutine.
 
@@ -126,14 +149,15 @@ class Generate:
     def tokenizer(self) -> "PreTrainedTokenizerBase":
         return self._prompter.users_tokenizer
 
-    def __call__(self, prompt: object, **settings: Any) -> Coroutine[Any, Any, Completion]:
+    @_on_the_loop
+    def __call__(self, /, prompt: object, **settings: Any) -> Coroutine[Any, Any, Completion]:
         own, logprobs, options = _split("generate", settings, _SAMPLING, _LOGPROBS, _PROMPT)
         prompter, logprobs_config = self._prompter, LogprobsConfig(**logprobs)
         sampling, responses = prompter.sampling(own), prompter.responses
         try:
             asked = prompter.prompt(prompt, options, parsed=True)
         except RowError as error:
-            return _failure(error)
+            return self._refuse(error)
         reply = responses.reply(asked.tokens, asked.continued, sampling, asked.new_turn)
         stored = json.dumps({key: getattr(sampling, key) for key in sorted(own)}, default=str)
         question = stored.encode() + array("i", asked.tokens).tobytes()
@@ -141,8 +165,9 @@ class Generate:
         answer = self._submit(asked, reply, logprobs_config, sampling=sampling, call=name)
         return _result([answer], lambda c: responses.completed(c[0], reply, sampling, asked.tools))
 
+    @_on_the_loop
     def score(
-        self, prompt: object, answer: object, *, top_logprobs: int = 0, **options: Any
+        self, /, prompt: object, answer: object, *, top_logprobs: int = 0, **options: Any
     ) -> Coroutine[Any, Any, Completion]:
         """Gives `answer`, as text or token ids, back as a completion with its logprobs."""
         _split("score", options, _PROMPT)
@@ -151,12 +176,13 @@ class Generate:
             asked = self._prompter.prompt(prompt, options)
             tokens = self._prompter.answers.encode(answer, asked.new_turn)
         except RowError as error:
-            return _failure(error)
+            return self._refuse(error)
         scored = self._submit(asked, Reply(asked.new_turn), logprobs_config, answer=tokens)
         return _result([scored], lambda completions: completions[0])
 
+    @_on_the_loop
     def choice_probs(
-        self, prompt: object, choices: Sequence[str], **options: Any
+        self, /, prompt: object, choices: Sequence[str], **options: Any
     ) -> Coroutine[Any, Any, dict[str, float]]:
         """Gives each label's share of the labels' probability."""
         _split("choice_probs", options, _PROMPT)
@@ -165,9 +191,13 @@ class Generate:
             asked = self._prompter.prompt(prompt, options)
             encoded = self._prompter.answers.labels(labels, asked.new_turn)
         except RowError as error:
-            return _failure(error)
+            return self._refuse(error)
         scored = [self._submit(asked, Reply(), LABEL_LOGPROBS, answer=ids) for ids in encoded]
         return _result(scored, lambda done: dict(zip(labels, choice_shares(done)[0], strict=True)))
+
+    def _refuse(self, error: RowError) -> Coroutine[Any, Any, Any]:
+        self._calls.charge()
+        return _failure(error)
 
     def _submit(
         self, asked: _Prompt, reply: Reply, logprobs_config: LogprobsConfig, **rest: Any
@@ -213,4 +243,5 @@ async def _result(
 
 
 async def _failure(error: RowError) -> Any:
+    await asyncio.sleep(0)  # A recipe that tries again and again must not hold up the others.
     raise CallFailed(str(error))

@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
 from importlib.util import decode_source
 from pathlib import Path
 from types import ModuleType
@@ -18,8 +19,8 @@ from batchspec.core.errors import BatchspecError
 from batchspec.job.recipe.calls import CALL_COUNTS
 from batchspec.job.recipe.columns import ReturnType
 
-# The file's own name could shadow an installed package, as `datasets.py` would.
-_MODULE = "batchspec_recipe"
+_SPARE_NAME = "batchspec_recipe"
+_MARK = "__batchspec_recipe__"  # A module with this attribute is a recipe that was loaded earlier.
 
 
 @dataclass(frozen=True)
@@ -75,10 +76,11 @@ def pinned_recipe(recipe: Recipe | None) -> dict[str, Any]:
 
 
 def _execute(source: str, path: Path) -> ModuleType:
-    module = sys.modules[_MODULE] = ModuleType(_MODULE)  # Dataclasses look their module up there.
-    module.__file__ = str(path)
     if str(path.parent) not in sys.path:  # It may import its neighbours.
         sys.path.append(str(path.parent))
+    name = _module_name(path)
+    module = sys.modules[name] = ModuleType(name)  # Dataclasses and pickle look for it there.
+    vars(module).update({"__file__": str(path), _MARK: True})
     try:
         exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
@@ -86,9 +88,19 @@ def _execute(source: str, path: Path) -> ModuleType:
     return module
 
 
+def _module_name(path: Path) -> str:
+    """The file's own name, by which a spawned process imports it, unless another module has it."""
+    name, loaded = path.stem, sys.modules.get(path.stem)
+    found = PathFinder.find_spec(name) if name.isidentifier() else None
+    free = name not in sys.stdlib_module_names and (loaded is None or hasattr(loaded, _MARK))
+    return name if free and found and found.origin == str(path) else _SPARE_NAME
+
+
 def _describe(error: BaseException, path: str) -> str:
     frames = traceback.walk_tb(error.__traceback__)
     lines = [line for frame, line in frames if frame.f_code.co_filename == path]
+    if not lines and error.__cause__:  # A decorator, such as tenacity's, has wrapped it.
+        return _describe(error.__cause__, path)
     where = f" ({Path(path).name}, line {lines[-1]})" if lines else ""
-    text = "".join(traceback.format_exception_only(error)).strip().replace(f"{_MODULE}.", "")
-    return f"{text:.400}{where}"
+    text = "".join(traceback.format_exception_only(error)).strip()
+    return f"{text.removeprefix(f'{type(error).__module__}.'):.400}{where}"

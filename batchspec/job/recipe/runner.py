@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
@@ -13,7 +14,7 @@ from batchspec.core.completion import Completion, FinishReason
 from batchspec.core.errors import RowError
 from batchspec.core.work import Progress, Work
 from batchspec.engine.call_queue import Batcher, CallQueue
-from batchspec.job.recipe.calls import CallFailed, SampleCalls
+from batchspec.job.recipe.calls import CallFailed, SampleCalls, TooManyCalls
 from batchspec.job.recipe.event_loop import Overdue, RecipeLoop
 from batchspec.job.recipe.generate import Generate, Prompter
 from batchspec.job.recipe.load import Recipe
@@ -25,6 +26,9 @@ log = logging.getLogger(__name__)
 # New samples start until this many calls wait for the engine. A step admits far fewer.
 _READ_AHEAD = 128
 _MOST_TRACEBACKS = 10
+# Slurm and Ctrl-C signal a recipe's subprocesses too, and a sample may take their death for a
+# result. So a row is held back this long, by which time the job has seen the signal and stopped.
+_HOLD_SECONDS = 0.3
 
 
 @dataclass(eq=False)
@@ -51,12 +55,17 @@ class RecipeRunner:
         self, source: Iterable[Work[InputRow] | None]
     ) -> Generator[Progress[InputRow], None, None]:
         samples, reading, started, ended = _samples(source), True, 0, 0
-        steps = self._queue.serve(self._batcher, more=lambda: reading or ended < started)
+        held: deque[tuple[float, tuple[InputRow, Completion]]] = deque()  # Each has its due time.
+        steps = self._queue.serve(self._batcher, lambda: reading or ended < started or bool(held))
         with self._loop, closing(steps):
             clock = asyncio.run_coroutine_threadsafe(self._keep_time(), self._loop.loop)
             for progress in steps:
-                finished = [self._finished.popleft() for _ in range(len(self._finished))]
-                ended += len(finished)
+                now, finished = time.monotonic(), []
+                for _ in range(len(self._finished)):
+                    held.append((now + _HOLD_SECONDS, self._finished.popleft()))
+                    ended += 1
+                while held and held[0][0] <= now:
+                    finished.append(held.popleft()[1])
                 room = min(
                     _READ_AHEAD - self._queue.backlog - (started - self._begun),
                     self._recipe.options.concurrency - (started - ended),
@@ -72,7 +81,7 @@ class RecipeRunner:
                     self._loop.loop.call_soon_threadsafe(self._start, new)
                 if stack := self._loop.interrupt_after(self._limit):
                     log.warning("a recipe has blocked all others for too long, here:\n%s", stack)
-                yield Progress(finished, progress.tokens, started - ended)
+                yield Progress(finished, progress.tokens, started - ended + len(held))
             clock.cancel()
 
     def _start(self, samples: list[tuple[Work[InputRow], int]]) -> None:
@@ -100,14 +109,20 @@ class RecipeRunner:
                 self._end(sample, "rejected")
             else:
                 self._end(sample, "stop", None, *recipe.returns.convert(returned))
-        except (RowError, CallFailed) as error:
-            self._end(sample, "error", str(error))
-        except Overdue:
-            self._time_out(sample)
         except BaseException as error:
+            self._fail(sample, error)
+
+    def _fail(self, sample: _Sample, error: BaseException) -> None:
+        while isinstance(error, BaseExceptionGroup):  # A TaskGroup's first failure ended it.
+            error = error.exceptions[0]
+        if isinstance(error, RowError | CallFailed | TooManyCalls):
+            self._end(sample, "error", str(error))
+        elif isinstance(error, Overdue):
+            self._time_out(sample)
+        else:
             if not isinstance(error, asyncio.CancelledError):
-                self._log_once(error, calls.row_index)
-            self._end(sample, "error", f"recipe_error: {recipe.describe(error)}")
+                self._log_once(error, sample.calls.row_index)
+            self._end(sample, "error", f"recipe_error: {self._recipe.describe(error)}")
 
     async def _keep_time(self) -> None:
         while True:

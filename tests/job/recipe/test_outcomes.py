@@ -158,11 +158,11 @@ def test_whatever_a_recipe_does_ends_only_its_own_sample(recipe):
     beginnings = [
         "recipe_error: KeyError: 'missing' (r.py, line 25)",
         "recipe_error: SystemExit: 3 (r.py, line 14)",
-        "recipe_error: asyncio.exceptions.CancelledError",
+        "recipe_error: CancelledError",
         "prompt_too_long: ",
-        "recipe_error: batchspec.core.errors.BatchspecError: sampling.temperature must be",
+        "recipe_error: BatchspecError: sampling.temperature must be",
         "recipe_error: TypeError: generate() takes no argument 'temprature'",
-        "recipe_error: batchspec.core.errors.BatchspecError: a call gives one completion",
+        "recipe_error: BatchspecError: a call gives one completion",
         "too_many_calls: the sample needs more than 5 calls",
         *[timeout] * 3,
     ]
