@@ -11,7 +11,7 @@ import pyarrow as pa
 from batchspec.cli.status import check_progress
 from batchspec.core.errors import BatchspecError, Incomplete
 from batchspec.core.output_names import EXPORT, EXPORT_FOLDER
-from batchspec.job.interrupts import on_signal, unwind
+from batchspec.job.interrupts import unwinding_on_signal
 from batchspec.job.pinning import moved_checkpoint
 from batchspec.output.card.text import Contents, export_card_text
 from batchspec.output.export.files import write_jsonl, write_lines, write_parquet
@@ -39,7 +39,7 @@ def export(
     target = FileTarget(path) if options.is_file else FolderTarget(path)
     lines = Counter[str]()
     with (
-        on_signal(unwind),
+        unwinding_on_signal(),
         target.destination.scratch() as scratch,
         closing(rows.tables(scratch)) as tables,
     ):

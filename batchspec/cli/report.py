@@ -9,7 +9,7 @@ from tqdm import tqdm
 from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.errors import BatchspecError
 from batchspec.core.output_names import REPORT
-from batchspec.job.interrupts import on_signal, unwind
+from batchspec.job.interrupts import unwinding_on_signal
 from batchspec.job.pinning import moved_checkpoint
 from batchspec.output.card.publish import Card
 from batchspec.output.folder import OutputFolder
@@ -27,7 +27,7 @@ _NO_TOKENIZER = "Rendered prompts need the job's tokenizer: set model.name to sa
 
 def report(folder: OutputFolder, manifest: Manifest, model: str | None = None) -> None:
     """`model` says where the job's model is, if it has moved."""
-    with on_signal(unwind), scratch_database() as database:
+    with unwinding_on_signal(), scratch_database() as database:
         survey = Survey(DataSurvey(manifest, Repetition(database)))
         for part in tqdm(folder.parts(), unit="part", disable=None, leave=False):
             survey.add(part, manifest)

@@ -49,9 +49,22 @@ def on_signal(handle: Callable[[signal.Signals], None]) -> Iterator[None]:
                 signal.signal(number, old)
 
 
-def unwind(received: signal.Signals) -> None:
-    """The handler for a command with large temporary files, which it removes on its way out."""
-    raise Incomplete(f"stopped by {received.name}")
+@contextmanager
+def unwinding_on_signal() -> Iterator[None]:
+    """Turns a stop signal into Incomplete, so that the block removes its large temporary files."""
+    stops: list[Incomplete] = []
+
+    def stop(received: signal.Signals) -> None:
+        stops.append(Incomplete(f"stopped by {received.name}"))
+        raise stops[-1]
+
+    try:
+        with on_signal(stop):
+            yield
+    except Exception:
+        if stops:  # DuckDB, for one, raises an error of its own in place of the handler's.
+            raise stops[0] from None
+        raise
 
 
 def exit_at_once(received: signal.Signals) -> None:

@@ -74,8 +74,9 @@ class Repetition:
         for i, content in enumerate(contents):
             if loop_period(content):
                 self._loops[field] += 1
-                if len(self._looping[field]) < _EXAMPLES:
-                    self._looping[field].append(TextPlace(part, int(positions[i]), hashes[i]))
+                shown = self._looping[field]
+                if len(shown) < _EXAMPLES and all(other.hash != hashes[i] for other in shown):
+                    shown.append(TextPlace(part, int(positions[i]), hashes[i]))
         numbers = np.full(len(present), self._numbers.setdefault(field, len(self._numbers)))
         halves = np.frombuffer(b"".join(hashes), np.int64).reshape(-1, 2).T
         columns = [numbers, *halves, row_indices[present], (part << _POSITION_BITS) + positions]

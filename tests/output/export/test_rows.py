@@ -145,6 +145,13 @@ def test_a_condition_is_only_a_condition(jobs, rows, where, cause):
     assert snapshot() == before
 
 
+def test_a_function_that_takes_a_query_reads_no_file_either(jobs, rows):
+    Path("ids.csv").write_text("private_name\n1\n")
+    where = "error(json_serialize_plan('FROM read_csv(''ids.csv'')')::TEXT)::BOOLEAN"
+    printed = jobs.main(*PARQUET, f"export.where={where}", status=2)
+    assert "disabled by configuration" in printed and "private_name" not in printed
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [

@@ -88,7 +88,14 @@ def test_nothing_else_is_ever_replaced(jobs, rows):
 def test_a_signal_leaves_the_earlier_export_and_no_temporary_file(jobs, rows, monkeypatch):
     jobs.main(*FINAL)
     before = snapshot()
-    monkeypatch.setattr(sort, "_decode", lambda _: signal.raise_signal(signal.SIGTERM))
+
+    def interrupted_as_duckdb_is(_):
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        except Exception:
+            raise RuntimeError("Query interrupted") from None
+
+    monkeypatch.setattr(sort, "_decode", interrupted_as_duckdb_is)
     for path in ("final", "new", "new.parquet"):
         assert "stopped by SIGTERM" in jobs.main(*PARQUET, f"export.path={path}", status=75)
     assert snapshot() == before
