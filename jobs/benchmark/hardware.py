@@ -5,11 +5,12 @@ step takes as long as its matmuls or as reading the weights, plus reading the KV
 costs time, and nothing overlaps. Drafts can exceed it, since they save steps and reads of KV.
 
 A step reads only the experts that its tokens choose, which are taken to be chosen evenly at random.
-FP8 weights take half the bytes, and half the time to multiply. A sliding layer reads only the keys
-in its window. A recurrent layer reads each request's matrix once a step.
+FP8 weights take half the bytes, and half the time to multiply; 4-bit weights take a quarter of the
+bytes, and the full time. A sliding layer reads only the keys in its window. A recurrent layer reads
+each request's matrix once a step.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,8 @@ from numpy.typing import NDArray
 from triton.testing import do_bench
 
 from batchspec.cache.spec import KVSpec
+from batchspec.layers.linear.base import Linear
+from batchspec.layers.linear.w4a16 import W4A16Linear
 from batchspec.models.decoder import Decoder
 from batchspec_kernels.attention.paging import PAGE_SIZE
 
@@ -45,7 +48,7 @@ class Gpu:
         step = np.arange(1, max(outputs))[:, None]
         running = step < np.array(outputs)  # [steps, requests]
         lengths, prefilled = np.array(prompts) + step, np.array(prompts, np.float64)
-        head, used = model.lm_head.weight.nbytes, _layer_bytes(model, np.array(1))
+        head, used = model.lm_head.weight.nbytes, _layer_bytes(model, np.array(1), _multiplied)
         flops_per_byte = 2 / model.dtype.itemsize
         prefill, kv = flops_per_byte * used * prefilled.sum(), 0.0
         for layer in model.layers:
@@ -64,17 +67,29 @@ class Gpu:
         return float(prefill / self.flops_per_s + matmuls.sum() + kv / self.bytes_per_s)
 
 
-def _layer_bytes(model: Decoder, tokens: NDArray[np.int64]) -> NDArray[np.float64]:
-    """Returns the bytes of the layers' weights that steps of so many tokens read."""
+def _read(layer: Linear) -> int:
+    return layer.weight.nbytes + (
+        layer.packed.scales.nbytes if isinstance(layer, W4A16Linear) else 0
+    )
+
+
+def _multiplied(layer: Linear) -> int:
+    return layer.weight.nbytes * (4 if isinstance(layer, W4A16Linear) else 1)
+
+
+def _layer_bytes(
+    model: Decoder, tokens: NDArray[np.int64], size: Callable[[Linear], int] = _read
+) -> NDArray[np.float64]:
+    """Returns the bytes of the layers' weights that steps of so many tokens use."""
     total = np.zeros(tokens.shape)
     for layer in model.layers:
         mlp, share = layer.mlp, 1.0
-        total += layer.mixer.in_proj.weight.nbytes + layer.mixer.out_proj.weight.nbytes
+        total += size(layer.mixer.in_proj) + size(layer.mixer.out_proj)
         if hasattr(mlp, "experts"):
-            total += mlp.router.weight.nbytes
+            total += size(mlp.router)
             if shared := mlp.shared:
-                total += shared.gate_up.weight.nbytes + shared.down.weight.nbytes
+                total += size(shared.gate_up) + size(shared.down)
             mlp = mlp.experts
             share = 1 - (1 - mlp.spec.top_k / mlp.spec.experts) ** tokens
-        total += share * (mlp.gate_up.weight.nbytes + mlp.down.weight.nbytes)
+        total += share * (size(mlp.gate_up) + size(mlp.down))
     return total

@@ -55,6 +55,15 @@ def precision_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"], default="auto")
 
 
+def four_bit_name(model: Path) -> str | None:
+    """Returns the precision of a model with 4-bit weights, which every engine takes as it is."""
+    settings = json.loads((model / "config.json").read_text()).get("quantization_config") or {}
+    if settings.get("quant_method") == "mxfp4":
+        return "mxfp4"
+    packed = settings.get("bits") == 4 or settings.get("format") == "pack-quantized"
+    return "int4" if packed else None
+
+
 def read_workloads(args: argparse.Namespace) -> list[Workload]:
     return [
         Workload(w.name, w.sampling, w.prompts[: args.first], w.max_tokens[: args.first])

@@ -15,7 +15,8 @@ from pathlib import Path
 
 import torch
 from measuring import RANDOM_WEIGHTS
-from run_batchspec import Bench, random_tensors
+from random_weights import random_tensors
+from run_batchspec import Bench
 from torch import Tensor
 from workloads import Workload
 

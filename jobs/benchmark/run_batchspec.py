@@ -10,25 +10,22 @@ import gc
 import hashlib
 import json
 import time
-from collections.abc import Iterator
 from dataclasses import asdict
 from functools import cached_property
-from pathlib import Path
 
 import torch
 import triton
 from hardware import Gpu
 from measuring import (
-    RANDOM_WEIGHTS,
     Run,
+    four_bit_name,
     has_weights,
     precision_arguments,
     read_workloads,
     report,
     runner_arguments,
 )
-from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from random_weights import random_tensors
 from workloads import Workload
 
 from batchspec.core.checkpoint import Checkpoint
@@ -56,22 +53,6 @@ from batchspec.models.spec import require_fused
 
 PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 _APPLIED = {"temperature", "top_k", "top_p", "min_p", "ignore_eos", *STRUCTURES}
-
-
-def random_tensors(
-    model: Path, device: torch.device, prefix: str = ""
-) -> Iterator[tuple[str, Tensor]]:
-    with torch.device("meta"):
-        outline = AutoModelForCausalLM.from_config(
-            AutoConfig.from_pretrained(model).get_text_config()
-        )
-    for name, tensor in outline.named_parameters():
-        if name.startswith(prefix):
-            values = torch.empty(tensor.shape, device=device)
-            yield name, values.uniform_(-RANDOM_WEIGHTS, RANDOM_WEIGHTS)
-    for name, tensor in outline.named_buffers():
-        if name.startswith(prefix) and name.endswith(".layer_scalar"):  # Gemma 4 stores these.
-            yield name, torch.ones(tensor.shape, device=device)
 
 
 class Bench:
@@ -167,7 +148,8 @@ def main() -> None:
                 workload,
                 runs,
                 engine="batchspec",
-                precision="fp8" if bench.target.spec.fp8 else PRECISIONS[bench.target.dtype],
+                precision=four_bit_name(args.model)
+                or ("fp8" if bench.target.spec.fp8 else PRECISIONS[bench.target.dtype]),
                 kv_cache_dtype=args.kv_cache_dtype,
                 drafter=options.kind,
                 settings={k: v for k, v in asdict(options).items() if v != defaults[k]}

@@ -15,6 +15,7 @@ from typing import Any
 
 from measuring import (
     Run,
+    four_bit_name,
     has_weights,
     positive,
     precision_arguments,
@@ -56,7 +57,11 @@ def start_vllm(model: Path, settings: dict[str, Any]) -> Any:
         os.environ.setdefault(name, value)
     from vllm import LLM
 
-    weights = {} if has_weights(model) else {"load_format": "dummy", "skip_tokenizer_init": True}
+    weights: dict[str, Any] = {"skip_tokenizer_init": not any(model.glob("tokenizer*"))}
+    if not has_weights(model):
+        if four_bit_name(model):
+            raise SystemExit(f"vLLM draws no 4-bit weights; run random_weights.py {model} first")
+        weights |= {"load_format": "dummy", "skip_tokenizer_init": True}
     return LLM(str(model), dtype="bfloat16", **weights | settings)
 
 
@@ -105,7 +110,7 @@ def main() -> None:
             workload,
             [run(llm, workload) for _ in range(args.repeat)],
             engine=f"vllm {version('vllm')}" + " batch-invariant" * args.batch_invariant,
-            precision=args.quantization or "bf16",
+            precision=args.quantization or four_bit_name(args.model) or "bf16",
             kv_cache_dtype=args.kv_cache_dtype,
             drafter="ngram" if args.ngram else "none",
             settings=settings,

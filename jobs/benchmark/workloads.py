@@ -107,6 +107,48 @@ _QWEN3_5_SHAPES = {
         },
     ),
 }
+_INT4 = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "quantization_status": "compressed",
+    "ignore": ["lm_head", "re:.*mlp.gate$"],
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": {
+                "type": "int",
+                "num_bits": 4,
+                "symmetric": True,
+                "strategy": "group",
+                "group_size": 128,
+            },
+        }
+    },
+}
+_GPT_OSS = {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "dtype": "bfloat16",
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "num_experts_per_tok": 4,
+    "sliding_window": 128,
+    "swiglu_limit": 7.0,
+    "max_position_embeddings": 131072,
+    "quantization_config": {
+        "quant_method": "mxfp4",
+        "modules_to_not_convert": [
+            "model.layers.*.self_attn",
+            "model.layers.*.mlp.router",
+            "model.embed_tokens",
+            "lm_head",
+        ],
+    },
+}
 _FORMS = (
     "a step-by-step tutorial",
     "a list of questions and answers",
@@ -233,6 +275,10 @@ def main() -> None:
     }
     for name, (sizes, others) in _QWEN3_5_SHAPES.items():
         configs[name] = qwen3_5_config(dict(zip(_QWEN3_5_SIZES, sizes, strict=True)) | others)
+    for name in ("qwen3-8b", "qwen3-30b-a3b"):
+        configs[f"{name}-int4"] = configs[name] | {"quantization_config": _INT4}
+    for name, layers, experts in [("gpt-oss-20b", 24, 32), ("gpt-oss-120b", 36, 128)]:
+        configs[name] = _GPT_OSS | {"num_hidden_layers": layers, "num_local_experts": experts}
     configs |= {"gemma3-4b": _GEMMA3_4B, "gemma4-26b-a4b": _GEMMA4_26B}
     for name, config in configs.items():
         (args.folder / name).mkdir(parents=True, exist_ok=True)

@@ -9,10 +9,13 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from batchspec.core.options import ModelOptions
 from batchspec.models.config import spec_of
 from batchspec.models.decoder import load_decoder, outline
 from batchspec_kernels import REFERENCE
+from four_bit import GPT_OSS, compressed_config
 from gemma4 import SPARSE, make_gemma4
+from tiny_models import make_model
 
 ROOT = Path(__file__).parents[2]
 
@@ -67,7 +70,7 @@ def test_the_table_names_a_lookup_beside_a_head():
 def test_random_weights_fill_gemma_4_and_the_limit_counts_its_mlp_and_experts(tmp_path):
     (theirs := make_gemma4(**SPARSE)).config.save_pretrained(tmp_path)
     spec, cpu = spec_of(theirs.config, "gemma"), torch.device("cpu")
-    tensors = import_module("run_batchspec").random_tensors(tmp_path, cpu)
+    tensors = import_module("random_weights").random_tensors(tmp_path, cpu)
     model = load_decoder(spec, tensors, torch.float32, cpu, REFERENCE, False)
     matrices = sum(p.nbytes for p in theirs.model.layers.parameters() if p.ndim > 1)
     assert import_module("hardware")._layer_bytes(model, np.array(10**6)) == matrices
@@ -88,3 +91,20 @@ def test_the_limit_counts_weights_once_a_step_and_kv_once_a_request():
     weights = sum(18 + 8 + 6 * experts for experts in (1.75, 1))
     experts = {"num_local_experts": 4, "num_experts_per_tok": 1}
     assert seconds("mixtral", **experts) == weights + 4 * (11 + 12 + 21)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("gpt_oss", GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}}),
+        ("qwen3", {"intermediate_size": 64, "quantization_config": compressed_config()}),
+    ],
+)
+def test_random_4_bit_weights_run_from_memory_and_from_files(tmp_path, family, settings):
+    make_model(family, **settings).config.save_pretrained(tmp_path)
+    options = ModelOptions(name=str(tmp_path))
+    drawn = import_module("run_batchspec").Bench(options).target
+    import_module("random_weights").write(tmp_path, drawn.device)
+    loaded = import_module("run_batchspec").Bench(options).target
+    assert loaded.weight_bytes == drawn.weight_bytes
+    assert import_module("measuring").four_bit_name(tmp_path) in ("int4", "mxfp4")

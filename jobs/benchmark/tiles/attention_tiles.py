@@ -1,6 +1,6 @@
 """Times one attention layer on a GPU, with the default tiles and with other candidates.
 
-    python jobs/benchmark/attention_tiles.py 8 4 256 --window 1024 --tile '[128, 8, 2, 1]'
+    python jobs/benchmark/tiles/attention_tiles.py 8 4 256 --window 1024 --tile '[128, 8, 2, 1]'
 
 The first three arguments are the query heads, the KV heads and the head size. A tile is the fields
 of `TileConfig` as JSON. One of up to 32 rows is timed on decoding, and a taller one on prefill.

@@ -1,6 +1,7 @@
 """Times the Gated DeltaNet kernels of one layer under several tiles, on a GPU.
 
-    python jobs/benchmark/delta_tiles.py SHAPE '[[2, 1], [64, 4, 2, 168]]'...
+    cd jobs/benchmark
+    python -m tiles.delta_tiles SHAPE '[[2, 1], [64, 4, 2, 168]]'...
 
 Each variant gives TOKEN_TILE and SCAN_TILE of batchspec_kernels/recurrent/delta.py.
 """
