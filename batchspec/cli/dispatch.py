@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import yaml
+
 from batchspec.cli.demo import demo
 from batchspec.cli.generate import generate
 from batchspec.cli.help import help_text
@@ -36,6 +38,12 @@ def dispatch(arguments: Sequence[str]) -> None:
         return
     if not arguments or {"-h", "--help"} & set(arguments):
         print(help_text())
+        if given := [argument for argument in arguments if argument not in ("-h", "--help")]:
+            for settings in CommandLine.parse(given).runs().values():
+                print(
+                    f"\nYour settings:\n{yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)}",
+                    end="",
+                )
         return
     line = CommandLine.parse(arguments)
     runs = line.runs()

@@ -185,7 +185,7 @@ def test_a_trial_grows_into_the_whole_job_as_the_messages_say(jobs):
     assert "2 of 5 rows are done" in printed and "5 rows, of which 5 were cut off" in printed
     write_prompts(count=6)
     printed = jobs.run(*keeping, "output.dir=more", status=2)
-    assert "that one is 5 rows in 1 file, and this one 6 rows" in printed
+    assert "read another input: the content of in.parquet differs" in printed
 
 
 @pytest.mark.parametrize(

@@ -21,16 +21,17 @@ def compiled_kernels(capability):
     env = os.environ | {"TRITON_INTERPRET": "0"}
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    return set(result.stdout.split())
+    return {name.lstrip("_") for name in result.stdout.split()}
 
 
 @pytest.mark.parametrize("capability", [80, 86, 89, 100, 120])
 def test_the_large_kernels_fit_the_shared_memory_of_other_gpus(capability):
-    assert compiled_kernels(capability) >= {"_paged_attention", "_expert_matmul", "_matmul"}
+    assert compiled_kernels(capability) >= {"paged_attention", "expert_matmul", "matmul"}
 
 
 def test_every_kernel_compiles_for_hopper():
     names = operations(Kernels) - {"select_drafts", "quantize_norm", "gated_delta_rule"}
     names |= {"delta_inputs", "delta_solve", "delta_scan", "delta_outputs", "sum_splits"}
+    names |= {"attend_to_prefixes"}
     names |= {"cost_drafts", "find_cut", "pack_drafts", "tally_history", "matmul", "gated_matmul"}
-    assert compiled_kernels(90) == {f"_{name}" for name in names}
+    assert compiled_kernels(90) == names
