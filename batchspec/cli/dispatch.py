@@ -40,10 +40,8 @@ def dispatch(arguments: Sequence[str]) -> None:
         print(help_text())
         if given := [argument for argument in arguments if argument not in ("-h", "--help")]:
             for settings in CommandLine.parse(given).runs().values():
-                print(
-                    f"\nYour settings:\n{yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)}",
-                    end="",
-                )
+                print("\nYour settings:")
+                print(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), end="")
         return
     line = CommandLine.parse(arguments)
     runs = line.runs()
