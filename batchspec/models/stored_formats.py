@@ -37,7 +37,7 @@ def _one_of(config: Settings, key: str, *allowed: Any) -> Any:
     """Returns a setting. A missing or null one counts as the first that is allowed."""
     if (value := config.get(key)) is None:
         return allowed[0]
-    if (value.lower() if isinstance(value, str) else value) not in allowed:
+    if (value := value.lower() if isinstance(value, str) else value) not in allowed:
         raise _Unsupported(f"{key}={value!r}")
     return value
 

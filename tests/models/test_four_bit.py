@@ -59,6 +59,16 @@ def test_the_weights_equal_their_librarys_and_stay_in_4_bits(name):
     assert all(2 * each.weight.nbytes == each.inputs * each.outputs for each in linears(model))
 
 
+def test_gptq_v2_stores_its_zeros_as_they_are(tmp_path):
+    def convert(tensors):
+        tensors.update({n: t + 0x11111111 for n, t in tensors.items() if n.endswith("qzeros")})
+
+    folder = edited(tmp_path, "gptq_act_order", convert)
+    settings = {"group_size": 32, "sym": False, "desc_act": True, "checkpoint_format": "gptq_v2"}
+    edit_config(folder, quantization_config=GPTQ | settings)
+    assert digest(load(folder)) == DIGESTS["gptq_act_order"]
+
+
 def test_autogptqs_biases_of_zeros_are_accepted_and_others_are_not(tmp_path):
     name = "model.layers.0.self_attn.o_proj.bias"
     zeros = edited(tmp_path / "a", "gptq", lambda tensors: tensors.update({name: torch.zeros(64)}))
