@@ -10,21 +10,17 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from batchspec.config.estimate import estimate_config
 from batchspec.config.job import job_config
 from batchspec.config.job_file import job_file_text
+from batchspec.config.recipe import check_command
 from batchspec.config.train import train_config
 from batchspec.core.errors import EXIT_REFUSED, BatchspecError, Incomplete
 from batchspec.job.interrupts import on_signal
 
 log = logging.getLogger(__name__)
 
-# These commands start a job in output.dir, and each function validates that command's settings.
-_WRITERS = {
-    "generate": job_config,
-    "score": job_config,
-    "demo": None,
-    "train_drafter": train_config,
-}
+_JOB_WRITERS = ("generate", "score", "demo", "train_drafter")
 
 
 def multirun(sweep: Mapping[str, dict[str, Any]]) -> None:
@@ -60,20 +56,33 @@ def multirun(sweep: Mapping[str, dict[str, Any]]) -> None:
 
 def _check(sweep: Mapping[str, dict[str, Any]]) -> None:
     owners: dict[str, str] = {}
-    for label, settings in sweep.items():
-        command = settings["command"]
-        if validate := _WRITERS.get(command):
-            try:
-                validate({name: block for name, block in settings.items() if name != "command"})
-            except BatchspecError as error:
-                raise BatchspecError(f"{label}: {error}") from None
-        if command in _WRITERS:
-            key, place = "output.dir", settings["output"]["dir"]
-        else:
-            key, place = "export.path", settings["export"]["path"]
+    for label, composed in sweep.items():
+        settings = dict(composed)
+        command = settings.pop("command")
+        try:
+            _validate(settings, command)
+        except BatchspecError as error:
+            raise BatchspecError(f"{label}: {error}") from None
+        key, place = "output.dir", settings["output"]["dir"]
+        if command == "export":
+            default = f"{place}/({settings['export']['format'] or 'openai'} export)"
+            key, place = "export.path", settings["export"]["path"] or default
+        elif command not in _JOB_WRITERS:
+            continue
         # Resolving a URL as a path does no harm, since the result is only compared.
         if place and (first := owners.setdefault(os.path.realpath(place), label)) != label:
             raise BatchspecError(
                 f"{first} and {label} would both write to {place}. Give each combination its own "
                 f"{key}, as in '{key}=out/${{sampling.seed}}' or '{key}=out/${{hydra:job.num}}'"
             )
+
+
+def _validate(settings: Mapping[str, Any], command: str) -> None:
+    """Checks the commands that run for long. The others show their mistakes soon enough."""
+    if command in ("generate", "score"):
+        check_command(settings, command)
+        job_config(settings)
+    elif command == "estimate":
+        estimate_config(settings)
+    elif command == "train_drafter":
+        train_config(settings)

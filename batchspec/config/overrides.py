@@ -137,6 +137,8 @@ def _parsed(key: str, text: str) -> Any:
     except HydraException:
         raise BatchspecError(f"Hydra cannot parse the value of {key}, {text!r}. {hint}") from None
     value = override.value()
+    if override.is_sweep_override() and key in TEXT_LISTS:
+        hint = f"For a list, write '{key}=[{text}]'."
     if override.is_sweep_override() or (key in STRINGS and isinstance(value, dict)):
         raise BatchspecError(
             f"Hydra reads the value of {key}, {text!r}, as several. {hint} A sweep needs "

@@ -87,6 +87,8 @@ def test_jobs_and_groups_sweep_and_name_their_folders(jobs):
         (["command=export", "output.dir=a,b", "export.path=x.jsonl"], "its own export.path"),
         (["sampling.n=1,0", "output.dir=o${sampling.n}"], "#1 sampling.n=0: sampling.n must be"),
         (["prompt.system=Hello, world", "output.dir=${hydra:job.num}"], "quotes around each text"),
+        (["command=export", "sampling.seed=1,2"], "would both write to out/(openai export)"),
+        (["command=estimate", "estimate.hours=1,0"], "#1 estimate.hours=0: estimate.hours must"),
         (["sampling.n=1,,2"], "has an empty value"),
         (["sampling.top_p=interval(0,1)"], "use range"),
     ],

@@ -117,6 +117,7 @@ def test_text_that_looks_like_a_number_or_holds_a_newline():
         ('prompt.template="{{ Some Text }}"', 'write {{ row["Some Text"] }}'),
         ('prompt.template="{{ row["Some Text"] }}"', r"write \" for a quote"),
         ("prompt.template=Say {text}", "Quote it for Hydra"),
+        ("sampling.choices=a,b", "write 'sampling.choices=[a,b]'. A sweep needs --multirun"),
         ("prompt.system=a, b", "Quote it for Hydra"),
         ("prompt.system=résumé", "Quote it for Hydra"),
         ("input.path=date=1/x.parquet", "Quote it for Hydra"),

@@ -18,6 +18,7 @@ _REPLICATES = 32
 _NUDGE = 0.5  # A replicate moves weights by this much, so that none becomes zero (Fay's method).
 _TIME_BLOCKS = 16
 _MODEL_ERROR = 0.04  # This standard deviation stands for what the step's five prices leave out.
+_DEVIATIONS = 2.2  # A range spans this many, a little over 2 since they are estimates too.
 _REGIONS = 8  # The input is searched for unevenness in this many parts.
 _SURE = 4  # Chance seldom explains this many standard errors, even with skewed lengths.
 _SIMULATED_BATCHES = 4
@@ -116,7 +117,7 @@ def project(
     shortest, work, longest = (workload.totals(ones, tail) for tail in Tail)
     low, likely, high = (means(each, prices) for each in (shortest, work, longest))
     errors = np.std(replicates, 0) / _NUDGE / np.maximum(likely, 1e-12)
-    margins = np.exp(2 * np.hypot(errors, [0, _MODEL_ERROR]))
+    margins = 1 + _DEVIATIONS * np.hypot(errors, [0, _MODEL_ERROR])
     tokens, seconds = map(Range, low / margins, likely, high * margins)
 
     rows = np.array([outcome.row_index for outcome in outcomes])
