@@ -1,13 +1,14 @@
 """`command=estimate` on the tiny model. A job that its trial finishes has exact counts."""
 
-import itertools
 import json
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from batchspec.engine.limits import Settings
 from batchspec.job.estimate.trial import Trial
 from running import read_rows, write_prompts
 
@@ -25,7 +26,9 @@ def write_lines(rows, path="in.jsonl"):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def test_the_counts_are_the_jobs_own_and_nothing_is_written(jobs):
+@pytest.mark.parametrize("overlap", [False, True], ids=["in step", "a step late, as on a GPU"])
+def test_the_counts_are_the_jobs_own_and_nothing_is_written(jobs, monkeypatch, overlap):
+    monkeypatch.setattr("batchspec.engine.runtime.Settings", partial(Settings, overlap=overlap))
     write_lines({"prompt": f"row {i}" if i % 5 else None} for i in range(20))
     job = ("input.path=in.jsonl", "sampling.n=2", "sampling.stop=[a,b,c,d,e,f,g,h,i,j,k,l,m]")
     printed = jobs.run(*job, "command=estimate", "estimate.hours=0.5", "shard.count=2")
@@ -44,26 +47,35 @@ def test_the_counts_are_the_jobs_own_and_nothing_is_written(jobs):
     assert shown["Shards for 0.5 h"].startswith("shard.count=1, which takes 0:0")
 
 
-def test_the_time_limit_ends_a_trial_on_a_huge_job(jobs):
+@pytest.fixture
+def counted_time(monkeypatch):
+    """Each step takes a second, and waiting for the reader takes no time."""
+
+    def trial(*arguments):
+        made = Trial(*arguments, clock=lambda: len(made._steps))
+        return made
+
+    monkeypatch.setattr("batchspec.job.estimate.trial.Trial", trial)
+
+
+def test_the_time_limit_ends_a_trial_on_a_huge_job(jobs, counted_time):
     job = (
         "input.path=null",
         "input.rows=1000000",
         "prompt.template=Hi",
         "sampling.ignore_eos=true",
     )
-    shown = figures(jobs.run(*job, "command=estimate", "estimate.minutes=0.02", "output.dir=null"))
+    shown = figures(jobs.run(*job, "command=estimate", "estimate.minutes=1", "output.dir=null"))
     assert shown["Rows"] == "1,000,000"
     assert shown["Completion tokens"] == "8,000,000 (8,000,000 to 8,000,000)"
     assert shown["Cut off"] == "100.0%"
 
 
-def test_long_prompts_are_not_held_back_from_a_short_trial(jobs, monkeypatch):
+def test_long_prompts_are_not_held_back_from_a_short_trial(jobs, monkeypatch, counted_time):
     monkeypatch.setattr("batchspec.job.prefix_order._DEPTHS", (32,))
-    ticks = itertools.count()
-    monkeypatch.setattr(Trial.__init__, "__defaults__", (lambda: next(ticks),))
     write_lines({"prompt": f"{i:03}" * (30 if i % 2 else 1)} for i in range(200))
     job = ("input.path=in.jsonl", "sampling.max_tokens=1", "prompt.chat=false")
-    printed = jobs.run(*job, "command=estimate", "estimate.minutes=0.4")
+    printed = jobs.run(*job, "command=estimate", "estimate.minutes=0.2")
     assert number(printed.partition("on CPU, ")[2]) < 100
     assert number(figures(printed)["Prompt tokens"]) == pytest.approx(9400, rel=0.3)
 

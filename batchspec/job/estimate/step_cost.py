@@ -24,11 +24,11 @@ class StepCosts:
         self._full = np.array([step.is_full for step in steps])
         if self._full.sum() < _FEWEST_FULL_STEPS:
             self._full[:] = True
-        decoded = np.array([step.decoded for step in steps])
-        # This is how far a decoding request advances in a step, with the drafts of a full batch.
-        self.tokens_per_step = max(
-            float(decoded[self._full].sum() / max(self._work[self._full, 3].sum(), 1)), 1.0
-        )
+        # A decoding request advances this far in a step of a full batch. Drafts make it more than
+        # one. On a GPU it may be less, since a request is in one more step after its EOS.
+        full = list(compress(steps, self._full))
+        decoded = sum(step.decoded for step in full)
+        self.tokens_per_step = decoded / sum(step.decoding for step in full) if decoded else 1.0
 
         # Relative errors keep a stall from bending the first fit, which then tells the stalls.
         usual = self._work @ _fit(self._work, self._seconds, self._seconds**-2)
