@@ -34,6 +34,14 @@ DraftModel: TypeAlias = Union[str, os.PathLike[str], "PreTrainedModel"]
 _CLOSED = "the engine is closed"
 
 
+def _refuse_learning(drafter: str | None) -> None:
+    if drafter == "learn":
+        raise BatchspecError(
+            "drafter=learn needs a job, whose rows tell what training would save; "
+            'give the head that a job learned as drafter="eagle" and draft_model'
+        )
+
+
 class Engine:
     """A model, loaded once, that any number of calls can use.
 
@@ -83,6 +91,7 @@ class Engine:
             depth=draft_depth,
             suffix=draft_suffix,
         )
+        _refuse_learning(drafter)
         self._checkpoint = Checkpoint.find(target.name, target.revision)
         self._loaded: Runtime | None = Runtime(self._checkpoint, target, engine, drafting)
         warn_of_changes(self._runtime.tokenizer)
@@ -252,6 +261,7 @@ class Engine:
         A model in memory is copied, so the caller may change or delete it afterwards.
         """
         self._check_idle()
+        _refuse_learning(drafter)
         if drafter is None and draft_model is None:
             if (draft_tokens, draft_top_k, draft_depth, draft_suffix) != ("auto", 1, "auto", False):
                 raise BatchspecError("name the drafter whose settings should change")

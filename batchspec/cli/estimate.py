@@ -13,6 +13,7 @@ from batchspec.config.estimate import estimate_config
 from batchspec.core.completion import Completion
 from batchspec.core.errors import BatchspecError, RowError
 from batchspec.core.options import MAX_ROWS
+from batchspec.core.work import Progress
 from batchspec.job.estimate.sample import Row, Rows, draw_sample
 from batchspec.job.job import Job
 from batchspec.job.launch.environment import use_local_triton_cache
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 class _NoWriter:
     seconds_left = math.inf
 
-    def count_step(self, tokens: int) -> None:
+    def count_step(self, progress: Progress[InputRow]) -> None:
         pass
 
     def add(self, row: InputRow, completion: Completion) -> None:
@@ -52,6 +53,8 @@ def estimate(settings: Mapping[str, Any]) -> None:
         raise BatchspecError("the job has no rows, so there is nothing to estimate")
     if config.launcher:
         log.warning("the trial runs in this process, not under the job's launcher")
+    if config.drafter.kind == "learn":
+        log.warning("the trial trains no head, so it projects drafter=learn before its switch")
     use_local_triton_cache(os.environ)
 
     started = time.monotonic()

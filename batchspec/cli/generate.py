@@ -77,6 +77,12 @@ def generate(config: JobConfig) -> None:
     steps = steps_of(job, generation, runtime.target.spec, manifest.created)
     done, counted = committed.ledger.done, committed.counted
     total = done + committed.missing if counted else None
+    if config.drafter.kind == "learn":
+        from batchspec.learning.head_store import HeadStore
+        from batchspec.learning.learner import Learner
+
+        heads, left = HeadStore(folder, shard.index, confirm), total and total - done
+        steps = Learner(runtime, config.engine, heads, steps, left).run
     guard = ErrorGuard(
         config.output.max_error_rate,
         manifest.job_rows(folder.stream_length()),

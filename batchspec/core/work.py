@@ -60,3 +60,6 @@ class Progress(Generic[Tag]):
     completions: list[tuple[Tag, Completion]]
     tokens: int  # generated in this step, for finished and running requests alike
     running: int  # samples taken from the source and not yet finished
+    # Only `drafter=learn` sets these two.
+    steps: int = 0  # requests that got tokens, each of which counts as one step
+    training: bool = False  # A head is being trained between the steps.

@@ -1,5 +1,6 @@
 """The one loop: plan a step, launch it, then read the results of the step before."""
 
+import gc
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,13 @@ from batchspec.device.choice import on_device
 from batchspec.drafters.protocol import Drafter, needs_of
 from batchspec.engine.limits import Settings, choose_limits
 from batchspec.engine.request import Request
-from batchspec.engine.schedule.budget import AutoBudget, DraftPlan, FixedBudget, StepShape
+from batchspec.engine.schedule.budget import (
+    AutoBudget,
+    DraftPlan,
+    FixedBudget,
+    StepCosts,
+    StepShape,
+)
 from batchspec.engine.schedule.scheduler import Scheduler
 from batchspec.engine.schedule.step import Plan
 from batchspec.engine.worker.features import PLAIN, SamplingFeatures
@@ -61,25 +68,36 @@ class Loop:
         if drafter and drafter.branches:
             _check_trees(target, drafter)
         self._device, self._ranks = target.device, ranks or Ranks()
+        self._target, self._fixed_drafts, self._settings = target, fixed_drafts, settings
         on_gpu = self._device.type == "cuda"
-        self.limits = choose_limits(settings, target, drafter, fixed_drafts, self._ranks.release())
-        self.scheduler = Scheduler(self.limits)
         syncs = target.syncs or needs_of(drafter).syncs
         self.graphs = on_gpu and not syncs if settings.graphs is None else settings.graphs
         self._lag = int(on_gpu if settings.overlap is None else settings.overlap)
         self._in_flight: deque[_InFlight] = deque()
         # This is told of each step that has ended, and of the tokens that it emitted.
         self.on_step: Callable[[Plan, int], None] | None = None
+        # This is told what each step did, and its seconds on the device.
+        self.on_timed: Callable[[StepShape, DraftPlan, StepRecord, float], None] | None = None
         self._speculating = drafter is not None
         self._plain = True  # No request since the loop was last idle has a sampling feature.
+        self._build(drafter, min_length=0)
+
+    def _build(self, drafter: Drafter | None, min_length: int) -> None:
+        free = self._ranks.release()
+        limits = choose_limits(self._settings, self._target, drafter, self._fixed_drafts, free)
+        if limits.length < min_length:
+            raise BatchspecError(f"the KV cache would no longer hold {min_length:,} tokens")
         self._budget: FixedBudget | AutoBudget = FixedBudget(0, 0)
+        self.costs: StepCosts | None = None  # They are measured for an automatic budget.
         with self._on_device(), self._ranks.guard(timed=False):
-            self._runner = Runner(target, drafter, self.limits, self.graphs, self._ranks)
-            if drafter and fixed_drafts:
+            runner = Runner(self._target, drafter, limits, self.graphs, self._ranks)
+            if drafter and self._fixed_drafts:
                 self._budget = FixedBudget(drafter.max_drafts, drafter.depths[-1])
             elif drafter:
-                costs, capacity = self._runner.measure_costs(), self._runner.capacity
-                self._budget = AutoBudget(drafter.max_drafts, drafter.depths, costs, capacity)
+                self.costs, capacity = runner.measure_costs(), runner.capacity
+                self._budget = AutoBudget(drafter.max_drafts, drafter.depths, self.costs, capacity)
+        self._runner, self.drafter = runner, drafter
+        self.limits, self.scheduler = limits, Scheduler(limits)
 
     @property
     def busy(self) -> bool:
@@ -157,6 +175,23 @@ class Loop:
             self.scheduler.cache.pool.forget_prefixes()
         self._speculating = speculating
 
+    def release(self) -> None:
+        """Frees the KV cache and the graphs, between steps. No step can run until `rebuild`."""
+        while self._in_flight:  # Their tokens are drawn again, as after a preemption.
+            self._in_flight.popleft().launched.wait()
+        self.close()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def rebuild(self, drafter: Drafter, min_length: int = 0) -> None:
+        """Follows `release`, with a cache in the memory that is free now, and a drafter of chains.
+
+        Every request goes on as if it had been preempted. If this fails, it can be called again.
+        """
+        requests = self.scheduler.requests
+        self._build(drafter, min_length)
+        self.scheduler.waiting.extend(requests)
+
     def _collect(self, step: _InFlight) -> StepRecord:
         report, measured = step.launched.wait()
         if self._speculating:
@@ -171,7 +206,11 @@ class Loop:
             collected.deliver(set(advanced))
         if self.on_step:
             self.on_step(step.plan, emitted)
-        return StepRecord(advanced, emitted)
+        record = StepRecord(advanced, emitted)
+        if self.on_timed:
+            seconds = measured.draft_seconds + measured.target_seconds
+            self.on_timed(step.shape, step.drafting, record, seconds)
+        return record
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:

@@ -41,7 +41,7 @@ class Writer(Protocol):
     @property
     def seconds_left(self) -> float: ...
 
-    def count_step(self, tokens: int) -> None: ...
+    def count_step(self, progress: Progress[InputRow]) -> None: ...
 
     def add(self, row: InputRow, completion: Completion) -> None: ...
 
@@ -174,7 +174,7 @@ def _write(
         if progress is not None:
             completions = [completion for _, completion in progress.completions]
             meter.update(completions, progress.tokens)
-            writer.count_step(progress.tokens)
+            writer.count_step(progress)
             guard.check(((c.row_index, c.error) for c in completions), progress.running)
             for row, completion in progress.completions:
                 writer.add(row, completion)

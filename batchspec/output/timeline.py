@@ -13,17 +13,27 @@ class Timeline:
         self.started = started
         self._seconds = _FIRST_SECONDS
         self._tokens: list[int] = []
+        self._steps: list[int] = []
+        self._training: list[float] = []  # its first and last moment, in seconds from the start
 
-    def add(self, now: float, tokens: int) -> None:
+    def add(self, now: float, tokens: int, steps: int = 0, training: bool = False) -> None:
         elapsed = max(now - self.started, 0)  # the clock may be set back
         while elapsed >= _MOST_BINS * self._seconds:
-            self._tokens = [sum(self._tokens[i : i + 2]) for i in range(0, len(self._tokens), 2)]
+            for bins in (self._tokens, self._steps):
+                bins[:] = [sum(bins[i : i + 2]) for i in range(0, len(bins), 2)]
             self._seconds *= 2
         place = int(elapsed / self._seconds)
-        self._tokens += [0] * (place + 1 - len(self._tokens))
-        self._tokens[place] += tokens
+        for bins, count in ((self._tokens, tokens), (self._steps, steps)):
+            bins += [0] * (place + 1 - len(bins))
+            bins[place] += count
+        if training:
+            self._training = [min([elapsed, *self._training]), elapsed]
 
     def footer_fields(self) -> dict[str, Any]:
         """The footer's timeline, which is absent if no step ended, as in a part of reused rows."""
-        timeline = {"seconds": self._seconds, "tokens": self._tokens}
+        timeline: dict[str, Any] = {"seconds": self._seconds, "tokens": self._tokens}
+        if any(self._steps):
+            timeline["steps"] = self._steps
+        if self._training:
+            timeline["training"] = self._training
         return {"timeline": timeline} if self._tokens else {}

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from batchspec.core.completion import Completion, Record
 from batchspec.core.errors import Incomplete
+from batchspec.core.work import Progress
 from batchspec.output.checksum import BLANK, seal
 from batchspec.output.durable import staging_path
 from batchspec.output.folder import FOOTER_KEY, OutputFolder
@@ -57,8 +58,8 @@ class PartWriter:
             return float("inf")
         return self._oldest + 0.9 * self._flush_seconds - time.monotonic()
 
-    def count_step(self, tokens: int) -> None:
-        self._timeline.add(time.time(), tokens)
+    def count_step(self, progress: Progress[InputRow]) -> None:
+        self._timeline.add(time.time(), progress.tokens, progress.steps, progress.training)
 
     def add(self, row: InputRow, completion: Completion) -> None:
         self._oldest = self._oldest or time.monotonic()

@@ -39,22 +39,29 @@ class Rotary:
         return rotate_pairs(heads, cos, sin, self._proportional).to(x.dtype)
 
 
+def layer_shape(target: Decoder) -> tuple[AttentionSpec, int]:
+    """Returns a head's attention, with the heads and RoPE of one of the target's, and MLP width."""
+    # A sliding layer's RoPE may not reach far enough, so it copies a full one if there is one.
+    spec = max(target.attention, key=lambda spec: (bool(spec.rope), not spec.window))
+    # A Llama layer rotates whole heads, along one axis.
+    given = (spec.rope or _LLAMA_ROPE).items()
+    rope = {key: value for key, value in given if not key.startswith(("partial", "mrope"))}
+    if is_proportional(rope):
+        rope = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
+    wide = getattr(target.spec.config.get_text_config(), "intermediate_size", 0)
+    intermediate = max(wide, min(8 * target.spec.hidden, _FREE_INTERMEDIATE))
+    return replace(spec, rope=rope, head_dim=min(spec.head_dim, _WIDEST_HEAD)), intermediate
+
+
 class Layer(nn.Module):
-    """A Llama layer over [rows, tokens, ...], with the heads and RoPE of one of the target's."""
+    """A Llama layer over [rows, tokens, ...]."""
 
     def __init__(self, target: Decoder, inputs: int) -> None:
         super().__init__()
-        # A sliding layer's RoPE may not reach far enough, so it copies a full one if there is one.
-        spec = max(target.attention, key=lambda spec: (bool(spec.rope), not spec.window))
-        # A Llama layer rotates whole heads, along one axis.
-        rope = (spec.rope or _LLAMA_ROPE).items()
-        self.rope = {key: value for key, value in rope if not key.startswith(("partial", "mrope"))}
-        if is_proportional(self.rope):
-            self.rope = {"rope_type": "default", "rope_theta": self.rope["rope_theta"]}
-        spec = self.spec = replace(spec, rope=self.rope, head_dim=min(spec.head_dim, _WIDEST_HEAD))
+        spec, self.intermediate = layer_shape(target)
+        assert spec.rope is not None
+        self.spec, self.rope = spec, spec.rope
         hidden, eps = target.spec.hidden, target.norm.eps
-        wide = getattr(target.spec.config.get_text_config(), "intermediate_size", 0)
-        self.intermediate: int = max(wide, min(8 * hidden, _FREE_INTERMEDIATE))
         q, kv = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         self.self_attn = projections(q=(inputs, q), k=(inputs, kv), v=(inputs, kv), o=(q, hidden))
         widening = (hidden, self.intermediate)

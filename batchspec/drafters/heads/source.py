@@ -35,11 +35,12 @@ class HeadSource(Generic[Head]):
     ) -> None:
         kind, name = setup.options.kind, setup.options.name
         require_fused(setup.target, f"drafter={kind}")
-        if not isinstance(name, str | os.PathLike):
+        if not isinstance(name, str | os.PathLike | HeadFiles):
             raise BatchspecError(
                 f"a draft head is a Hub name or a folder, not {type(name).__name__}"
             )
-        files = self._files = HeadFiles.read(os.fspath(name))
+        files = name if isinstance(name, HeadFiles) else HeadFiles.read(os.fspath(name))
+        self._files = files
         if kind in _DESCRIPTIONS and files.drafter != kind:
             raise BatchspecError(
                 f"drafter={kind} cannot run {files.name}, which is "

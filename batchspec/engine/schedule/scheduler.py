@@ -49,6 +49,11 @@ class Scheduler:
     def num_running(self) -> int:
         return len(self._running)
 
+    @property
+    def requests(self) -> list[Request]:
+        """The unfinished requests: those that run, the oldest first, and then those that wait."""
+        return [*self._running, *self.waiting]
+
     def add(self, request: Request) -> None:
         """Queues the request, or fails it if its prompt can never run."""
         context = self._limits.context

@@ -20,6 +20,7 @@ _Ticks = Sequence[tuple[float, float]]  # a position and its value
 class Bar:
     height: float
     tip: str
+    training: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,22 +33,32 @@ class Chart:
 
 
 def throughput_chart(rates: Rates) -> Chart:
+    return _time_chart(rates, rates.tokens_per_second.tolist(), "{:,.0f} tokens/s")
+
+
+def tokens_per_step_chart(rates: Rates) -> Chart:
+    return _time_chart(rates, rates.tokens_per_step.tolist(), "{:.2f} tokens per step")
+
+
+def _time_chart(rates: Rates, values: list[float], label: str) -> Chart:
     unit, size = next(
         (unit, size)
         for unit, size in (("hours", 3600), ("minutes", 60), ("seconds", 1))
         if rates.seconds >= 3 * size or size == 1
     )
     span = rates.seconds / size
-    width, values = span / len(rates.tokens_per_second), rates.tokens_per_second.tolist()
+    width, training = span / len(values), rates.training.tolist()
     tips = [
-        f"{i * width:.4g} to {(i + 1) * width:.4g} {unit}: {rate:,.0f} tokens/s"
-        for i, rate in enumerate(values)
+        f"{i * width:.4g} to {(i + 1) * width:.4g} {unit}: {label.format(value)}"
+        + ", while training" * training[i]
+        for i, value in enumerate(values)
     ]
     step = _round_step(span / 6)
     ticks = [(100 * i * step / span, i * step) for i in range(int(span / step) + 1)]
     pauses = rates.pauses if len(rates.pauses) <= _MOST_PAUSES else []
     chart = _chart(values, tips, f"{unit} of running time", ticks)
-    return replace(chart, marks=[100 * pause / rates.seconds for pause in pauses])
+    bars = [replace(bar, training=flag) for bar, flag in zip(chart.bars, training, strict=True)]
+    return replace(chart, bars=bars, marks=[100 * pause / rates.seconds for pause in pauses])
 
 
 def acceptance_chart(steps_by_accepted: Counter[int]) -> Chart:

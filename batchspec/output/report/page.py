@@ -65,6 +65,7 @@ def render_page(
         expected=expected,
         rates=rates,
         throughput=rates and charts.throughput_chart(rates),
+        per_step=rates and rates.tokens_per_step.any() and charts.tokens_per_step_chart(rates),
         spec_steps=histogram.total(),
         accepted=sum(kept * steps for kept, steps in histogram.items()),
         acceptance=histogram.total() and charts.acceptance_chart(histogram),

@@ -19,6 +19,9 @@ class Rates:
     tokens_per_second: NDArray[np.float64]  # in equal bins
     pauses: list[float]  # the running times at which the job was paused
     paused_seconds: float
+    # These two have the same bins, and come from the parts of `drafter=learn`.
+    tokens_per_step: NDArray[np.float64]  # 0 where no part counted steps
+    training: NDArray[np.bool_]
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +30,8 @@ class _Part:
     seconds: float
     bin_seconds: float  # the last bin may be cut short
     tokens: NDArray[np.float32]
+    steps: NDArray[np.float32] | None
+    training: tuple[float, float] | None  # seconds from the part's start
 
 
 class Throughput:
@@ -42,7 +47,9 @@ class Throughput:
         tokens = np.array(timeline["tokens"], np.float32)
         # A clock that was set back can end a part before its last bin.
         seconds = max(seconds, (len(tokens) - 1) * timeline["seconds"] + _INSTANT)
-        self._parts.append(_Part(footer["started"], seconds, timeline["seconds"], tokens))
+        steps = np.array(timeline["steps"], np.float32) if "steps" in timeline else None
+        started, training = footer["started"], timeline.get("training")
+        self._parts.append(_Part(started, seconds, timeline["seconds"], tokens, steps, training))
 
     def rates(self) -> Rates | None:
         if not self._parts:
@@ -59,8 +66,22 @@ class Throughput:
         seconds = end - origin - paused
 
         bins = min(max(round(seconds), _FEWEST_BINS), _MOST_BINS)
-        grid, so_far = np.linspace(0, seconds, bins + 1), np.zeros(bins + 1)
+        grid, training = np.linspace(0, seconds, bins + 1), np.zeros(bins, bool)
+        tokens, stepped_tokens, steps = np.zeros((3, bins))
         for start, part in zip(starts, self._parts, strict=True):
             edges = np.minimum(np.arange(len(part.tokens) + 1) * part.bin_seconds, part.seconds)
-            so_far += np.interp(grid, start + edges, np.r_[0, part.tokens.cumsum(dtype=float)])
-        return Rates(seconds, np.diff(so_far) * bins / seconds, pauses, paused)
+            tokens += (own := _rebinned(part.tokens, start + edges, grid))
+            if part.steps is not None:
+                stepped_tokens += own
+                steps += _rebinned(part.steps, start + edges, grid)
+            if part.training:
+                first, last = part.training
+                training |= (grid[1:] > start + first) & (grid[:-1] <= start + last)
+        per_step = np.divide(stepped_tokens, steps, out=np.zeros(bins), where=steps > 0)
+        return Rates(seconds, tokens * bins / seconds, pauses, paused, per_step, training)
+
+
+def _rebinned(
+    counts: NDArray[np.float32], edges: NDArray[np.float64], grid: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    return np.diff(np.interp(grid, edges, np.r_[0, counts.cumsum(dtype=float)]))

@@ -1,0 +1,1 @@
+"""`drafter=learn`: a job trains a head on its own text, between steps, and switches to it."""

@@ -1,0 +1,150 @@
+"""The rule against simulated jobs of an 8B model, whose costs it is not told exactly."""
+
+import math
+import random
+from dataclasses import dataclass
+
+import pytest
+
+from batchspec.learning.rule import DRAFTS, Outlook, Rule, Schedule
+from batchspec.learning.workload import Costs, Workload
+
+TOKEN, WEIGHTS, KEY = 22e-6, 4.2e-3, 31e-9  # seconds
+REVIEW, REBUILD, TRAINING_SHARE = 15, 10, 0.75
+
+
+def histogram(accept):
+    shares = [accept**j * (1 - accept) for j in range(DRAFTS)] + [accept**DRAFTS]
+    return [round(1e5 * share) for share in shares]
+
+
+@dataclass
+class Job:
+    tokens: float
+    requests: int = 94
+    context: int = 9000
+    prefill: float = 0.02  # tokens for each one generated
+    lookup: float = 0.3  # Lookup's one draft is accepted this often.
+    best: float = 0.68  # A head's acceptance rises towards this,
+    learning_seconds: float = 50  # and gets most of the way in this time.
+
+    def accept(self, trained):
+        return self.best * (1 - math.exp(-trained / self.learning_seconds))
+
+    def workload(self, accept=None):
+        """The fastest step, as the draft budget would find it. Arithmetic hides the weights."""
+        plans = [(0, 0, 0), (1, self.lookup, 0)]
+        if accept is not None:
+            plans += [(d, sum(accept**j for j in range(1, d + 1)), d) for d in range(1, 6)]
+        found = []
+        for drafts, accepted, levels in plans:
+            n, work = self.requests, Workload(Costs(TOKEN, WEIGHTS, layers=32))
+            emitted = n * (1 + accepted)
+            prefilled = self.prefill * emitted
+            seconds = max(WEIGHTS, TOKEN * (n * (1 + drafts) + prefilled)) + n * self.context * KEY
+            seconds += levels * 0.05 * max(WEIGHTS, TOKEN * n)
+            seconds *= 1 if accept is None else 1.015
+            work.add(seconds, n, n * drafts, prefilled, emitted, 0, by_head=bool(levels))
+            found.append(work)
+        return max(found, key=lambda work: work.rate)
+
+
+@dataclass
+class Outcome:
+    speed: float = 0  # relative to lookup alone
+    trained: float = 0
+    head: bool = False
+    cause: str = ""
+
+
+def simulate(job):
+    rule, outcome, seconds, done = Rule(), Outcome(), 0.0, 0.0
+    cached, work = job.requests * job.context, job.workload()
+
+    def outlook():
+        return Outlook(work, max(0, job.tokens - done), int(done), cached)
+
+    while done < job.tokens and not (decision := rule.train(outlook())).act:
+        outcome.cause = outcome.cause or decision.cause
+        step = min(max(REVIEW, seconds / 20), (job.tokens - done) / work.rate + 1e-9)
+        seconds, done = seconds + step, done + step * work.rate
+    if done < job.tokens:
+        schedule = Schedule(decision.seconds)
+        while not schedule.ended:
+            schedule.spend(2)
+            done += 2 * (1 / TRAINING_SHARE - 1) * work.rate
+            if schedule.check_due:
+                check = schedule.check(outlook(), histogram(job.accept(schedule.spent)))
+                outcome.cause = check.cause
+        assert schedule.rate == 0 and done < job.tokens
+        outcome.trained, accept = schedule.spent, job.accept(schedule.spent)
+        seconds += schedule.spent / TRAINING_SHARE + 2 * (REBUILD + cached * TOKEN)
+        if rule.switch(outlook(), histogram(accept), rebuilding=True).act:
+            work, outcome.head = job.workload(accept), True
+        seconds += (job.tokens - done) / work.rate
+    outcome.speed = job.tokens / job.workload().rate / seconds
+    return outcome
+
+
+def test_a_long_reasoning_job_trains_and_gains():
+    outcome = simulate(Job(tokens=100e6))
+    assert outcome.head and 60 <= outcome.trained <= 300 and outcome.speed > 1.3
+
+
+@pytest.mark.parametrize(
+    ("job", "cause"),
+    [
+        (Job(tokens=2e6), "too little is left"),
+        (Job(tokens=1e10, requests=1024, context=200), "would save too little"),
+        (Job(tokens=1e10, requests=512, context=1200, prefill=2.5), "would save too little"),
+        (Job(tokens=1e10, requests=64, context=9000, prefill=300), "would save too little"),
+    ],
+)
+def test_a_short_job_or_one_bound_by_arithmetic_trains_nothing(job, cause):
+    outcome = simulate(job)
+    assert not outcome.trained and cause in outcome.cause and outcome.speed == pytest.approx(1)
+
+
+def test_training_ends_soon_after_acceptance_stops_rising():
+    quick, slow = (simulate(Job(tokens=5e8, learning_seconds=s)) for s in (10, 400))
+    assert "stopped rising" in quick.cause and quick.head
+    assert quick.trained < slow.trained / 3
+
+
+def test_a_head_that_learns_little_is_given_up_early_and_not_used():
+    outcome = simulate(Job(tokens=100e6, best=0.2, learning_seconds=5))
+    assert not outcome.head and outcome.trained < 100 and outcome.speed > 0.99
+
+
+def test_any_job_wins_back_what_it_spends_on_a_head_as_good_as_expected():
+    rng, trained = random.Random(0), 0
+    for _ in range(150):
+        requests = round(2 ** rng.uniform(2, 10))
+        job = Job(
+            tokens=10 ** rng.uniform(5, 8),
+            requests=requests,
+            context=round(rng.uniform(0.05, 1) * min(30_000, 900_000 / requests)),
+            prefill=10 ** rng.uniform(-2, 1),
+            lookup=rng.uniform(0, 0.8),
+            learning_seconds=20,
+        )
+        outcome = simulate(job)
+        trained += outcome.head
+        assert outcome.speed > 0.999, job
+    assert trained > 30
+
+
+def test_a_head_is_dropped_only_if_it_is_idle_and_its_upkeep_exceeds_the_switch():
+    def drops(job, left):
+        return Rule().drop(Outlook(job.workload(0.68), left, 0, 500_000)).act
+
+    busy = Job(0, requests=1024, context=100)
+    assert drops(busy, 1e9) and not drops(busy, 1e6) and not drops(Job(0), 1e9)
+
+
+def test_another_tasks_head_is_taken_only_if_it_outweighs_the_switch():
+    def takes(left):
+        outlook = Outlook(Job(0).workload(), left, 0, 850_000)
+        return Rule().switch(outlook, histogram(0.68), rebuilding=False).act
+
+    assert takes(1e7) and not takes(1e5)

@@ -1,0 +1,89 @@
+"""A running loop changes its cache and its drafter, with a step in flight as on a GPU."""
+
+import weakref
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from batchspec.core.errors import BatchspecError
+from batchspec.core.options import DrafterOptions
+from batchspec.core.transcript import Transcript
+from batchspec.drafters.heads.files import HeadFiles
+from batchspec.drafters.load import prepare_drafter
+from batchspec.learning.corpus import Texts
+from batchspec.learning.session import TrainingSession
+from batchspec.learning.switch import Switch
+from harness import decoder_of, make_loop, request, run
+from reference_heads import LAYOUTS
+from tiny_models import make_model
+
+SAMPLED = (0.8, 0, 1.0, 0.0)
+
+
+def requests():
+    return [request(range(3, 9 + 7 * row), 24, SAMPLED, row) for row in range(10)]
+
+
+def lookup_loop(target, **settings):
+    lookup = prepare_drafter(DrafterOptions(kind="learn"), target.spec, None)(target)
+    return make_loop(target, lookup, fixed=False, overlap=True, **settings)
+
+
+def some_texts(length, count=40):
+    tokens = np.random.default_rng(0).integers(0, 200, (count, length), np.int32)
+    rows = [Transcript(row, row, text, 8, False) for row, text in enumerate(tokens)]
+    return Texts(rows[2:], rows[:2], [(row, SAMPLED) for row in range(count)])
+
+
+def test_requests_keep_their_text_through_every_move_and_the_old_cache_is_freed(tmp_path):
+    model = make_model(num_hidden_layers=4)
+    target = decoder_of(model)
+    LAYOUTS["eagle3-specforge"](tmp_path, model)
+    loop, running = lookup_loop(target), requests()
+    switch = Switch(loop, target, None)
+    head = switch.prepare(HeadFiles.read(str(tmp_path)))
+    for item in running:
+        loop.add(item)
+    for move in (lambda: switch.leave_free(2**20), lambda: switch.use_head(head), switch.restore):
+        for _ in range(4):
+            loop.step()
+        memory = weakref.ref(loop._runner._cache._buffer)
+        move()
+        assert memory() is None
+    assert any(item.output and not item.finish_reason for item in running)
+    run(loop, [])
+    assert [item.output for item in running] == run(make_loop(target), requests())
+
+
+def test_no_move_shortens_the_longest_request():
+    target = decoder_of(make_model())
+    loop = lookup_loop(target)
+    switch, settings = Switch(loop, target, None), loop._settings
+    loop._settings = replace(settings, kv_cache_tokens=64)  # as if little memory were left
+    with pytest.raises(BatchspecError, match="would no longer hold"):
+        switch.leave_free(2**20)
+
+
+def test_training_takes_smaller_batches_in_less_room_or_is_refused(monkeypatch):
+    target = decoder_of(make_model(num_hidden_layers=4))
+    monkeypatch.setattr("batchspec.learning.session._SMALLEST_BATCH", 128)
+    whole = TrainingSession(target, some_texts(64), 1, float("inf")).bytes
+    assert TrainingSession(target, some_texts(64), 1, whole - 1).bytes < whole
+    with pytest.raises(BatchspecError, match="training needs"):
+        TrainingSession(target, some_texts(64), 1, 2**10)
+
+
+@pytest.mark.gpu
+def test_training_stays_within_the_memory_that_was_planned():
+    model = make_model(hidden_size=1024, num_hidden_layers=4, max_position_embeddings=8192)
+    target = decoder_of(model, torch.bfloat16)
+    session = TrainingSession(target, some_texts(8000), 60, float("inf"))
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    session.start()
+    for _ in range(3):
+        session.run(0, None)
+    session.head()
+    assert torch.cuda.max_memory_allocated() - before <= session.bytes
