@@ -116,10 +116,11 @@ class Learner(Generic[Tag]):
         if phase is not _Phase.TRAINING:
             self._workload = Workload(self._costs)
 
-    def _guarded(self, action: Callable[[], None]) -> None:
+    def _guarded(self, action: Callable[[], object]) -> None:
         try:
             with on_device(self._target.device):
-                return action()
+                action()
+            return
         except Exception as error:  # Whatever went wrong with a head, lookup gives the same text.
             log.warning(
                 "drafter=learn returns to suffix lookup: %s",
@@ -159,8 +160,7 @@ class Learner(Generic[Tag]):
                 self._settle()
         elif not self._take_saved_head():
             self._consider_training()
-        if self._phase is not _Phase.TRAINING:
-            self._workload.decay()
+        self._workload.decay()
 
     def _outlook(self) -> Outlook:
         running = self._loop.scheduler.requests[: self._loop.scheduler.num_running]

@@ -52,7 +52,9 @@ class Rule:
     # Training and switching may take this share of the expected saving, which leaves room for a
     # head that is worse than expected.
     stake: float = 1 / 3
-    least_seconds: float = 60.0  # Less training gives no useful head.
+    # Less training than either of these gives no useful head.
+    least_seconds: float = 60.0
+    least_tokens: int = 500_000
     usual_seconds: float = 240.0
     long_share: float = 0.02  # A long job trains for this share of its saving, if that is more.
     most_seconds: float = 1800.0
@@ -71,12 +73,14 @@ class Rule:
         saving = share * outlook.seconds_left
         switching = 2 * self._switch_seconds(outlook)  # to make room, and to take the head
         wanted = min(max(self.usual_seconds, self.long_share * saving), self.most_seconds)
-        seconds = min(wanted, self.stake * saving - switching)
+        token_seconds = _TRAINING_COST * work.costs.token_seconds
+        least = max(self.least_seconds, self.least_tokens * token_seconds)
+        seconds = min(max(wanted, least), self.stake * saving - switching)
         figures = f"a head should save {saving:,.0f} s of the {outlook.seconds_left:,.0f} s left"
-        if seconds < self.least_seconds:
-            cost = f"and costs at least {self.least_seconds + switching:,.0f} s"
+        if seconds < least:
+            cost = f"and costs at least {least + switching:,.0f} s"
             return Decision(False, "not training, since too little is left", f"{figures}, {cost}")
-        needed = seconds / (_TRAINING_COST * work.costs.token_seconds) / _EPOCHS
+        needed = seconds / token_seconds / _EPOCHS
         if outlook.tokens_written < needed:
             text = f"and needs {needed:,.0f} tokens, of which {outlook.tokens_written:,} exist"
             return Decision(False, "waiting for more text to train on", f"{figures}, {text}")

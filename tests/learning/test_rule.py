@@ -105,6 +105,14 @@ def test_a_short_job_or_one_bound_by_arithmetic_trains_nothing(job, cause):
     assert not outcome.trained and cause in outcome.cause and outcome.speed == pytest.approx(1)
 
 
+def test_a_slow_device_waits_until_it_has_text_enough_for_a_head():
+    work = Workload(Costs(token_seconds=0.03, step_seconds=0.8, layers=30))
+    work.add(1.1, 6, 0, 0, 6, 0, by_head=False)
+    assert "too little is left" in Rule().train(Outlook(work, 2e5, 1000, 1000)).cause
+    assert "waiting for more text" in Rule().train(Outlook(work, 1e8, 1000, 1000)).cause
+    assert Rule().train(Outlook(work, 1e8, 200_000, 1000)).act
+
+
 def test_training_ends_soon_after_acceptance_stops_rising():
     quick, slow = (simulate(Job(tokens=5e8, learning_seconds=s)) for s in (10, 400))
     assert "stopped rising" in quick.cause and quick.head
