@@ -24,6 +24,7 @@ class Run:
     steps: int | None = None  # summed over the requests
     plain_limit: float | None = None  # tokens a second, as hardware.py estimates it
     digest: str | None = None  # of the output tokens, which no drafter or version should change
+    spans: dict[str, float | None] | None = None  # tokens per step, by position in the output
 
 
 def runner_arguments(description: str) -> argparse.ArgumentParser:

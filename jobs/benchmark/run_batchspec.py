@@ -10,7 +10,7 @@ import gc
 import hashlib
 import json
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 
 import torch
@@ -52,6 +52,7 @@ from batchspec.models.quantization import check_fp8_support, with_precision
 from batchspec.models.spec import require_fused
 
 PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+_SPANS = {"first_1k": (0, 1024), "beyond_4k": (4096, None)}
 _APPLIED = {"temperature", "top_k", "top_p", "min_p", "ignore_eos", *STRUCTURES}
 
 
@@ -115,7 +116,20 @@ class Bench:
             limit = sum(outputs) / self._gpu.plain_seconds(self.target, prompts, outputs)
         steps = sum(request.acceptance().steps for request in requests)
         tokens = json.dumps([request.output for request in requests]).encode()
-        return Run(seconds, sum(outputs), steps, limit, hashlib.sha256(tokens).hexdigest()[:12])
+        spans = {name: tokens_per_step(requests, *span) for name, span in _SPANS.items()}
+        return Run(
+            seconds, sum(outputs), steps, limit, hashlib.sha256(tokens).hexdigest()[:12], spans
+        )
+
+
+def tokens_per_step(requests: list[Request], start: int, end: int | None) -> float | None:
+    """Covers the output tokens from `start` to `end`, or is None if no request has any."""
+    steps = tokens = 0
+    for request in requests:
+        first, last = (replace(request, output=request.output[:at]) for at in (start, end))
+        steps += last.acceptance().steps - first.acceptance().steps
+        tokens += len(last.output) - len(first.output)
+    return round(tokens / steps, 2) if steps else None
 
 
 def drafter_options(text: str) -> DrafterOptions:
@@ -129,6 +143,8 @@ def main() -> None:
     precision_arguments(parser)
     args = parser.parse_args()
     precision = {"quantization": args.quantization, "kv_cache_dtype": args.kv_cache_dtype}
+    if any(options.kind == "learn" for options in args.drafter or ()):
+        parser.error("drafter=learn trains only in a job; see learning/break_even.py")
     workloads, bench = read_workloads(args), Bench(ModelOptions(name=str(args.model), **precision))
     compiled: list[str] = []
     triton.knobs.runtime.jit_post_compile_hook = lambda repr, **_: compiled.append(repr)
@@ -155,6 +171,7 @@ def main() -> None:
                 settings={k: v for k, v in asdict(options).items() if v != defaults[k]}
                 | ({"share_prefixes": True} if args.share_prefixes else {}),
                 compilations_after_start=late,
+                tokens_per_step_in=runs[0].spans,
             )
 
 

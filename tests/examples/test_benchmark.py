@@ -1,6 +1,7 @@
 """The benchmark's arithmetic, and the docs' copy of its results. Nothing here is timed."""
 
 import json
+import runpy
 from importlib import import_module
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from transformers import AutoConfig
 from batchspec.core.options import ModelOptions
 from batchspec.models.config import spec_of
 from batchspec.models.decoder import load_decoder, outline
+from batchspec.output.report.throughput import Throughput
 from batchspec_kernels import REFERENCE
 from four_bit import GPT_OSS, compressed_config
 from gemma4 import SPARSE, make_gemma4
@@ -33,6 +35,20 @@ def results():
 def test_the_docs_show_the_recorded_results():
     report = import_module("report")
     assert report.table(report.compare(results())) in (ROOT / "docs/benchmarks.md").read_text()
+
+
+def test_a_learning_job_breaks_even_when_it_has_made_up_for_its_training():
+    def job(tokens, **training):
+        throughput, timeline = Throughput(), {"seconds": 10, "tokens": tokens, **training}
+        throughput.add({"started": 0, "ended": 80, "completion_tokens": 0, "timeline": timeline})
+        return throughput.rates()
+
+    # It is 15 s behind after 2,500 tokens, and then gains a second with every 200.
+    learned = job([1000, 1000, 250, 250, 2000, 2000, 2000, 2000], training=[20, 39.5])
+    compare = runpy.run_path(str(ROOT / "jobs/benchmark/learning/break_even.py"))["compare"]
+    result = compare(learned, job([1000] * 8))
+    assert result["tokens_per_s"] == {"before": 100, "during": 25, "after": 200}
+    assert result["break_even_tokens"] == 2500 + 15 * 200
 
 
 def test_appended_results_join_their_gpus_rows_in_the_page(tmp_path):
