@@ -80,7 +80,10 @@ def test_a_local_dataset_is_named_without_its_path(jobs, tmp_path):
     manifest = FOLDER.manifest()
     pinned = manifest.pinned | {"input.dataset": "org/name"}
     on_hub = replace(manifest, pinned=pinned, input=replace(manifest.input, commit="ab" * 20))
-    assert "dataset: org/name\n" in card_text(on_hub, None)
+    origin = origin_of(InputOptions(dataset="org/name"), on_hub.input, {})
+    parsed = DatasetCard(card_text(replace(on_hub, origin=origin), None))
+    assert "dataset: org/name\n" in parsed.text and parsed.data.source_datasets == ["org/name"]
+    assert f"the Hub dataset `org/name`, at revision `{'ab' * 20}`" in parsed.text
 
 
 def test_users_text_stays_text(jobs):

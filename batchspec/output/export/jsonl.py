@@ -37,7 +37,8 @@ def _texts(column: pa.Array) -> list[str]:
     """The JSON text of each value."""
     if not column.null_count:
         return list(_present(column))
-    present = iter(_present(column.drop_null()))
+    # `drop_null` fails on a nested extension type if every value is null.
+    present = iter(_present(column.filter(column.is_valid())))
     return ["null" if is_null else next(present) for is_null in column.is_null().to_pylist()]
 
 
@@ -59,7 +60,7 @@ def _present(column: pa.Array) -> Iterable[str]:
     if types.is_map(kind):
         return _maps(column.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
     if isinstance(column, _LISTS | _LIST_VIEWS):
-        return _joined("[]", column, _texts(column.flatten()))
+        return _joined("[]", column, _texts(_items(column)))
     if types.is_string(kind) or types.is_large_string(kind):
         return map(_encode, _strings(column))
     if types.is_binary(kind) or types.is_large_binary(kind) or types.is_fixed_size_binary(kind):
@@ -100,9 +101,14 @@ def _embedded(text: str) -> str:
 
 
 def _maps(entries: pa.ListArray) -> Iterator[str]:
-    keys, values = map(_texts, entries.flatten().flatten())
+    keys, values = map(_texts, _items(entries).flatten())
     names = (key if key.startswith('"') else _encode(key) for key in keys)
     return _joined("{}", entries, map("{}:{}".format, names, values))
+
+
+def _items(lists: pa.Array) -> pa.Array:
+    """`flatten` fails on an extension type if there is no item."""
+    return lists.flatten() if pc.sum(pc.list_value_length(lists)).as_py() else lists.values[:0]
 
 
 def _joined(brackets: str, lists: pa.Array, items: Iterable[str]) -> Iterator[str]:

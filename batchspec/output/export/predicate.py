@@ -38,7 +38,9 @@ class Predicate:
         self._text, self._names = text, schema.names
         with self._errors():
             self._columns = self._named_columns(self._parse())
-            empty = self._database.from_arrow(schema.empty_table().select(self._columns))
+            # `Schema.empty_table` fails on an extension type within a list or a struct.
+            columns = {name: pa.nulls(0, schema.field(name).type) for name in self._columns}
+            empty = self._database.from_arrow(pa.table(columns))
             # A WHERE clause refuses aggregates and UNNEST, which would not give a value per row.
             empty.filter(duckdb.SQLExpression(text)).fetchall()
             if (kind := str(empty.select(duckdb.SQLExpression(text)).types[0])) != "BOOLEAN":

@@ -53,7 +53,8 @@ def _leaves(name: str, values: pa.Array, rows: NDArray[np.int64]) -> Iterator[Fi
         yield from _leaves(name, values.cast(entries), rows)
     elif types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
         lengths = np.asarray(pc.list_value_length(values).fill_null(0))
-        yield from _leaves(f"{name}[]", values.flatten(), rows.repeat(lengths))
+        if lengths.any():  # `flatten` fails on an extension type if there is no item.
+            yield from _leaves(f"{name}[]", values.flatten(), rows.repeat(lengths))
     elif is_text(kind) or is_number(kind) or types.is_boolean(kind):
         yield name, values, rows
 

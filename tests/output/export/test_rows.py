@@ -24,6 +24,8 @@ TYPES = {
     "map": (pa.array([[("k", 1)], None], pa.map_(pa.string(), pa.int8())), '{"k":1}'),
     "int_map": (pa.array([[(7, [1])], []], pa.map_(pa.int8(), pa.list_(pa.int8()))), '{"7":[1]}'),
     "json": (pa.array(['{"a":\n1.10}', None], pa.json_()), '{"a": 1.10}'),
+    "json_list": (pa.array([["[1]", None], None]).cast(pa.list_(pa.json_())), "[[1],null]"),
+    "no_items": (pa.array([[], None], pa.list_(pa.string())).cast(pa.list_(pa.json_())), "[]"),
     "not_json": (pa.array(["NaN", "{"], pa.json_()), '"NaN"'),
     "binary": (pa.array([b"\xff\x00", None]), '"/wA="'),
     "fixed": (pa.array([[1.5, 2], [3, 4]], pa.list_(pa.float32(), 2)), "[1.5,2.0]"),
@@ -99,6 +101,7 @@ def test_every_type_survives(jobs):
     jobs.run("sampling.max_tokens=1")
     rows = shuffle_parts()
     where = "map['k'] = 1 and json->>'a' is not null and zoned < '1971-01-01' and nested[1].a = 1"
+    where += " and json_list[1] = '[1]'"
     jobs.main(*EXPORT, "export.path=r.parquet", f"export.where={where}")
     exported = pq.read_table("r.parquet")
     assert exported.schema.equals(rows.schema)

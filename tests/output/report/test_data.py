@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from batchspec.output.derived.json_values import storage_type
 from batchspec.output.folder import OutputFolder
 from batchspec.output.report import charts, distribution, survey
 from batchspec.output.report.loops import loop_period
@@ -31,7 +32,9 @@ def set_columns(**columns):
         )
         for name, (kind, value) in columns.items():
             table = table.drop_columns({name} & set(table.schema.names))
-            table = table.append_column(name, pa.array([value(*key) for key in keys], kind))
+            table = table.append_column(
+                name, pa.array([value(*key) for key in keys], storage_type(kind)).cast(kind)
+            )
         pq.write_table(table, part, row_group_size=7)
 
 
@@ -62,6 +65,7 @@ def test_any_typed_column_has_its_distribution(jobs, tmp_path_factory):
         verdict=(pa.struct(kinds | {"tags": pa.list_(pa.string())}), verdict),
         weight=(pa.float64(), lambda row, sample: row / 10 if row else float("nan")),
         extra=(pa.map_(pa.string(), pa.int8()), lambda *_: [("k", 1)]),
+        calls=(pa.list_(pa.json_()), lambda *_: []),
         blob=(pa.binary(), lambda *_: b"x"),
         nothing=(pa.int8(), lambda *_: None),
     )
