@@ -71,7 +71,7 @@ class Detokenizer:
         return list(islice(self._visible(reversed(tokens)), size + _CHARACTER_BYTES))[::-1]
 
     def ends_inside_character(self, tokens: list[int]) -> bool:
-        text = str(self._tokenizer.decode(self.tail(tokens, 0)))
+        text = str(self._tokenizer.decode(self.tail(tokens, 0), clean_up_tokenization_spaces=False))
         return text.endswith("\N{REPLACEMENT CHARACTER}")
 
     def _whole_characters(self, tokens: list[int]) -> list[int]:

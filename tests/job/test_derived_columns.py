@@ -172,3 +172,12 @@ def test_settings_that_cannot_work_are_refused_before_anything_is_written(jobs, 
     Path("llama.jinja").write_text(published_template("llama3_1"))
     assert cause in jobs.run(*settings.split(), status=2)
     assert not Path("out").exists()
+
+
+def test_json_is_parsed_after_a_thinking_budget_without_a_reasoning_column(jobs):
+    pq.write_table(pa.table({"prompt": ["Well? <think>"]}), "in.parquet")
+    Path("s.json").write_text('{"enum": [7]}')
+    settings = ["sampling.json_schema=s.json", "output.parse_json=number", "prompt.chat=false"]
+    jobs.run(*settings, "sampling.max_thinking_tokens=3", "sampling.max_tokens=40")
+    (row,) = read_rows()
+    assert "</think>" in row["completion"] and row["number"] == 7

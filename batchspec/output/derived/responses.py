@@ -66,7 +66,7 @@ class ResponseColumns:
             values = (cells[name](i) if ok else None for i, ok in enumerate(good))
             columns[name] = json_array(values, dtype)
         if self._json:
-            parsed = map(_parsed, responses, completions)
+            parsed = map(_parsed, map(self._answer, rows, responses, completions), completions)
             columns[self._json.name] = json_array(parsed, self._json.type)
         return columns
 
@@ -75,6 +75,12 @@ class ResponseColumns:
             return Response(None, completion.text)
         tools = row.tools if row.reads_calls else None
         return self._parser().parse(completion, row.reply, row.sampling, tools)
+
+    def _answer(self, row: InputRow, response: Response, completion: Completion) -> str | None:
+        """Under a thinking budget, thinking precedes the JSON without `output.reasoning` too."""
+        if self._reasoning or row.reply.tags is None:
+            return response.content
+        return self._parser().answer(completion, row.reply, row.sampling)
 
 
 def _conversation(
@@ -90,9 +96,9 @@ def _conversation(
     return [*earlier, last | response.message | {"content": f"{text_of(last)}{response.content}"}]
 
 
-def _parsed(response: Response, completion: Completion) -> object:
+def _parsed(answer: str | None, completion: Completion) -> object:
     # A number that the token limit has cut would still parse, so only a finished text counts.
     if completion.finish_reason == "stop":
         with suppress(ValueError, RecursionError):
-            return json.loads(response.content or "")
+            return json.loads(answer or "")
     return None

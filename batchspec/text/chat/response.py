@@ -137,6 +137,10 @@ class ResponseParser:
             thinking, answer = None, completion.text[:start] + answer
         return Response(thinking, answer, _identified(calls, completion))
 
+    def answer(self, completion: Completion, reply: Reply, sampling: Sampling) -> str | None:
+        """The text after the thinking, even if this parser leaves thinking in the content."""
+        return self._reasoning.split(completion, reply, sampling)[1]
+
     def completed(
         self, completion: Completion, reply: Reply, sampling: Sampling, tools: Sequence[Tool]
     ) -> Completion:

@@ -104,6 +104,8 @@ def test_the_annotation_types_the_columns_and_a_misfit_fails_only_its_row(recipe
     assert good["messages"] in list(loaded["messages"])
     for command in ("status", "report"):
         jobs.main(f"job={command}", "output.dir=out")
+    export = ["job=export", "output.dir=out", "export.format=jsonl", "export.where=len(calls) = 1"]
+    assert "1 of 12 rows" in jobs.main(*export)
     assert "not completions to learn from" in jobs.main(
         *("job=train_drafter", "drafter=eagle", "input.path=out", "output.dir=head"), status=2
     )
