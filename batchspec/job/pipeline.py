@@ -140,7 +140,8 @@ def run_pipeline(
     gc.freeze()  # A full collection over torch's and transformers' objects would stall many steps.
     try:
         with on_signal(received.append):
-            engine = _Producer(_drive(feed, steps, stop), _WRITE_BEHIND_STEPS, stop)
+            results = _until_signal(_drive(feed, steps, stop), received)
+            engine = _Producer(results, _WRITE_BEHIND_STEPS, stop)
             failure = _write(engine, writer, meter, guard, received)
             stop.set()
             writer.commit()
@@ -183,6 +184,14 @@ def _write(
         elif writer.seconds_left <= 0:
             writer.commit()
     return Incomplete(f"stopped by {received[0].name}")
+
+
+def _until_signal(items: Iterator[Item], received: list[signal.Signals]) -> Iterator[Item]:
+    """Drops what ends after a signal, even during a slow commit: it may have killed a tool."""
+    for item in items:
+        if received:
+            raise Incomplete(f"stopped by {received[0].name}")
+        yield item
 
 
 def _drive(
