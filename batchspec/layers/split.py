@@ -62,8 +62,8 @@ class Split:
         """Joins the ranks' columns of `x` [rows, columns], which may hold several parts in turn."""
         if self.size == 1:
             return x
-        stacked = self.all_gather(x.contiguous())
-        return stacked.unflatten(2, (parts, -1)).permute(1, 2, 0, 3).flatten(1)
+        stacked = self.all_gather(x.contiguous()).view(self.size, len(x), parts, -1)
+        return stacked.permute(1, 2, 0, 3).flatten(1)
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Returns every rank's `x`, as [size, *x.shape]."""

@@ -45,6 +45,7 @@ from batchspec.engine.logits.grammars import Grammars
 from batchspec.engine.loop import Loop
 from batchspec.engine.request import Request
 from batchspec.engine.runtime import eos_ids
+from batchspec.layers.split import WHOLE, Split
 from batchspec.models.config import read_spec
 from batchspec.models.decoder import load_decoder
 from batchspec.models.load import choose_dtype, load_model
@@ -57,17 +58,19 @@ _APPLIED = {"temperature", "top_k", "top_p", "min_p", "ignore_eos", *STRUCTURES}
 
 
 class Bench:
-    def __init__(self, options: ModelOptions) -> None:
+    def __init__(self, options: ModelOptions, split: Split = WHOLE) -> None:
         checkpoint, device = Checkpoint.find(options.name), choose_device("auto")
         spec = with_precision(read_spec(checkpoint), options)
         dtype = choose_dtype("auto", spec, device)
         if has_weights(checkpoint.folder):
-            self.target = load_model(spec, checkpoint, dtype, device, invariant=True)
+            self.target = load_model(spec, checkpoint, dtype, device, True, split)
         else:
             require_fused(spec, "a model with random weights")
             check_fp8_support(spec, dtype, device)
             tensors = random_tensors(checkpoint.folder, device)
-            self.target = load_decoder(spec, tensors, dtype, device, kernels_for(device), True)
+            self.target = load_decoder(
+                spec, tensors, dtype, device, kernels_for(device), True, split
+            )
         self._tokenizer = checkpoint.tokenizer() if checkpoint.has_tokenizer else None
         self._eos_ids = eos_ids(checkpoint, self._tokenizer) if self._tokenizer else frozenset()
         self._gpu = Gpu.measure(device) if device.type == "cuda" else None

@@ -40,6 +40,8 @@ _SHAPES = {
     "qwen3-8b": ((36, 4096, 32, 12288), {}),
     "qwen3-0.6b": ((28, 1024, 16, 3072), {"tie_word_embeddings": True}),
     "qwen3-30b-a3b": ((48, 2048, 32, 6144), _EXPERTS),
+    "dense-70b": ((80, 8192, 64, 28672), {}),  # Llama 3 70B's layers
+    "qwen3-235b-a22b": ((94, 4096, 64, 12288), _EXPERTS | {"moe_intermediate_size": 1536}),
 }
 _GEMMA3_4B = {
     "architectures": ["Gemma3ForCausalLM"],

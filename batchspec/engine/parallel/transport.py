@@ -49,7 +49,7 @@ class DistributedSplit(Split):
         with _environment(local):
             dist.init_process_group(
                 "nccl" if on_gpu else "gloo",
-                store=dist.FileStore(self._rendezvous.store, self.size),
+                store=dist.FileStore(self._rendezvous.store, self.size),  # type: ignore[attr-defined]
                 rank=self.rank,
                 world_size=self.size,
                 timeout=_COLLECTIVE_TIMEOUT,
