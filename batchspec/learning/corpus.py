@@ -11,7 +11,7 @@ from batchspec.engine.request import Request
 from batchspec.models.spec import ModelSpec
 from batchspec.training.windows import split, usable
 
-_MOST_TOKENS = 2**26  # of finished requests, at four bytes each
+_MOST_TOKENS = 2**25  # of finished requests, at four bytes each
 _LONGEST = 32768  # The target runs a transcript in one pass, so this bounds its memory.
 _FEWEST_PROMPTS = 20
 

@@ -19,7 +19,7 @@ from batchspec.engine.runtime import Runtime
 from batchspec.engine.schedule.budget import DraftPlan, StepShape
 from batchspec.learning.corpus import Corpus
 from batchspec.learning.head_store import HeadStore, SavedHead
-from batchspec.learning.rule import Decision, Outlook, Rule
+from batchspec.learning.rule import Decision, Outlook, Rule, is_idle
 from batchspec.learning.session import TrainingSession
 from batchspec.learning.switch import Switch
 from batchspec.learning.workload import Costs, Workload
@@ -30,7 +30,6 @@ log = logging.getLogger(__name__)
 Tag = TypeVar("Tag")
 _REVIEW_SECONDS = 15.0  # The rule is asked, the folder read and a claim renewed this often.
 _FEWEST_STEPS = 16  # The rule judges no workload of fewer.
-_HEAD_STEPS = 200  # The draft budget gets this many to calibrate a new head, before it is judged.
 # Training alternates with generation, of which it leaves enough to keep rows and logs coming.
 _SLICE_SECONDS, _GENERATING_SHARE = 2.0, 0.25
 
@@ -97,6 +96,7 @@ class Learner(Generic[Tag]):
         self._written += record.tokens
         self._roots += len(record.advanced)
         self._phase_steps += 1
+        self._idle_seconds += seconds
         if self._phase is _Phase.LOOKUP:
             self._corpus.watch(record.advanced)
         # A training is valued by the steps before it, which had the whole cache.
@@ -113,6 +113,7 @@ class Learner(Generic[Tag]):
 
     def _enter(self, phase: _Phase) -> None:
         self._phase, self._phase_steps, self._corpus = phase, 0, Corpus()
+        self._idle_seconds = 0.0  # of steps, since a review last found the head in use
         if phase is not _Phase.TRAINING:
             self._workload = Workload(self._costs)
 
@@ -152,11 +153,12 @@ class Learner(Generic[Tag]):
                 self._store.renew()
             return
         self._corpus.settle(self._loop.scheduler.requests)
-        fewest = _HEAD_STEPS if self._phase is _Phase.HEAD else _FEWEST_STEPS
-        if self._phase_steps < fewest or not self._workload.emitted:
+        if self._phase_steps < _FEWEST_STEPS or not self._workload.emitted:
             return
         if self._phase is _Phase.HEAD:
-            if self._decided(self._rule.drop(self._outlook())):
+            if not is_idle(self._workload):
+                self._idle_seconds = 0.0
+            if self._decided(self._rule.drop(self._outlook(), self._idle_seconds)):
                 self._settle()
         elif not self._take_saved_head():
             self._consider_training()

@@ -100,16 +100,20 @@ class Rule:
             return Decision(True, "switching to the head", figures)
         return Decision(False, "staying on lookup, since the head would not pay", figures)
 
-    def drop(self, outlook: Outlook) -> Decision:
-        """Judges the head in use by how often the draft budget, which measures it, chooses it."""
+    def drop(self, outlook: Outlook, idle_seconds: float) -> Decision:
+        """Judges the head in use, which has been idle for this long.
+
+        An idle head may pay again, as when contexts grow. So it goes only once its upkeep has
+        cost as much as a switch, which at most doubles the loss.
+        """
         work = outlook.workload
-        use = work.head_roots / work.roots if work.roots else 0.0
-        figures = f"it drafts in {use:.0%} of the steps, at {work.acceptance:.2f} tokens a step"
-        if use >= _LEAST_USE:
+        figures = f"it drafts in {work.head_share:.0%} of the steps"
+        if not is_idle(work):
+            figures += f", at {work.acceptance:.2f} tokens a step"
             return Decision(False, "keeping the head", figures)
         upkeep = work.costs.upkeep * outlook.seconds_left
-        figures += f", and its upkeep would take {upkeep:,.0f} s"
-        if upkeep <= self._switch_seconds(outlook):
+        figures += f", and its upkeep would take another {upkeep:,.0f} s"
+        if min(upkeep, work.costs.upkeep * idle_seconds) <= self._switch_seconds(outlook):
             return Decision(False, "keeping an idle head, since dropping it costs more", figures)
         return Decision(True, "dropping the head, which does not pay", figures)
 
@@ -157,6 +161,11 @@ class Schedule:
             return Decision(False, "training on", figures)
         self._checks, self._end = [], min(self._end, (1 + _COOL_DOWN) * self.spent)
         return Decision(True, cause, figures)
+
+
+def is_idle(work: Workload) -> bool:
+    """The draft budget measures what the head gives, and seldom chooses one that does not pay."""
+    return work.head_share < _LEAST_USE
 
 
 def acceptance_length(histogram: Sequence[int]) -> float:

@@ -78,6 +78,10 @@ class Workload:
     def acceptance(self) -> float:
         return self.decoded / self.roots if self.roots else 1.0
 
+    @property
+    def head_share(self) -> float:
+        return self.head_roots / self.roots if self.roots else 0.0
+
     def saving(self, histogram: Sequence[float]) -> float:
         """The share of the time that a head would save at its best depth. It may be negative.
 

@@ -24,7 +24,7 @@ JOB = ["sampling.temperature=0.05", "sampling.max_tokens=16", "sampling.ignore_e
 JOB += ["engine.max_requests=16", "engine.kv_cache_tokens=1024", "output.flush_seconds=0.2"]
 LEARN = [*JOB, "drafter=learn"]
 HEAD = Path("out/drafter/1")
-ROWS = 256
+ROWS = 192
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +100,7 @@ def test_a_damaged_head_is_passed_over_and_an_idle_one_dropped(
     weights = bytearray((HEAD / "model.safetensors").read_bytes())
     weights[-100] ^= 1
     (HEAD / "model.safetensors").write_bytes(weights)
-    monkeypatch.setattr("batchspec.learning.learner._HEAD_STEPS", 8)
+    monkeypatch.setattr("batchspec.learning.learner._FEWEST_STEPS", 8)
     monkeypatch.setattr(Rule, "drop", lambda *_: Decision(True, "a test drops it", ""))
     printed = jobs.run(*LEARN, "input.limit=96", "shard.index=1")
     assert "out/drafter/1 is not used: its model.safetensors is damaged" in printed

@@ -142,12 +142,13 @@ def test_any_job_wins_back_what_it_spends_on_a_head_as_good_as_expected():
     assert trained > 30
 
 
-def test_a_head_is_dropped_only_if_it_is_idle_and_its_upkeep_exceeds_the_switch():
-    def drops(job, left):
-        return Rule().drop(Outlook(job.workload(0.68), left, 0, 500_000)).act
+def test_a_head_is_dropped_once_it_has_idled_away_the_cost_of_a_switch():
+    def drops(job, left=1e9, idle_seconds=3600):
+        return Rule().drop(Outlook(job.workload(0.68), left, 0, 500_000), idle_seconds).act
 
     busy = Job(0, requests=1024, context=100)
-    assert drops(busy, 1e9) and not drops(busy, 1e6) and not drops(Job(0), 1e9)
+    assert drops(busy)
+    assert not (drops(Job(0)) or drops(busy, left=1e6) or drops(busy, idle_seconds=60))
 
 
 def test_another_tasks_head_is_taken_only_if_it_outweighs_the_switch():

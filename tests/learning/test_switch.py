@@ -10,12 +10,13 @@ import torch
 from batchspec.core.errors import BatchspecError
 from batchspec.core.options import DrafterOptions
 from batchspec.core.transcript import Transcript
-from batchspec.drafters.heads.files import HeadFiles
+from batchspec.drafters.heads.files import Config, HeadFiles
 from batchspec.drafters.load import prepare_drafter
 from batchspec.learning.corpus import Texts
 from batchspec.learning.session import TrainingSession
 from batchspec.learning.switch import Switch
 from harness import decoder_of, make_loop, request, run
+from hybrids import make_hybrid
 from reference_heads import LAYOUTS
 from tiny_models import make_model
 
@@ -57,6 +58,25 @@ def test_requests_keep_their_text_through_every_move_and_the_old_cache_is_freed(
     assert [item.output for item in running] == run(make_loop(target), requests())
 
 
+def test_a_recurrent_model_trains_a_head_and_keeps_its_text():
+    target = decoder_of(make_hybrid())
+    loop, running = lookup_loop(target), requests()[:4]
+    for item in running:
+        loop.add(item)
+    session, switch = (
+        TrainingSession(target, some_texts(24, 6), 1e6, 2**40),
+        Switch(loop, target, None),
+    )
+    session.start()
+    for _ in range(2):
+        session.run(0, None)
+        loop.step()
+    config, tensors = session.head()
+    switch.use_head(switch.prepare(HeadFiles(Config("head", config), tensors)))
+    run(loop, [])
+    assert [item.output for item in running] == run(make_loop(target), requests()[:4])
+
+
 def test_no_move_shortens_the_longest_request():
     target = decoder_of(make_model())
     loop = lookup_loop(target)
@@ -79,7 +99,7 @@ def test_training_takes_smaller_batches_in_less_room_or_is_refused(monkeypatch):
 def test_training_stays_within_the_memory_that_was_planned():
     model = make_model(hidden_size=1024, num_hidden_layers=4, max_position_embeddings=8192)
     target = decoder_of(model, torch.bfloat16)
-    session = TrainingSession(target, some_texts(8000), 60, float("inf"))
+    session = TrainingSession(target, some_texts(8000), 1e6, float("inf"))
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     session.start()

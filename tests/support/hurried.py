@@ -22,14 +22,15 @@ def hurry(patch=setattr, updates=4, after_tokens=200):
         steps[0] += 1
         record(self, *arguments)
 
-    clock = count(0, 0.5)  # It is read twice in an update.
+    clock = count(0, 0.5)  # It is read twice more before an update ends.
     patch(learner.Learner, "_record", timed)
     patch(learner, "time", SimpleNamespace(monotonic=lambda: steps[0]))
     patch(learner, "_REVIEW_SECONDS", 4)
+    patch(learner, "_SLICE_SECONDS", 8)
     patch(session, "time", SimpleNamespace(monotonic=lambda: next(clock)))
     patch(Rule, "train", train)
     patch(Rule, "switch", lambda *_, **__: Decision(True, "a test switches", ""))
-    patch(session.Schedule, "check_due", property(lambda self: 20 <= self.spent < 22))
+    patch(session.Schedule, "check_due", property(lambda self: 8 < self.spent < 12))
     patch(session, "batch_limits", lambda *_: BatchLimits(rows=8, anchors=128, tokens=512))
 
 
