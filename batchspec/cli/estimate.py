@@ -15,10 +15,10 @@ from batchspec.core.errors import BatchspecError, RowError
 from batchspec.core.options import MAX_ROWS
 from batchspec.core.work import Progress
 from batchspec.job.estimate.sample import Row, Rows, draw_sample
+from batchspec.job.feeding.preprocess import InputPreprocessor
 from batchspec.job.job import Job
 from batchspec.job.launch.environment import use_local_triton_cache
 from batchspec.job.pipeline import ErrorGuard, run_pipeline
-from batchspec.job.preprocess import InputPreprocessor
 from batchspec.job.progress import Meter
 from batchspec.job.upstream import check_upstream
 from batchspec.output.folder import OutputFolder

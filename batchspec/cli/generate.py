@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import partial
 
 from batchspec.config.job import JobConfig
+from batchspec.job.feeding.preprocess import InputPreprocessor
 from batchspec.job.job import Job
 from batchspec.job.launch.environment import choose_shard, use_local_triton_cache
 from batchspec.job.logs import TO_FILE_ONLY, log_to_folder
 from batchspec.job.pinning import library_versions
 from batchspec.job.pipeline import ErrorGuard, run_pipeline
-from batchspec.job.preprocess import InputPreprocessor
 from batchspec.job.progress import Meter
 from batchspec.output.card.publish import Card
 from batchspec.output.folder import OutputFolder

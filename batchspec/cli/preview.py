@@ -12,8 +12,8 @@ from batchspec.core.errors import RowError
 from batchspec.core.options import MAX_ROWS
 from batchspec.core.schema import whole
 from batchspec.core.work import Work
+from batchspec.job.feeding.preprocess import InputPreprocessor
 from batchspec.job.job import Job
-from batchspec.job.preprocess import InputPreprocessor
 from batchspec.job.recipe.generate import Prompter
 from batchspec.job.recipe.preview import first_calls
 from batchspec.output.folder import OutputFolder

@@ -93,7 +93,8 @@ def score_options(settings: Mapping[str, Any]) -> ScoreOptions | None:
     if all(value is None for value in settings["score"].values()):
         return None
     changed = [key for key in _changed(settings) if key != "sampling.seed"]  # Templates use it.
-    _refuse(changed, _NOT_FOR_SCORING, "does not apply to command=score, which generates nothing")
+    reason = "does not apply to command=score, which generates nothing; '~SECTION' resets a section"
+    _refuse(changed, _NOT_FOR_SCORING, reason)
     if settings["input"]["format"] == "openai":
         raise BatchspecError("command=score reads columns, not an OpenAI batch")
     if settings["score"]["column"] is None:

@@ -72,7 +72,7 @@ def test_the_time_limit_ends_a_trial_on_a_huge_job(jobs, counted_time):
 
 
 def test_long_prompts_are_not_held_back_from_a_short_trial(jobs, monkeypatch, counted_time):
-    monkeypatch.setattr("batchspec.job.prefix_order._DEPTHS", (32,))
+    monkeypatch.setattr("batchspec.job.feeding.prefix_order._DEPTHS", (32,))
     write_lines({"prompt": f"{i:03}" * (30 if i % 2 else 1)} for i in range(200))
     job = ("input.path=in.jsonl", "sampling.max_tokens=1", "prompt.chat=false")
     printed = jobs.run(*job, "command=estimate", "estimate.minutes=0.2")

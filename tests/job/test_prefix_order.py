@@ -2,8 +2,8 @@ import pytest
 
 from batchspec.core.errors import RowError
 from batchspec.core.work import Work
-from batchspec.job import prefix_order
-from batchspec.job.prefix_order import in_prefix_order
+from batchspec.job.feeding import prefix_order
+from batchspec.job.feeding.prefix_order import in_prefix_order
 
 
 def batches(prompts):

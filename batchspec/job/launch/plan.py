@@ -11,9 +11,9 @@ from typing import Any
 from batchspec.config.job import JobConfig
 from batchspec.config.job_file import job_file_text
 from batchspec.core.errors import BatchspecError
+from batchspec.job.feeding.preprocess import InputPreprocessor
 from batchspec.job.job import Job
 from batchspec.job.launch.environment import ARRAY_TASK
-from batchspec.job.preprocess import InputPreprocessor
 from batchspec.output.card.publish import Card
 from batchspec.output.folder import OutputFolder
 from batchspec.output.shards import Shard

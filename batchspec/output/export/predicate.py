@@ -90,6 +90,8 @@ class Predicate:
             cause = str(error).partition("\n")[0] or one_line(error)
             if "Referenced column" in cause:
                 cause += f" The columns are {self._names}, and SQL puts text in 'single quotes'"
+            elif "VARCHAR" in cause:
+                cause += ". A CSV file's columns are text; name::DOUBLE reads one as a number"
             raise BatchspecError(f"export.where: {cause}") from error
 
 

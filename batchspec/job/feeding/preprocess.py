@@ -12,10 +12,10 @@ from batchspec.core.errors import BatchspecError, RowError, bad_settings, foreig
 from batchspec.core.sampling import check_token_ids
 from batchspec.core.work import Work
 from batchspec.inputs.source import Reader
-from batchspec.job.feed import Feed
+from batchspec.job.feeding.feed import Feed
+from batchspec.job.feeding.row_notes import RowNotes
 from batchspec.job.job import Job
 from batchspec.job.pipeline import EVIDENCE_ROWS, ErrorGuard
-from batchspec.job.row_notes import RowNotes
 from batchspec.job.scoring import AnswerEncoder
 from batchspec.output.schema import InputRow
 from batchspec.output.shards import Ledger

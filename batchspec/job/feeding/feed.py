@@ -10,8 +10,8 @@ from batchspec.core.work import Work
 from batchspec.inputs.formats.base import Chunk
 from batchspec.inputs.plan import InputPlan
 from batchspec.inputs.source import Reader
-from batchspec.job.prefix_order import in_prefix_order
-from batchspec.job.row_notes import RowNotes
+from batchspec.job.feeding.prefix_order import in_prefix_order
+from batchspec.job.feeding.row_notes import RowNotes
 from batchspec.output.schema import InputRow
 from batchspec.output.shards import Ledger
 from batchspec.text.encode import PromptEncoder

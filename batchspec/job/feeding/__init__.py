@@ -1,0 +1,1 @@
+"""From the rows of a job's input to work for the engine."""
