@@ -160,10 +160,10 @@ def test_each_process_sees_one_of_the_visible_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,GPU-ab,6")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     for devices, visible in [("auto", ["4", "GPU-ab", "6"]), (["cuda:2"], ["6"])]:
-        environments = _environments(LocalLauncher(devices=devices))
+        environments = _environments(LocalLauncher(devices=devices), 1)
         assert [env["CUDA_VISIBLE_DEVICES"] for env in environments] == visible
     with pytest.raises(BatchspecError, match="sees 3 GPUs"):
-        list(_environments(LocalLauncher(devices=["cuda:3"])))
+        list(_environments(LocalLauncher(devices=["cuda:3"]), 1))
 
 
 def test_the_local_launcher_passes_a_signal_on(jobs):

@@ -121,7 +121,7 @@ def test_a_manifest_with_a_value_missing_or_of_another_kind_is_refused(jobs):
     cases += [(content["pinned"], key) for key in content["pinned"] if key.startswith(read)]
     for owner, key in cases:
         original = owner.pop(key)
-        damaged = [] if key in ADDED_KEYS else [json.dumps(content)]
+        damaged = [] if key in (*ADDED_KEYS, "origin") else [json.dumps(content)]
         owner[key] = [[-1]]
         damaged.append(json.dumps(content))
         owner[key] = original

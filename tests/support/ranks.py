@@ -3,13 +3,16 @@
 import itertools
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 
 import faults
 from batchspec.engine.loop import Loop
 from batchspec.engine.parallel import follower, team
+from tiny_models import DEVICE
 
 
 class _Forked:
@@ -22,6 +25,27 @@ class _Forked:
 
     def poll(self):
         return self._process.exitcode
+
+
+def _forked_from_here(*channels):
+    """This saves a job's process the seconds that a new interpreter takes to import torch."""
+    if (pid := os.fork()) == 0:
+        kept = sorted([2, *(channel.fileno() for channel in channels), 2**16])
+        for after, before in itertools.pairwise(kept):  # Rank 0's ends must close when it dies.
+            os.closerange(after + 1, before)
+        follower.main(*channels)
+
+    process = psutil.Process(pid)
+
+    def poll():
+        with suppress(psutil.TimeoutExpired):
+            return process.wait(0)
+
+    def kill():
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+    return SimpleNamespace(pid=pid, poll=poll, kill=kill, wait=process.wait)
 
 
 def share_one_device(set_attribute=setattr):
@@ -47,6 +71,8 @@ def has_ended(pid):
 def signal_rank(rank, number, steps):
     """A fault for `faults.start`: in this step the rank gets the signal, or with None it hangs."""
     share_one_device()
+    if DEVICE == "cpu":
+        team.start_process = _forked_from_here
     step, count = Loop._step, itertools.count()
 
     def signalling(loop):

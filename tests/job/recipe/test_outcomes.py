@@ -220,18 +220,31 @@ def outcomes(rows):
     return [(r["row_index"], r["sample_index"], r["finish_reason"], r["texts"]) for r in rows]
 
 
+# While the file `signal` exists, a shard's last row sends it, once the others have begun to commit.
+SIGNALLING = """
+import os, pathlib
+
+async def signalling(row, generate, turns: int) -> Texts | None:
+    texts, armed = await run(row, generate, turns), pathlib.Path("signal")
+    if row["row_index"] % 3 == 2 and armed.exists():
+        while not list(pathlib.Path("out/data").glob(f"part-0000{row['row_index'] // 3}-*")):
+            await asyncio.sleep(0.02)
+        os.kill(os.getpid(), int(armed.read_text()))
+        await asyncio.sleep(600)
+    return texts
+"""
+
+
 def test_kills_and_shards_give_each_sample_once_with_the_same_text(recipe, jobs):
-    expected = outcomes(recipe(TURNS, *ARGUMENTS, out="whole", rows=6))
-    settings = ["recipe.function=r.py:run", "sampling.ignore_eos=true", *ARGUMENTS]
-    settings += ["shard.count=2", "output.flush_seconds=0", "recipe.concurrency=2"]
+    expected = outcomes(recipe(TURNS + SIGNALLING, *ARGUMENTS, out="whole", rows=6))
+    settings = ["recipe.function=r.py:signalling", "sampling.ignore_eos=true", *ARGUMENTS]
+    settings += ["shard.count=2", "output.flush_seconds=0"]
     first, second = (jobs.arguments(*settings, f"shard.index={index}") for index in (0, 1))
-    for moment in (45, 30):
-        assert faults.finish(faults.start(first, faults.kill_at, moment)) == -signal.SIGKILL
-    assert 0 < len(read_rows()) < 6
-    stalled = faults.start(second, faults.stall_after, 14)
-    faults.wait_for(Path("stalled").exists)
-    stalled.terminate()
-    assert faults.finish(stalled) == 75
+    for shard, number, status in [(first, signal.SIGKILL, -9), (second, signal.SIGTERM, 75)]:
+        Path("signal").write_text(str(int(number)))
+        assert faults.finish(faults.start(shard)) == status
+    Path("signal").unlink()
+    assert {row["row_index"] // 3 for row in read_rows()} == {0, 1}
     jobs.main("job=status", "output.dir=out", status=75)
     jobs.main(*first), jobs.main(*second)
     assert outcomes(read_rows()) == expected
