@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib.resources import files
 from typing import Annotated, Any
 
@@ -111,13 +112,17 @@ def check_command(settings: Mapping[str, Any], command: str) -> None:
         _refuse(given, ("score.",), "applies only to command=score")
 
 
+@cache
+def _defaults() -> Any:
+    return yaml.safe_load((files("batchspec_conf") / "config.yaml").read_bytes())
+
+
 def _changed(settings: Mapping[str, Any]) -> list[str]:
     """The keys, outside the config groups, that differ from their defaults."""
-    tree = yaml.safe_load((files("batchspec_conf") / "config.yaml").read_text("utf-8"))
     return [
         f"{section}.{name}"
         for section in ("prompt", "sampling", "recipe", "score", "output")
-        for name, default in tree[section].items()
+        for name, default in _defaults()[section].items()
         if settings[section][name] not in (default, None)
     ]
 
