@@ -23,7 +23,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from batchspec.config.job_file import read_settings, read_tree
-from batchspec.config.keys import CONF, GROUPS, check_option, group_options
+from batchspec.config.keys import GROUPS, check_option, group_options
+from batchspec.config.shipped import CONF
 from batchspec.core.errors import BatchspecError
 
 _SCHEME = "batchspec"

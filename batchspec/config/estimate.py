@@ -1,22 +1,19 @@
 """The settings of `job=estimate`: its own, and those of the job that it tries."""
 
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from batchspec.config.job import JobConfig, job_config
-from batchspec.core.schema import number, validate, whole
-
-_POSITIVE = number("a number above 0", gt=0, lt=math.inf)
+from batchspec.core.schema import POSITIVE, validate, whole
 
 
 @dataclass(frozen=True, kw_only=True)
 class EstimateConfig:
     job: JobConfig
-    minutes: Annotated[float, _POSITIVE] = 5
-    hours: Annotated[float, _POSITIVE] = 4
+    minutes: Annotated[float, POSITIVE] = 5
+    hours: Annotated[float, POSITIVE] = 4
     seed: Annotated[int, whole(0)] = 0
 
     def __post_init__(self) -> None:

@@ -5,17 +5,14 @@ from copy import deepcopy
 from dataclasses import fields, is_dataclass
 from difflib import get_close_matches
 from functools import cache
-from importlib.resources import files
 from typing import Annotated, Any, get_args
 
-import yaml
-
 from batchspec.config.job import JobConfig
+from batchspec.config.shipped import CONF, shipped_config
 from batchspec.core.errors import BatchspecError
 from batchspec.core.schema import Flag, PathText, Syntax, hint_parts
 from batchspec.output.export.options import ExportOptions
 
-CONF = files("batchspec_conf")
 GROUPS = ("drafter", "launcher")  # The keys of these sections depend on their `kind`.
 
 KEY_TYPES: dict[str, Any] = {
@@ -103,23 +100,18 @@ def known_keys() -> tuple[str, ...]:
     return tuple({key: None for choice in choices for key in default_settings(**choice)})
 
 
-@cache
-def _shipped(name: str) -> Any:
-    return yaml.safe_load((CONF / f"{name}.yaml").read_bytes())
-
-
 def default_options() -> dict[str, str]:
     """Returns the drafter and the launcher of a job that chooses none."""
-    entries = _shipped("config")["defaults"]
+    entries = shipped_config("config")["defaults"]
     return {group: entry[group] for entry in entries for group in GROUPS if group in entry}
 
 
 def default_settings(**options: str) -> dict[str, Any]:
     """Returns the defaults by dotted key, with those of each chosen drafter or launcher."""
-    tree = deepcopy(_shipped("config"))
+    tree = deepcopy(shipped_config("config"))
     del tree["defaults"]
     for group, option in options.items():
-        own = deepcopy(_shipped(f"{group}/{option}"))
+        own = deepcopy(shipped_config(f"{group}/{option}"))
         tree[group] = tree.get(group, {}) | own
     return dict(flatten(tree))
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from batchspec.config.keys import CONF, GROUPS, default_options, default_settings, group_options
+from batchspec.config.keys import GROUPS, default_options, default_settings, group_options
+from batchspec.config.shipped import CONF
 
 _LINE = re.compile(r"(?P<indent>[ -]*)(?P<name>\w+):.*?(?:  # (?P<meaning>.+))?")
 

@@ -1,22 +1,18 @@
 """The settings of the two jobs that write columns of their own: a recipe, and scoring."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from importlib.resources import files
 from typing import Annotated, Any
 
-import yaml
-
+from batchspec.config.shipped import shipped_config
 from batchspec.core.errors import BatchspecError
 from batchspec.core.schema import (
     NON_EMPTY,
+    POSITIVE,
     PathText,
     Rule,
     Syntax,
     Text,
-    number,
     tuple_of,
     validate,
     whole,
@@ -48,7 +44,7 @@ LABELS = tuple_of(
 class RecipeOptions:
     function: PathText
     args: Annotated[Mapping[str, Any] | None, _ARGS, Syntax.MAPPING]
-    timeout_seconds: Annotated[float, number("a number above 0", gt=0, lt=math.inf)]
+    timeout_seconds: Annotated[float, POSITIVE]
     max_calls: Annotated[int, whole(1, 2**31 - 1)]
     concurrency: Annotated[int, whole(1, 10**6)]
 
@@ -112,17 +108,12 @@ def check_command(settings: Mapping[str, Any], command: str) -> None:
         _refuse(given, ("score.",), "applies only to command=score")
 
 
-@cache
-def _defaults() -> Any:
-    return yaml.safe_load((files("batchspec_conf") / "config.yaml").read_bytes())
-
-
 def _changed(settings: Mapping[str, Any]) -> list[str]:
     """The keys, outside the config groups, that differ from their defaults."""
     return [
         f"{section}.{name}"
         for section in ("prompt", "sampling", "recipe", "score", "output")
-        for name, default in _defaults()[section].items()
+        for name, default in shipped_config("config")[section].items()
         if settings[section][name] not in (default, None)
     ]
 

@@ -1,6 +1,5 @@
 """The groups of settings that the command line and the Python API share."""
 
-import math
 from dataclasses import dataclass, fields
 from functools import cache
 from importlib.resources import files
@@ -10,13 +9,13 @@ import yaml
 
 from batchspec.core.errors import BatchspecError
 from batchspec.core.schema import (
+    POSITIVE,
     Auto,
     Flag,
     PathText,
     Rule,
     Syntax,
     Text,
-    number,
     one_of,
     validate,
     whole,
@@ -106,7 +105,7 @@ class DrafterOptions:
 class TrainOptions:
     kind: str
     drafts: int  # Training and evaluation draft chains of this many tokens.
-    minutes: Annotated[float, number("a number above 0", gt=0, lt=math.inf)]
+    minutes: Annotated[float, POSITIVE]
 
     def __post_init__(self) -> None:
         validate(self, "train")

@@ -4,6 +4,7 @@ A field is written as `Annotated[int, whole(1, 16)]`. Its `Rule` says which valu
 and its `Syntax` how the command line and a job file spell them.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, dataclass, field, fields, replace
@@ -116,6 +117,7 @@ def is_unicode(text: str) -> bool:
 
 
 FLAG = Rule("true or false", bool)
+POSITIVE = number("a number above 0", gt=0, lt=math.inf)
 NON_EMPTY = Rule("a non-empty string", str, {"min_length": 1}, holds=is_unicode)
 Auto = Literal["auto"]
 Flag = Annotated[bool, FLAG]

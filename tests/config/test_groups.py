@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 
 from batchspec import BatchspecError
 from batchspec.config.command_line import CommandLine
-from batchspec.config.keys import CONF
+from batchspec.config.shipped import CONF
 
 FILES = {
     "job/answer": "# @package _global_\ndefaults: [{/model: small}, _self_]\nsampling: {n: 2}",

@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 from batchspec.job.estimate.lengths import Outputs, Tail
 from batchspec.job.estimate.records import Capacity, Floats, Outcome
 
-_KINDS = (
-    8  # Each of a row's first calls has its own distribution of lengths, and the rest share one.
-)
+# This many of a row's first calls each have their own distribution of lengths. The rest share one.
+_KINDS = 8
 _EMPTY_SLOTS = 8  # A request's last page is half empty.
 
 
