@@ -11,22 +11,9 @@ from batchspec.models.decoder import load_decoder
 from batchspec_kernels import REFERENCE
 from gemma4 import SPARSE, with_scalars
 from greedy import SMALL
-from tiny_models import VOCAB, make_tokenizer
+from tiny_models import TINY_CONFIG, make_tokenizer
 
-TEXT = {
-    "vocab_size": VOCAB,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "max_position_embeddings": 256,
-    "initializer_range": 0.2,
-    "pad_token_id": 0,
-    "bos_token_id": 0,
-    "eos_token_id": 1,
-}
+TEXT = TINY_CONFIG | {"pad_token_id": 0}
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 VISION |= {"num_hidden_layers": 1, "depth": 1, "num_heads": 2, "out_hidden_size": 64}
 MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}

@@ -4,12 +4,13 @@ import base64
 import hashlib
 import json
 import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from urllib.parse import unquote, urlsplit
 
+from servers import LoopbackServer
 
-class UploadHub:
+
+class UploadHub(LoopbackServer):
     def __init__(self):
         self.created = None  # the request that created the dataset
         self.commits = [{".gitattributes": b"*.parquet filter=lfs\n"}]
@@ -34,13 +35,7 @@ class UploadHub:
             def log_message(self, *arguments):
                 pass
 
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
-        threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
-
-    def close(self):
-        self._server.shutdown()
-        self._server.server_close()
+        super().__init__(Handler)
 
     @property
     def files(self):

@@ -11,7 +11,18 @@ from urllib.parse import unquote, urlsplit
 DROP, CUT = "drop", "cut"
 
 
-class FileServer:
+class LoopbackServer:
+    def __init__(self, handler):
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
+
+    def close(self):
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class FileServer(LoopbackServer):
     def __init__(self):
         self.files = {}
         self.requests = []
@@ -42,13 +53,7 @@ class FileServer:
             def log_message(self, *arguments):
                 pass
 
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
-        threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
-
-    def close(self):
-        self._server.shutdown()
-        self._server.server_close()
+        super().__init__(Handler)
 
     def answer(self, path):
         if (body := self.files.get(path)) is None:

@@ -8,6 +8,19 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BOS, EOS, END_OF_TURN = 0, 1, 2
 VOCAB = 259
+TINY_CONFIG = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.2,  # large enough for the context to matter
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
@@ -29,21 +42,8 @@ def make_tokenizer(chat_template=CHAT_TEMPLATE, reverse=False):
 
 
 def make_model(family="llama", seed=0, **settings):
-    defaults = {
-        "vocab_size": VOCAB,
-        "hidden_size": 64,
-        "intermediate_size": 96,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 16,
-        "max_position_embeddings": 256,
-        "initializer_range": 0.2,  # large enough for the context to matter
-        "bos_token_id": BOS,
-        "eos_token_id": EOS,
-    }
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **defaults | settings))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **TINY_CONFIG | settings))
     for name, parameter in model.named_parameters():  # zero biases and unit norms would hide faults
         if parameter.ndim == 1:
             parameter.data.normal_(0.0 if name.endswith("bias") else 1.0, 0.2)
