@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, Union
 
 import torch
 
-from batchspec.api.prompts import Origin, PromptBatch
+from batchspec.api.prompts import PromptBatch, PromptTag
 from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.completion import Completion
 from batchspec.core.errors import BatchspecError
@@ -217,9 +217,8 @@ class Engine:
             sanitize_control_tokens=sanitize_control_tokens,
             tools=tools,
         )
-        Generation[Origin](
-            self._runtime, batch.shared, batch.logprobs_config
-        )  # It may refuse them.
+        # This raises for settings that the model cannot follow, as `generate` does.
+        Generation[PromptTag](self._runtime, batch.shared, batch.logprobs_config)
         work = [replace(item, samples=(index,)) for item in batch.work() for index in item.samples]
         completions = await self._background.run(work)
         return [batch.finish(item.tag, c) for item, c in zip(work, completions, strict=True)]
@@ -332,13 +331,13 @@ class Engine:
     def _run(self, batch: PromptBatch) -> Generator[tuple[int, Completion], None, None]:
         """Yields each completion with the position of its prompt."""
         self._check_idle()
-        generation = Generation[Origin](self._runtime, batch.shared, batch.logprobs_config)
+        generation = Generation[PromptTag](self._runtime, batch.shared, batch.logprobs_config)
         self._streaming = True
         try:
             with closing(generation.run(batch.work())) as steps:
                 for progress in steps:
-                    for origin, completion in progress.completions:
-                        yield origin.position, batch.finish(origin, completion)
+                    for tag, completion in progress.completions:
+                        yield tag.position, batch.finish(tag, completion)
                     if self._loaded is None:
                         raise BatchspecError(_CLOSED)
         finally:

@@ -23,8 +23,10 @@ _ITERABLE = "prompts must be an iterable of prompts"
 
 
 @dataclass(frozen=True, slots=True)
-class Origin:
-    position: int  # the prompt's, in its call
+class PromptTag:
+    """Travels with a prompt through the engine, and holds what finishing its completion needs."""
+
+    position: int  # the prompt's place among those of its call
     reply: Reply
     sampling: Sampling
     tools: Sequence[Tool]
@@ -54,7 +56,7 @@ class PromptBatch:
         self._prompts, self._rows = prompts, rows
         self._encoder, self._responses, self._splits = encoder, responses, splits
 
-    def work(self) -> Iterator[Work[Origin]]:
+    def work(self) -> Iterator[Work[PromptTag]]:
         prompts, rows = self._prompts, self._rows
         for given, name in ((rows, "row_indices"), (self._each, "sampling settings")):
             if (
@@ -72,15 +74,15 @@ class PromptBatch:
                 raise _not_sampling(own)
             yield self._work(position, prompt, int(row), own)
 
-    def finish(self, origin: Origin, completion: Completion) -> Completion:
-        if not self._parses(origin.tools, origin.sampling):
+    def finish(self, tag: PromptTag, completion: Completion) -> Completion:
+        if not self._parses(tag.tools, tag.sampling):
             return completion
-        return self._responses().completed(completion, origin.reply, origin.sampling, origin.tools)
+        return self._responses().completed(completion, tag.reply, tag.sampling, tag.tools)
 
     def _parses(self, tools: Sequence[Tool], sampling: Sampling) -> bool:
         return bool(tools) or (self._splits and sampling.skip_special_tokens)
 
-    def _work(self, position: int, prompt: object, row: int, sampling: Sampling) -> Work[Origin]:
+    def _work(self, position: int, prompt: object, row: int, sampling: Sampling) -> Work[PromptTag]:
         encoder, reply = self._encoder, Reply()
         (tokens,) = encoder.encode([prompt])
         tools: Sequence[Tool] = ()
@@ -91,8 +93,8 @@ class PromptBatch:
                 reply = self._responses().reply(tokens, continued, sampling, reply.new_turn)
             if tools and position == 0 and self._responses().refusal(encoder.example_call):
                 log.warning("this model's tool calls cannot be parsed, so they stay in the text")
-        origin = Origin(position, reply, sampling, tools)
-        return Work(row, range(sampling.n), tokens, origin, sampling, self.logprobs_config, reply)
+        tag = PromptTag(position, reply, sampling, tools)
+        return Work(row, range(sampling.n), tokens, tag, sampling, self.logprobs_config, reply)
 
 
 def _paired(items: Iterable[Item], others: Iterable[Any], name: str) -> Iterator[tuple[Item, Any]]:

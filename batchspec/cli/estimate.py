@@ -21,9 +21,8 @@ from batchspec.job.launch.environment import use_local_triton_cache
 from batchspec.job.pipeline import ErrorGuard, run_pipeline
 from batchspec.job.progress import Meter
 from batchspec.job.upstream import check_upstream
-from batchspec.output.folder import OutputFolder
 from batchspec.output.schema import InputRow
-from batchspec.output.shards import Ledger, Shard
+from batchspec.output.shards import Ledger
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +44,7 @@ def estimate(settings: Mapping[str, Any]) -> None:
     options = estimate_config(settings)
     config, seconds = options.job, 60 * options.minutes
     check_upstream(config.input, str(config.output.path))
-    # With no manifest and `finished`, the job opens no earlier output, not even output.keep_from.
-    job = Job(config, OutputFolder(config.output.path), None, Shard(0, 1), finished=True)
+    job = Job.dry_run(config)
     job.checkpoint.weight_files()  # A download is made once, so it is no part of a shard's start.
     sample = draw_sample(job.source, job.plan, config.input.limit, options.seed, seconds)
     if not sample.rows:

@@ -82,13 +82,11 @@ def _committed_rows(
     if unfinished and not options.allow_partial:
         raise Incomplete(f"{unfinished}; export.allow_partial=true would export the finished rows")
     rows, streamed = ExportRows(folder, manifest, options), folder.stream_length()
-    expected = manifest.job_rows(streamed) * manifest.samples
-    if rows.committed == expected:
+    if rows.committed == manifest.output_rows(streamed):
         return rows, None
     if not unfinished:
         raise Incomplete(f"a part left {folder.data} during the export")
-    is_counted = manifest.input.rows is not None or streamed is not None
-    shortfall = f"{rows.committed:,} of {f'{expected:,}' if is_counted else 'its'} rows"
+    shortfall = manifest.shortfall(rows.committed, streamed)
     log.warning("the export is partial: the job has finished %s", shortfall)
     return rows, shortfall
 

@@ -16,9 +16,7 @@ from batchspec.job.feeding.preprocess import InputPreprocessor
 from batchspec.job.job import Job
 from batchspec.job.recipe.generate import Prompter
 from batchspec.job.recipe.preview import first_calls
-from batchspec.output.folder import OutputFolder
 from batchspec.output.schema import InputRow
-from batchspec.output.shards import Shard
 
 _ROWS = 5
 # These are escaped: control characters other than tab and newline, and those that reorder a line.
@@ -31,8 +29,7 @@ def preview(settings: dict[str, Any]) -> None:
     # A given output.dir matters only in that its files are not input.
     output = settings["output"] | {"dir": settings["output"]["dir"] or os.devnull}
     config = job_config(settings | {"output": output, "preview": {"rows": None}})
-    # With no manifest and `finished`, the job opens no earlier output, not even output.keep_from.
-    job = Job(config, OutputFolder(config.output.path), None, Shard(0, 1), finished=True)
+    job = Job.dry_run(config)
 
     from batchspec.models.config import read_spec  # imports torch, which takes seconds
 
@@ -42,7 +39,7 @@ def preview(settings: dict[str, Any]) -> None:
     failed: set[int] = set()
     rows = preprocessor.first_rows(count or _ROWS, config.sampling.n)
     if job.recipe:
-        rows = first_calls(job.recipe, Prompter(config, job.checkpoint, spec, None), rows)
+        rows = first_calls(job.recipe, Prompter(job.config, job.checkpoint, spec, None), rows)
         columns = ", ".join(f"{field.name}: {field.type}" for field in job.recipe.returns.fields)
         _print(f"--- the recipe's columns ---\n{columns}")
     per_sample = bool(job.parser and job.parser.per_sample)

@@ -34,10 +34,9 @@ def report(folder: OutputFolder, manifest: Manifest, model: str | None = None) -
         examples = _with_prompts(survey.examples.rows(manifest), folder, manifest, model)
 
         streamed = folder.stream_length()
-        most = manifest.job_rows(streamed) * manifest.samples
-        counted = manifest.input.rows is not None or streamed is not None
+        most = manifest.output_rows(streamed)
         complete = survey.reasons.total() == most
-        expected = most if counted or complete else None
+        expected = most if manifest.is_counted(streamed) or complete else None
         page = render_page(folder.path.resolve().name, manifest, expected, survey, examples)
     folder.store.write(page, REPORT)
     if complete:

@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from batchspec.cli.head_folder import HeadFolder
 from batchspec.config.train import TrainConfig
 from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.errors import BatchspecError
 from batchspec.job.launch.environment import use_local_triton_cache
 from batchspec.job.pinning import pinned_files, pinned_weights
 from batchspec.output.folder import OutputFolder
+from batchspec.output.head_folder import HeadFolder
 from batchspec.output.manifest import Manifest
 from batchspec.output.transcripts import TranscriptReader
 
@@ -41,7 +41,7 @@ def train_drafter(config: TrainConfig) -> None:
     if source.is_in_data(config.output):
         raise BatchspecError(f"{source.data} is for the job's rows; give a new folder for the head")
     head_settings = {
-        "job": manifest.created.isoformat(),
+        "job": manifest.job_id,
         "model.name": os.path.normpath(model.name),
         "input.limit": config.limit,
         "drafter": config.train.kind,

@@ -14,7 +14,7 @@ from batchspec.inputs.files import IS_NEW
 from batchspec.inputs.plan import InputPlan
 from batchspec.inputs.source import Source, open_source
 from batchspec.job.continuation import continuing_plan
-from batchspec.job.lineage import origin_of
+from batchspec.job.origin import origin_of
 from batchspec.job.pinning import (
     job_checkpoint,
     pinned_model,
@@ -80,6 +80,11 @@ class Job:
             now = self._settings | {"model.dtype": self.dtype} | self._model_now(manifest, finished)
             input_changes = self.source.differences(self.plan, manifest.rows_of(shard))
             self._refuse_changes(manifest, now, input_changes)
+
+    @classmethod
+    def dry_run(cls, config: JobConfig) -> "Job":
+        """The job as if it were new. Neither output.dir nor output.keep_from is opened."""
+        return cls(config, OutputFolder(config.output.path), None, Shard(0, 1), finished=True)
 
     def _configure(self, config: JobConfig, shard: Shard) -> None:
         self.config = config

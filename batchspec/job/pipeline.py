@@ -61,8 +61,7 @@ class ErrorGuard:
         self._examples: dict[str, str] = {}
 
     def check(self, outcomes: Iterable[tuple[int, str | None]], running: int = 0) -> None:
-        """Count finished rows, given as pairs of row index and error, and raise if too many
-        fail.
+        """Count finished rows, each a row index and its error, and raise if too many fail.
 
         Running rows count as good: errors come at once, while completions take many steps.
         """
@@ -187,7 +186,10 @@ def _write(
 
 
 def _until_signal(items: Iterator[Item], received: list[signal.Signals]) -> Iterator[Item]:
-    """Drops what ends after a signal, even during a slow commit: it may have killed a tool."""
+    """Drops the steps that end after a stop signal, even while the writer is busy committing.
+
+    The same signal may have killed a recipe's subprocess, so their rows cannot be trusted.
+    """
     for item in items:
         if received:
             raise Incomplete(f"stopped by {received[0].name}")

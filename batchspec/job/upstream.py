@@ -21,7 +21,7 @@ from batchspec.output.manifest import Manifest
 
 log = logging.getLogger(__name__)
 
-# It maps each job's folder to its manifest and to its progress, which is None if it is complete.
+# Each job's folder maps to its manifest and its shortfall, which is None for a complete job.
 _Jobs = dict[str, tuple[Manifest, str | None]]
 
 
@@ -124,7 +124,4 @@ def _shortfall(
     )
     if rows - expected:
         raise BatchspecError(f"the job in {folder} has repeated or stray rows; {advice}")
-    if rows == expected:
-        return None
-    counted = manifest.input.rows is not None or streamed is not None
-    return f"{rows.total():,} of {f'{expected.total():,}' if counted else 'its'} rows"
+    return None if rows == expected else manifest.shortfall(rows.total(), streamed)

@@ -63,9 +63,7 @@ def _refuse_if_unsupported(error: OSError, folder: Path) -> None:
 
 @contextmanager
 def staged_bytes(content: bytes, staging: Path, prefix: str) -> Iterator[Path]:
-    """Yields a synced temporary file to rename over another, and removes it if it is not
-    renamed.
-    """
+    """Yields a synced temporary file to rename over another. It is removed unless renamed."""
     staging.mkdir(exist_ok=True)  # A user may have deleted the folder between runs.
     staged = staging_path(staging, prefix)
     try:

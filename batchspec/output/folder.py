@@ -177,8 +177,7 @@ class OutputFolder:
                 f"shard {shard.index} has {ledger.strays:,} rows that are not its own: "
                 f"delete {_named(straying)}, and run the job again"
             )
-        counted = manifest.input.rows is not None or streamed is not None
-        return Committed(ledger, footers, next_part, counted, problems)
+        return Committed(ledger, footers, next_part, manifest.is_counted(streamed), problems)
 
     def read_each(
         self, paths: Sequence[Location], read: Callable[[Location], Result]

@@ -109,6 +109,19 @@ class Manifest:
         """The whole job's count of input rows; an upper bound until a stream's end is seen."""
         return len(self.rows_of(Shard(0, 1), streamed))
 
+    def is_counted(self, streamed: int | None) -> bool:
+        """Whether the job's count of rows is known. A stream's is not until its end is seen."""
+        return self.input.rows is not None or streamed is not None
+
+    def output_rows(self, streamed: int | None) -> int:
+        """The count of rows in the complete output; an upper bound unless `is_counted`."""
+        return self.job_rows(streamed) * self.samples
+
+    def shortfall(self, done: int, streamed: int | None) -> str:
+        """Says how far an unfinished job has come, as in "3 of 12 rows"."""
+        total = f"{self.output_rows(streamed):,}" if self.is_counted(streamed) else "its"
+        return f"{done:,} of {total} rows"
+
     def differences(self, settings: Mapping[str, Any]) -> list[str]:
         return [
             _change(key, repr(self.pinned.get(key)), repr(value))

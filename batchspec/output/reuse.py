@@ -13,6 +13,7 @@ from batchspec.core.errors import BatchspecError
 from batchspec.inputs.columns import column_values, stored, widened
 from batchspec.inputs.plan import InputPlan
 from batchspec.inputs.source import Source
+from batchspec.output.counts import REASON_COUNTS
 from batchspec.output.folder import OutputFolder, indices, open_part, part_batches, read_footer
 from batchspec.output.manifest import Manifest
 from batchspec.output.shards import GENERATION_COST, KeptRows, Ledger
@@ -21,8 +22,6 @@ from batchspec.output.stores.location import Location
 log = logging.getLogger(__name__)
 
 _BATCH_ROWS = 256
-# A part's footer counts each finish reason under its own name, except for these.
-_FOOTER_KEYS = {"error": "errors", "length": "capped"}
 
 
 def earlier_manifest(folder: OutputFolder) -> Manifest:
@@ -79,7 +78,7 @@ class EarlierJob:
         def keepable_in(path: Location) -> int:
             with open_part(path, manifest) as part:
                 footer = read_footer(part)
-                redone = sum(footer.get(_FOOTER_KEYS.get(reason, reason), 0) for reason in redo)
+                redone = sum(footer.get(REASON_COUNTS[reason], 0) for reason in redo)
                 return int(part.metadata.num_rows - redone)
 
         keepable = sum(self._folder.read_each(self._folder.parts(), keepable_in))

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ from batchspec.core.completion import Completion, Record
 from batchspec.core.errors import Incomplete
 from batchspec.core.work import Progress
 from batchspec.output.checksum import BLANK, seal
+from batchspec.output.counts import COUNTS, row_counts
 from batchspec.output.durable import staging_path
 from batchspec.output.folder import FOOTER_KEY, OutputFolder
 from batchspec.output.manifest import FORMAT_VERSION
@@ -141,19 +143,13 @@ class _StagedPart:
     def __init__(self, path: Path, schema: pa.Schema) -> None:
         self.path, self.size = path, 0
         self._writer = pq.ParquetWriter(path, schema, compression="zstd", write_page_checksum=True)
-        self._totals = dict.fromkeys(
-            ("rows", "errors", "capped", "completion_tokens", "rejected"), 0
-        )
+        self._totals = Counter(dict.fromkeys(COUNTS, 0))
         self._row_indices: list[int] = []  # the least and the greatest row index
 
     def write(self, table: pa.Table) -> None:
         self._writer.write_table(table)
         self.size += table.nbytes
-        self._totals["rows"] += len(table)
-        self._totals["errors"] += len(table) - table["error"].null_count
-        self._totals["capped"] += pc.sum(pc.equal(table["finish_reason"], "length")).as_py()
-        self._totals["rejected"] += pc.sum(pc.equal(table["finish_reason"], "rejected")).as_py()
-        self._totals["completion_tokens"] += pc.sum(table["completion_tokens"]).as_py()
+        self._totals.update(row_counts(table))
         bounds = [*self._row_indices, *pc.min_max(table["row_index"]).as_py().values()]
         self._row_indices = [min(bounds), max(bounds)]
 

@@ -17,7 +17,7 @@ from markdown_it import MarkdownIt
 import faults
 from batchspec.inputs.options import InputOptions
 from batchspec.inputs.plan import InputPlan
-from batchspec.job.lineage import origin_of
+from batchspec.job.origin import origin_of
 from batchspec.output.card import markdown
 from batchspec.output.card import publish as card
 from batchspec.output.card.publish import Card

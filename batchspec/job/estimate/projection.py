@@ -18,7 +18,7 @@ _REPLICATES = 32
 _NUDGE = 0.5  # A replicate moves weights by this much, so that none becomes zero (Fay's method).
 _TIME_BLOCKS = 16
 _MODEL_ERROR = 0.04  # This standard deviation stands for what the step's five prices leave out.
-_DEVIATIONS = 2.2  # A range spans this many, a little over 2 since they are estimates too.
+_DEVIATIONS = 2.2  # A range reaches this many standard errors, which are estimates too.
 _REGIONS = 8  # The input is searched for unevenness in this many parts.
 _SURE = 4  # Chance seldom explains this many standard errors, even with skewed lengths.
 _SIMULATED_BATCHES = 4
@@ -49,7 +49,7 @@ class Projection:
     prompt_tokens: float
     cached_tokens: float
     output_tokens: Range
-    cut_off: float  # calls
+    cut_off: float  # the calls that reach their token limit
     failed: float
     seconds: Range  # in a full batch
     unseen: float  # This share of the time goes to tokens beyond the longest output seen.
@@ -57,7 +57,7 @@ class Projection:
     warm_up_seconds: float
     _step_seconds: float  # A step takes this long, however few requests it has.
     _places: float  # A full batch holds this many samples.
-    _durations: Floats  # These are the samples' steps.
+    _durations: Floats  # Each of the trial's samples stays in the batch for this many steps.
 
     def shard_seconds(self, samples: float) -> Range:
         """Returns a shard's time from its first step to its last."""
@@ -96,7 +96,7 @@ def project(
     shared: Mapping[int, int],
     job_samples: int,
 ) -> Projection:
-    """`strata` and `shared` are by row."""
+    """`strata` and `shared` map a row's index to its stratum and to its shared prefix's length."""
     outcomes, costs = observed.outcomes, StepCosts(observed.steps)
     workload = Workload(outcomes, shared, observed.capacity, costs.tokens_per_step)
     groups = np.array([strata[outcome.row_index] for outcome in outcomes])

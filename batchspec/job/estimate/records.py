@@ -14,11 +14,13 @@ Ints = NDArray[np.int64]
 
 @dataclass(slots=True)
 class Call:
-    prompt: int  # These tokens were known at the start, with an answer that is only scored.
-    limit: int  # It generates at most this many tokens.
-    may_stop: bool  # An EOS would end it.
-    shareable: int  # The prefix cache could at best have had this many tokens of the prompt.
-    cached: float | None = None  # It did have this many. None means that it was never admitted.
+    """One request. Its numbers are counts of tokens."""
+
+    prompt: int  # This includes an answer that is only scored.
+    limit: int  # the most that it may generate
+    may_stop: bool  # whether an EOS would end it
+    shareable: int  # the most of the prompt that the prefix cache could have supplied
+    cached: float | None = None  # what the cache did supply, or None if it was never admitted
     recomputed: int = 0  # These tokens were prefilled again after a preemption.
     output: int = 0
     finish_reason: FinishReason | None = None
@@ -41,10 +43,10 @@ class Step:
     prefill_pairs: float  # the pairs of query and key in the prefill's attention
     decoding: int  # requests
     decoding_slots: float  # the slots of the cache that those requests read
-    decoded: int  # the tokens that they got, which drafts make more than one each
+    decoded: int  # the tokens that those requests gained, accepted drafts included
     is_full: bool  # The trial held no row back.
-    # It had this many requests, or had room for that many if some waited. It is None if the trial
-    # held rows back or had run out of them.
+    # This is the batch's size, or its limit on requests if some were waiting. It is None if the
+    # trial held rows back or had run out of them.
     places: int | None
 
 
@@ -52,7 +54,7 @@ class Step:
 class Capacity:
     requests: float
     step_tokens: int
-    slots: float  # This many are in use when the cache takes no more requests.
+    slots: float  # This many KV slots are in use when the cache admits no more requests.
     slots_of: Callable[[Floats], Floats]  # It gives the slots that requests of these lengths fill.
 
 

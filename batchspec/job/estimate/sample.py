@@ -1,4 +1,4 @@
-"""Draws a seeded random sample of a job's input, in an order of which every prefix is one too.
+"""Draws a seeded random sample of a job's input, ordered so that its first k rows are one too.
 
 A counted input is cut into equal strata, and the sample takes from each in turn, so a sorted input
 is covered evenly. Each stratum's rows come from one window, so few Parquet row groups are read.
@@ -54,7 +54,7 @@ class InputSample:
     strata: dict[int, int]  # This gives each sampled row's stratum, by its index.
     drawn_from: int  # The sample stands for this many rows, from the first on.
     is_whole: bool  # Those are all the job's rows. Only a stream can be too long to count.
-    compared: list[Row]  # These were given the row before them, if there is one.
+    compared: list[Row]  # These rows have `previous` set, unless they are the input's first.
 
 
 def draw_sample(
@@ -120,7 +120,7 @@ def _from_stream(
 
 @dataclass
 class _Lowest:
-    """Keeps the rows of lowest rank that fit in memory. Their sizes have no say in which."""
+    """Keeps the rows of lowest rank that fit in memory, without favouring small rows."""
 
     threshold: float = math.inf  # No row of this rank or a higher one is kept.
     _heap: list[tuple[float, int, Row]] = field(default_factory=list)
@@ -145,9 +145,8 @@ def _indices(chunk: Chunk) -> Sequence[int]:
 
 
 def _row(chunk: Chunk, offset: int, previous: Row | None = None) -> Row:
-    values = pa.concat_batches(
-        [chunk.batch.slice(offset, 1)]
-    )  # A slice would keep its whole batch.
+    # The row is copied, since a slice would keep its whole batch in memory.
+    values = pa.concat_batches([chunk.batch.slice(offset, 1)])
     return Row(_indices(chunk)[offset], values, chunk.faults.get(offset), previous)
 
 

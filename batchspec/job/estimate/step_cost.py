@@ -30,7 +30,7 @@ class StepCosts:
         decoded = sum(step.decoded for step in full)
         self.tokens_per_step = decoded / sum(step.decoding for step in full) if decoded else 1.0
 
-        # Relative errors keep a stall from bending the first fit, which then tells the stalls.
+        # Relative errors keep a stall from bending the first fit, which then finds the stalls.
         usual = self._work @ _fit(self._work, self._seconds, self._seconds**-2)
         self._usual = np.maximum(usual, self._seconds.min())
         stalls = np.where(self._seconds > _STALL * self._usual, self._seconds - self._usual, 0)
@@ -46,7 +46,7 @@ class StepCosts:
 
     def prices(self, weights: Floats | float = 1.0) -> Floats:
         """Returns the seconds for a step, a prefilled token, a pair in the prefill's attention, a
-        decoding request, and a slot that it reads. `weights` are the steps'.
+        decoding request, and a slot that it reads. `weights` has an entry for each step.
         """
         prices = _fit(self._work, self._smooth, weights / self._usual)
         full = weights * self._full  # The prices are made to add up to the time of these steps.

@@ -23,9 +23,9 @@ if TYPE_CHECKING:  # These modules import torch.
     from batchspec.engine.request import Request
     from batchspec.engine.schedule.step import Plan
 
-_HEAD_START_TIME = 0.25  # It takes at most this share of the trial.
+_HEAD_START_TIME = 0.25  # The head start takes at most this share of the trial.
 _USUAL_FILL = 0.9  # Admission keeps about this share of the cache in use, when memory is the limit.
-_HEAD_START_SAMPLES = 16  # A large batch gives it more: an eighth of its requests.
+_HEAD_START_SAMPLES = 16  # A large batch starts with more: an eighth of its requests.
 
 
 class Trial:
@@ -45,7 +45,8 @@ class Trial:
         self._outcomes: dict[tuple[int, int], Outcome] = {}
         self._open: dict[Request, Call] = {}
         self._steps: list[Step] = []
-        self._fills: list[float] = []  # the cache's, in steps where it alone kept requests waiting
+        # This is the cache's usage in each step in which memory alone kept requests waiting.
+        self._fills: list[float] = []
         self._finished = 0
         self._has_more = True
         self._last_step = 0.0
@@ -62,7 +63,8 @@ class Trial:
                     outcome = self._outcomes[completion.row_index, completion.sample_index]
                     outcome.finished, outcome.error = True, completion.error
                 self._finished += len(progress.completions)
-                if len(self._open) > 4 * self._loop.limits.requests:  # Each holds its tokens.
+                # Finished requests are let go now and then, since each keeps its tokens in memory.
+                if len(self._open) > 4 * self._loop.limits.requests:
                     self._settle(request for request in self._open if request.finish_reason)
                 yield progress
                 used = (self._clock() - started) / self._seconds
@@ -110,7 +112,8 @@ class Trial:
         places = limits.requests if scheduler.waiting else len(plan.scheduled)
         scheduled = len(plan.scheduled)
         has_room = scheduled < 0.9 * limits.requests and plan.tokens < limits.step_tokens / 2
-        # A first batch leaves room to grow into, and a request that ends has just freed some.
+        # The cache's usage reads too low in the first batch, whose requests are all still short,
+        # and in a step in which a request has just ended.
         is_steady = self._finished > 2 * scheduled and scheduler.num_running >= scheduled
         if scheduler.waiting and has_room and is_steady:
             self._fills.append(1 - scheduler.cache.pool.free / limits.blocks)

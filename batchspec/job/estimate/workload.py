@@ -54,7 +54,7 @@ class Workload:
         cached = np.array([call.cached for call in calls], np.float64)  # None becomes NaN.
         for depth in np.unique(self._depths):
             self._fill(cached, np.zeros(len(calls)), self._depths == depth)
-        # The sample tore its rows from their neighbours, whose prefixes they would have found.
+        # In the job, a row follows its neighbour in the input and finds their common prefix cached.
         neighbours = np.array([shared.get(outcome.row_index, np.nan) for outcome in outcomes])
         found = np.minimum(neighbours[self._owners], [call.shareable for call in calls])
         self.cached = np.where(self._depths == 0, np.maximum(cached, found), cached)
@@ -72,7 +72,7 @@ class Workload:
         ]
 
     def _fill(self, cached: Floats, floor: Floats, among: NDArray[np.bool_]) -> None:
-        """Gives each NaN the others' share of cached tokens, of those above the `floor`."""
+        """Fills each NaN in `cached` at the other calls' hit rate for the tokens beyond `floor`."""
         known, unknown = among & ~np.isnan(cached), among & np.isnan(cached)
         share = (cached - floor)[known].sum() / max((self.prompts - floor)[known].sum(), 1)
         cached[unknown] = (floor + share * (self.prompts - floor))[unknown]
@@ -81,7 +81,7 @@ class Workload:
         return np.bincount(self._owners, amounts, len(self._counts)).astype(np.float64)
 
     def totals(self, weights: Floats, tail: Tail = Tail.LIKELY) -> Totals:
-        """`weights` are the outcomes'."""
+        """`weights` has an entry for each outcome."""
         shares, failed = self._shares(weights)
         outputs, squares, cut_off = expected = np.zeros((3, len(self._owners)))
         for own, kind in self._outputs:

@@ -51,8 +51,7 @@ def choose_shard(options: ShardOptions, recorded: int | None, env: Mapping[str, 
 
 
 def use_local_triton_cache(env: MutableMapping[str, str]) -> None:
-    """Keep Triton's compiled kernels off a shared home folder, where concurrent writers
-    collide.
+    """Keep Triton's compiled kernels off a shared home folder, where tasks' writes collide.
 
     A requeued task keeps its job id, and so finds its kernels again on the same node.
     """

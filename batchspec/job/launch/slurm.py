@@ -90,8 +90,7 @@ def _clean_environment() -> Iterator[None]:
 
 
 def run_task(command: list[str], max_requeues: int) -> None:
-    """Run a shard on its node, as a child process, so that a warning at any stage can requeue
-    it.
+    """Run a shard as a child process, so that Slurm's warning can requeue it at any stage.
 
     submitit's own handler would requeue at once, without waiting for the shard to commit.
     """

@@ -28,7 +28,7 @@ class CallFailed(BatchspecError):
 
 
 class TooManyCalls(BaseException):
-    """It passes a retry loop's `except Exception`, since every later call would fail too."""
+    """A retry loop's `except Exception` must not catch this, since every later call fails too."""
 
 
 class SampleCalls:
@@ -42,7 +42,8 @@ class SampleCalls:
     ) -> None:
         self.row_index, self.sample_index, self.lineage = row_index, sample_index, Lineage()
         self._queue, self._loop, self._most = queue, loop, most
-        # Each entry has the engine's future and the recipe's.
+        # Each unanswered call has two futures: the engine sets the first, and the recipe awaits the
+        # second.
         self._pending: deque[tuple[asyncio.Future[Completion], asyncio.Future[Completion]]] = (
             deque()
         )

@@ -32,7 +32,7 @@ class RecipeLoop:
         self.loop.set_default_executor(_ThreadPerCall())
         self._thread = threading.Thread(target=self._run, name="recipes", daemon=True)
         self._closed = False
-        self._beats = 0  # It rises for as long as the loop is not blocked.
+        self._beats = 0  # This count of ticks stands still while a task blocks the loop.
         self._seen: tuple[asyncio.Task[Any] | None, int] = (None, 0)
         self._seen_since = 0.0
 
@@ -85,7 +85,8 @@ class RecipeLoop:
 
     def _run(self) -> None:
         while not self._closed:
-            # These escape the loop, but the task that raised one still hands it to its parent.
+            # asyncio lets these end `run_forever`. The task that raised one still fails with it, so
+            # the loop can simply go on.
             with suppress(SystemExit, KeyboardInterrupt, Overdue):
                 self.loop.run_forever()
         self.loop.close()

@@ -116,7 +116,7 @@ class Prompter:
 def _on_the_loop(
     method: Callable[Concatenate["Generate", Arguments], Coroutine[Any, Any, Result]],
 ) -> Callable[Concatenate["Generate", Arguments], Coroutine[Any, Any, Result]]:
-    """Puts off a call from another thread until `run_coroutine_threadsafe` has handed it over."""
+    """Runs a method on the loop's thread. From another thread, it runs only once it is awaited."""
 
     @wraps(method)
     def call(

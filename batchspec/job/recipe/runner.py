@@ -55,7 +55,7 @@ class RecipeRunner:
         self, source: Iterable[Work[InputRow] | None]
     ) -> Generator[Progress[InputRow], None, None]:
         samples, reading, started, ended = _samples(source), True, 0, 0
-        held: deque[tuple[float, tuple[InputRow, Completion]]] = deque()  # Each has its due time.
+        held: deque[tuple[float, tuple[InputRow, Completion]]] = deque()  # by time of release
         steps = self._queue.serve(self._batcher, lambda: reading or ended < started or bool(held))
         with self._loop, closing(steps):
             clock = asyncio.run_coroutine_threadsafe(self._keep_time(), self._loop.loop)

@@ -17,15 +17,14 @@ import pyarrow.parquet as pq
 
 from batchspec.core.digests import digest
 from batchspec.core.errors import BatchspecError
-from batchspec.output.card.counts import row_counts
 from batchspec.output.card.text import Contents, card_text
+from batchspec.output.counts import COUNTS, row_counts
 from batchspec.output.folder import OutputFolder, open_part, read_footer
 from batchspec.output.manifest import Manifest
 from batchspec.output.shards import Shard
 
 log = logging.getLogger(__name__)
 
-_COUNTS = ("rows", "errors", "capped", "rejected", "completion_tokens")
 # The seal is the card's last line. Its checksum covers all that precedes it, and so tells a
 # generated card from one that a person wrote or edited.
 _SEAL = re.compile(rb"<!-- batchspec: ([\w ]+); an edited card is left alone; (\w+) -->\n\Z")
@@ -50,9 +49,7 @@ class Card:
             self._write(f"shard {shard}", None)
 
     def settle(self) -> None:
-        """Write the counts if the job is complete, or else name the first unfinished shard
-        found.
-        """
+        """Write the counts if the job is complete, or else name an unfinished shard."""
         with self._warning():
             written = None
             while True:
@@ -135,6 +132,6 @@ def _part_counts(part: pq.ParquetFile) -> dict[str, int]:
     footer, rows = read_footer(part), part.metadata.num_rows
     kept = {"kept": rows if "kept_from" in footer else 0}
     if footer.get("rows") == rows:
-        return {name: footer.get(name, 0) for name in _COUNTS} | kept
+        return {name: footer.get(name, 0) for name in COUNTS} | kept
     # A part without a matching footer was rewritten by another tool, so its rows are counted.
     return row_counts(part.read(["finish_reason", "completion_tokens"])) | kept

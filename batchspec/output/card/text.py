@@ -15,13 +15,13 @@ from batchspec.output.card.columns import columns_table
 from batchspec.output.card.markdown import fenced
 from batchspec.output.card.source import source_paragraphs
 from batchspec.output.card.summary import is_hub_model, shown_settings
+from batchspec.output.counts import REASON_COUNTS
 from batchspec.output.manifest import Manifest
 
 _POWERS = ("1K", "10K", "100K", "1M", "10M", "100M", "1B", "10B", "100B", "1T")
 # These are the Hub's size categories.
 _SIZES = ("n<1K", *(f"{low}<n<{high}" for low, high in pairwise(_POWERS)), "n>1T")
 _LONG_TEXT = 60
-_NOT_STOPPED = ("capped", "errors", "rejected")
 
 _INTRODUCTION = """\
 # Generated dataset
@@ -107,9 +107,10 @@ def _metadata(manifest: Manifest, contents: Contents | None, suffix: str) -> dic
 
 
 def _table(title: str, counts: Counter[str]) -> str:
+    not_stopped = sum(counts[name] for name in REASON_COUNTS.values())
     lines = {
         "Rows": counts["rows"],
-        "Finished with `stop`": counts["rows"] - sum(counts[name] for name in _NOT_STOPPED),
+        "Finished with `stop`": counts["rows"] - not_stopped,
         "Cut at `length`": counts["capped"],
         "Failed with an `error`": counts["errors"],
         "Completion tokens": counts["completion_tokens"],

@@ -30,7 +30,7 @@ class OpenAIResults:
     def __init__(self, manifest: Manifest, token_bytes: Callable[[], Mapping[int, bytes]]) -> None:
         """`token_bytes` is called only if a row has log-probabilities."""
         self._manifest, self._token_bytes = manifest, cache(token_bytes)
-        self._job = digest(manifest.created.isoformat())[:12]
+        self._job = digest(manifest.job_id)[:12]
 
     def lines(self, tables: Iterable[pa.Table]) -> Iterator[Json]:
         """`tables` are in order. A row of an unfinished job that lacks a sample has no line."""

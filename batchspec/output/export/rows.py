@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from batchspec.core.errors import BatchspecError
 from batchspec.inputs.columns import find_column
-from batchspec.output.card.counts import row_counts
+from batchspec.output.counts import row_counts
 from batchspec.output.export.options import ExportOptions
 from batchspec.output.export.predicate import Predicate
 from batchspec.output.export.sort import in_order
