@@ -21,9 +21,9 @@ from batchspec.core.schema import Auto
 from batchspec.engine.background import BackgroundDriver
 from batchspec.engine.generation import Generation
 from batchspec.engine.runtime import Runtime
-from batchspec.text.chat.response import ResponseParser
 from batchspec.text.encode import PromptEncoder
-from batchspec.text.reasoning import model_tags
+from batchspec.text.parsers.reasoning import model_tags
+from batchspec.text.parsers.response import ResponseParser
 from batchspec.text.tokenizer_checks import refuse_hidden_format, warn_of_changes
 
 if TYPE_CHECKING:  # Importing transformers takes seconds.

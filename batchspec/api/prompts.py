@@ -12,9 +12,9 @@ from batchspec.core.errors import BatchspecError, RowError
 from batchspec.core.options import LogprobsConfig
 from batchspec.core.sampling import Sampling
 from batchspec.core.work import Reply, Work
-from batchspec.text.chat.response import ResponseParser
 from batchspec.text.chat.tools import Tool
 from batchspec.text.encode import PromptEncoder
+from batchspec.text.parsers.response import ResponseParser
 
 log = logging.getLogger(__name__)
 

@@ -41,7 +41,7 @@ from batchspec.output.export.options import ExportOptions
 from batchspec.output.stores.location import Location, locate
 from batchspec.text.chat.tools import standard_tools
 from batchspec.text.options import PromptOptions
-from batchspec.text.reasoning import THINK_TAGS
+from batchspec.text.parsers.reasoning import THINK_TAGS
 from batchspec.text.row_settings import setting_columns
 
 log = logging.getLogger(__name__)

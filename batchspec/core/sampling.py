@@ -116,7 +116,7 @@ class Sampling:
                     "where a completion may end"
                 )
         if structure := structure_of(self):
-            from batchspec.core.structures import grammar_of  # Importing it loads llguidance.
+            from batchspec.core.structured_outputs import grammar_of  # It loads llguidance.
 
             grammar_of(*structure)
 

@@ -14,7 +14,7 @@ from batchspec.engine.request_logprobs import RequestLogprobs
 from batchspec.engine.runtime import Runtime
 from batchspec.engine.sampling_params import ResolvedSampling, cached_resolver
 from batchspec.engine.thinking import ThinkingBudget
-from batchspec.text.reasoning import AnswerFinder
+from batchspec.text.parsers.reasoning import AnswerFinder
 
 Tag = TypeVar("Tag")
 _NO_LOGPROBS = LogprobsConfig()

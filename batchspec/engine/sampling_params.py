@@ -18,9 +18,9 @@ from batchspec.core.work import HARMONY_TAGS, Reply, Start, Work
 from batchspec.engine.request import Penalties, Request
 from batchspec.engine.runtime import Runtime
 from batchspec.engine.thinking import ThinkingBudget
-from batchspec.text.chat.harmony import FinalChannelFinder
 from batchspec.text.detokenize import Detokenizer, StopStrings
-from batchspec.text.reasoning import AnswerFinder
+from batchspec.text.parsers.harmony import FinalChannelFinder
+from batchspec.text.parsers.reasoning import AnswerFinder
 
 log = logging.getLogger(__name__)
 

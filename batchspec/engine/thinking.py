@@ -1,7 +1,7 @@
 """Finds where a completion has thought for too long."""
 
 from batchspec.text.detokenize import Detokenizer
-from batchspec.text.reasoning import AnswerFinder
+from batchspec.text.parsers.reasoning import AnswerFinder
 
 _SLACK = 8  # The budget stretches by at most this many tokens to finish a character.
 

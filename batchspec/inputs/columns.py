@@ -1,4 +1,4 @@
-"""The columns of the input: unified over its files, found by name, and read as Python values."""
+"""The columns of the input: unified over its files, found by name, and typed for the output."""
 
 import json
 from collections import Counter
@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchspec.core.errors import BatchspecError, RowError
+from batchspec.core.errors import BatchspecError
 
 
 def unify_schemas(files: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
@@ -126,17 +126,6 @@ def find_column(name: str, columns: Sequence[str], user: str, hint: str = "") ->
     raise BatchspecError(
         f"{user} names {name!r}, but the input's columns are {list(columns)}{hint}"
     )
-
-
-def column_values(column: pa.Array) -> list[object]:
-    """Converts a column to Python values, with a RowError for each cell that has none."""
-    try:
-        return list(column.to_pylist())
-    # Invalid UTF-8, a huge date, and invalid or very deep JSON raise these.
-    except (ValueError, OverflowError, RecursionError) as error:
-        if len(column) == 1:
-            return [RowError(f"bad_row: {error}")]
-        return [value for i in range(len(column)) for value in column_values(column.slice(i, 1))]
 
 
 def _respell(names: list[str], known: pa.Schema) -> list[str]:

@@ -16,10 +16,10 @@ from batchspec.core.digests import digest, file_digest
 from batchspec.core.errors import BatchspecError
 from batchspec.core.retry import reading, with_backoff
 from batchspec.inputs.columns import conform, parsing_json, unify_schemas
-from batchspec.inputs.files import FileSource
+from batchspec.inputs.files.listing import Listing
+from batchspec.inputs.files.source import FileSource
 from batchspec.inputs.formats.base import BATCH_ROWS, Chunk, Wanted, rebatch
 from batchspec.inputs.growth import current_names, unchanged
-from batchspec.inputs.listing import Listing
 from batchspec.inputs.options import InputOptions
 from batchspec.inputs.plan import PLAN_VERSION, InputPlan
 

@@ -8,9 +8,9 @@ from typing import Protocol
 from fsspec.implementations.local import LocalFileSystem
 
 from batchspec.inputs.dataset import DatasetSource
-from batchspec.inputs.files import FileSource
+from batchspec.inputs.files.listing import is_saved_dataset, list_files
+from batchspec.inputs.files.source import FileSource
 from batchspec.inputs.formats.base import Chunk, Wanted
-from batchspec.inputs.listing import is_saved_dataset, list_files
 from batchspec.inputs.options import InputOptions
 from batchspec.inputs.plan import InputPlan
 from batchspec.inputs.rows import RowsSource

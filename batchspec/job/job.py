@@ -10,7 +10,7 @@ from typing import Any
 from batchspec.config.job import JobConfig
 from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.errors import BatchspecError, Incomplete
-from batchspec.inputs.files import IS_NEW
+from batchspec.inputs.files.source import IS_NEW
 from batchspec.inputs.plan import InputPlan
 from batchspec.inputs.source import Source, open_source
 from batchspec.job.continuation import continuing_plan
@@ -34,8 +34,8 @@ from batchspec.output.reuse import EarlierJob
 from batchspec.output.schema import DerivedColumns, OutputColumns
 from batchspec.output.shards import Shard
 from batchspec.output.stores.location import locate
-from batchspec.text.chat.response import ResponseParser
 from batchspec.text.openai_requests import OpenAIRequestParser
+from batchspec.text.parsers.response import ResponseParser
 from batchspec.text.row_requests import ColumnRequestParser, RequestParser
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from batchspec.core.digests import digest, sampled_digest
 from batchspec.core.errors import BatchspecError
 from batchspec.core.sampling import NEUTRAL, with_defaults
 from batchspec.output.manifest import Manifest
-from batchspec.text.reasoning import MODEL_TAGS, THINK_TAGS, model_tags
+from batchspec.text.parsers.reasoning import MODEL_TAGS, THINK_TAGS, model_tags
 
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "tekken.json"),

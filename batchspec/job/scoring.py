@@ -17,11 +17,12 @@ from batchspec.core.options import LogprobsConfig
 from batchspec.core.sampling import Sampling
 from batchspec.core.schema import is_unicode
 from batchspec.core.work import HARMONY_TAGS, Progress, Work
-from batchspec.inputs.columns import column_values, find_column
+from batchspec.inputs.cells import column_values
+from batchspec.inputs.columns import find_column
 from batchspec.output.schema import InputRow
-from batchspec.text.chat.harmony import FINAL_HEADER
 from batchspec.text.detokenize import Detokenizer
-from batchspec.text.reasoning import model_tags
+from batchspec.text.parsers.harmony import FINAL_HEADER
+from batchspec.text.parsers.reasoning import model_tags
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -14,7 +14,7 @@ from fsspec.implementations.local import LocalFileSystem
 from batchspec.core.errors import BatchspecError, Incomplete
 from batchspec.core.output_names import CLUTTER, MANIFEST, PART, STREAM_END
 from batchspec.core.retry import reading, with_backoff
-from batchspec.inputs.listing import is_same_folder
+from batchspec.inputs.files.listing import is_same_folder
 from batchspec.inputs.options import InputOptions
 from batchspec.output.folder import check_owner, parse_stream_length, read_footer
 from batchspec.output.manifest import Manifest

@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from batchspec.core.errors import BatchspecError
-from batchspec.inputs.columns import column_values, stored, widened
+from batchspec.inputs.cells import column_values
+from batchspec.inputs.columns import stored, widened
 from batchspec.inputs.plan import InputPlan
 from batchspec.inputs.source import Source
 from batchspec.output.counts import REASON_COUNTS

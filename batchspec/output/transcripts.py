@@ -16,8 +16,8 @@ from batchspec.inputs.columns import stored_type, unstored
 from batchspec.output.folder import OutputFolder, open_part, part_batches, read_footer
 from batchspec.output.manifest import Manifest
 from batchspec.output.stores.location import Location
-from batchspec.text.chat.response import reasoning_parser
 from batchspec.text.openai_requests import OpenAIRequestParser
+from batchspec.text.parsers.response import reasoning_parser
 from batchspec.text.row_requests import ColumnRequestParser, RequestParser
 from batchspec.text.truncate import Truncation
 

@@ -10,8 +10,8 @@ import pyarrow as pa
 from batchspec.core.errors import BatchspecError, RowError
 from batchspec.core.options import LogprobsConfig
 from batchspec.core.sampling import Sampling
-from batchspec.inputs.columns import column_values, find_column, normalize_name
-from batchspec.text.cells import cell_values
+from batchspec.inputs.cells import cell_values, column_values
+from batchspec.inputs.columns import find_column, normalize_name
 from batchspec.text.chat.messages import parse_prompt, spells_messages
 from batchspec.text.encode import PromptEncoder
 from batchspec.text.options import PromptOptions

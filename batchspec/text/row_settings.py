@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from batchspec.core.errors import BatchspecError, RowError, bad_settings
 from batchspec.core.sampling import STRUCTURES, Sampling
+from batchspec.inputs.cells import cell_values
 from batchspec.inputs.columns import find_column
-from batchspec.text.cells import cell_values
 
 SETTINGS = tuple(field.name for field in fields(Sampling) if field.name != "n")
 _WHOLE = ("top_k", "max_tokens", "min_tokens", "max_thinking_tokens", "seed", "stop_token_ids")

@@ -10,8 +10,8 @@ import pyarrow as pa
 from jinja2 import TemplateSyntaxError, meta, nodes
 
 from batchspec.core.errors import BatchspecError, RowError
-from batchspec.inputs.columns import column_values, find_column, normalize_name
-from batchspec.text.cells import cell_values
+from batchspec.inputs.cells import cell_values, column_values
+from batchspec.inputs.columns import find_column, normalize_name
 from batchspec.text.sandbox import JINJA, RANDOM, RowRandom, compile_template
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchspec.core.errors import BatchspecError
-from batchspec.inputs.columns import column_values, unstored
+from batchspec.inputs.cells import column_values
+from batchspec.inputs.columns import unstored
 from input_files import chunks_of, json_lines, passthrough_of, prompts_of, refusal, rows_of, write
 from running import read_rows
 

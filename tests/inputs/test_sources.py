@@ -16,7 +16,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchspec.core.errors import BatchspecError, Incomplete
-from batchspec.inputs import files, spans
+from batchspec.inputs.files import source as files
+from batchspec.inputs.files import spans
 from batchspec.inputs.formats.json import Json
 from input_files import chunks_of, json_lines, prompts_of, refusal, rows_of, source_of, write
 from running import read_rows, write_prompts

@@ -10,8 +10,8 @@ import pytest
 from batchspec import Engine, Sampling
 from batchspec.output.folder import OutputFolder
 from batchspec.output.transcripts import TranscriptReader
-from batchspec.text.chat.response import ResponseParser
 from batchspec.text.encode import PromptEncoder
+from batchspec.text.parsers.response import ResponseParser
 from chat_formats import completion_of, save_parrot, tokenizer_of
 from running import read_rows
 

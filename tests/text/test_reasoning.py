@@ -10,7 +10,7 @@ from batchspec.core.work import Start
 from batchspec.output.folder import OutputFolder
 from batchspec.output.transcripts import TranscriptReader
 from batchspec.text.detokenize import Detokenizer, StopStrings
-from batchspec.text.reasoning import AnswerFinder, ReasoningParser
+from batchspec.text.parsers.reasoning import AnswerFinder, ReasoningParser
 from running import read_rows
 from tiny_models import EOS, make_tokenizer, save_reciter
 

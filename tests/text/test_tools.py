@@ -7,9 +7,9 @@ import pytest
 from transformers.cli.serving.utils import get_response_template
 
 from batchspec import BatchspecError, Engine, Sampling
-from batchspec.text.chat.response import ResponseParser
 from batchspec.text.chat.tools import standard_tools
 from batchspec.text.encode import PromptEncoder
+from batchspec.text.parsers.response import ResponseParser
 from chat_formats import completion_of, end_tokens, tokenizer_of
 from tiny_models import make_tokenizer, save_model
 

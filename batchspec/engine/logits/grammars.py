@@ -7,7 +7,12 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, hf
 
 from batchspec.core.errors import BatchspecError
-from batchspec.core.structures import after_thinking, grammar_of, in_final_channel, unsupported
+from batchspec.core.structured_outputs import (
+    after_thinking,
+    grammar_of,
+    in_final_channel,
+    unsupported,
+)
 from batchspec.core.work import HARMONY_TAGS, Reply, Start
 from batchspec.engine.request_grammar import GrammarState, failure_of
 

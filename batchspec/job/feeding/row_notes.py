@@ -10,8 +10,8 @@ from batchspec.core.sampling import Sampling, structure_of
 from batchspec.core.work import Reply
 from batchspec.output.schema import InputRow
 from batchspec.text.chat.messages import Message, standard_tool_calls, text_of
-from batchspec.text.chat.response import ResponseParser
 from batchspec.text.encode import PromptEncoder
+from batchspec.text.parsers.response import ResponseParser
 from batchspec.text.row_requests import RowRequest
 
 if TYPE_CHECKING:

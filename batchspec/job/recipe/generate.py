@@ -19,9 +19,9 @@ from batchspec.core.sampling import STRUCTURES, Sampling
 from batchspec.core.work import Reply, Work
 from batchspec.job.recipe.calls import CallFailed, SampleCalls
 from batchspec.job.scoring import LABEL_LOGPROBS, AnswerEncoder, choice_shares
-from batchspec.text.chat.response import ResponseParser
 from batchspec.text.chat.tools import Tool
 from batchspec.text.encode import PromptEncoder
+from batchspec.text.parsers.response import ResponseParser
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -14,12 +14,12 @@ from batchspec.core.completion import Completion, FinishReason
 from batchspec.core.errors import RowError
 from batchspec.core.work import Progress, Work
 from batchspec.engine.call_queue import Batcher, CallQueue
+from batchspec.inputs.cells import cell_values
 from batchspec.job.recipe.calls import CallFailed, SampleCalls, TooManyCalls
 from batchspec.job.recipe.event_loop import Overdue, RecipeLoop
 from batchspec.job.recipe.generate import Generate, Prompter
 from batchspec.job.recipe.load import Recipe
 from batchspec.output.schema import InputRow
-from batchspec.text.cells import cell_values
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from batchspec.core.work import Start
 from batchspec.output.derived.json_values import arrow_type, json_array
 from batchspec.output.schema import InputRow
 from batchspec.text.chat.messages import Message, text_of
-from batchspec.text.chat.response import Response, ResponseParser
+from batchspec.text.parsers.response import Response, ResponseParser
 
 _TEXT, _OBJECTS = pa.string(), pa.list_(pa.json_())
 _FUNCTION = pa.struct({"name": _TEXT, "arguments": pa.json_()})

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from batchspec.core.digests import digest
 from batchspec.core.errors import error_code
-from batchspec.inputs.columns import column_values
+from batchspec.inputs.cells import column_values
 from batchspec.output.manifest import Manifest
 from batchspec.text.openai_requests import TEXT_URL, body_of
 

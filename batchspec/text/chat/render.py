@@ -1,5 +1,6 @@
 """Renders a conversation with a model's chat template, in the shape that this template takes."""
 
+import json
 import logging
 import re
 from collections.abc import Mapping
@@ -11,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from batchspec.core.errors import BatchspecError, RowError
 from batchspec.text.chat.control_tokens import control_tokens
 from batchspec.text.chat.messages import Message, standard_tool_calls, text_of
-from batchspec.text.chat.tool_calls import hermes_text
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -191,11 +191,17 @@ def _parts(text: str) -> list[dict[str, str]]:
 def _with_calls_as_text(message: Message) -> Message:
     try:
         functions = [call.get("function", call) for call in message["tool_calls"]]
-        calls = [hermes_text(f["name"], f.get("arguments", {})) for f in functions]
+        calls = [_hermes_text(f["name"], f.get("arguments", {})) for f in functions]
     except (AttributeError, KeyError, TypeError):
         raise RowError("bad_messages: tool_calls must be a list of calls with names") from None
     others = {key: value for key, value in message.items() if key != "tool_calls"}
     return others | {"content": "\n".join(filter(None, [text_of(message), *calls]))}
+
+
+def _hermes_text(name: object, arguments: object) -> str:
+    """Returns a tool call as a model of the Hermes format writes it."""
+    call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False, default=str)
+    return f"<tool_call>\n{call}\n</tool_call>"
 
 
 def _caller(name: str, arguments: object) -> Message:

@@ -133,12 +133,6 @@ def standard_calls(found: Any) -> list[Call]:
     return [(name, arguments)]
 
 
-def hermes_text(name: object, arguments: object) -> str:
-    """A call as a model of the Hermes format writes it."""
-    call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False, default=str)
-    return f"<tool_call>\n{call}\n</tool_call>"
-
-
 def _bodies(text: str, opening: re.Match[str], finished: bool) -> Iterator[tuple[str, int]]:
     """Yields each text that may be this tag's call, with the end of its closing tag."""
     closing, end = _CLOSINGS[opening[0]], opening.end()

@@ -17,16 +17,16 @@ from batchspec.core.errors import BatchspecError, Incomplete
 from batchspec.core.output_names import PART
 from batchspec.core.retry import reading, with_backoff
 from batchspec.inputs.columns import conform_rows, normalize_name, parsing_json
+from batchspec.inputs.files.listing import Listing
+from batchspec.inputs.files.partitions import partition_of, with_partition, with_partition_fields
+from batchspec.inputs.files.spans import MAX_HASHED_BYTES, hash_spans, is_intact
 from batchspec.inputs.formats import open_format
 from batchspec.inputs.formats.base import Chunk, Extent, Scan, Wanted
 from batchspec.inputs.formats.text import decompressed
 from batchspec.inputs.growth import continued, current_names, unchanged
-from batchspec.inputs.listing import Listing
 from batchspec.inputs.options import InputOptions
 from batchspec.inputs.part_order import are_parts, number_rows, part_groups, read_keys, row_bounds
-from batchspec.inputs.partitions import partition_of, with_partition, with_partition_fields
 from batchspec.inputs.plan import PLAN_VERSION, InputFile, InputPlan
-from batchspec.inputs.spans import MAX_HASHED_BYTES, hash_spans, is_intact
 
 log = logging.getLogger(__name__)
 

@@ -12,12 +12,12 @@ from batchspec.core.digests import digest
 from batchspec.core.errors import BatchspecError
 from batchspec.core.sampling import Sampling, structure_of
 from batchspec.core.work import HARMONY_TAGS, Reply, Start
-from batchspec.text.chat.harmony import HarmonyParser, read_turn
 from batchspec.text.chat.messages import Message
-from batchspec.text.chat.tool_calls import Call, ToolCallReader
 from batchspec.text.chat.tools import Tool
 from batchspec.text.detokenize import Detokenizer
-from batchspec.text.reasoning import THINK_TAGS, ReasoningParser, model_tags
+from batchspec.text.parsers.harmony import HarmonyParser, read_turn
+from batchspec.text.parsers.reasoning import THINK_TAGS, ReasoningParser, model_tags
+from batchspec.text.parsers.tool_calls import Call, ToolCallReader
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -18,9 +18,9 @@ from fsspec.implementations.local import LocalFileSystem
 from batchspec.core.errors import BatchspecError
 from batchspec.core.output_names import MANIFEST, OWN_ENTRIES
 from batchspec.core.retry import reading, with_backoff
+from batchspec.inputs.files.remote import HttpFile, open_remote
 from batchspec.inputs.formats import SUFFIXES, format_name
 from batchspec.inputs.options import FORMATS, InputOptions
-from batchspec.inputs.remote import HttpFile, open_remote
 
 log = logging.getLogger(__name__)
 

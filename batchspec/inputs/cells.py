@@ -5,11 +5,21 @@ from typing import Any
 import pyarrow as pa
 
 from batchspec.core.errors import RowError
-from batchspec.inputs.columns import column_values
+
+
+def column_values(column: pa.Array) -> list[object]:
+    """Converts a column to Python values, with a RowError for each cell that has none."""
+    try:
+        return list(column.to_pylist())
+    # Invalid UTF-8, a huge date, and invalid or very deep JSON raise these.
+    except (ValueError, OverflowError, RecursionError) as error:
+        if len(column) == 1:
+            return [RowError(f"bad_row: {error}")]
+        return [value for i in range(len(column)) for value in column_values(column.slice(i, 1))]
 
 
 def cell_values(column: pa.Array, *, null_fields: bool) -> list[object]:
-    """A cell that cannot be read gives a RowError. See `_as_written` for `null_fields`."""
+    """Like `column_values`, but maps and structs become dicts as `_as_written` describes."""
     return [
         value if isinstance(value, RowError) else _as_written(value, column.type, null_fields)
         for value in column_values(column)

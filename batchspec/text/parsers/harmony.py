@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 from batchspec.core.errors import BatchspecError
 from batchspec.core.sampling import Sampling
 from batchspec.core.work import HARMONY_TAGS, Reply, Start
-from batchspec.text.chat.tool_calls import Call, standard_calls
 from batchspec.text.detokenize import Detokenizer, StopStrings
-from batchspec.text.reasoning import AnswerFinder, ReasoningParser
+from batchspec.text.parsers.reasoning import AnswerFinder, ReasoningParser
+from batchspec.text.parsers.tool_calls import Call, standard_calls
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

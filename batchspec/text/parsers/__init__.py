@@ -1,0 +1,1 @@
+"""Splits a completion into its reasoning, its answer and its tool calls."""
