@@ -105,7 +105,7 @@ class SearchPath:
         for folder in self._given:
             if (hidden := folder / group / f"{option}.yaml").is_file():
                 raise BatchspecError(f"{hidden} has the name of batchspec's own {name}: rename it")
-        if group in GROUPS:  # The option's defaults are filled in once the last file has spoken.
+        if group in GROUPS:  # The option's defaults are filled in after all files are merged.
             return ConfigFile(name, group, {f"{package}.kind": option})
         return ConfigFile(name, group, read_settings(Path(str(CONF / group / f"{option}.yaml"))))
 

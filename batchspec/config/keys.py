@@ -15,6 +15,7 @@ from batchspec.output.export.options import ExportOptions
 
 GROUPS = ("drafter", "launcher")  # The keys of these sections depend on their `kind`.
 
+# This maps each dotted key to its field's type hint, whose annotations give its syntax.
 KEY_TYPES: dict[str, Any] = {
     f"{section.name}.{field.name}": field.type
     for section in fields(JobConfig)
@@ -40,7 +41,7 @@ STRINGS = _keys_with(Syntax.TEXT) | PATHS | VERBATIM
 REGEXES = _keys_with(Syntax.REGEX)
 TEXT_LISTS = _keys_with(Syntax.TEXT_LIST)
 MAPPINGS = _keys_with(Syntax.MAPPING)
-# `key.entry=value` sets one entry of these. The last is interpolated, unlike the others.
+# `key.entry=value` sets one entry of these. Only `launcher.options` takes `${...}` interpolation.
 ENTRY_MAPPINGS = MAPPINGS | {"launcher.options"}
 SCHEMA = "sampling.json_schema"  # This key holds either JSON or a path.
 

@@ -19,7 +19,7 @@ from batchspec.core.schema import (
 )
 from batchspec.text.chat.arguments import check_recordable
 
-# Each entry is a key, or the beginning of several.
+# These list the keys that a kind of job refuses. An entry stands for every key that starts with it.
 _FOR_ANSWERS = ("output.token_ids", "output.logprobs", "output.top_logprobs")
 _OF_COMPLETIONS = ("output.tool_calls", "output.messages", "output.parse_json")
 _NOT_FOR_RECIPES = (

@@ -30,7 +30,7 @@ PICKLED_WEIGHTS = "pytorch_model.bin"
 class Checkpoint:
     name: str  # It is spelled as the user gave it.
     folder: Path
-    commit: str | None  # A local folder has None.
+    commit: str | None  # This is the Hub commit, or None for a local folder.
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> "Checkpoint":
@@ -131,9 +131,9 @@ class Checkpoint:
             )
             # A tokenizer class replaces parts of tokenizer.json with its own, which garbles text if
             # the checkpoint names the wrong class. The generic class takes the file as it is.
-            if _round_trip(tokenizer) != _SAMPLE and (self.folder / "tokenizer.json").is_file():
+            if round_trip(tokenizer) != _SAMPLE and (self.folder / "tokenizer.json").is_file():
                 tokenizer = PreTrainedTokenizerFast.from_pretrained(self.folder)
-            returned = _round_trip(tokenizer)
+            returned = round_trip(tokenizer)
         except Exception as error:  # The tokenizers library raises plain Exceptions.
             raise BatchspecError(f"cannot load the tokenizer of {self.name}: {error}") from error
         if returned != _SAMPLE:
@@ -144,8 +144,9 @@ class Checkpoint:
         return tokenizer
 
 
-def _round_trip(tokenizer: "PreTrainedTokenizerBase") -> str:
-    ids = tokenizer.encode(_SAMPLE, add_special_tokens=False)
+def round_trip(tokenizer: "PreTrainedTokenizerBase", text: str = _SAMPLE) -> str:
+    """Returns what the text becomes when it is tokenized and decoded again."""
+    ids = tokenizer.encode(text, add_special_tokens=False)
     return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False)).strip()
 
 

@@ -10,6 +10,15 @@ FinishReason = Literal["stop", "length", "error", "rejected"]
 _LARGEST_EXPONENT = math.log(sys.float_info.max)
 
 
+def assistant_message(
+    content: str | None, reasoning: str | None, tool_calls: list[dict[str, Any]]
+) -> dict[str, Any]:
+    """Returns a message as chat templates and TRL read it, without empty reasoning or calls."""
+    optional = {"reasoning_content": reasoning, "tool_calls": tool_calls}
+    given = {key: value for key, value in optional.items() if value}
+    return {"role": "assistant", "content": content or "", **given}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Completion:
     """The fields mean what the output columns of the same names do; `text` is `completion`."""
@@ -25,21 +34,20 @@ class Completion:
     cached_tokens: int = field(default=0, compare=False)
     num_steps: int = 0
     num_draft_tokens: int = 0
+    # Item k counts the speculative steps in which exactly k draft tokens were accepted.
     acceptance_histogram: list[int] = field(default_factory=list)
     # These four are None unless they were requested, and always in an error row.
     logprobs: list[float] | None = None
     top_token_ids: list[list[int]] | None = None
     top_logprobs: list[list[float]] | None = None
     prompt_logprobs: list[float | None] | None = None
-    reasoning: str | None = None  # Only a recipe with `output.reasoning` gets it.
+    reasoning: str | None = None  # It is None unless thinking was split from `text`.
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # if tools were offered
 
     @property
     def message(self) -> dict[str, Any]:
         """The assistant's message, to append to the conversation."""
-        optional = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
-        given = {key: value for key, value in optional.items() if value}
-        return {"role": "assistant", "content": self.text or "", **given}
+        return assistant_message(self.text, self.reasoning, self.tool_calls)
 
     @property
     def completion_tokens(self) -> int:

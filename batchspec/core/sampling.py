@@ -14,6 +14,7 @@ from batchspec.core.schema import NON_EMPTY, Flag, Rule, Syntax, number, tuple_o
 
 _FILTERS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 NEUTRAL = _FILTERS | {"repetition_penalty": 1.0}  # A generation config may set these.
+# These settings ask for structured output. The value of the one that is set is called a structure.
 STRUCTURES = ("json_schema", "regex", "choices")
 _GREEDY_BELOW = 1e-5  # At a lower temperature, the noise would vanish in the logits' rounding.
 _LEAST_TOP_P = 1e-30  # A smaller top_p could round to 0 in float32, and keep no token.
@@ -156,7 +157,10 @@ def kernel_settings(sampling: Sampling) -> tuple[float, float, float, float]:
 
 
 def noise_key(seed: int, row_index: int, sample_index: int, call: bytes = b"") -> int:
-    """Returns a signed 64-bit hash of its arguments, since their sums would collide across rows."""
+    """Returns the signed 64-bit seed of one sample's noise.
+
+    It is a hash, since a sum such as `seed + row_index` would give different samples one seed.
+    """
     text = b"%d,%d,%d" % (seed, row_index, sample_index)
     digest = hashlib.blake2b(text, digest_size=8, key=call).digest()
     return int.from_bytes(digest, "little", signed=True)

@@ -41,10 +41,11 @@ class Rule:
     kind: Any
     limits: Mapping[str, Any] = field(default_factory=dict)  # These go to pydantic's `Field`.
     items: tuple[Any, ...] = ()  # These rules are the type arguments of a container.
+    # `before` converts the given value, `holds` is a further check, and `after` gives what is kept.
     before: Callable[[Any], Any] = lambda given: given
     holds: Callable[[Any], bool] = lambda value: True
     after: Callable[[Any], Any] = lambda value: value
-    or_auto: bool = False
+    or_auto: bool = False  # The string `auto` is accepted too.
 
     @property
     def annotation(self) -> Any:

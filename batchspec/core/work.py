@@ -21,8 +21,8 @@ HARMONY_TAGS = (
 class Start(IntEnum):
     """The section, thinking or answer, in which a completion begins."""
 
-    EITHER = 0
-    THINKING = 1
+    EITHER = 0  # The model decides, by opening a thinking block or not.
+    THINKING = 1  # The prompt has already opened the block.
     ANSWER = 2
 
 
@@ -32,25 +32,29 @@ class Reply:
 
     new_turn: bool = False  # The completion is a message of its own, and continues no text.
     start: Start = Start.ANSWER
-    # These tags enclose any thinking, and stop strings and structures apply only after it. If this
-    # is None, they apply from the first token.
+    # These tags enclose any thinking. Stop strings and structured output apply only after the
+    # closing tag or, if this is None, from the first token.
     tags: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Work(Generic[Tag]):
+    """One tokenized prompt. The engine makes a request of it for each of its samples."""
+
     row_index: int
     samples: Sequence[int]  # the sample indices still to generate
     prompt: list[int] | RowError
-    tag: Tag  # Each completion carries the tag back, so results are never joined by position.
+    tag: Tag  # This is the caller's own record of the row. It comes back with each completion.
     # These are the row's own settings, which replace the run's. `samples` replaces `sampling.n`.
     sampling: Sampling | None = None
     logprobs_config: LogprobsConfig | None = None
     reply: Reply = Reply()
     # If these tokens are given, they are scored and become the completion, and nothing is sampled.
     answer: Sequence[int] | None = None
-    call: bytes = b""  # Calls of one row and sample that differ in this get independent noise.
-    follow_up: bool = False  # It extends a recent request, so it runs while that one is cached.
+    # A recipe makes several calls for one row and sample. This salts each one's sampling noise.
+    call: bytes = b""
+    # A follow-up extends a recent request. It is scheduled early, while that prefix is cached.
+    follow_up: bool = False
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ def current_names(then: Mapping[str, Hashable], now: Mapping[str, Hashable]) -> 
 
 
 def unchanged(earlier: InputPlan, plan: InputPlan) -> InputPlan:
+    """Returns `plan`, or raises AnotherInput if its rows are not exactly those of `earlier`."""
     if difference := earlier.difference(plan):
         raise AnotherInput(difference)
     return plan

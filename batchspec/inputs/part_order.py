@@ -24,7 +24,10 @@ _KEYS = ["row_index", "sample_index"]
 
 @dataclass(frozen=True)
 class PartGroup:
-    """Holds parts whose rows interleave. Together they have the numbers from `start` to `stop`."""
+    """Holds parts whose ranges of `row_index` overlap, so that they must be sorted together.
+
+    Their rows get the numbers in `range(start, stop)`.
+    """
 
     start: int
     stop: int

@@ -33,13 +33,16 @@ class InputFile:
     size: int
     rows: int
     fingerprint: str
-    dialect: str | None = None  # The format names it, where one format has several readings.
-    partition: dict[str, str | None] = field(default_factory=dict)  # Its folders give these.
-    # Another job's part has bounds on its `row_index`, and is numbered as part_order.py says.
+    dialect: str | None = None  # It says which variant of its format the file is, such as `spark`.
+    # These columns come from folder names such as `language=de`.
+    partition: dict[str, str | None] = field(default_factory=dict)
+    # Only a part of another job's output has these: its least and greatest `row_index`.
     row_bounds: tuple[int, int] | None = None
-    # A part that joined the input later has a wave from 1, and is numbered after earlier waves.
+    # Each time that a job continues a grown input, the new parts form a wave, counted from 1. Rows
+    # are numbered wave by wave, so the older ones keep their numbers.
     wave: int | None = None
-    # A file whose fingerprint only samples its content has spans, and an mtime if it is local.
+    # A large Parquet file's fingerprint only samples it. So the plan also has digests of its row
+    # groups and, if the file is local, its mtime in nanoseconds.
     spans: tuple[Span, ...] = field(default=(), compare=False)
     modified: int | None = field(default=None, compare=False)
 

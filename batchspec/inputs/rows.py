@@ -8,7 +8,7 @@ from batchspec.inputs.formats.base import BATCH_ROWS, Chunk, Wanted
 from batchspec.inputs.growth import unchanged
 from batchspec.inputs.plan import InputFile, InputPlan
 
-_BATCH = pa.record_batch({"": pa.nulls(BATCH_ROWS)}).select([])  # It keeps its length.
+_BATCH = pa.record_batch({"": pa.nulls(BATCH_ROWS)}).select([])  # It has rows but no columns.
 
 
 class RowsSource:
@@ -16,14 +16,14 @@ class RowsSource:
         self._rows = rows
 
     def plan(self) -> InputPlan:
-        """A plan counts the rows of its files, so it gets one of no bytes."""
+        """A plan takes its row count from its files, so an empty file stands for the rows."""
         return InputPlan(_BATCH.schema, (InputFile("input.rows", 0, self._rows, ""),))
 
     def differences(self, plan: InputPlan, rows: range) -> list[str]:
         return []  # The number of rows is a pinned setting.
 
     def extend(self, earlier: InputPlan) -> InputPlan:
-        """More rows continue fewer, since a row is only its index."""
+        """A larger `input.rows` continues a smaller one, since a row is only its index."""
         unchanged(earlier, RowsSource(min(self._rows, earlier.rows or 0)).plan())
         return self.plan()
 

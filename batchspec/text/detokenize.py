@@ -15,6 +15,8 @@ _CHARACTER_BYTES = 4
 
 
 class Detokenizer:
+    """Decodes generated tokens without their prompt."""
+
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer = tokenizer
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -25,7 +27,8 @@ class Detokenizer:
         self.skips_special = True
         self._silent = frozenset(self.special_ids.values())
         vocab = tokenizer.get_vocab()
-        # SentencePiece drops a text's first space, so outputs are decoded behind a word.
+        # SentencePiece drops a text's first space. To keep it, outputs are decoded after the word
+        # "a", which is then removed.
         self._anchor = [vocab["▁a"]] if "▁a" in vocab else []
         # SentencePiece also spells rare characters as byte tokens, and one stray byte makes their
         # whole run undecodable.
@@ -36,7 +39,7 @@ class Detokenizer:
     def for_row(self, sampling: Sampling, new_turn: bool) -> "Detokenizer":
         """The variant of this detokenizer that gives a row's text. Equal variants are one object.
 
-        A new turn loses SentencePiece's first space, as in transformers. Text under a structure
+        A new chat turn loses SentencePiece's first space, as in transformers. Structured output
         keeps it, since there the grammar asked for it.
         """
         skip, whole = sampling.skip_special_tokens, new_turn and not structure_of(sampling)

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-# Longer text is costly to tokenize. It is refused at once if it also has more than
-# `_TOKEN_CHARACTERS` for each token of the context, or else truncated from its two ends.
+# Text of more than `_FREE_CHARACTERS` is costly to tokenize. With truncation, only its two ends are
+# tokenized. Without, it fails at once if it has over `_TOKEN_CHARACTERS` for each token of context.
 _FREE_CHARACTERS, _TOKEN_CHARACTERS = 2**20, 32
 
 
@@ -46,6 +46,8 @@ class Raw:
 
 
 class PromptEncoder:
+    """Applies the chat template and tokenizes. The options mean what the `prompt.*` keys do."""
+
     def __init__(
         self,
         tokenizer: "PreTrainedTokenizerBase",
@@ -164,6 +166,7 @@ class PromptEncoder:
         self, prompts: Sequence[object], truncation: Truncation | None
     ) -> list[tuple[list[int] | RowError, int]]:
         """Like `encode`, but each result comes with the number of tokens that were removed."""
+        # An item is text until it has been tokenized, and then token ids or a RowError.
         rendered = [self._render_or_fail(prompt) for prompt in prompts]
         removed = [0] * len(prompts)
         for i, text in enumerate(rendered):
@@ -173,6 +176,7 @@ class PromptEncoder:
         usual = self._add_special_tokens
         special = [p.add_special_tokens if isinstance(p, Raw) else usual for p in prompts]
         rendered = [self._tokenize_alone(*pair) for pair in zip(rendered, special, strict=True)]
+        # The remaining texts go to the tokenizer in one batch for each `add_special_tokens`.
         pairs = list(zip(rendered, special, strict=True))
         texts = {s: [t for t, own in pairs if own == s and isinstance(t, str)] for s in {*special}}
         encoded = {s: iter(self._tokenize(group, s)) for s, group in texts.items() if group}
@@ -244,7 +248,7 @@ class PromptEncoder:
             verbose=False,
         )["input_ids"]
         bos, bos_id = self._tokenizer.bos_token, self._tokenizer.bos_token_id
-        if special and bos:
+        if special and bos:  # Text that spells its own BOS does not get a second.
             for text, ids in zip(texts, encoded, strict=True):
                 if text.startswith(bos) and ids[:2] == [bos_id, bos_id]:
                     del ids[0]

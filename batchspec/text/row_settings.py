@@ -17,7 +17,7 @@ from batchspec.inputs.columns import find_column
 SETTINGS = tuple(field.name for field in fields(Sampling) if field.name != "n")
 _WHOLE = ("top_k", "max_tokens", "min_tokens", "max_thinking_tokens", "seed", "stop_token_ids")
 _TEXT = ("stop", "regex")
-_REMEMBERED = 1024
+_REMEMBERED = 1024  # At most this many different sets of a row's values are cached.
 
 
 def setting_columns(given: object) -> dict[str, str]:
@@ -80,6 +80,8 @@ class SamplingOverrides:
 
 
 class ColumnSettings:
+    """Reads each row's sampling from the columns that `sampling.columns` names."""
+
     def __init__(self, sampling: Sampling, columns: Mapping[str, str], schema: pa.Schema) -> None:
         self._overrides = SamplingOverrides(sampling)
         self._columns = {

@@ -3,7 +3,7 @@
 import logging
 from typing import TYPE_CHECKING
 
-from batchspec.core.checkpoint import Checkpoint
+from batchspec.core.checkpoint import Checkpoint, round_trip
 from batchspec.core.errors import BatchspecError
 
 if TYPE_CHECKING:
@@ -27,9 +27,7 @@ def refuse_hidden_format(checkpoint: Checkpoint, has_template: bool, chat: bool 
 
 def warn_of_changes(tokenizer: "PreTrainedTokenizerBase") -> None:
     for sample in _SAMPLES:
-        ids = tokenizer.encode(sample, add_special_tokens=False)
-        returned = str(tokenizer.decode(ids, clean_up_tokenization_spaces=False)).strip()
-        if returned != sample:
+        if (returned := round_trip(tokenizer, sample)) != sample:
             log.warning("the tokenizer changes some text: it reads %r as %r", sample, returned)
     if tokenizer.encode("a")[-1:] == [tokenizer.eos_token_id]:
         log.warning(

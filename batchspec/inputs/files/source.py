@@ -119,6 +119,7 @@ class FileSource:
         return self._read_parts(plan, wanted) if plan.of_parts else self._read_files(plan, wanted)
 
     def _read_parts(self, plan: InputPlan, wanted: Wanted) -> Iterator[Chunk]:
+        """Reads another job's output, whose rows are numbered as part_order.py describes."""
         for group in part_groups(plan.files or ()):
             if not wanted(group.start, group.stop):
                 continue
@@ -142,6 +143,7 @@ class FileSource:
                     yield replace(chunk, start=first + chunk.start)
 
     def _read(self, plan: InputPlan, planned: InputFile, wanted: Wanted) -> Iterator[Chunk]:
+        """Reads one file, numbering its rows from 0, and checks each chunk before yielding it."""
         stamp, fingerprint = self._fingerprint(planned.name)
         where = f" (in {planned.name})" if len(self._listing.sizes) > 1 else ""
         unchecked = deque(planned.spans)
@@ -182,11 +184,11 @@ class FileSource:
         for scan in scans:
             chosen, row = [], first
             for extent in scan.extents if self._version is None else ():
-                hashed += extent[2]
+                hashed += extent.size
                 if hashed > MAX_HASHED_BYTES or (self._limit is not None and row >= self._limit):
                     break
                 chosen.append(extent)
-                row += extent[0]
+                row += extent.rows
             yield chosen
             first += scan.counts.rows
 
@@ -219,7 +221,10 @@ class FileSource:
             return not all(is_intact(file, span) for span in spans)
 
     def _confirm_row_count(self, planned: InputFile) -> None:
-        """Version 1 found the encoding in another way, which can differ only on zero bytes."""
+        """Refuses a text file whose rows are no longer those that a plan of version 1 counted.
+
+        That version detected the encoding in another way, which matters only if there are NULs.
+        """
         with self._open(planned.name) as file:
             if b"\0" not in decompressed(file).peek():
                 return

@@ -26,6 +26,7 @@ def is_intact(file: BinaryIO, span: Span) -> bool:
 
 
 def _joined(extents: Iterable[Extent]) -> Iterator[Extent]:
+    """Joins neighbouring row groups until they cover at least `_SPAN_BYTES`."""
     rows = start = end = 0
     for count, offset, size in extents:
         start, end = (
@@ -33,10 +34,10 @@ def _joined(extents: Iterable[Extent]) -> Iterator[Extent]:
         )
         rows += count
         if end - start >= _SPAN_BYTES:
-            yield rows, start, end - start
+            yield Extent(rows, start, end - start)
             rows = 0
     if rows:
-        yield rows, start, end - start
+        yield Extent(rows, start, end - start)
 
 
 def _digest(file: BinaryIO, offset: int, size: int) -> str:

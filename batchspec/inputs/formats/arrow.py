@@ -8,13 +8,14 @@ from typing import BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchspec.core.digests import digest, file_digest, sampled_digest
+from batchspec.core.digests import digest, sampled_digest
 from batchspec.inputs.columns import unify_schemas
 from batchspec.inputs.formats.base import (
     BATCH_BYTES,
     DECODED_ROWS,
     Chunk,
     Extent,
+    FileFormat,
     Opener,
     RowCounts,
     Scan,
@@ -27,7 +28,7 @@ _HASHED_WHOLE = 2**20
 _SPARK_KEY = b"org.apache.spark.sql.parquet.row.metadata"
 
 
-class Parquet:
+class Parquet(FileFormat[pa.Schema]):
     """The footer gives the row count, and a shard reads only its own row groups."""
 
     seeks = True
@@ -79,13 +80,10 @@ class Parquet:
                     break
 
 
-class Arrow:
+class Arrow(FileFormat[pa.Schema]):
     """Reads Arrow IPC files, and the IPC streams that `save_to_disk` writes."""
 
     seeks = True
-
-    def fingerprint(self, file: BinaryIO, size: int) -> str:
-        return file_digest(file)
 
     def scan(self, open_file: Opener) -> Scan[pa.Schema]:
         with open_file() as file:
@@ -124,7 +122,7 @@ def _extent(group: pq.RowGroupMetaData) -> Extent:
     columns = [group.column(i) for i in range(group.num_columns)]
     starts = [column.dictionary_page_offset or column.data_page_offset for column in columns]
     end = max(s + c.total_compressed_size for s, c in zip(starts, columns, strict=True))
-    return group.num_rows, min(starts), end - min(starts)
+    return Extent(group.num_rows, min(starts), end - min(starts))
 
 
 def _range_indexes(footer: pq.FileMetaData) -> dict[str, range]:

@@ -1,12 +1,14 @@
 """The interface of a file format, and the batching of rows that all formats share."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import BinaryIO, Generic, Protocol, TypeVar
+from typing import BinaryIO, ClassVar, Generic, NamedTuple, TypeVar
 
 import pyarrow as pa
 
+from batchspec.core.digests import file_digest
 from batchspec.core.errors import RowError
 from batchspec.inputs.columns import decode, decoded_type
 
@@ -18,7 +20,6 @@ MAX_COLUMNS = 10_000
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_SIZE // 2**20} MiB"
 
 Wanted = Callable[[int, int], bool]  # It tells whether any row in [start, stop) is still to do.
-Extent = tuple[int, int, int]  # It holds a row group's row count, offset and size.
 Opener = Callable[[], AbstractContextManager[BinaryIO]]
 Types = TypeVar("Types")  # It is what a format learns about one file's columns.
 
@@ -31,6 +32,14 @@ Row = TypeVar("Row")
 Record = tuple[int, int, Raw]
 
 
+class Extent(NamedTuple):
+    """Says where in a Parquet file a row group lies. `offset` and `size` are in bytes."""
+
+    rows: int
+    offset: int
+    size: int
+
+
 @dataclass(frozen=True)
 class Chunk:
     """Holds rows that are stored together. `faults` has each unreadable row's error, by offset."""
@@ -38,7 +47,8 @@ class Chunk:
     start: int
     batch: pa.RecordBatch
     faults: Mapping[int, str] = field(default_factory=dict)
-    # The rows count up from `start`, unless they are another job's and have these numbers.
+    # The rows' indices count up from `start`. Rows of another job's output are not stored in the
+    # order of their indices, which are then listed here.
     numbers: Sequence[int] | None = None
 
 
@@ -57,25 +67,28 @@ class Scan(Generic[Types]):
     names: Sequence[str]
     types: Types
     dialect: str | None = None
-    extents: Sequence[Extent] = ()  # A file has them if its fingerprint only samples it.
+    # Only a Parquet file that is too large for its fingerprint to cover lists its row groups.
+    extents: Sequence[Extent] = ()
 
 
-class FileFormat(Protocol[Types]):
-    """Each method is given a newly opened file, or the means to open one."""
+class FileFormat(ABC, Generic[Types]):
+    """Plans and reads one format. Each method gets a newly opened file, or a way to open one."""
 
-    @property
-    def seeks(self) -> bool:
-        """Is false if the format reads a file only from front to back."""
-        ...
+    seeks: ClassVar[bool] = False  # A format that does not seek reads a file from front to back.
 
-    def fingerprint(self, file: BinaryIO, size: int) -> str: ...
+    def fingerprint(self, file: BinaryIO, size: int) -> str:
+        """Returns a digest by which a later run can tell whether the file has changed."""
+        return file_digest(file)
 
-    def scan(self, open_file: Opener) -> Scan[Types]: ...
+    @abstractmethod
+    def scan(self, open_file: Opener) -> Scan[Types]:
+        """Counts one file's rows and finds its columns."""
 
+    @abstractmethod
     def schema(self, files: Iterable[tuple[str, Types]]) -> pa.Schema:
         """Returns one schema for all the files, given each one's name and column types."""
-        ...
 
+    @abstractmethod
     def read(
         self, file: BinaryIO, schema: pa.Schema, wanted: Wanted, dialect: str | None
     ) -> Iterator[Chunk]:
@@ -83,7 +96,6 @@ class FileFormat(Protocol[Types]):
 
         `dialect` is what `scan` found when the job was planned.
         """
-        ...
 
 
 def parse_all(

@@ -11,7 +11,6 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
-from batchspec.core.digests import file_digest
 from batchspec.core.errors import BatchspecError, RowError
 from batchspec.inputs.columns import normalize_name, unify_schemas
 from batchspec.inputs.formats.base import (
@@ -19,6 +18,7 @@ from batchspec.inputs.formats.base import (
     MAX_ROW_SIZE,
     TOO_LARGE,
     Chunk,
+    FileFormat,
     Opener,
     Record,
     RowCounts,
@@ -42,13 +42,17 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\uffff"  # A one-column file uses this noncharacter, so commas stay in cells.
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*\n?', re.IGNORECASE)
 _TITLE_LINES = 3
-# In the exact dialect, a quoted cell keeps its CRs if rows end in LF, and a space within a quoted
-# name is no sign of padding. In the unquoted dialect, a quote is plain text.
+# A plan records one of three dialects for each file. With None, which is how plans of version 1
+# read every file, all line ends become LF. In the exact dialect, a quoted cell keeps its CRs if
+# rows end in LF, and a space within a quoted name is no sign of padding. In the unquoted dialect,
+# a quote is plain text.
 _EXACT, _UNQUOTED = "exact", "unquoted"
 
 
 @dataclass(frozen=True)
 class Header:
+    """A row near the top of a file that may be its header, as one delimiter splits it."""
+
     delimiter: str
     cells: list[str]
     start: int  # The header takes up lines[start:stop].
@@ -63,16 +67,13 @@ class Header:
         return sum(map(bool, self.names))
 
 
-class Csv:
-    seeks = False
+class Csv(FileFormat[pa.Schema]):
+    """`needed` are the columns that the prompt reads, which help to find the header."""
 
     def __init__(self, options: InputOptions, needed: Sequence[str], is_tsv: bool) -> None:
         self._options, self._needed, self._is_tsv = options, needed, is_tsv
         # The csv module has only this process-wide limit, so it is raised and never lowered.
         csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_SIZE))
-
-    def fingerprint(self, file: BinaryIO, size: int) -> str:
-        return file_digest(file)
 
     def scan(self, open_file: Opener) -> Scan[pa.Schema]:
         with open_file() as file:
@@ -132,6 +133,11 @@ class Csv:
 
 
 class _Table:
+    """Splits the lines below a file's header into rows. `sample` is the file's first lines.
+
+    `dialect_matters` becomes true once `dialect` has read something differently from None.
+    """
+
     def __init__(
         self,
         text: TextFile,

@@ -11,7 +11,6 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from batchspec.core.digests import file_digest
 from batchspec.core.errors import BatchspecError, RowError
 from batchspec.inputs.columns import JsonColumn
 from batchspec.inputs.formats.base import (
@@ -20,6 +19,7 @@ from batchspec.inputs.formats.base import (
     MAX_ROW_SIZE,
     TOO_LARGE,
     Chunk,
+    FileFormat,
     Opener,
     Record,
     RowCounts,
@@ -52,14 +52,11 @@ _NOT_BLANK = re.compile(f"[^{BLANK}]")
 _find_end = json.JSONDecoder(parse_int=len, parse_float=len, strict=False).raw_decode
 
 
-class Json:
-    seeks = False
+class Json(FileFormat[dict[str, ColumnType]]):
+    """`lines_only` is true for JSONL, whose name promises one object a line."""
 
     def __init__(self, options: InputOptions, lines_only: bool) -> None:
         self._options, self._lines_only = options, lines_only
-
-    def fingerprint(self, file: BinaryIO, size: int) -> str:
-        return file_digest(file)
 
     def scan(self, open_file: Opener) -> Scan[dict[str, ColumnType]]:
         columns: dict[str, ColumnType] = defaultdict(ColumnType)

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,12 +13,12 @@ import chardet
 import pyarrow as pa
 from xopen import xopen
 
-from batchspec.core.digests import file_digest
 from batchspec.core.errors import BatchspecError, RowError
 from batchspec.inputs.formats.base import (
     MAX_ROW_SIZE,
     TOO_LARGE,
     Chunk,
+    FileFormat,
     Opener,
     Record,
     RowCounts,
@@ -50,11 +50,11 @@ _GARBLED = re.compile(r"^\0|\0$|\0.\0|\u0a00")
 class LongLine:
     """Stands for a line over the limit, which is passed over without being held."""
 
-    quotes: int
+    quotes: int  # A CSV reader needs this count to tell whether the row ends with the line.
 
 
 class CrLine(str):
-    """A line that ends in LF here, and in CR or CRLF as it was `written`."""
+    """A line whose CR or CRLF ending was replaced by LF. `written` is the original line."""
 
     written: str
 
@@ -191,17 +191,13 @@ def _first_character(head: bytes, codec: str) -> str:
     return head[:8].decode(codec, "replace").lstrip("\ufeff")[:1]
 
 
-class LineFormat(ABC):
+class LineFormat(FileFormat[None]):
     """The base of the formats that have one row a line and a fixed set of columns."""
 
-    seeks = False
     columns: ClassVar[pa.Schema]
 
     def __init__(self, options: InputOptions) -> None:
         self._options = options
-
-    def fingerprint(self, file: BinaryIO, size: int) -> str:
-        return file_digest(file)
 
     def scan(self, open_file: Opener) -> Scan[None]:
         with open_file() as file:

@@ -8,6 +8,7 @@ knows the control tokens by secret names, so that it reads their usual spellings
 import json
 import re
 import secrets
+from collections.abc import Iterable
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,12 @@ _SECRET = str(10**24 + secrets.randbelow(10**24))
 _PLACEHOLDER = re.compile(rf"{_SECRET}(\d{{8}})")
 
 
+def token_pattern(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Matches any of these tokens in a text, preferring the longest, as a tokenizer does."""
+    longest_first = sorted(spellings, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
 class ControlTokens:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", template: str) -> None:
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -36,8 +43,7 @@ class ControlTokens:
             or (token.content.strip() and token.content in (template if listed is None else listed))
         }
         self._spellings = {id_: spelling for spelling, id_ in self._ids.items()}
-        longest_first = sorted(self._ids, key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._pattern = token_pattern(self._ids)
 
     def hide(self, value: Any) -> Any:
         """Copies a message, with a placeholder for each control token that it spells."""

@@ -33,6 +33,12 @@ _MOST_KINDS = 64  # At most this many kinds of message are tried, since any text
 
 
 class ChatRenderer:
+    """Adapts messages to one chat template, and renders them.
+
+    Templates do not declare which forms of content and tool calls they take. The renderer finds out
+    by rendering small trial conversations, and looking for `_PROBE` in the text.
+    """
+
     def __init__(
         self,
         tokenizer: "PreTrainedTokenizerBase",
@@ -61,7 +67,7 @@ class ChatRenderer:
         self._warned_of_tokens = False
 
     def render(self, messages: list[Message], options: Mapping[str, Any]) -> str | list[int]:
-        """`options` go to `apply_chat_template`. The text may hold placeholders."""
+        """`options` go to `apply_chat_template`. The text may hold control tokens' placeholders."""
         messages = [self._adapted(message) for message in messages]
         if self.control_tokens and options.get("tools"):
             options = {**options, "tools": self.control_tokens.hide(options["tools"])}

@@ -26,7 +26,7 @@ _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
 
 
 class HarmonyParser(ReasoningParser):
-    """`read_turn` takes the place of `split`."""
+    """Reads Harmony prompts. A completion is split by `read_turn`, and not by `split`."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         super().__init__(HARMONY_TAGS, tokenizer)

@@ -26,6 +26,8 @@ def model_tags(chat_template: object) -> tuple[str, str] | None:
 
 
 class ReasoningParser:
+    """Handles thinking that lies between two tags at the start of a completion."""
+
     def __init__(self, tags: tuple[str, str], tokenizer: "PreTrainedTokenizerBase") -> None:
         self._open, self._close = self.tags = tags
         self._tokenizer, self._text, self._size = tokenizer, Detokenizer(tokenizer), len(tokenizer)
@@ -46,10 +48,10 @@ class ReasoningParser:
         return Start.EITHER
 
     def reply(self, prompt: list[int], continued: str, sampling: Sampling, new_turn: bool) -> Reply:
-        """Describes a completion whose stop strings and structure wait for its answer."""
+        """Describes a completion whose stop strings and grammar apply only after any thinking."""
         start = self.start(prompt, continued)
-        # Before a structure, the model may open a block only with a token that is the whole tag.
-        # Thinking could not otherwise be told from a structure that spells the tag.
+        # With structured output, the model may start to think only if the opening tag is a single
+        # token. Thinking could not otherwise be told from an answer that spells the tag.
         if start == Start.EITHER and structure_of(sampling):
             start = start if self._open in self._text.added_ids else Start.ANSWER
         # A stop string that holds the closing tag can only be meant for the thinking.

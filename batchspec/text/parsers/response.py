@@ -1,17 +1,17 @@
 """Turns a completion into its reasoning, its content and its tool calls."""
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from batchspec.core.completion import Completion
+from batchspec.core.completion import Completion, assistant_message
 from batchspec.core.digests import digest
 from batchspec.core.errors import BatchspecError
 from batchspec.core.sampling import Sampling, structure_of
 from batchspec.core.work import HARMONY_TAGS, Reply, Start
+from batchspec.text.chat.control_tokens import token_pattern
 from batchspec.text.chat.messages import Message
 from batchspec.text.chat.tools import Tool
 from batchspec.text.detokenize import Detokenizer
@@ -47,13 +47,8 @@ class Response:
 
     @property
     def message(self) -> Message:
-        """The assistant's message, as chat templates and TRL read it."""
-        message: Message = {"role": "assistant", "content": self.content or ""}
-        if self.reasoning:
-            message["reasoning_content"] = self.reasoning
-        if self.tool_calls:
-            message["tool_calls"] = [call.as_dict() for call in self.tool_calls]
-        return message
+        calls = [call.as_dict() for call in self.tool_calls]
+        return assistant_message(self.content, self.reasoning, calls)
 
 
 def reasoning_parser(
@@ -83,11 +78,13 @@ class ResponseParser:
         self._reasoning = reasoning_parser(tags or model_tags(tokenizer.chat_template), tokenizer)
         self._text, self._calls = Detokenizer(tokenizer), ToolCallReader(tokenizer)
         self._spellings = {id_: spelling for spelling, id_ in self._text.special_ids.items()}
-        longest_first = sorted(self._text.special_ids, key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._special = token_pattern(self._text.special_ids)
 
     def reply(self, prompt: list[int], continued: str, sampling: Sampling, new_turn: bool) -> Reply:
-        """`continued` and `new_turn` come from the encoder's `continued` and `opens_turn`."""
+        """Says whether a prompt's completion begins in thinking, and which tags would end that.
+
+        `continued` and `new_turn` come from the encoder's `continued` and `opens_turn`.
+        """
         if self._splits or sampling.max_thinking_tokens:
             return self._reasoning.reply(prompt, continued, sampling, new_turn)
         if structure_of(sampling):
@@ -158,8 +155,9 @@ class ResponseParser:
     ) -> Response:
         if completion.text is None:
             return Response(None, None)
-        spelled, finished = self._spelled(completion, reply, sampling, 0), completion.finish_reason
-        thinking, content, calls = read_turn(spelled, reply.start, reads_calls, finished == "stop")
+        spelled = self._spelled(completion, reply, sampling, 0)
+        finished = completion.finish_reason == "stop"
+        thinking, content, calls = read_turn(spelled, reply.start, reads_calls, finished)
         if not self._splits:
             thinking, content = None, completion.text
         thinking = thinking and thinking.replace(_BREAK, "")
@@ -189,6 +187,7 @@ class ResponseParser:
         return "".join(pieces) + self._broken(text[taken:])
 
     def _broken(self, text: str) -> str:
+        """Puts `_BREAK` inside each special token that ordinary text happens to spell."""
         return self._special.sub(lambda match: _BREAK.join(match[0]), text)
 
 
