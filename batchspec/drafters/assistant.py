@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from batchspec.drafters.accepted import accepted_batch
 from batchspec.drafters.heads.assistant import AssistantHead
 from batchspec.drafters.heads.source import HeadSource
+from batchspec.drafters.neural.accepted import accepted_batch, last_tokens
 from batchspec.drafters.protocol import Builder, DraftContext, DrafterConfig, DrafterNeeds
 from batchspec.drafters.step import Accepted
 from batchspec.drafters.tree.drafter import TreeDrafter
@@ -44,6 +44,5 @@ class AssistantDrafter(TreeDrafter):
     def observe(self, context: DraftContext, batch: Batch, accepted: Accepted) -> None:
         """Keeps the target's final state from which each request's newest token was sampled."""
         kept, sources = accepted_batch(context.requests, batch, accepted)
-        metadata = kept.metadata
-        last = (metadata.query_starts + metadata.query_lens - 1).clamp(min=0)
-        context.draft_states[metadata.req_indices] = context.aux_states[sources[last], 0]
+        last = sources[last_tokens(kept)]
+        context.draft_states[kept.metadata.req_indices] = context.aux_states[last, 0]

@@ -6,10 +6,10 @@ from torch import Tensor
 from batchspec.core.errors import BatchspecError
 from batchspec.core.options import MAX_DRAFTS
 from batchspec.device.padding import PART_ROWS
-from batchspec.drafters.accepted import accepted_batch
-from batchspec.drafters.confidence import GRADES, buckets_of, priors
 from batchspec.drafters.heads.dflash import DFlashHead
 from batchspec.drafters.heads.source import HeadSource
+from batchspec.drafters.neural.accepted import accepted_batch
+from batchspec.drafters.neural.confidence import GRADES, buckets_of, priors
 from batchspec.drafters.protocol import Builder, DraftContext, DrafterConfig, DrafterNeeds
 from batchspec.drafters.step import Accepted, Drafts, RequestStates
 from batchspec.layers.batch import Batch
@@ -70,13 +70,13 @@ class DFlashDrafter:
         step = PART_ROWS // self.max_drafts // 2 * 2
         slices = zip(*(t.split(step) for t in (states, req_indices, newest, anchors)), strict=True)
         ranked = [self._rank_block(state, *part) for part in slices]
-        drafts, log_probs = (torch.cat(parts) for parts in zip(*ranked, strict=True))
+        drafts, logprobs = (torch.cat(parts) for parts in zip(*ranked, strict=True))
 
         level = column[: self.max_drafts].expand_as(drafts)
         previous = torch.cat([anchors[:, None], drafts[:, :-1]], 1)
         confidence = self._head.confidence(states.flatten(0, 1), previous.flatten())
         grades = level // 2 if confidence is None else (confidence * GRADES).long().view_as(level)
-        buckets = buckets_of(log_probs, grades).masked_fill(level >= limits[:, None], -1)
+        buckets = buckets_of(logprobs, grades).masked_fill(level >= limits[:, None], -1)
         return Drafts(drafts, level - 1, buckets)
 
     def observe(self, context: DraftContext, batch: Batch, accepted: Accepted) -> None:
@@ -104,14 +104,14 @@ class DFlashDrafter:
             positions = (
                 newest[:, None] + 1 + torch.arange(self.max_drafts, device=req_indices.device)
             )
-            tokens, log_probs = rank(
+            tokens, logprobs = rank(
                 logits, req_indices.repeat_interleave(self.max_drafts), positions.flatten()
             )
-            return tokens.view_as(positions), log_probs.view_as(positions)
+            return tokens.view_as(positions), logprobs.view_as(positions)
         ranked = []
         for slot, base in enumerate(logits.view(len(req_indices), self.max_drafts, -1).unbind(1)):
             biased = torch.addmm(base, markov.source[previous], markov.bias.T)
             ranked.append(rank(biased, req_indices, newest + 1 + slot))
             previous = ranked[-1][0][:, 0]
-        tokens, log_probs = (torch.cat(parts, 1) for parts in zip(*ranked, strict=True))
-        return tokens, log_probs
+        tokens, logprobs = (torch.cat(parts, 1) for parts in zip(*ranked, strict=True))
+        return tokens, logprobs

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from batchspec.drafters.accepted import accepted_batch
 from batchspec.drafters.heads.eagle import EagleHead
 from batchspec.drafters.heads.mtp import MtpHead
 from batchspec.drafters.heads.source import HeadSource
+from batchspec.drafters.neural.accepted import accepted_batch, last_tokens
 from batchspec.drafters.protocol import Builder, DraftContext, DrafterConfig, DrafterNeeds
 from batchspec.drafters.step import Accepted
 from batchspec.drafters.tree.drafter import TreeDrafter
@@ -51,6 +51,4 @@ class EagleDrafter(TreeDrafter):
         kept, sources = accepted_batch(context.requests, batch, accepted, shift=1)
         draft_states = self._head.combine(context.aux_states[sources])
         self._head.write_kv(kept, draft_states, context.cache)
-        metadata = kept.metadata
-        last = (metadata.query_starts + metadata.query_lens - 1).clamp(min=0)
-        context.draft_states[metadata.req_indices] = draft_states[last]
+        context.draft_states[kept.metadata.req_indices] = draft_states[last_tokens(kept)]

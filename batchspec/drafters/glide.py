@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from batchspec.drafters.accepted import accepted_batch
 from batchspec.drafters.heads.glide import GlideHead
 from batchspec.drafters.heads.source import HeadSource
+from batchspec.drafters.neural.accepted import accepted_batch
 from batchspec.drafters.protocol import Builder, DraftContext, DrafterConfig, DrafterNeeds
 from batchspec.drafters.step import Accepted
 from batchspec.drafters.tree.drafter import TreeDrafter

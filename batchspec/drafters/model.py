@@ -7,8 +7,8 @@ from torch import Tensor
 
 from batchspec.cache.spec import KVSpec
 from batchspec.core.errors import BatchspecError
-from batchspec.drafters.accepted import accepted_batch
-from batchspec.drafters.model_source import find_draft_model
+from batchspec.drafters.neural.accepted import accepted_batch
+from batchspec.drafters.neural.model_source import find_draft_model
 from batchspec.drafters.protocol import Builder, DraftContext, Drafter, DrafterConfig, DrafterNeeds
 from batchspec.drafters.step import Accepted, Drafts
 from batchspec.drafters.tree.drafter import TreeDrafter

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from batchspec.core.options import DrafterOptions
-from batchspec.drafters.confidence import GRADES, priors
 from batchspec.drafters.load import prepare_drafter
+from batchspec.drafters.neural.confidence import GRADES, priors
 from batchspec_kernels import REFERENCE, TRITON
 from harness import GREEDY, decoder_of, make_loop, request, run
 from reference_heads import LAYOUTS

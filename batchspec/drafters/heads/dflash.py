@@ -48,9 +48,8 @@ class Block:
     mask_token: int
     # This is the first slot that predicts: 1 if a slot predicts its own token, 0 if the next.
     first_draft: int
-    shared_window: (
-        bool  # Every slot's window ends at the anchor, as the speculators library trains.
-    )
+    # Every slot's window ends at the anchor, as the speculators library trains.
+    shared_window: bool
 
     @property
     def most_drafts(self) -> int:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from batchspec.device.padding import PART_ROWS
-from batchspec.drafters.confidence import buckets_of, priors
+from batchspec.drafters.neural.confidence import buckets_of, priors
 from batchspec.drafters.protocol import DraftContext, DrafterNeeds
 from batchspec.drafters.step import Accepted, Drafts, RequestStates
 from batchspec.drafters.tree.levels import Levels
@@ -73,11 +73,11 @@ class TreeDrafter(ABC):
             states, draft_states = self.expand(
                 context, levels.batch(level, tokens, masks), draft_states
             )
-            tokens, log_probs = self._children(state, states, req_indices, drawn[level])
-            log_probs.masked_fill_(levels.unused[level, :, :size, None], -torch.inf)
-            scores, tokens = (scores[:, :, None] + log_probs).flatten(1), tokens.flatten(1)
+            tokens, logprobs = self._children(state, states, req_indices, drawn[level])
+            logprobs.masked_fill_(levels.unused[level, :, :size, None], -torch.inf)
+            scores, tokens = (scores[:, :, None] + logprobs).flatten(1), tokens.flatten(1)
             parents, depths = _repeated(nodes, k), torch.full_like(tokens, level)
-            found.append((tokens, parents, depths, log_probs.flatten(1), scores))
+            found.append((tokens, parents, depths, logprobs.flatten(1), scores))
             if level + 1 == depth:
                 break
             if self.branches:
@@ -109,13 +109,13 @@ class TreeDrafter(ABC):
             )
             for x, req_index, position in zip(*(t.split(PART_ROWS) for t in per_node), strict=True)
         ]
-        tokens, log_probs = (torch.cat(t) if len(t) > 1 else t[0] for t in zip(*parts, strict=True))
-        return tokens.view(len(req_indices), size, -1), log_probs.view(len(req_indices), size, -1)
+        tokens, logprobs = (torch.cat(t) if len(t) > 1 else t[0] for t in zip(*parts, strict=True))
+        return tokens.view(len(req_indices), size, -1), logprobs.view(len(req_indices), size, -1)
 
     def _rerank(
-        self, tokens: Tensor, parents: Tensor, levels: Tensor, log_probs: Tensor, scores: Tensor
+        self, tokens: Tensor, parents: Tensor, levels: Tensor, logprobs: Tensor, scores: Tensor
     ) -> Drafts:
-        buckets = buckets_of(log_probs, levels).masked_fill(scores == -torch.inf, -1)
+        buckets = buckets_of(logprobs, levels).masked_fill(scores == -torch.inf, -1)
         drafts = Drafts(tokens, parents, buckets)
         if self.branches:
             # No child outscores its parent and the sort is stable, so parents stay in front.

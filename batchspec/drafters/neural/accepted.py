@@ -36,3 +36,8 @@ def accepted_batch(
         ),
     )
     return kept, torch.arange(len(index), device=index.device) + detour
+
+
+def last_tokens(kept: Batch) -> Tensor:
+    """Returns where each request's last token lies in an accepted batch, [requests]."""
+    return (kept.metadata.query_starts + kept.metadata.query_lens - 1).clamp(min=0)
