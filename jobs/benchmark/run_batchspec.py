@@ -104,6 +104,7 @@ class Bench:
         return requests
 
     def run(self, loop: Loop, workload: Workload, seed: int) -> Run:
+        gc.freeze()  # A job does this too, so that collections pass over the libraries' objects.
         start = time.perf_counter()
         requests = self.requests(workload, seed)
         for request in requests:
@@ -111,6 +112,7 @@ class Bench:
         while loop.busy:
             loop.step()
         seconds = time.perf_counter() - start
+        gc.unfreeze()
         if errors := [request.error for request in requests if request.error]:
             raise SystemExit(f"{len(errors)} requests failed, such as: {errors[0]}")
         outputs, limit = [len(request.output) for request in requests], None

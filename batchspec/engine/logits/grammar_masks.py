@@ -1,5 +1,7 @@
 """Carries a step's nodes to the host and their masks back, while the forward pass runs."""
 
+import time
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -29,11 +31,15 @@ class GrammarMasks:
         tokens = download(torch.stack([batch.tokens, batch.metadata.ancestors]))
         self._watched = (requests, tokens, Event(self._device))
 
-    def fill(self, plan: Plan) -> None:
-        """Every earlier step's tokens must have reached the requests."""
+    def fill(self, plan: Plan) -> float:
+        """Returns the seconds of the host's work, without its wait for the layout.
+
+        Every earlier step's tokens must have reached the requests.
+        """
         assert self._watched is not None
         (requests, tokens, laid_out), self._watched = self._watched, None
         laid_out.wait()  # The step before has then finished with both copies of the masks.
+        started = time.perf_counter()
         (counts, starts, roots), (ids, ancestors) = requests.tolist(), tokens.tolist()
         trees, masked = [], [0] * len(self._masked)
         for running, count, start, root in zip(plan.scheduled, counts, starts, roots, strict=False):
@@ -51,6 +57,7 @@ class GrammarMasks:
                 self._masks[:used].copy_(self._staged[:used], non_blocking=True)
             torch.cuda.current_stream().wait_stream(self._stream)
         self._masked.copy_(upload(masked, np.int32, self._device))
+        return time.perf_counter() - started
 
     def apply(self, logits: Tensor, part: slice) -> None:
         self._kernels.mask_logits(logits, self._masks[part], self._masked[part])

@@ -33,7 +33,10 @@ class StepCosts:
     padded: bool  # whether a step is padded to the next size
 
     def seconds(self, tokens: NDArray[np.int64], nodes: NDArray[np.int64]) -> NDArray[np.float64]:
-        return self._lookup(self.forward, tokens) + self._lookup(self.sample, nodes)
+        return self.forward_seconds(tokens) + self._lookup(self.sample, nodes)
+
+    def forward_seconds(self, tokens: NDArray[np.int64]) -> NDArray[np.float64]:
+        return self._lookup(self.forward, tokens)
 
     def _lookup(self, seconds: Sequence[float], counts: NDArray[np.int64]) -> NDArray[np.float64]:
         if self.padded:  # Latency need not rise with size: cuBLAS suits some sizes better.
@@ -57,6 +60,8 @@ class StepStats:
     draft_seconds: float
     target_seconds: float  # everything after drafting
     proposed: NDArray[np.int64]  # [depth, ACCEPT_PROB_BINS] drafts, verified or not
+    mask_seconds: float = 0.0  # the host's time for filling grammar masks
+    stall_seconds: float = 0.0  # the part of `target_seconds` spent waiting for those masks
 
 
 class FixedBudget:
@@ -131,6 +136,7 @@ class AutoBudget:
         groups = ([depth for depth in depths if not depth], [depth for depth in depths if depth])
         self._stats = [_DepthStats(group) for group in groups if group]
         self._overhead = 0.0  # seconds per step beyond the start-up costs, mostly for reading KV
+        self._node_mask_seconds = 0.0  # the host's time for grammar masks, per verified node
         # The scheduler reserves this many drafts per decoding request before it adds prefill.
         self.reserved_drafts = 0.0
 
@@ -145,8 +151,13 @@ class AutoBudget:
         tokens, nodes = np.array([[shape.tokens], [shape.sampling]]) + drafting.tokens
         expected = float(self._costs.seconds(tokens, nodes)[0])
         # One stalled step must not distort the estimate for long.
-        overhead = min(measured.target_seconds - expected, expected + 2 * self._overhead)
+        busy = measured.target_seconds - measured.stall_seconds
+        overhead = min(busy - expected, expected + 2 * self._overhead)
         self._overhead = max(0.0, _DECAY * self._overhead + (1 - _DECAY) * overhead)
+        if filled := shape.sampling + min(drafting.tokens, int(measured.proposed.sum())):
+            past = self._node_mask_seconds
+            latest = min(measured.mask_seconds / filled, expected / filled + 2 * past)
+            self._node_mask_seconds = _DECAY * past + (1 - _DECAY) * latest
         for stats in self._stats:
             if drafting.depth is not None and drafting.depth in stats.depths:
                 stats.learn(shape.decoding, drafting.depth, measured)
@@ -170,7 +181,7 @@ class AutoBudget:
         """The drafts per request that are worth reserving when prefill would fill the step.
 
         Such a step is compute-bound, so every token costs the same, and an accepted draft gains
-        only by saving a later step's KV reads.
+        only by saving a later step's KV reads. Its forward pass is long enough to hide the masks.
         """
         if not requests or not self._costs.padded:
             return 0.0
@@ -206,8 +217,21 @@ class AutoBudget:
         extra = np.maximum(with_drafts - with_drafts[0], -plain / 2)
         if not self._costs.padded:  # On a CPU the overhead is arithmetic, and drafts add to it.
             extra *= 1 + self._overhead / plain
-        seconds = plain + self._overhead + draft_seconds + extra
+        stall = self._mask_stall(shape, budgets, float(histogram.sum()))
+        seconds = plain + self._overhead + draft_seconds + extra + stall
         rates = (shape.decoding + accepted) / seconds
         # A tie goes to the largest budget, since filling the padding is free.
         best = most - int(rates[::-1].argmax())
         return float(rates[best]), best
+
+    def _mask_stall(
+        self, shape: StepShape, budgets: NDArray[np.int64], proposed: float
+    ) -> NDArray[np.float64]:
+        """For each budget, the seconds for which the device would wait for grammar masks.
+
+        The host fills a mask for every node. On a GPU it does so during the forward pass.
+        """
+        filling = self._node_mask_seconds * (shape.sampling + np.minimum(budgets, proposed))
+        if self._costs.padded:
+            filling -= self._costs.forward_seconds(shape.tokens + budgets) + self._overhead
+        return np.maximum(filling, 0.0)

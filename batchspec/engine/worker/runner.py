@@ -4,7 +4,7 @@ It never waits, except for the nodes that a grammar must see.
 """
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -41,6 +41,13 @@ class Started:
     drafting: DraftPlan
     features: SamplingFeatures
     events: tuple[Event, Event]  # its start, the end of drafting
+    forward_end: Event | None  # Only a step with grammar masks records it.
+
+
+@dataclass(frozen=True)
+class MaskTimes:
+    host_seconds: float
+    stall: tuple[Event, Event]  # the end of the forward pass, the masks' arrival
 
 
 @dataclass(frozen=True)
@@ -51,14 +58,18 @@ class Launched:
     report: Tensor  # on the host, valid after the end
     proposed: Tensor
     logprobs: list[NodeLogprobs | PrefillLogprobs]
+    masks: MaskTimes | None
 
     def wait(self) -> tuple[list[list[int]], StepStats]:
         """Returns [tokens emitted, drafts verified, *tokens] for each request, and the timings."""
         start, drafted, end = self.events
         target_seconds = end.since(drafted)
-        return self.report.tolist(), StepStats(
-            drafted.since(start), target_seconds, self.proposed.numpy()
-        )
+        stats = StepStats(drafted.since(start), target_seconds, self.proposed.numpy())
+        if self.masks:
+            forward_end, arrival = self.masks.stall
+            stall = arrival.since(forward_end)
+            stats = replace(stats, mask_seconds=self.masks.host_seconds, stall_seconds=stall)
+        return self.report.tolist(), stats
 
 
 class Runner:
@@ -121,14 +132,17 @@ class Runner:
             self._run_once_compiled(self._forward_shared, tokens, decode_only)
         else:
             run(self._forward, tokens, decode_only)
-        return Started(plan, drafting, features, (start, after_drafting))
+        forward_end = Event(self._device) if features.mask_words else None
+        return Started(plan, drafting, features, (start, after_drafting), forward_end)
 
     def finish(self, step: Started, speculating: bool) -> Launched:
         """Queues the rest. With a grammar, every earlier step's tokens must have been recorded."""
         plan, drafting, features, verifier = step.plan, step.drafting, step.features, self._verifier
         run, nodes = self._graphs.run, self._pad(max(1, plan.sampling + drafting.tokens))
-        if features.mask_words:
-            verifier.fill_masks(plan)
+        masks = None
+        if step.forward_end:
+            host_seconds = verifier.fill_masks(plan)
+            masks = MaskTimes(host_seconds, (step.forward_end, Event(self._device)))
         self._run_once_compiled(self._verify, nodes, features)
         collected: list[NodeLogprobs | PrefillLogprobs] = []
         if features.top is not None:
@@ -140,7 +154,7 @@ class Runner:
             run(self._observe, self._pad(plan.tokens + drafting.tokens))
         report = download(verifier.report[: plan.sampling])
         proposed = download(self._selector.proposed)
-        return Launched((*step.events, Event(self._device)), report, proposed, collected)
+        return Launched((*step.events, Event(self._device)), report, proposed, collected, masks)
 
     def measure_costs(self) -> StepCosts:
         """Times steps of each size. No request may have run yet.

@@ -63,9 +63,10 @@ class Verifier:
                 self._masks = GrammarMasks(*sizes, self._device, self._kernels)
             self._masks.watch(batch, nodes)
 
-    def fill_masks(self, plan: Plan) -> None:
+    def fill_masks(self, plan: Plan) -> float:
+        """Returns the seconds of the host's work."""
         assert self._masks is not None
-        self._masks.fill(plan)
+        return self._masks.fill(plan)
 
     def run(
         self, batch: Batch, nodes: Nodes, decoding: Tensor, size: int, features: SamplingFeatures

@@ -13,6 +13,7 @@ from batchspec import BatchspecError, Engine, Sampling
 from batchspec.core.work import Reply, Start
 from batchspec.engine.logits.grammars import Grammars
 from batchspec.engine.request_grammar import BitmaskFiller, GrammarState, Tree
+from batchspec.engine.schedule.budget import AutoBudget
 from tiny_models import END_OF_TURN, EOS, VOCAB, make_tokenizer, save_model
 
 SMALL = {"dtype": "float32", "max_requests": 8, "kv_cache_tokens": 2048, "draft_tokens": 3}
@@ -81,6 +82,18 @@ def test_dictated_text_is_spelled_out_whatever_the_tokenizer_would_make_of_it(tm
     for text in ("a</s>b", "a<think>b", "e\u0301"):
         assert set(texts(engine, choices=[text])) == {text}
         assert set(map(json.loads, texts(engine, json_schema={"const": text}))) == {text}
+
+
+def test_the_draft_budget_hears_what_masks_cost(tiny, monkeypatch):
+    heard = []
+    monkeypatch.setattr(AutoBudget, "learn", lambda *arguments: heard.append(arguments[-1]))
+    engine = Engine(tiny, **SMALL | {"draft_tokens": "auto"})
+    engine.generate(["Go"], Sampling(max_tokens=3, regex="a{20}"))
+    assert heard
+    assert all(0 < s.mask_seconds <= s.stall_seconds < s.target_seconds for s in heard)
+    heard.clear()
+    engine.generate(["Go"], Sampling(max_tokens=3))
+    assert {(s.mask_seconds, s.stall_seconds) for s in heard} == {(0, 0)}
 
 
 def test_a_row_that_is_cut_off_says_so(engine):

@@ -22,7 +22,7 @@ SIZES = list(range(64, 2049, 64))
 COSTS = StepCosts(SIZES, [max(5e-3, size * 25e-6) for size in SIZES], [0] * len(SIZES), True)
 
 
-def settle(budget, requests, chances, kv_seconds=0.0, level_seconds=1e-5):
+def settle(budget, requests, chances, kv_seconds=0.0, level_seconds=1e-5, node_mask_seconds=0.0):
     """The choices over 100 steps in which each request has one draft of each chance."""
     shape, choices = StepShape(requests, requests, requests), []
     for _ in range(100):
@@ -33,7 +33,9 @@ def settle(budget, requests, chances, kv_seconds=0.0, level_seconds=1e-5):
         tokens = np.array([requests + drafting.tokens])
         seconds = COSTS.seconds(tokens, tokens)[0] + kv_seconds
         drafted = level_seconds * (drafting.depth or 0)
-        budget.learn(shape, drafting, StepStats(drafted, seconds, proposed))
+        masks = node_mask_seconds * (requests + min(drafting.tokens, proposed.sum()))
+        stall = max(0.0, masks - seconds)
+        budget.learn(shape, drafting, StepStats(drafted, seconds + stall, proposed, masks, stall))
     return choices
 
 
@@ -55,6 +57,23 @@ def test_drafts_take_room_from_prefill_only_where_they_save_reading_kv(kv_second
     budget = AutoBudget(4, (4,), COSTS, 2048)
     settle(budget, 512, [0.8, 0.5, 0.1, 0.05], kv_seconds)
     assert budget.reserved_drafts == pytest.approx(room)
+
+
+@pytest.mark.parametrize(
+    ("node_mask_seconds", "tokens"),
+    [
+        (10e-6, 512),  # The forward pass hides the masks.
+        (48e-6, 128),  # It hides those of a few drafts.
+        (200e-6, 0),  # The host is the limit, so a draft costs as much as a real token.
+    ],
+)
+def test_drafts_are_not_verified_where_the_device_would_wait_for_their_masks(
+    node_mask_seconds, tokens
+):
+    budget, chances = AutoBudget(4, (4,), COSTS, 2048), [0.6, 0.3, 0.1, 0.05]
+    choices = settle(budget, 512, chances, 15e-3, node_mask_seconds=node_mask_seconds)
+    assert choices[-1].tokens == pytest.approx(tokens, abs=16)
+    assert settle(budget, 512, chances, 15e-3)[-1].tokens == 512  # The grammars have ended.
 
 
 def test_on_a_cpu_drafts_share_in_no_overhead():
