@@ -1,6 +1,6 @@
 """Print results as a Markdown table, and draw those that have a peer on the same host.
 
-    python jobs/benchmark/report.py RESULTS [--page FILE.md] [--chart FILE.svg]
+    python jobs/benchmark/report.py RESULTS [--peer vllm] [--page FILE.md] [--chart FILE.svg]
 
 --page replaces the earlier table in that file. The chart needs matplotlib.
 """
@@ -82,6 +82,10 @@ def compare(results: list[Result]) -> list[Comparison]:
     return [Comparison(result, best_peer(result)) for result in by_gpu if result not in peers]
 
 
+def beside(engine: str, comparisons: list[Comparison]) -> list[Comparison]:
+    return [each for each in comparisons if each.peer and each.peer["engine"].startswith(engine)]
+
+
 def table(comparisons: list[Comparison]) -> str:
     rows = [list(_COLUMNS), list(_COLUMNS.values()), *(each.cells() for each in comparisons)]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
@@ -123,10 +127,13 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("results", type=Path)
+    parser.add_argument("--peer", help="keep only the rows whose best peer is this engine")
     parser.add_argument("--page", type=Path)
     parser.add_argument("--chart", type=Path)
     args = parser.parse_args()
     comparisons = compare([json.loads(line) for line in args.results.read_text().splitlines()])
+    if args.peer:
+        comparisons = beside(args.peer, comparisons)
     print(table(comparisons))
     if args.page:
         replace_table(args.page, table(comparisons))

@@ -34,7 +34,9 @@ def results():
 
 def test_the_docs_show_the_recorded_results():
     report = import_module("report")
-    assert report.table(report.compare(results())) in (ROOT / "docs/benchmarks.md").read_text()
+    rows = report.beside("vllm", report.compare(results()))
+    assert 0 < len(rows) <= 20
+    assert report.table(rows) in (ROOT / "docs/benchmarks.md").read_text()
 
 
 def test_a_learning_job_breaks_even_when_it_has_made_up_for_its_training():
