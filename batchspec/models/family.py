@@ -11,7 +11,7 @@ from batchspec.layers.attention import Attention, AttentionSpec
 from batchspec.layers.builder import LayerBuilder
 from batchspec.layers.decoder_layer import DecoderLayer, FeedForward, TokenMixer, llama_layer
 from batchspec.layers.mlp import GatedMLP, read_activation
-from batchspec.layers.moe import unstack_experts
+from batchspec.layers.moe import MoE, MoESpec, unstack_experts
 from batchspec.layers.norm import NormSpec
 from batchspec.layers.rotary import read_rope
 
@@ -32,7 +32,7 @@ class Family:
     # Translates a checkpoint's tensor name to the one that the layers declare. None skips it.
     # By then an image checkpoint's names are those of its text half.
     rename: Callable[[str], str | None] = lambda name: name
-    # Splits the renamed tensors that hold all experts into one for each expert and matrix.
+    # Splits the renamed tensors that hold several matrices, such as all experts or a fused QKV.
     unstack: Callable[[Config, Tensors], Tensors] = lambda config, tensors: unstack_experts(tensors)
     # Builds the layer of the checkpoint's own multi-token prediction head, if the family has one.
     mtp_layer: Callable[[LayerBuilder, str, Config], DecoderLayer[Any]] | None = None
@@ -61,6 +61,24 @@ def window_of(build: LayerBuilder, config: Config, index: int) -> int:
 def mlp_of(build: LayerBuilder, module: str, config: Config, bias: bool = False) -> GatedMLP:
     sizes = (config.hidden_size, config.intermediate_size)
     return GatedMLP(build, f"{module}.mlp", *sizes, read_activation(config.hidden_act), bias)
+
+
+def is_sparse(config: Config, index: int) -> bool:
+    """Tells whether a layer has experts, by the keys with which Qwen's configs make some dense."""
+    dense = index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
+    return bool(config.num_experts) and not dense
+
+
+def moe_of(build: LayerBuilder, module: str, config: Config, **settings: Any) -> MoE:
+    """Reads the keys under Qwen's names. `settings` gives the other fields of `MoESpec`."""
+    spec = MoESpec(
+        experts=config.num_experts,
+        top_k=config.num_experts_per_tok,
+        intermediate=config.moe_intermediate_size,
+        activation=read_activation(config.hidden_act),
+        **settings,
+    )
+    return MoE(build, f"{module}.mlp", config.hidden_size, spec)
 
 
 def layer_of(

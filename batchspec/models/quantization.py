@@ -1,9 +1,7 @@
 """Which of a model's values are quantized, by its checkpoint or by the job's settings."""
 
 import logging
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
@@ -17,7 +15,7 @@ from batchspec.models.decoder import outline
 from batchspec.models.files import tensor_names
 from batchspec.models.registry import family_of
 from batchspec.models.spec import ModelSpec, require_fused
-from batchspec.models.stored_formats import stored_format
+from batchspec.models.stored_formats import stored_format, stored_settings
 from batchspec.models.text_half import text_tensors
 from batchspec_kernels.device import is_hopper
 
@@ -26,27 +24,20 @@ log = logging.getLogger(__name__)
 
 def with_modelopt_settings(config: PreTrainedConfig, checkpoint: Checkpoint) -> PreTrainedConfig:
     """Early releases of ModelOpt describe the quantization only in a file of its own."""
-    if not _stored_settings(config) and (settings := checkpoint.read_json("hf_quant_config.json")):
+    if not stored_settings(config) and (settings := checkpoint.read_json("hf_quant_config.json")):
         config.quantization_config = settings | {"quant_method": "modelopt"}
     return config
 
 
 def with_stored_format(spec: ModelSpec) -> ModelSpec:
     """Applies the checkpoint's `quantization_config`."""
-    if (settings := _stored_settings(spec.config)) is None:
+    if (settings := stored_settings(spec.config)) is None:
         return spec
     if isinstance(stored := stored_format(settings, spec.name), Fp8Format):
         return _in_fp8(spec, stored)
     if stored.scheme.layout is MXFP4 and spec.config.model_type != "gpt_oss":
         raise BatchspecError(f"{spec.name}: mxfp4 quantization is not supported outside gpt-oss")
     return replace(spec, w4a16=stored)
-
-
-def _stored_settings(config: PreTrainedConfig) -> Mapping[str, Any] | None:
-    for each in (config, config.get_text_config()):
-        if (given := getattr(each, "quantization_config", None)) is not None:
-            return given if isinstance(given, Mapping) else dict(given.to_dict())
-    return None
 
 
 def with_packed_modules(spec: ModelSpec) -> ModelSpec:
@@ -64,7 +55,7 @@ def with_packed_modules(spec: ModelSpec) -> ModelSpec:
     names = [*stored, *(rename(name) or name for name, _ in decoder)]
     modules = frozenset(name.removesuffix(suffix) for name in names if name.endswith(suffix))
     if not modules:
-        method = (_stored_settings(spec.config) or {})["quant_method"]
+        method = (stored_settings(spec.config) or {})["quant_method"]
         raise BatchspecError(f"the config of {spec.name} says {method}, but it has no *{suffix}")
     return replace(spec, w4a16=replace(spec.w4a16, modules=modules))
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 from batchspec.core.errors import BatchspecError
 from batchspec.layers.linear import layouts
 from batchspec.layers.linear.fp8 import Fp8Format
@@ -16,6 +18,14 @@ Settings = Mapping[str, Any]
 
 class _Unsupported(Exception):
     """Its text is the setting that is refused."""
+
+
+def stored_settings(config: PreTrainedConfig) -> Settings | None:
+    """An image checkpoint may keep its `quantization_config` in its text config."""
+    for each in (config, config.get_text_config()):
+        if (given := getattr(each, "quantization_config", None)) is not None:
+            return given if isinstance(given, Mapping) else dict(given.to_dict())
+    return None
 
 
 def stored_format(config: Settings, model: str) -> Fp8Format | W4A16Format:

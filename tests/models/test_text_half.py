@@ -9,6 +9,7 @@ from batchspec import BatchspecError, Engine, Sampling
 from batchspec.models.config import spec_of
 from batchspec.models.decoder import load_decoder
 from batchspec_kernels import REFERENCE
+from fp8_checkpoints import FORMATS
 from gemma4 import SPARSE, with_scalars
 from greedy import SMALL
 from tiny_models import TINY_CONFIG, make_tokenizer
@@ -28,6 +29,7 @@ GROWING = {
     "llama_4_scaling_beta": 0.5,
 }
 NESTED, OUTER = "model.language_model.", "language_model.model."
+STACKED = f"{NESTED}layers.0.mlp.experts."
 # Each has its text config's own settings, and the prefix of its decoder's published names.
 WRAPPERS = {
     "mistral3": ({"model_type": "ministral3", "rope_parameters": GROWING}, OUTER),
@@ -47,6 +49,11 @@ def make_wrapper(kind, text):
     for name, parameter in model.named_parameters():
         parameter.data.normal_(float(parameter.ndim == 1 and "bias" not in name), 0.2)
     return with_scalars(model).eval()
+
+
+def load_on_cpu(spec, tensors):
+    cpu = torch.device("cpu")
+    return load_decoder(spec, tensors.items(), torch.bfloat16, cpu, REFERENCE, False)
 
 
 @pytest.mark.parametrize("kind", WRAPPERS)
@@ -84,9 +91,52 @@ def test_ministral_3_loads_with_its_published_fp8_scales():
         tensors[name] = (4 * tensors[name]).to(torch.float8_e4m3fn)
         tensors[f"{name}_scale_inv"] = torch.tensor(0.25)
         tensors[name.replace(".weight", ".activation_scale")] = torch.tensor(0.5)
-    spec, cpu = spec_of(model.config, "ministral"), torch.device("cpu")
-    decoder = load_decoder(spec, tensors.items(), torch.bfloat16, cpu, REFERENCE, False)
+    decoder = load_on_cpu(spec_of(model.config, "ministral"), tensors)
     assert decoder.layers[1].mlp.down.scales.unique().tolist() == [0.25]
+
+
+def stacked_in_fp8(inner):
+    """Returns a spec, and tensors whose experts are stacked with block scales, outputs first."""
+    sizes = {"hidden_size": 384, "moe_intermediate_size": inner, "num_hidden_layers": 1}
+    model = make_wrapper("qwen3_vl_moe", MROPE | EXPERTS | sizes | {"num_experts": 2})
+    model.config.quantization_config = FORMATS["block"][0]
+    tensors = model.state_dict()
+    for name in (f"{STACKED}gate_up_proj", f"{STACKED}down_proj"):
+        experts, outputs, inputs = tensors[name].shape
+        tensors[f"{name}_scale_inv"] = torch.rand(experts, -(-outputs // 128), -(-inputs // 128))
+        tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+    return spec_of(model.config, "qwen"), tensors
+
+
+@pytest.mark.parametrize("inputs_first", [True, False])
+def test_stacked_fp8_experts_keep_each_blocks_scale(inputs_first):
+    spec, tensors = stacked_in_fp8(256)
+    stored = {n: t.mT if inputs_first and STACKED in n else t for n, t in tensors.items()}
+    experts = load_on_cpu(spec, stored).layers[0].mlp.experts
+    for matrix, layer in (("gate_up_proj", experts.gate_up), ("down_proj", experts.down)):
+        weight, scales = (tensors[STACKED + matrix + x].flatten(0, 1) for x in ("", "_scale_inv"))
+        assert torch.equal(layer.weight.float(), weight.float())
+        assert torch.equal(layer.scales.T, scales.repeat_interleave(128, 0))
+
+
+@pytest.mark.parametrize(
+    ("inner", "changes"),
+    [
+        (208, {}),  # A block spans the gate and the up.
+        (128, {f"{STACKED}down_proj_scale_inv": torch.ones(2, 384, 1)}),
+        (128, {f"{STACKED}down_proj_weight_scale": torch.ones(())}),
+    ],
+)
+def test_other_scales_of_stacked_experts_are_refused(inner, changes):
+    spec, tensors = stacked_in_fp8(inner)
+    with pytest.raises(BatchspecError, match="stacked in one tensor must be in FP8"):
+        load_on_cpu(spec, tensors | changes)
+
+
+def test_the_transformers_backend_refuses_a_quantized_text_half():
+    text = {"model_type": "olmo2", "quantization_config": {"quant_method": "awq"}}
+    with pytest.raises(BatchspecError, match="this one has awq weights"):
+        spec_of(AutoConfig.for_model("llava", text_config=text), "llava")
 
 
 @pytest.mark.parametrize(

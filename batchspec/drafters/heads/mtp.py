@@ -16,7 +16,6 @@ from batchspec.layers.builder import LayerBuilder
 from batchspec.layers.decoder_layer import DecoderLayer
 from batchspec.layers.linear.base import Activations, LinearSpec
 from batchspec.layers.linear.fp8 import ALIGNMENT, Fp8Format
-from batchspec.layers.moe import unstack_experts
 from batchspec.layers.norm import ResidualStream
 from batchspec.layers.weights import WeightLoader
 from batchspec.models.decoder import Decoder
@@ -70,7 +69,7 @@ class MtpHead:
             family.final_norm(config).build(weights, PREFIX + name, hidden)
             for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
         )
-        weights.load(unstack_experts(tensors))
+        weights.load(family.unstack(config, tensors))
         build.calibrate()
 
     def combine(self, aux_states: Tensor) -> Tensor:

@@ -10,11 +10,10 @@ from batchspec.layers.builder import LayerBuilder
 from batchspec.layers.decoder_layer import DecoderLayer, FeedForward, TokenMixer
 from batchspec.layers.gated_delta_net import DeltaNetSpec, GatedDeltaNet
 from batchspec.layers.mlp import read_activation
-from batchspec.layers.moe import MoE, MoESpec
 from batchspec.layers.norm import NormSpec
 from batchspec.layers.rotary import read_rope
 from batchspec.layers.unsupported import UnsupportedSetting
-from batchspec.models.family import Config, Family, attention_of, mlp_of
+from batchspec.models.family import Config, Family, attention_of, is_sparse, mlp_of, moe_of
 
 _SIGMOID_GATES = {"swish": False, "silu": False, "sigmoid": True}
 
@@ -75,20 +74,16 @@ def _delta_net(build: LayerBuilder, module: str, config: Config) -> TokenMixer:
 
 def _feed_forward(build: LayerBuilder, module: str, config: Config, index: int) -> FeedForward:
     is_next = config.model_type == "qwen3_next"  # Only it has dense layers among the sparse.
-    dense = is_next and (
-        index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
-    )
-    if dense or not getattr(config, "num_experts", 0):
+    sparse = is_sparse(config, index) if is_next else getattr(config, "num_experts", 0)
+    if not sparse:
         return mlp_of(build, module, config)
-    experts = MoESpec(
-        experts=config.num_experts,
-        top_k=config.num_experts_per_tok,
-        intermediate=config.moe_intermediate_size,
-        activation=read_activation(config.hidden_act),
+    return moe_of(
+        build,
+        module,
+        config,
         renormalize=config.norm_topk_prob if is_next else True,
         shared_intermediate=config.shared_expert_intermediate_size,
     )
-    return MoE(build, f"{module}.mlp", config.hidden_size, experts)
 
 
 def rename(name: str) -> str | None:

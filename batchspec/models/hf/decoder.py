@@ -28,9 +28,8 @@ class HFDecoder:
         self.dtype: torch.dtype = model.dtype
         self.device: torch.device = model.device
         self._body = model.get_decoder()
-        if self._body is model or isinstance(
-            self._body, nn.Linear
-        ):  # Some LM heads have that name.
+        # Some models call their LM head `decoder`.
+        if self._body is model or isinstance(self._body, nn.Linear):
             self._body = model.base_model
         self._hook = AttentionHook(self._body)
         self._head = copy.copy(model)  # The copy shares the weights.

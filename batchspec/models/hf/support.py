@@ -7,6 +7,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 from batchspec.core.errors import BatchspecError
 from batchspec.models.spec import ModelSpec
+from batchspec.models.stored_formats import stored_settings
 from batchspec.models.text_half import is_image_model
 
 _ATTENTION = {"full_attention", "sliding_attention"}
@@ -55,8 +56,8 @@ def _problem(config: PreTrainedConfig, text: PreTrainedConfig) -> str | None:
         return "it is a state-space or hybrid model" + which * bool(others)
     if not kind._can_set_attn_implementation():
         return "its code does not use transformers' attention interface"
-    if quantization := getattr(config, "quantization_config", None):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else "its"
+    if quantization := stored_settings(config):
+        method = quantization.get("quant_method")
         return f"only the fused path reads quantized checkpoints, and this one has {method} weights"
     for key in ("max_position_embeddings", "num_attention_heads", "num_hidden_layers"):
         if not isinstance(getattr(text, key, None), int):
