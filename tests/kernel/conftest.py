@@ -1,5 +1,8 @@
 """Each kernel runs compiled on a GPU, or else in Triton's interpreter, whose bf16 dot is wrong."""
 
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
 
@@ -19,6 +22,15 @@ def close(dtype):
     return lambda ours, reference: torch.testing.assert_close(
         ours, reference, atol=tolerance, rtol=tolerance
     )
+
+
+@pytest.fixture(autouse=True)
+def rows_round_alike(monkeypatch):
+    """As on a GPU, a row of the interpreter's dot gets the same bits at any place in any tile.
+
+    With BLAS it does not on some CPUs, such as those whose widest vectors are AVX2.
+    """
+    monkeypatch.setattr(np, "matmul", partial(np.einsum, "...mk,...kn->...mn"))
 
 
 @pytest.fixture(autouse=True)

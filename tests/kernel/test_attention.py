@@ -8,10 +8,8 @@ import torch
 from batchspec_kernels import REFERENCE, TRITON
 from batchspec_kernels.attention import paged as attention
 from batchspec_kernels.attention import plan as planning
-from batchspec_kernels.attention import tiles
 from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.attention.paging import PAGE_SIZE, PagedKV
-from tiny_models import DEVICE
 from trees import ancestor_masks, random_parents
 
 
@@ -236,8 +234,6 @@ def test_a_group_reads_its_prefix_once_and_gets_the_same_bits(monkeypatch, dtype
     if fp8 and dtype == torch.float32:
         pytest.skip("an FP8 cache needs a 16-bit model")
     monkeypatch.setattr(planning, "_SHARES", shares)
-    if DEVICE == "cpu":  # NumPy may round a short tile and a tall one differently.
-        monkeypatch.setattr(tiles, "has_hopper_tiles", lambda device: False)
     # The first prefix ends inside a KV split, and the second with one. Each group has two tiles.
     requests = [(0, 192, 1, [-1, 0]), (1, 0, 0, []), (2, 270, 1, []), (3, 200, 1, [-1, -1, 1, 0])]
     requests += [(4, 70, 1, []), (5, 128, 1, []), (6, 250, 1, list(range(-1, 8))), (7, 60, 9, [])]

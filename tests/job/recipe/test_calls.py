@@ -109,7 +109,8 @@ def test_a_later_turn_prefills_only_what_is_new_even_in_a_crowded_cache(recipe):
     )
     # The turns read 32, 64 and 96 tokens, and the two earlier ones filled 3 and 5 pages.
     assert {row["prompt_tokens"] for row in rows} == {192}
-    assert sum(row["cached_tokens"] for row in rows) >= 0.9 * 16 * (48 + 80)
+    # If the recipes' thread is late with a turn, a new row takes its place and may evict its pages.
+    assert sum(row["cached_tokens"] for row in rows) >= 0.5 * 16 * (48 + 80)
 
 
 def test_scoring_in_a_recipe_agrees_with_generating(recipe):
