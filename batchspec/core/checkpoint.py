@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,9 +17,12 @@ from batchspec.core.retry import one_line, transient_cause, with_backoff
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
+# transformers saves a model's further chat templates, such as one for tools, in this folder.
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", _NAMED_TEMPLATES]
 # The Hub's patterns match across folders, so they would also ask for Llama's original/params.json.
-_SUBFOLDERS = ["*/*"]
+# A pattern cannot be negated, so the folder of templates is spared by its first letter.
+_SUBFOLDERS = ["*/*.json", "*/*.model", "[!a]*/*"]
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"]
 _SAMPLE = "Name a river, and its 2 banks."
 _INDEX = "model.safetensors.index.json"
@@ -53,15 +56,17 @@ class Checkpoint:
         return checkpoint
 
     @classmethod
-    def cached(cls, name: str, commit: str, files: Iterable[str]) -> "Checkpoint | None":
+    def cached(cls, name: str, commit: str, files: Sequence[str]) -> "Checkpoint | None":
         """Finds the checkpoint without a call to the Hub, if the cache has all of `files`."""
-        paths = [try_to_load_from_cache(name, file, revision=commit) for file in files]
-        if not paths or not all(isinstance(path, str) for path in paths):
+        names = ("config.json", *files)
+        paths = [try_to_load_from_cache(name, file, revision=commit) for file in names]
+        if not files or not all(isinstance(path, str) for path in paths):
             return None
         return cls(name, Path(str(paths[0])).parent, commit)
 
     def small_files(self) -> list[str]:
-        return sorted({path.name for pattern in _SMALL_FILES for path in self.folder.glob(pattern)})
+        paths = (path for pattern in _SMALL_FILES for path in self.folder.glob(pattern))
+        return sorted(path.relative_to(self.folder).as_posix() for path in paths)
 
     def read_json(self, file: str) -> dict[str, Any]:
         """Parses a JSON file of the checkpoint. A missing file reads as an empty object."""

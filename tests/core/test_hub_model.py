@@ -6,9 +6,12 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 
 import pytest
+from huggingface_hub import constants, snapshot_download
 
+from batchspec.core.checkpoint import Checkpoint
 from running import texts, write_prompts
 from servers import DROP, FileServer
 from tiny_models import save_model
@@ -97,6 +100,20 @@ def test_a_cache_without_the_repositorys_subfolders_loads_offline(hub, tiny, tmp
     subprocess.run([sys.executable, "-c", download], env=env | {"HF_HUB_OFFLINE": "0"}, check=True)
     found = subprocess.check_output([sys.executable, "-c", find], env=env | {"HF_HUB_OFFLINE": "1"})
     assert hub.main in found.decode()
+
+
+def test_a_models_named_chat_templates_are_fetched(hub, tiny, tmp_path, monkeypatch):
+    hub.commit(tiny)
+    hub.commits[hub.main]["additional_chat_templates/tool_use.jinja"] = b"{{ tools }}"
+    hub.commits[hub.main]["onnx/chat_template.jinja"] = b"unwanted"
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    download = partial(snapshot_download, endpoint=hub.url)
+    monkeypatch.setattr("batchspec.core.checkpoint.snapshot_download", download)
+    found = Checkpoint.find("org/model")
+    assert found.tokenizer().chat_template["tool_use"] == "{{ tools }}"
+    assert not (found.folder / "onnx").exists()
+    assert Checkpoint.cached("org/model", hub.main, found.small_files()) == found
 
 
 def test_a_dropped_connection_is_retried(jobs, hub):
