@@ -186,6 +186,37 @@ def test_a_models_template_for_tools_is_used_only_with_tools():
     assert tokenizer.batch_decode(prompts) == ["plain", FUNCTION["name"]]
 
 
+def test_a_token_that_only_the_template_for_tools_writes_stays_text_in_a_message():
+    content = "{{ messages[0].content }}"
+    with_tools = "{{ tools | length }}<tool_call>" + content
+    tokenizer = make_tokenizer({"default": content, "tool_use": with_tools})
+    tokenizer.add_tokens(["<tool_call>"])
+    (ids,) = PromptEncoder(tokenizer, tools=TOOLS).encode(["Say <tool_call>."])
+    assert tokenizer.decode(ids) == "1<tool_call>Say <tool_call>."
+    assert ids.count(tokenizer.convert_tokens_to_ids("<tool_call>")) == 1
+
+
+def test_a_template_that_fails_without_tools_still_prints_the_calls_itself():
+    with_tools = (
+        "{% for t in tools %}{{ t.function.name }}{% endfor %}"
+        "{% for m in messages %}{% for c in m.tool_calls %}"
+        "<tool_call>{{ c.function.name }}()</tool_call>{% endfor %}{% endfor %}"
+    )
+    tokenizer = make_tokenizer({"default": "plain", "tool_use": with_tools})
+    encoder = PromptEncoder(tokenizer, tools=TOOLS)
+    called = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
+    (ids,) = encoder.encode([[*ASK, called]])
+    assert tokenizer.decode(ids) == f"{FUNCTION['name']}<tool_call>f()</tool_call>"
+    assert ResponseParser(tokenizer).refusal(encoder.example_call)
+
+
+def test_a_broken_schema_leaves_its_call_in_the_content():
+    tools = standard_tools([{"name": "f", "parameters": {"properties": {"a": {"anyOf": True}}}}])
+    call = "<tool_call>\n<function=f>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>"
+    response = parsed("qwen3", f"{call}<|im_end|>", tools=tools)
+    assert (response.content, response.tool_calls) == (call, [])
+
+
 @pytest.mark.parametrize(
     ("tools", "cause"),
     [

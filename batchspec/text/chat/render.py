@@ -28,6 +28,14 @@ _FIXED_CLOCK = (
 _DATE_LETTERS = "aAbBcdDeFHIjmMpRSTuUVwWxXyYzZ"
 _PROBE = "batchspecprobe"  # Trial conversations show by this word what a template prints.
 _USER = {"role": "user", "content": "a"}
+_TRIAL_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "f",
+        "description": "b",
+        "parameters": {"type": "object", "properties": {}, "required": []},
+    },
+}
 _CALL_ID = "abcdefghi"  # Mistral's templates want nine letters.
 _MOST_KINDS = 64  # At most this many kinds of message are tried, since any text can be a role.
 
@@ -55,7 +63,13 @@ class ChatRenderer:
                 "its default; prompt.chat=false sends raw text"
             ) from None
         self._tokenizer, self._version = tokenizer, version
-        self.control_tokens = control_tokens(tokenizer, self.template) if sanitize else None
+        # A model's templates share one set of control tokens, since the encoder tokenizes the text
+        # of every renderer with the same one.
+        named = tokenizer.chat_template
+        templates = "\n".join(named.values()) if isinstance(named, dict) else self.template
+        self.control_tokens = control_tokens(tokenizer, templates) if sanitize else None
+        # A template that is only used with tools may fail without any.
+        self._trial_options = {"tools": [_TRIAL_TOOL]} if for_tools else {}
         self._fixed: dict[str, Any] = {"chat_template": self.template}
         if now and "strftime_now" in self.template:
             codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in _DATE_LETTERS]
@@ -118,7 +132,7 @@ class ChatRenderer:
     def _trial(self, messages: list[Message], options: Mapping[str, Any]) -> str | None:
         """The rendered text, or None if the template fails on these messages."""
         try:
-            return str(self._apply(messages, options))
+            return str(self._apply(messages, {**self._trial_options, **options}))
         except Exception:
             return None
 

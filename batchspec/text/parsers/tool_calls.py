@@ -17,6 +17,8 @@ Call = tuple[str, dict[str, Any]]  # a function's name and its arguments
 _OPENING = re.compile(r"<tool_call>|<\|tool_call>")
 _CLOSINGS = {"<tool_call>": "</tool_call>", "<|tool_call>": "<tool_call|>"}
 _MOST_CLOSINGS = 8  # A call's arguments may spell its closing tag, so this many are tried.
+# transformers raises TypeError if it casts an argument by a tool's schema that is itself broken.
+_UNREADABLE = (ValueError, KeyError, TypeError, RecursionError)
 _XML_CALL = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.DOTALL)
 # A value lies on lines of its own. It keeps all other whitespace, such as the indent of code.
 _XML_ARGUMENT = r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
@@ -82,7 +84,7 @@ class ToolCallReader:
 
     def _read(self, body: str, tools: Sequence[Tool]) -> list[Call]:
         """The calls between a pair of tags, or none if anything there is malformed."""
-        with suppress(ValueError, RecursionError):
+        with suppress(*_UNREADABLE):
             if xml := _XML_CALL.fullmatch(body):
                 if re.sub(_XML_ARGUMENT, "", xml[2], flags=re.DOTALL).strip():
                     return []
@@ -100,7 +102,7 @@ class ToolCallReader:
         try:
             parsed = self._parse(text, self._field, tools)
             calls = standard_calls(parsed.get("tool_calls", []))
-        except (ValueError, KeyError, RecursionError):
+        except _UNREADABLE:
             return Extracted([], text, True)
         rest = "".join(parsed.get("content", ()))
         if not finished and calls:  # transformers would take half of a call for the whole.
