@@ -10,6 +10,7 @@ from batchspec.cache.manager import CacheManager
 from batchspec.cache.pool import BlockPool, extend_hashes
 from batchspec.cache.spec import KVSpec
 from batchspec_kernels.attention.paging import PAGE_SIZE
+from batchspec_kernels.recurrent.state import RecurrentSpec
 
 
 def filled(windows, pages, lookahead=0):
@@ -44,6 +45,62 @@ def test_a_hit_is_the_longest_prefix_from_which_every_group_can_resume(seed):
     most = rng.randint(150, 12 * PAGE_SIZE)
     expected = max(filter(resumable, range(0, most + 1, PAGE_SIZE)))
     assert manager.find_prefix(hashes, most).tokens == expected
+
+
+def test_equal_pages_after_different_prefixes_have_different_hashes():
+    first, second = [], []
+    extend_hashes(first, [1] * PAGE_SIZE + [3] * PAGE_SIZE, 0)
+    extend_hashes(second, [2] * PAGE_SIZE + [3] * PAGE_SIZE, 0)
+    assert len({*first, *second}) == 4
+
+
+def test_a_hit_costs_no_free_block_only_while_another_request_holds_it():
+    manager, allocation, hashes = filled([0], 3)
+    assert manager.find_prefix(hashes, 2 * PAGE_SIZE).blocks_in_use == 2
+    manager.free(allocation)
+    hit = manager.find_prefix(hashes, 2 * PAGE_SIZE)
+    assert (hit.tokens, hit.blocks_in_use) == (2 * PAGE_SIZE, 0)
+
+
+def test_a_page_is_freed_just_when_its_last_token_leaves_the_window():
+    manager, allocation, _ = filled([20], 4)
+    last_reader = PAGE_SIZE - 1 + 19  # This token is the last to see the first page.
+    manager.slide(allocation, last_reader)
+    assert manager.pool.free == 0
+    manager.slide(allocation, last_reader + 1)
+    assert manager.pool.free == 1
+
+
+def hybrid():
+    """A manager with a recurrent layer, in which one request has published 4 pages of KV."""
+    layers = [KVSpec(1, 2, torch.float32, 0), RecurrentSpec(1, 1, 4, 2, torch.float32)]
+    layout, hashes = CacheLayout.of(layers), []
+    manager = CacheManager(layout, 4 + 4 * layout.state_blocks)
+    extend_hashes(hashes, range(4 * PAGE_SIZE), 0)
+    allocation = manager.admit(0, manager.find_prefix([], 0))
+    manager.reserve(allocation, 4 * PAGE_SIZE)
+    manager.publish(allocation, hashes, 4 * PAGE_SIZE)
+    return manager, allocation, hashes
+
+
+def test_a_snapshot_is_taken_once_and_a_hit_ends_there():
+    manager, allocation, hashes = hybrid()
+    for written in (1, 0):
+        manager.snapshot(allocation, hashes, PAGE_SIZE)
+        assert len(manager.take_updates().snapshots) == written
+    hit = manager.find_prefix(hashes, 3 * PAGE_SIZE)
+    assert (hit.tokens, hit.paged_tokens) == (PAGE_SIZE, 3 * PAGE_SIZE)
+
+
+def test_a_snapshot_that_was_used_outlives_one_that_was_only_written():
+    manager, allocation, hashes = hybrid()
+    manager.snapshot(allocation, hashes, PAGE_SIZE)
+    manager.take_updates()
+    manager.admit(1, manager.find_prefix(hashes, PAGE_SIZE))
+    manager.snapshot(allocation, hashes, 2 * PAGE_SIZE)
+    manager.take_updates()
+    manager.pool.allocate(1)
+    assert manager.find_prefix(hashes, 4 * PAGE_SIZE).tokens == PAGE_SIZE
 
 
 def test_a_reservation_that_does_not_fit_takes_nothing():
