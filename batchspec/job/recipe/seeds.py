@@ -19,6 +19,7 @@ class Lineage:
     def __init__(self, name: bytes = b"", ordered: bool = True) -> None:
         self._name, self._ordered = name, ordered
         self._counts: Counter[bytes] = Counter()
+        self._has_called = False
 
     def child(self, function: str) -> "Lineage":
         """Call it while the task is being created.
@@ -33,9 +34,12 @@ class Lineage:
         return Lineage(self._next(b"task " + function.encode()))
 
     def call(self, question: bytes) -> bytes:
-        """A sample's first call has the empty name, and so the noise of a job without a recipe."""
-        first = not (self._name or self._counts)
-        name = self._next(b"call " + question)
+        """The first call of a sample's own task has the empty name, whatever tasks it has started.
+
+        So that call has the noise of a job without a recipe.
+        """
+        first = not (self._name or self._has_called)
+        name, self._has_called = self._next(b"call " + question), True
         return b"" if first else name
 
     @cached_property
