@@ -20,7 +20,7 @@ def demo(settings: dict[str, Any]) -> None:
         raise BatchspecError("job=demo runs in this process, and takes no launcher")
     source, output = settings["input"], settings["output"]
     output["dir"] = output["dir"] or tempfile.mkdtemp(prefix="batchspec-demo-")
-    if not source["path"] and not source["dataset"]:
+    if not source["path"] and not source["dataset"] and source["rows"] is None:
         source["path"] = str(Path(__file__).with_name("demo_prompts.jsonl"))
     config = job_config(settings)
     if config.recipe or config.score:

@@ -124,8 +124,9 @@ def pinned_model(config: JobConfig, checkpoint: Checkpoint) -> dict[str, Any]:
     sampling = asdict(with_defaults(config.sampling, generation))
     files = pinned_files(checkpoint)
     files["model.quantization"] = files["model.quantization"] or config.model.quantization
-    if config.prompt.version > 1 and (template := checkpoint.processor_template):
-        files["model.processor_template"] = digest(template)
+    if config.prompt.version > 1:
+        template = checkpoint.processor_template
+        files["model.processor_template"] = digest(template) if template else None
     return files | {f"sampling.{key}": value for key, value in sampling.items()}
 
 

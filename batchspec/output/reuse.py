@@ -64,7 +64,8 @@ class EarlierJob:
                     f"the column {field.name} of {where} has another type; keep that "
                     "job's sampling.json_schema, prompt.tools and output.reasoning"
                 )
-        if "reasoning" in new_results.keys() - set(old.names):
+        # A recipe's column of this name is its own, and may be added like any other.
+        if self._manifest.has_completions and "reasoning" in new_results.keys() - set(old.names):
             raise BatchspecError(
                 f"the completions in {where} still hold their thinking, so "
                 "output.reasoning must stay false"

@@ -106,6 +106,11 @@ def test_a_terminal_gets_a_bar(jobs):
     assert re.search(r"\r100%\|.*\| 12/12", os.read(screen, 65536).decode())
 
 
+def test_the_demo_takes_rows_without_a_file_in_place_of_its_prompts(jobs):
+    arguments = jobs.arguments("input.rows=2", "prompt.template='Number {{ row_index }}'")
+    assert "2 rows, 0 errors" in jobs.main("job=demo", *arguments[1:])
+
+
 @pytest.mark.hub
 def test_the_demo_shows_completions_and_accepts_drafts(tmp_path):
     model = os.environ.get("BATCHSPEC_TEST_MODEL")

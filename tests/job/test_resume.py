@@ -202,6 +202,17 @@ def test_a_row_is_kept_once_though_the_earlier_job_repeats_it_or_the_redo_resume
     assert texts() == expected
 
 
+def test_a_resume_is_refused_once_a_processors_chat_template_is_gone(jobs):
+    write_prompts(count=2)
+    jobs.model = shutil.copytree(jobs.model, Path("model"))
+    template = Path("model/chat_template.jinja")
+    Path("model/chat_template.json").write_text(json.dumps({"chat_template": template.read_text()}))
+    template.unlink()
+    jobs.run("shard.count=2", "shard.index=0")
+    Path("model/chat_template.json").unlink()
+    assert "model.processor_template has changed" in jobs.run("shard.index=1", status=2)
+
+
 def test_the_model_and_the_input_may_move(jobs):
     write_prompts()
     jobs.run("shard.count=2", "shard.index=0")

@@ -91,8 +91,7 @@ def prepare_launch(
             snapshot["prompt"][key] = str(path.with_suffix(suffix))
     path.write_text(job_file_text(snapshot), "utf-8")
     command = [sys.executable, "-m", "batchspec", f"job={path}", f"shard.count={count}"]
-    counted = manifest.input.rows is not None
-    with_rows = [i for i in unfinished if not counted or manifest.rows_of(Shard(i, count))]
+    with_rows = [index for index in unfinished if manifest.rows_of(Shard(index, count))]
     return Launch(logs, {index: [*command, f"shard.index={index}"] for index in with_rows})
 
 

@@ -272,6 +272,16 @@ def test_the_file_and_arguments_are_pinned_and_a_stored_folder_runs_no_code(reci
     assert {row["finish_reason"] for row in again} == {"stop"}
 
 
+def test_a_recipe_that_gains_a_column_named_reasoning_keeps_the_old_rows(recipe):
+    source = """
+    async def run(row, generate) -> TypedDict("Row", dict.fromkeys(NAMES, str)):
+        return dict.fromkeys(NAMES, "new" if NAMES[1:] else "old")
+    """
+    recipe(source.replace("NAMES", "['answer']"), "input.limit=1", out="old")
+    rows = recipe(source.replace("NAMES", "['answer', 'reasoning']"), "output.keep_from=old")
+    assert [(r["answer"], r["reasoning"]) for r in rows] == [("old", None), *[("new", "new")] * 2]
+
+
 def test_a_row_has_its_columns_and_both_jobs_indices(recipe, jobs):
     source = """
     async def run(row, generate) -> Texts:
