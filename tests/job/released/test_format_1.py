@@ -1,7 +1,8 @@
 """What users stored in format version 1 opens in every later release.
 
 format_1/ was written by release 0.1.0 and is never rewritten. `finished` and `interrupted` are its
-job.yaml, the second without three rows of shard 1; `head` was trained on the first.
+job.yaml, the second without three rows of shard 1. `head`, an EAGLE-3 head, and `glide_head` were
+trained on the first.
 """
 
 import json
@@ -84,9 +85,14 @@ def test_a_head_can_be_trained_on_it(jobs):
     assert "from 8 rows" in jobs.main("job=train_drafter", "input.path=finished", *training)
 
 
-def test_a_trained_head_still_drafts_what_it_learned(tmp_path):
-    head = {"drafter": "eagle", "draft_model": tmp_path / "head", "draft_tokens": 4}
-    engine = Engine(tmp_path / "model", dtype="float32", kv_cache_tokens=1024, **head)
+@pytest.mark.parametrize(
+    ("kind", "folder", "minutes"), [("eagle", "head", 0.1), ("glide", "glide_head", 0.6)]
+)
+def test_a_trained_head_is_finished_and_drafts_what_it_learned(jobs, kind, folder, minutes):
+    training = [f"drafter={kind}", f"train.minutes={minutes}", f"output.dir={folder}"]
+    assert "already trained" in jobs.main("job=train_drafter", "input.path=finished", *training)
+    head = {"drafter": kind, "draft_model": folder, "draft_tokens": 4}
+    engine = Engine("model", dtype="float32", kv_cache_tokens=1024, **head)
     sampling = Sampling(temperature=0.8, top_p=0.9, max_tokens=12, n=2, seed=7)
     done = engine.generate(["Name rivers.", "Name lakes."], sampling, system="Be brief.")
     assert sum(c.num_accepted_draft_tokens for c in done) > sum(c.num_spec_steps for c in done)
