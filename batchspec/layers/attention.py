@@ -150,5 +150,8 @@ class Attention:
         heads = projected.view(len(projected), -1, spec.head_dim)
         places = (batch.positions, batch.req_indices, batch.kv_indices)
         layout = (spec.output_gate, is_proportional(spec.rope), spec.v_norm, spec.k_as_v)
-        self._kernels.rope_and_store(heads, *places, self.cos_sin, cache, *self._qk_norm, *layout)
+        whole_heads = (spec.heads, spec.kv_heads)
+        self._kernels.rope_and_store(
+            heads, *places, self.cos_sin, cache, *self._qk_norm, *layout, whole_heads=whole_heads
+        )
         return heads

@@ -49,6 +49,16 @@ def stack_bytes(compiled):
         return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
+def layouts_of_sums(compiled):
+    """How each reduction's input lies across threads, which decides the order of its sum."""
+    ir = compiled.asm["ttgir"]
+    layouts = dict(re.findall(r"^(#\w+) = (#ttg\..*)", ir, re.M))
+    return [layouts[name] for name in re.findall(r"\}\) : \(tensor<[\dx]+xf32, (#\w+)>\)", ir)]
+
+
+norm_layouts = []
+
+
 def compile_instead(kernel, *args, grid, warmup, run=JITFunction.run, **options):
     compiled = run(kernel, *args, grid=grid, warmup=True, **options)
     assert compiled.metadata.shared <= SHARED_BYTES, (kernel.__name__, compiled.metadata.shared)
@@ -64,6 +74,8 @@ def compile_instead(kernel, *args, grid, warmup, run=JITFunction.run, **options)
         # The weights are prefetched, and once widened they reach the tensor cores in registers.
         loop = re.search(r"(?s)cp\.async\.wait_group.*wgmma\.mma_async", compiled.asm["ptx"])[0]
         assert not re.search(r"ld\.global|st\.shared|stmatrix|shfl", loop)
+    if kernel.__name__ == "_rope_and_store":
+        norm_layouts.append(layouts_of_sums(compiled))
     print(kernel.__name__)
     return compiled
 
@@ -137,6 +149,9 @@ def other_kernels(routes):
     TRITON.act_and_mul(floats(4, 2 * 14336), "gelu_tanh")
     places, cos_sin = (ints, ints, ints), torch.zeros(4, 128)
     TRITON.rope_and_store(qkv, *places, cos_sin, cache, *floats(2, 128), 1e-6)
+    eighth = (floats(4, 6, 128), *places, cos_sin, PagedKV(floats(2, 4, 1, 16, 128), table))
+    TRITON.rope_and_store(*eighth, *floats(2, 128), 1e-6, whole_heads=(32, 8))
+    assert norm_layouts[0] and norm_layouts[1] == norm_layouts[0], "a rank sums in another order"
     TRITON.rope_and_store(qkv[:, :16], *places, None, cache)
     TRITON.rope_and_store(qkv[:, :32], *places, cos_sin, None)
     TRITON.rope_and_store(qkv, *places, cos_sin, small)

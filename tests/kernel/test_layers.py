@@ -64,6 +64,7 @@ def test_gated_matmul(activation):
     [(False, 1, False), (True, 1, False), (False, 0, False), (True, 0.25, True)],
 )
 def test_rope_and_store(dtype, close, heads, kv_heads, dim, normed, rotated, gated):
+    whole = (4 * heads, 2 * kv_heads) if normed else None
     qkv = torch.randn(6, (1 + gated) * heads + 2 * kv_heads, dim).to(dtype)
     places = torch.tensor([[0, 7, 31, 2, 2, 19], [0, 0, 0, 1, 1, 0], [5, 16, -1, 15, 1, 0]])
     angles = 10 * torch.randn(32, int(rotated * dim) // 2)
@@ -75,7 +76,7 @@ def test_rope_and_store(dtype, close, heads, kv_heads, dim, normed, rotated, gat
     reference_qkv, reference_cache = qkv.clone(), cache.clone()
     for kernels, x, kv in [(TRITON, qkv, cache), (REFERENCE, reference_qkv, reference_cache)]:
         layer = PagedKV(kv[:, :, 1], table) if kv_heads else None
-        kernels.rope_and_store(x, *places, cos_sin, layer, *norms, 1e-6, gated)
+        kernels.rope_and_store(x, *places, cos_sin, layer, *norms, 1e-6, gated, whole_heads=whole)
     close(qkv, reference_qkv)
     close(cache, reference_cache)
 

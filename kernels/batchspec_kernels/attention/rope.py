@@ -141,6 +141,7 @@ def rope_and_store(
     proportional: bool = False,  # Dim i pairs with i + head_dim / 2, however few pairs are rotated.
     v_norm: bool = False,  # Values get an RMSNorm without a weight.
     k_as_v: bool = False,  # `qkv` has no values, and the keys before their norm take their place.
+    whole_heads: tuple[int, int] | None = None,  # query and KV heads, if `qkv` has one rank's share
 ) -> None:
     """Rotates the queries in place, and writes the rotated keys and the values to the cache.
 
@@ -154,6 +155,9 @@ def rope_and_store(
     stored = (*cache.data, cache.page_table, cache.page_table.stride(0)) if cache else (None,) * 4
     v_heads = 0 if k_as_v else kv_heads
     sizes = ((all_heads - kv_heads - v_heads) // (1 + gated), kv_heads, head_dim // 2)
+    # Triton chooses the order of a norm's sum by the tile's shape, so each rank of a split model
+    # takes the whole model's tile.
+    tile = (*(whole_heads or sizes[:2]), head_dim // 2)
     _rope_and_store[(tokens,)](
         qkv,
         positions,
@@ -165,7 +169,7 @@ def rope_and_store(
         k_norm,
         eps,
         *sizes,
-        *map(triton.next_power_of_2, sizes),
+        *map(triton.next_power_of_2, tile),
         TURNED=(head_dim if cos_sin is None else cos_sin.shape[1]) // 2,
         PROPORTIONAL=proportional,
         Q_STEP=1 + gated,
@@ -200,6 +204,7 @@ def rope_and_store_ref(
     proportional: bool = False,
     v_norm: bool = False,
     k_as_v: bool = False,
+    whole_heads: tuple[int, int] | None = None,
 ) -> None:
     live = (kv_indices >= 0).nonzero()[:, 0]
     kv_heads = cache.data.shape[2] if cache else 0
