@@ -76,7 +76,7 @@ def test_long_prompts_are_not_held_back_from_a_short_trial(jobs, monkeypatch, co
     write_lines({"prompt": f"{i:03}" * (30 if i % 2 else 1)} for i in range(200))
     job = ("input.path=in.jsonl", "sampling.max_tokens=1", "prompt.chat=false")
     printed = jobs.run(*job, "command=estimate", "estimate.minutes=0.2")
-    assert number(printed.partition("on CPU, ")[2]) < 100
+    assert number(re.search(r"([\d,]+) random", printed)[1]) < 100
     assert number(figures(printed)["Prompt tokens"]) == pytest.approx(9400, rel=0.3)
 
 

@@ -119,7 +119,9 @@ def test_the_limit_counts_weights_once_a_step_and_kv_once_a_request():
     ],
 )
 def test_random_4_bit_weights_run_from_memory_and_from_files(tmp_path, family, settings):
-    make_model(family, **settings).config.save_pretrained(tmp_path)
+    config = make_model(family, **settings).config
+    config.dtype = "bfloat16"  # On a GPU, a config must name one.
+    config.save_pretrained(tmp_path)
     options = ModelOptions(name=str(tmp_path))
     drawn = import_module("run_batchspec").Bench(options).target
     import_module("random_weights").write(tmp_path, drawn.device)

@@ -231,7 +231,8 @@ class AutoBudget:
 
         The host fills a mask for every node. On a GPU it does so during the forward pass.
         """
-        filling = self._node_mask_seconds * (shape.sampling + np.minimum(budgets, proposed))
+        nodes: NDArray[np.float64] = shape.sampling + np.minimum(budgets, proposed)
+        filling = self._node_mask_seconds * nodes
         if self._costs.padded:
             filling -= self._costs.forward_seconds(shape.tokens + budgets) + self._overhead
-        return np.maximum(filling, 0.0)
+        return filling.clip(min=0.0)
