@@ -64,6 +64,10 @@ class Checkpoint:
             return None
         return cls(name, Path(str(paths[0])).parent, commit)
 
+    def named_templates(self) -> dict[str, str]:
+        paths = sorted(self.folder.glob(_NAMED_TEMPLATES))
+        return {path.stem: path.read_text("utf-8", "replace") for path in paths}
+
     def small_files(self) -> list[str]:
         paths = (path for pattern in _SMALL_FILES for path in self.folder.glob(pattern))
         return sorted(path.relative_to(self.folder).as_posix() for path in paths)

@@ -127,6 +127,8 @@ def pinned_model(config: JobConfig, checkpoint: Checkpoint) -> dict[str, Any]:
     if config.prompt.version > 1:
         template = checkpoint.processor_template
         files["model.processor_template"] = digest(template) if template else None
+        named = checkpoint.named_templates()
+        files["model.named_templates"] = digest(named) if named else None
     return files | {f"sampling.{key}": value for key, value in sampling.items()}
 
 

@@ -28,7 +28,7 @@ ADDED_KEYS: dict[str, Any] = {
     "prompt.parse_json": False,
     "sampling.skip_special_tokens": True,
     "sampling.max_thinking_tokens": None,
-    "model.processor_template": None,
+    **dict.fromkeys(("model.processor_template", "model.named_templates"), None),
     **dict.fromkeys(("input.rows", "prompt.tools", "prompt.chat_template"), None),
     **dict.fromkeys(("output.tool_calls", "output.messages", "output.prompt"), False),
     "output.parse_json": None,
@@ -38,6 +38,7 @@ ADDED_KEYS: dict[str, Any] = {
 _DIGESTS = (
     *("model.config", "model.weights", "recipe.file"),
     *("model.tokenizer", "model.chat_template", "model.processor_template"),
+    "model.named_templates",
 )
 # Commands read these pinned keys one by one. Options classes check the others that they read.
 _READ_KEYS: dict[str, Any] = {

@@ -99,7 +99,10 @@ def test_the_jobs_own_output_is_never_input(path, output):
     write_prompts(f"{output}/data/part-00000-000000.parquet")
     for name in ("manifest.json", "stream_end.json", "logs/a.txt", "staging/a.jsonl"):
         write(f"{output}/{name}", "{}")
+    for name in ("drafter/1/claim.json", "export/data/train-00000-of-00001.jsonl"):
+        write(f"{output}/{name}", "{}")
     assert source_of(path, output=output).differences(plan, range(1)) == []
+    assert source_of(path, output=output).plan() == plan
 
 
 def test_an_output_folder_is_input_to_the_next_job(jobs):

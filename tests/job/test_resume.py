@@ -213,6 +213,16 @@ def test_a_resume_is_refused_once_a_processors_chat_template_is_gone(jobs):
     assert "model.processor_template has changed" in jobs.run("shard.index=1", status=2)
 
 
+def test_a_resume_is_refused_once_the_template_for_tools_has_changed(jobs):
+    write_prompts(count=2)
+    jobs.model = shutil.copytree(jobs.model, Path("model"))
+    (named := Path("model/additional_chat_templates/tool_use.jinja")).parent.mkdir()
+    named.write_text(Path("model/chat_template.jinja").read_text())
+    jobs.run("shard.count=2", "shard.index=0")
+    named.write_text(f"Tools: {named.read_text()}")
+    assert "model.named_templates has changed" in jobs.run("shard.index=1", status=2)
+
+
 def test_the_model_and_the_input_may_move(jobs):
     write_prompts()
     jobs.run("shard.count=2", "shard.index=0")

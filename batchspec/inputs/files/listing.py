@@ -16,7 +16,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from batchspec.core.errors import BatchspecError
-from batchspec.core.output_names import MANIFEST, OWN_ENTRIES
+from batchspec.core.output_names import MANIFEST, OWN_ENTRIES, OWN_FILE
 from batchspec.core.retry import reading, with_backoff
 from batchspec.inputs.files.remote import HttpFile, open_remote
 from batchspec.inputs.formats import SUFFIXES, format_name
@@ -184,7 +184,13 @@ def _own_output(output: str, fs: fsspec.AbstractFileSystem, root: str) -> Callab
     output, folder = _resolved(output), _resolved(_url(fs, root))
     # Where the input lies in the output folder, only the job's own entries are left out.
     ours = [f"{output}{entry}/" for entry in OWN_ENTRIES] if folder.startswith(output) else [output]
-    return lambda name: f"{folder}{name}/".startswith(tuple(ours))
+
+    def is_ours(name: str) -> bool:
+        path = folder + name
+        is_own_file = path.startswith(output) and OWN_FILE.fullmatch(path, len(output))
+        return bool(is_own_file) or f"{path}/".startswith(tuple(ours))
+
+    return is_ours
 
 
 def _url(fs: fsspec.AbstractFileSystem, path: str) -> str:

@@ -77,7 +77,10 @@ def _environments(launcher: LocalLauncher, gpus: int) -> Iterator[dict[str, str]
         range(count) if auto else [int(name.removeprefix("cuda:")) for name in launcher.devices]
     )
     if not indices or max(indices) >= count:
-        raise BatchspecError(f"launcher.devices={launcher.devices}, but PyTorch sees {count} GPUs")
+        hint = "" if count else "; launcher.devices=[cpu,cpu] runs two processes on the CPU"
+        raise BatchspecError(
+            f"launcher.devices={launcher.devices}, but PyTorch sees {count} GPUs{hint}"
+        )
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [visible.split(",")[index].strip() if visible else str(index) for index in indices]
     for group in _grouped(names, gpus):
