@@ -88,8 +88,10 @@ def floats(*shape):
     return torch.zeros(shape, dtype=torch.bfloat16)
 
 
-def attend(q, cache, window=0, shared=None, **options):
+def attend(q, cache, window=0, shared=None, unmasked_loop=False, **options):
     plan = TRITON.plan_attention(replace(metadata, shared=shared), q, cache, window)
+    launches = [(i, replace(tile, unmasked_loop=unmasked_loop)) for i, tile in plan.launches]
+    plan = replace(plan, launches=tuple(launches))
     TRITON.paged_attention(q, cache, metadata, plan, **options)
 
 
@@ -164,6 +166,7 @@ def other_kernels(routes):
     attend(qkv[:, :32], cache, kv_lens=ints)
     attend(qkv[:, :32], cache, 4096, softcap=50.0)
     attend(qkv[:, :32], small)
+    attend(qkv[:, :32], cache, unmasked_loop=True)
     attend(qkv[:, :32], cache, shared=table[:2].long())
     attend(
         floats(4, 80, 64)[:, :64], PagedKV(floats(2, 4, 8, 16, 64), table), 128, sinks=floats(64)

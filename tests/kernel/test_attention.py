@@ -229,6 +229,26 @@ def test_kv_lens_may_end_before_or_after_a_cut_segment():
 
 
 @pytest.mark.usefixtures("small_splits")
+@pytest.mark.parametrize(
+    ("dim", "fp8", "shares"), [(32, False, 2**30), (24, True, 1), (256, False, 1)]
+)
+def test_the_unmasked_loop_gives_the_same_bits(monkeypatch, dim, fp8, shares):
+    monkeypatch.setattr(planning, "_SHARES", shares)
+    # The keys that a tile sees in full end with a KV split, inside one, and before any block.
+    requests = [(0, 256, 1, [-1, -1, 0]), (1, 330, 20, []), (2, 0, 5, []), (3, 191, 1, [])]
+    cache = make_cache([260, 350, 5, 192], 1, dim, torch.float8_e4m3fn if fp8 else torch.float16)
+    metadata = make_metadata(requests)
+    q = torch.randn(len(metadata.ancestors), 2, dim).half()
+    plan = TRITON.plan_attention(metadata, q, cache, 0)
+    launches = tuple((short, replace(tile, unmasked_loop=True)) for short, tile in plan.launches)
+    masked, unmasked = (
+        TRITON.paged_attention(q, cache, metadata, each)[:-3]
+        for each in (plan, replace(plan, launches=launches))
+    )
+    assert torch.equal(masked, unmasked)
+
+
+@pytest.mark.usefixtures("small_splits")
 @pytest.mark.parametrize(("dim", "fp8", "shares"), [(32, False, 2**30), (24, True, 1)])
 def test_a_group_reads_its_prefix_once_and_gets_the_same_bits(monkeypatch, dtype, dim, fp8, shares):
     if fp8 and dtype == torch.float32:

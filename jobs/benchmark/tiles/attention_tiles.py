@@ -3,8 +3,8 @@
     python jobs/benchmark/tiles/attention_tiles.py 8 4 256 --window 1024 --tile '[128, 8, 2, 1]'
 
 The first three arguments are the query heads, the KV heads and the head size. A tile is the fields
-of `TileConfig` as JSON. One of up to 32 rows is timed on decoding, and a taller one on prefill.
-Each line also tells whether the tile gives the bits of the default.
+of `TileConfig` as JSON. One of up to 32 rows is timed on decoding, a taller one on prefill, and
+both on ragged verification. Each line also tells whether the tile gives the bits of the default.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import multiprocessing
 import random
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
@@ -103,6 +104,12 @@ def rate(args: argparse.Namespace, requests: Requests, work: Callable[[], Tensor
     return round(4 * args.heads * args.head_dim * pairs / seconds / 1e12)
 
 
+def takes(args: argparse.Namespace, tile: TileConfig, tokens: int) -> bool:
+    """Whether a request with this many tokens runs in this tile, and not in the other one."""
+    rows = tokens * args.heads // args.kv_heads
+    return rows <= tile.rows if tile.rows <= 32 else rows > 16
+
+
 def dealing(args: argparse.Namespace) -> None:
     """Times the default tiles on ragged verification, and on groups with and without sharing."""
     for shares in args.shares:
@@ -124,11 +131,14 @@ def main() -> None:
     parser.add_argument("--window", type=int, default=0)
     parser.add_argument("--fp8", action="store_true", help="the KV cache is in FP8")
     parser.add_argument("--tile", type=json.loads, action="append", default=[])
+    parser.add_argument("--unmasked", action="store_true", help="each tile with that loop too")
     parser.add_argument("--shares", type=int, nargs="+", help="times dealing, for these `_SHARES`")
     parser.add_argument("--compile-only", action="store_true")
     args = parser.parse_args()
     defaults = tile_configs(args.head_dim, torch.bfloat16, torch.device("cuda", 0))
     tiles = [*filter(None, defaults), *(TileConfig(*fields) for fields in args.tile)]
+    if args.unmasked:
+        tiles += [replace(tile, unmasked_loop=True) for tile in tiles]
     if args.compile_only:
         with ProcessPoolExecutor(4, multiprocessing.get_context("spawn")) as pool:
             list(pool.map(partial(compile_tile, args), tiles))
@@ -143,7 +153,8 @@ def main() -> None:
             print(json.dumps(result | {"failure": failure}), flush=True)
             continue
         same = True
-        for name, requests in (_DECODING if tile.rows <= 32 else _PREFILL).items():
+        verifying = {name: r for name, r in _VERIFYING.items() if takes(args, tile, r[0][1])}
+        for name, requests in ((_DECODING if tile.rows <= 32 else _PREFILL) | verifying).items():
             work = layer(args, tile, requests)
             same &= torch.equal(work(), layer(args, None, requests)())
             result[name] = rate(args, requests, work)

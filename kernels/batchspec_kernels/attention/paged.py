@@ -32,6 +32,7 @@ from batchspec_kernels.attention.softmax import (
     with_sinks,
 )
 from batchspec_kernels.attention.tiles import key_block, tile_configs
+from batchspec_kernels.attention.unmasked import attend_unmasked
 from batchspec_kernels.device import num_sms
 from batchspec_kernels.gemm.fp8 import FP8, halves
 from batchspec_kernels.pdl import pdl_begin_pair, pdl_end_pair, pdl_kwargs
@@ -103,6 +104,7 @@ def _paged_attention(
     SOFTCAP_SCALE: tl.constexpr,
     ROWS: tl.constexpr,
     SLICES: tl.constexpr,
+    UNMASKED: tl.constexpr,
     KEYS: tl.constexpr,
     SPLIT: tl.constexpr,
     JOINED: tl.constexpr,
@@ -168,11 +170,36 @@ def _paged_attention(
             kept_ptr = prefix_sums_ptr + (token * KV_HEADS * GROUP + head) * (2 * (V_BLOCK + 4))
             past_m, past_l, past_acc = load_sums(kept_ptr, resumes, V_BLOCK)
             m, l_sum, acc = load_sums(kept_ptr + (V_BLOCK + 4), resumes, V_BLOCK)
+        masked_from = begin
+        if UNMASKED:
+            tl.static_assert(SLICES == 1, "the unmasked loop weighs whole values")
+            masked_from = tl.maximum(tl.minimum(seen_by_all, end) // KEYS * KEYS, begin)
+            head_at = kv_head * PAGE * (DIM // PACK)
+            past_m, past_l, past_acc, m, l_sum, acc = attend_unmasked(
+                q,
+                keys_ptr + head_at,
+                values_ptr + head_at,
+                pages_ptr,
+                begin,
+                masked_from,
+                (past_m, past_l, past_acc, m, l_sum, acc),
+                past_ptr,
+                scale,
+                PAGE_STRIDE,
+                DIM,
+                PACK,
+                SOFTCAP_SCALE,
+                KEYS,
+                SPLIT,
+                PAGE,
+            )
         # Pages are looked up a block ahead, which lets Triton fetch KV two blocks ahead.
         block = tl.arange(0, KEYS)
-        page = tl.load(pages_ptr + (begin + block) // PAGE, begin + block < end, 0)
+        page = tl.load(pages_ptr + (masked_from + block) // PAGE, masked_from + block < end, 0)
         # A wide tile over an FP8 cache has no registers for what would be hoisted out of the loop.
-        for start in tl.range(begin, end, KEYS, disable_licm=past_ptr is not None and PACK == 2):
+        for start in tl.range(
+            masked_from, end, KEYS, disable_licm=past_ptr is not None and PACK == 2
+        ):
             key = start + block
             line = kv_head * PAGE + block % PAGE
             at = (page.to(tl.int64) * PAGE_STRIDE + line * (DIM // PACK))[:, None]
@@ -333,6 +360,7 @@ def paged_attention(
             WINDOW=plan.window,
             ROWS=tile.rows,
             SLICES=tile.slices,
+            UNMASKED=tile.unmasked_loop and not plan.window,
             JOINED=min(dim_block, _JOINED_VALUES // tile.rows),
             FIELDS=FIELDS,
             num_warps=tile.warps,

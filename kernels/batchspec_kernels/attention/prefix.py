@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchspec_kernels.attention.fp8_kv import score_fp8_keys, split_queries
 from batchspec_kernels.attention.metadata import AttentionMetadata, owners
-from batchspec_kernels.attention.softmax import accumulate, capped, empty, fold
+from batchspec_kernels.attention.softmax import empty, fold
+from batchspec_kernels.attention.unmasked import attend_unmasked
 from batchspec_kernels.pdl import pdl_wait
 
 
@@ -98,7 +98,6 @@ def attend_to_prefixes(
     tasks = tl.load(count_ptr).to(tl.int32) * KV_HEADS
     for task in tl.range(tl.program_id(0), tasks, tl.num_programs(0), disable_licm=True):
         lane, member = tl.arange(0, DIM_BLOCK)[None, :], tl.arange(0, ROWS) // GROUP
-        element = tl.arange(0, DIM_BLOCK // PACK)[None, :]
         kv_head, tile_ptr = task % KV_HEADS, tiles_ptr + task // KV_HEADS
         head = kv_head * GROUP + tl.arange(0, ROWS) % GROUP
         pages_ptr = table_ptr + tl.load(tile_ptr) * table_stride
@@ -107,32 +106,28 @@ def attend_to_prefixes(
         end = tl.load(tile_ptr + 3 * tiles_stride).to(tl.int32)
         q_at = (token * Q_STRIDE + head * HEAD_STRIDE)[:, None] + lane
         q = tl.load(q_ptr + q_at, live[:, None] & (lane < DIM), 0.0, cache_modifier=".cg")
-        if PACK == 2:
-            q_even, q_odd = split_queries(q)
 
         past_m, past_l, past_acc = empty(ROWS, DIM_BLOCK)
         m, l_sum, acc = empty(ROWS, DIM_BLOCK)
-        block = tl.arange(0, KEYS)
-        page = tl.load(pages_ptr + block // PAGE)
-        for start in tl.range(0, end, KEYS):  # Every query sees every key, so nothing is masked.
-            line = kv_head * PAGE + block % PAGE
-            at = (page.to(tl.int64) * PAGE_STRIDE + line * (DIM // PACK))[:, None] + element
-            ahead = start + KEYS + block
-            page = tl.load(pages_ptr + ahead.to(tl.uint32) // PAGE, ahead < end, 0)
-            if DIM < DIM_BLOCK:
-                k = tl.load(keys_ptr + at, element < DIM // PACK, 0)
-                v = tl.load(values_ptr + at, element < DIM // PACK, 0)
-            else:
-                k, v = tl.load(keys_ptr + at), tl.load(values_ptr + at)
-            if PACK == 2:
-                scores = score_fp8_keys(q_even, q_odd, k)
-            else:
-                scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-            scores = capped(scores, SOFTCAP_SCALE)
-            if (start % SPLIT == 0) & (start > 0):
-                past_m, past_l, past_acc = fold(past_m, past_l, past_acc, m, l_sum, acc)
-                m, l_sum, acc = empty(ROWS, DIM_BLOCK)
-            m, l_sum, acc = accumulate(scores, v, m, l_sum, acc, scale)
+        head_at = kv_head * PAGE * (DIM // PACK)
+        past_m, past_l, past_acc, m, l_sum, acc = attend_unmasked(
+            q,
+            keys_ptr + head_at,
+            values_ptr + head_at,
+            pages_ptr,
+            tl.zeros_like(end),
+            end,
+            (past_m, past_l, past_acc, m, l_sum, acc),
+            None,
+            scale,
+            PAGE_STRIDE,
+            DIM,
+            PACK,
+            SOFTCAP_SCALE,
+            KEYS,
+            SPLIT,
+            PAGE,
+        )
         if end % SPLIT == 0:  # A tile does not fold at the key from which it starts.
             past_m, past_l, past_acc = fold(past_m, past_l, past_acc, m, l_sum, acc)
             m, l_sum, acc = empty(ROWS, DIM_BLOCK)

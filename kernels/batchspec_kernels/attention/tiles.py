@@ -19,6 +19,9 @@ class TileConfig:
     # The sums of finished KV splits wait in global memory, where two accumulators would spill.
     past_in_memory: bool = False
     slices: int = 1  # This many programs share the dimensions of a head's values.
+    # In a layer without a window, the keys that all queries see get a loop of their own. No default
+    # tile has this until it is timed on a GPU, which jobs/benchmark/tiles/attention_tiles.py does.
+    unmasked_loop: bool = False
 
 
 def supports_head(head_dim: int) -> bool:
