@@ -25,8 +25,8 @@ from batchspec_kernels.attention.softmax import (
     accumulate,
     capped,
     empty,
+    end_split,
     fold,
-    fold_in_memory,
     fold_scales,
     store_folded,
     with_sinks,
@@ -174,11 +174,11 @@ def _paged_attention(
         if UNMASKED:
             tl.static_assert(SLICES == 1, "the unmasked loop weighs whole values")
             masked_from = tl.maximum(tl.minimum(seen_by_all, end) // KEYS * KEYS, begin)
-            head_at = kv_head * PAGE * (DIM // PACK)
             past_m, past_l, past_acc, m, l_sum, acc = attend_unmasked(
                 q,
-                keys_ptr + head_at,
-                values_ptr + head_at,
+                keys_ptr,
+                values_ptr,
+                kv_head,
                 pages_ptr,
                 begin,
                 masked_from,
@@ -229,12 +229,9 @@ def _paged_attention(
                     visible = (key[None, :] <= index) & related
                 scores = tl.where(visible, scores, float("-inf"))
             if (start % SPLIT == 0) & (start > begin):
-                if past_ptr is None:
-                    past_m, past_l, past_acc = fold(past_m, past_l, past_acc, m, l_sum, acc)
-                else:
-                    past_m, past_l, past_decay, decay = fold_scales(past_m, past_l, m, l_sum)
-                    has_past = start - SPLIT > begin
-                    fold_in_memory(past_ptr, has_past, past_decay, decay, acc, V_BLOCK)
+                past_m, past_l, past_acc = end_split(
+                    past_m, past_l, past_acc, m, l_sum, acc, past_ptr, begin, start, SPLIT
+                )
                 m, l_sum, acc = empty(ROWS, V_BLOCK)
             m, l_sum, acc = accumulate(scores, v, m, l_sum, acc, scale)
         if past_ptr is None:

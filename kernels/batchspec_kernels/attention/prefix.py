@@ -109,11 +109,11 @@ def attend_to_prefixes(
 
         past_m, past_l, past_acc = empty(ROWS, DIM_BLOCK)
         m, l_sum, acc = empty(ROWS, DIM_BLOCK)
-        head_at = kv_head * PAGE * (DIM // PACK)
         past_m, past_l, past_acc, m, l_sum, acc = attend_unmasked(
             q,
-            keys_ptr + head_at,
-            values_ptr + head_at,
+            keys_ptr,
+            values_ptr,
+            kv_head,
             pages_ptr,
             tl.zeros_like(end),
             end,

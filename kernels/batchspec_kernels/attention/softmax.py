@@ -93,6 +93,20 @@ def fold_in_memory(past_ptr, has_past, past_decay, decay, acc, WIDTH: tl.constex
 
 
 @triton.jit
+def end_split(past_m, past_l, past_acc, m, l_sum, acc, past_ptr, begin, end, SPLIT: tl.constexpr):
+    """Folds the KV split that ends at key `end` into the earlier ones from key `begin` on.
+
+    Their acc is at `past_ptr`, unless that is None.
+    """
+    if past_ptr is None:
+        past_m, past_l, past_acc = fold(past_m, past_l, past_acc, m, l_sum, acc)
+    else:
+        past_m, past_l, past_decay, decay = fold_scales(past_m, past_l, m, l_sum)
+        fold_in_memory(past_ptr, end - SPLIT > begin, past_decay, decay, acc, acc.shape[1])
+    return past_m, past_l, past_acc
+
+
+@triton.jit
 def store_folded(
     out_ptr,  # one address for each row
     live,

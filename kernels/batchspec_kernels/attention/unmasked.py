@@ -8,14 +8,7 @@ import triton
 import triton.language as tl
 
 from batchspec_kernels.attention.fp8_kv import score_fp8_keys, split_queries
-from batchspec_kernels.attention.softmax import (
-    accumulate,
-    capped,
-    empty,
-    fold,
-    fold_in_memory,
-    fold_scales,
-)
+from batchspec_kernels.attention.softmax import accumulate, capped, empty, end_split
 
 
 @triton.jit
@@ -31,8 +24,9 @@ def _pages(pages_ptr, start, end, KEYS: tl.constexpr, PAGE: tl.constexpr):
 @triton.jit
 def attend_unmasked(
     q,
-    keys_ptr,  # These two point at the tile's KV head in page 0.
+    keys_ptr,
     values_ptr,
+    kv_head,
     pages_ptr,
     begin,  # These two are multiples of KEYS.
     end,
@@ -51,6 +45,8 @@ def attend_unmasked(
     past_m, past_l, past_acc, m, l_sum, acc = sums
     ROWS: tl.constexpr = q.shape[0]
     DIM_BLOCK: tl.constexpr = q.shape[1]
+    head_at = kv_head * PAGE * (DIM // PACK)
+    keys_ptr, values_ptr = keys_ptr + head_at, values_ptr + head_at
     if PACK == 2:
         q_even, q_odd = split_queries(q)
     element = tl.arange(0, DIM_BLOCK // PACK)[None, :]
@@ -70,11 +66,9 @@ def attend_unmasked(
             scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         scores = capped(scores, SOFTCAP_SCALE)
         if (start % SPLIT == 0) & (start > begin):
-            if past_ptr is None:
-                past_m, past_l, past_acc = fold(past_m, past_l, past_acc, m, l_sum, acc)
-            else:
-                past_m, past_l, past_decay, decay = fold_scales(past_m, past_l, m, l_sum)
-                fold_in_memory(past_ptr, start - SPLIT > begin, past_decay, decay, acc, DIM_BLOCK)
+            past_m, past_l, past_acc = end_split(
+                past_m, past_l, past_acc, m, l_sum, acc, past_ptr, begin, start, SPLIT
+            )
             m, l_sum, acc = empty(ROWS, DIM_BLOCK)
         m, l_sum, acc = accumulate(scores, v, m, l_sum, acc, scale)
     return past_m, past_l, past_acc, m, l_sum, acc
