@@ -150,8 +150,8 @@ class AutoBudget:
     def learn(self, shape: StepShape, drafting: DraftPlan, measured: StepStats) -> None:
         tokens, nodes = np.array([[shape.tokens], [shape.sampling]]) + drafting.tokens
         expected = float(self._costs.seconds(tokens, nodes)[0])
-        # One stalled step must not distort the estimate for long.
         busy = measured.target_seconds - measured.stall_seconds
+        # Both estimates rise by a bounded amount, so one slow step cannot distort them for long.
         overhead = min(busy - expected, expected + 2 * self._overhead)
         self._overhead = max(0.0, _DECAY * self._overhead + (1 - _DECAY) * overhead)
         if filled := shape.sampling + min(drafting.tokens, int(measured.proposed.sum())):
@@ -217,8 +217,9 @@ class AutoBudget:
         extra = np.maximum(with_drafts - with_drafts[0], -plain / 2)
         if not self._costs.padded:  # On a CPU the overhead is arithmetic, and drafts add to it.
             extra *= 1 + self._overhead / plain
-        stall = self._mask_stall(shape, budgets, float(histogram.sum()))
-        seconds = plain + self._overhead + draft_seconds + extra + stall
+        seconds = plain + self._overhead + draft_seconds + extra
+        if self._node_mask_seconds:
+            seconds += self._mask_stall(shape, budgets, float(histogram.sum()))
         rates = (shape.decoding + accepted) / seconds
         # A tie goes to the largest budget, since filling the padding is free.
         best = most - int(rates[::-1].argmax())
@@ -227,7 +228,7 @@ class AutoBudget:
     def _mask_stall(
         self, shape: StepShape, budgets: NDArray[np.int64], proposed: float
     ) -> NDArray[np.float64]:
-        """For each budget, the seconds for which the device would wait for grammar masks.
+        """Returns the seconds for which the device would wait for grammar masks, by budget.
 
         The host fills a mask for every node. On a GPU it does so during the forward pass.
         """

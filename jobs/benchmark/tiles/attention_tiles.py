@@ -105,7 +105,7 @@ def rate(args: argparse.Namespace, requests: Requests, work: Callable[[], Tensor
 
 
 def takes(args: argparse.Namespace, tile: TileConfig, tokens: int) -> bool:
-    """Whether a request with this many tokens runs in this tile, and not in the other one."""
+    """Tells whether a request with this many tokens runs in this tile, and not in the other one."""
     rows = tokens * args.heads // args.kv_heads
     return rows <= tile.rows if tile.rows <= 32 else rows > 16
 
@@ -131,7 +131,9 @@ def main() -> None:
     parser.add_argument("--window", type=int, default=0)
     parser.add_argument("--fp8", action="store_true", help="the KV cache is in FP8")
     parser.add_argument("--tile", type=json.loads, action="append", default=[])
-    parser.add_argument("--unmasked", action="store_true", help="each tile with that loop too")
+    parser.add_argument(
+        "--unmasked", action="store_true", help="also times each tile's unmasked loop"
+    )
     parser.add_argument("--shares", type=int, nargs="+", help="times dealing, for these `_SHARES`")
     parser.add_argument("--compile-only", action="store_true")
     args = parser.parse_args()
