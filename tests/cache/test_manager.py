@@ -13,10 +13,15 @@ from batchspec_kernels.attention.paging import PAGE_SIZE
 from batchspec_kernels.recurrent.state import RecurrentSpec
 
 
-def filled(windows, pages, lookahead=0):
-    """A manager in which one request holds and has published this many pages."""
-    layout = CacheLayout.of([KVSpec(1, 2, torch.float32, window) for window in windows])
-    manager, hashes = CacheManager(layout, pages * layout.tables, lookahead), []
+def filled(windows, pages, lookahead=0, states=0):
+    """A manager in which one request holds and has published this many pages.
+
+    With `states`, the model has a recurrent layer too, and the pool has room for that many states.
+    """
+    layers = [KVSpec(1, 2, torch.float32, window) for window in windows]
+    layout = CacheLayout.of(layers + [RecurrentSpec(1, 1, 4, 2, torch.float32)] * bool(states))
+    blocks = pages * layout.tables + states * layout.state_blocks
+    manager, hashes = CacheManager(layout, blocks, lookahead), []
     extend_hashes(hashes, range(pages * PAGE_SIZE), 0)
     allocation = manager.admit(0, manager.find_prefix([], 0))
     manager.reserve(allocation, pages * PAGE_SIZE)
@@ -71,20 +76,8 @@ def test_a_page_is_freed_just_when_its_last_token_leaves_the_window():
     assert manager.pool.free == 1
 
 
-def hybrid():
-    """A manager with a recurrent layer, in which one request has published 4 pages of KV."""
-    layers = [KVSpec(1, 2, torch.float32, 0), RecurrentSpec(1, 1, 4, 2, torch.float32)]
-    layout, hashes = CacheLayout.of(layers), []
-    manager = CacheManager(layout, 4 + 4 * layout.state_blocks)
-    extend_hashes(hashes, range(4 * PAGE_SIZE), 0)
-    allocation = manager.admit(0, manager.find_prefix([], 0))
-    manager.reserve(allocation, 4 * PAGE_SIZE)
-    manager.publish(allocation, hashes, 4 * PAGE_SIZE)
-    return manager, allocation, hashes
-
-
 def test_a_snapshot_is_taken_once_and_a_hit_ends_there():
-    manager, allocation, hashes = hybrid()
+    manager, allocation, hashes = filled([0], 4, states=4)
     for written in (1, 0):
         manager.snapshot(allocation, hashes, PAGE_SIZE)
         assert len(manager.take_updates().snapshots) == written
@@ -93,7 +86,7 @@ def test_a_snapshot_is_taken_once_and_a_hit_ends_there():
 
 
 def test_a_snapshot_that_was_used_outlives_one_that_was_only_written():
-    manager, allocation, hashes = hybrid()
+    manager, allocation, hashes = filled([0], 4, states=4)
     manager.snapshot(allocation, hashes, PAGE_SIZE)
     manager.take_updates()
     manager.admit(1, manager.find_prefix(hashes, PAGE_SIZE))

@@ -90,8 +90,9 @@ def floats(*shape):
 
 def attend(q, cache, window=0, shared=None, unmasked_loop=False, **options):
     plan = TRITON.plan_attention(replace(metadata, shared=shared), q, cache, window)
-    launches = [(i, replace(tile, unmasked_loop=unmasked_loop)) for i, tile in plan.launches]
-    plan = replace(plan, launches=tuple(launches))
+    if unmasked_loop:
+        launches = [(short, replace(tile, unmasked_loop=True)) for short, tile in plan.launches]
+        plan = replace(plan, launches=tuple(launches))
     TRITON.paged_attention(q, cache, metadata, plan, **options)
 
 

@@ -87,7 +87,8 @@ def test_dictated_text_is_spelled_out_whatever_the_tokenizer_would_make_of_it(tm
 def test_the_draft_budget_hears_what_masks_cost(tiny, monkeypatch):
     heard = []
     monkeypatch.setattr(AutoBudget, "learn", lambda *arguments: heard.append(arguments[-1]))
-    engine = Engine(tiny, **SMALL | {"draft_tokens": "auto"})
+    # Only on a CPU does the step wait for all of the masks' time.
+    engine = Engine(tiny, device="cpu", **SMALL | {"draft_tokens": "auto"})
     engine.generate(["Go"], Sampling(max_tokens=3, regex="a{20}"))
     assert heard
     assert all(0 < s.mask_seconds <= s.stall_seconds < s.target_seconds for s in heard)

@@ -1,10 +1,12 @@
 """What `generate` gives a recipe, and that timing never changes it."""
 
 import math
+import time
 
 import pytest
 
 from batchspec import Engine, Sampling
+from batchspec.job.recipe.runner import RecipeRunner
 from running import read_rows
 
 ONE_CALL = """
@@ -95,7 +97,15 @@ def test_a_call_takes_every_kind_of_prompt_and_setting(recipe, tiny):
     assert len(digits) == 4 and digits.isdigit()
 
 
-def test_a_later_turn_prefills_only_what_is_new_even_in_a_crowded_cache(recipe):
+def test_a_later_turn_prefills_only_what_is_new_even_in_a_crowded_cache(recipe, monkeypatch):
+    def in_lockstep(runner, source, run=RecipeRunner.run):
+        """A step waits for the next turns, since a new row would take the place of a late one."""
+        for progress in run(runner, source):
+            while len(runner._queue._unanswered) < len(runner._running):
+                time.sleep(0.001)
+            yield progress
+
+    monkeypatch.setattr(RecipeRunner, "run", in_lockstep)
     rows = recipe(
         """
         async def run(row, generate) -> Texts:
@@ -109,8 +119,7 @@ def test_a_later_turn_prefills_only_what_is_new_even_in_a_crowded_cache(recipe):
     )
     # The turns read 32, 64 and 96 tokens, and the two earlier ones filled 3 and 5 pages.
     assert {row["prompt_tokens"] for row in rows} == {192}
-    # If the recipes' thread is late with a turn, a new row takes its place and may evict its pages.
-    assert sum(row["cached_tokens"] for row in rows) >= 0.5 * 16 * (48 + 80)
+    assert sum(row["cached_tokens"] for row in rows) >= 0.9 * 16 * (48 + 80)
 
 
 def test_scoring_in_a_recipe_agrees_with_generating(recipe):
