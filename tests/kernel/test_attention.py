@@ -155,7 +155,7 @@ def test_long_contexts_are_split_in_layer_after_layer(monkeypatch, room, window,
     metadata = make_metadata([(0, 300, 1, []), (1, 19, 1, []), (2, 116, 16, [-1, -1, 1, 0])])
     layers = torch.randn(2, 25, 4, 16)
     plan = TRITON.plan_attention(metadata, layers[0], cache, window)
-    assert plan.counts.sum() == entries
+    assert plan.counts[:, 0].sum() == entries
     for q in layers:
         ours = TRITON.paged_attention(q, cache, metadata, plan)[:22]
         torch.testing.assert_close(ours, attend(REFERENCE, q, cache, metadata, window))

@@ -26,7 +26,7 @@ _UNPACK = tl.constexpr("""{
 
 
 @triton.jit
-def _unpack(words):
+def unpack(words):
     if _INTERPRETED:  # The interpreter runs no assembly.
         even = words.to(tl.uint8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
         odd = (words >> 8).to(tl.uint8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
@@ -44,13 +44,13 @@ def split_queries(q):
 
 @triton.jit
 def score_fp8_keys(q_even, q_odd, keys):
-    even, odd = _unpack(keys)
+    even, odd = unpack(keys)
     return tl.dot(q_odd, tl.trans(odd), tl.dot(q_even, tl.trans(even)))
 
 
 @triton.jit
 def weigh_fp8_values(weights, values, acc):
-    even, odd = _unpack(values)
+    even, odd = unpack(values)
     first, second = halves(acc)
     weights = weights.to(tl.float16)
     both = tl.join(tl.dot(weights, even, first), tl.dot(weights, odd, second))

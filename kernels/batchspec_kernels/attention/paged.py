@@ -17,6 +17,8 @@ import triton.language as tl
 from torch import Tensor
 
 from batchspec_kernels.attention.fp8_kv import interleaved, score_fp8_keys, split_queries
+from batchspec_kernels.attention.hopper.kernel import specialized_attention
+from batchspec_kernels.attention.hopper.pipeline import Shapes
 from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.attention.paging import PAGE_SIZE, PagedKV
 from batchspec_kernels.attention.plan import FIELDS, KV_SPLIT_SIZE, AttentionPlan, padded_dim
@@ -33,6 +35,7 @@ from batchspec_kernels.attention.softmax import (
 )
 from batchspec_kernels.attention.tiles import key_block, tile_configs
 from batchspec_kernels.attention.unmasked import attend_unmasked
+from batchspec_kernels.attention.visibility import visible
 from batchspec_kernels.device import num_sms
 from batchspec_kernels.gemm.fp8 import FP8, halves
 from batchspec_kernels.pdl import pdl_begin_pair, pdl_end_pair, pdl_kwargs
@@ -73,6 +76,14 @@ def _join_splits(
         tl.store(out_ptr[:, None] + lane, out, inside)
 
 
+@triton.jit
+def _draw_task(drawn_ptr, tasks):
+    """Each program draws until it gets no task. After the last draw, the count starts again."""
+    task = tl.atomic_add(drawn_ptr, 1, sem="relaxed")
+    tl.store(drawn_ptr, 0, task == tasks + tl.num_programs(0) - 1)
+    return task
+
+
 @triton.jit(do_not_specialize=["entries_ptr", "count_ptr", "table_ptr", "table_stride", "second"])
 def _paged_attention(
     q_ptr,
@@ -105,6 +116,7 @@ def _paged_attention(
     ROWS: tl.constexpr,
     SLICES: tl.constexpr,
     UNMASKED: tl.constexpr,
+    DRAWS: tl.constexpr,
     KEYS: tl.constexpr,
     SPLIT: tl.constexpr,
     JOINED: tl.constexpr,
@@ -118,8 +130,12 @@ def _paged_attention(
     tasks = tl.load(count_ptr) * (KV_HEADS * SLICES)
     if past_ptr is not None:
         past_ptr += tl.program_id(0) * (ROWS * V_BLOCK)
+    task = tl.program_id(0)
+    if DRAWS:  # noqa: SIM102
+        if tasks > tl.num_programs(0):
+            task = _draw_task(count_ptr + 1, tasks)
     # Values hoisted out of this loop would make the registers spill.
-    for task in tl.range(tl.program_id(0), tasks, tl.num_programs(0), disable_licm=True):
+    while tl.condition(task < tasks, disable_licm=True):
         lane, member = tl.arange(0, DIM_BLOCK)[None, :], tl.arange(0, ROWS) // GROUP
         element = tl.arange(0, DIM_BLOCK // PACK)[None, :]
         v_lane, v_element, column, whole = lane, element, 0, task
@@ -221,13 +237,10 @@ def _paged_attention(
                     scores = tl.where(key[None, :] >= oldest, scores, float("-inf"))
             if start + KEYS > seen_by_all:
                 if kv_lens_ptr is not None:
-                    visible = key[None, :] < kv_len[:, None]
+                    seen = key[None, :] < kv_len[:, None]
                 else:
-                    draft = key - drafts_at
-                    bit = tl.full((KEYS,), 1, tl.int64) << tl.minimum(tl.maximum(draft, 0), 62)
-                    related = (draft < 0)[None, :] | ((ancestors & bit[None, :]) != 0)
-                    visible = (key[None, :] <= index) & related
-                scores = tl.where(visible, scores, float("-inf"))
+                    seen = visible(key, index, drafts_at, ancestors)
+                scores = tl.where(seen, scores, float("-inf"))
             if (start % SPLIT == 0) & (start > begin):
                 past_m, past_l, past_acc = end_split(
                     past_m, past_l, past_acc, m, l_sum, acc, past_ptr, begin, start, SPLIT
@@ -269,6 +282,10 @@ def _paged_attention(
             if tl.atomic_add(finished_ptr, 1) == splits * SLICES - 1:
                 tl.store(finished_ptr, 0)  # The next layer counts from zero again.
                 _join_splits(sums_ptr, stride, splits, out_ptrs, live, sinks_ptr, head, DIM, JOINED)
+        task += tl.num_programs(0)
+        if DRAWS:  # noqa: SIM102
+            if tasks > tl.num_programs(0):
+                task = _draw_task(count_ptr + 1, tasks)
     pdl_end_pair(second, PDL)
 
 
@@ -330,6 +347,26 @@ def paged_attention(
         )
     for second, (short, tile) in enumerate(plan.launches):  # The two run side by side.
         wave = tile.resident * num_sms(q.device)
+        if tile.specialized and kv_lens is None:
+            sizes = constants | {"FIELDS": FIELDS, "STAGES": 3 if pack == 2 else 5, "VARIANT": tile.specialized - 1}
+            specialized_attention[(wave,)](
+                q,
+                *data,
+                out,
+                plan.entries[short],
+                plan.counts[short],
+                plan.partials,
+                metadata.ancestors,
+                sinks,
+                *table,
+                log2_scale,
+                *resumed,
+                Shapes(*(tl.constexpr(sizes[name]) for name in Shapes._fields)),
+                maxnreg=168,
+                enable_fp_fusion=False,
+                **pdl_kwargs(q.device),
+            )
+            continue
         segments = min(tokens, len(metadata.req_indices)) * kv_heads
         if short:
             programs = max(wave, segments)
@@ -358,6 +395,7 @@ def paged_attention(
             ROWS=tile.rows,
             SLICES=tile.slices,
             UNMASKED=tile.unmasked_loop and not plan.window,
+            DRAWS=tile.draws,
             JOINED=min(dim_block, _JOINED_VALUES // tile.rows),
             FIELDS=FIELDS,
             num_warps=tile.warps,

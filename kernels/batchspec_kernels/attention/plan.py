@@ -31,7 +31,7 @@ class AttentionPlan:
     # first token's KV index; the first draft's KV index; its split, the tile's number of splits,
     # and their place in `partials`; and for each KV head, a count of the finished splits.
     entries: Tensor
-    counts: Tensor  # int32 [2] entries of each height
+    counts: Tensor  # int32 [2, 2] has, for each height, its entries and the tasks drawn so far
     partials: Tensor  # fp32 [tokens, heads, head_dim + 4]: a split's acc, then its m and l
     launches: tuple[tuple[int, TileConfig], ...]  # the lists that can have entries, with their tile
     window: int
@@ -146,7 +146,8 @@ def _plan_attention(
         talls += tl.sum(tall_entries)
         partials += tl.sum(needed)
     tl.store(totals_ptr, talls)
-    tl.store(totals_ptr + 1, shorts)
+    tl.store(totals_ptr + 2, shorts)
+    tl.store(totals_ptr + 1 + 2 * tl.arange(0, 2), 0)
 
 
 def padded_dim(cache: PagedKV) -> int:
@@ -173,7 +174,7 @@ def plan_attention(
     shares = metadata.shared is not None and not window and shares_prefixes(head_dim, q.dtype)
     plan = AttentionPlan(
         entries=q.new_empty(2, tokens + room, FIELDS + kv_heads, dtype=torch.int32),
-        counts=q.new_empty(2, dtype=torch.int32),
+        counts=q.new_empty(2, 2, dtype=torch.int32),
         partials=q.new_empty(room, heads, head_dim + 4, dtype=torch.float32),
         launches=tuple(launches),
         window=window,

@@ -30,8 +30,8 @@ def capped(scores, SOFTCAP_SCALE: tl.constexpr):
 
 
 @triton.jit
-def accumulate(scores, values, m, l_sum, acc, scale):
-    """Adds one block of keys."""
+def weigh(scores, m, l_sum, scale):
+    """Returns m and l with one more block of keys, its weights, and the factor for acc."""
     new_m = tl.maximum(m, tl.max(scores, axis=1) * scale)
     weights = tl.exp2(tl.fma(scores, scale, -new_m[:, None]))
     decay = tl.exp2(m - new_m)
@@ -39,6 +39,13 @@ def accumulate(scores, values, m, l_sum, acc, scale):
     # from 1 to 2 count its fraction in steps of 2 ** -23.
     steps = (weights + 1.0).to(tl.int32, bitcast=True) - 0x3F800000
     l_sum = tl.fma(l_sum, decay, tl.sum(steps, axis=1).to(tl.float32) * 1.1920928955078125e-07)
+    return new_m, l_sum, weights, decay
+
+
+@triton.jit
+def accumulate(scores, values, m, l_sum, acc, scale):
+    """Adds one block of keys."""
+    new_m, l_sum, weights, decay = weigh(scores, m, l_sum, scale)
     if values.dtype == tl.int16:
         acc = weigh_fp8_values(weights, values, acc * decay[:, None])
     else:

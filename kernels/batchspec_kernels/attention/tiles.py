@@ -22,6 +22,8 @@ class TileConfig:
     # In a layer without a window, the keys that all queries see get a loop of their own. No default
     # tile has this until it is timed on a GPU, which jobs/benchmark/tiles/attention_tiles.py does.
     unmasked_loop: bool = False
+    draws: bool = False
+    specialized: bool = False  # The warp-specialized kernel in hopper/ runs it.
 
 
 def supports_head(head_dim: int) -> bool:

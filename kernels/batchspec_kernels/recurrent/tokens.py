@@ -18,28 +18,37 @@ def _is_finite(x):
 
 
 @triton.jit
+def _load_tap(raw_ptrs, head, tap, places, memory_ptr, blocks, conv_at, S):
+    """Returns [tokens, dim], one input of a head's convolution, and its row in a request's run."""
+    position, cached, table_ptr = places
+    source = position - (S.TAPS - 1 - tap)
+    row = conv_at + head * S.CONV_RING + tl.maximum(source, 0) % S.CONV_RING
+    in_ring = (source >= 0) & (source < cached)
+    ring_ptrs = memory_ptr + locate(table_ptr, row, in_ring, blocks, S.PER_CELL, S.CELLS) * S.DIM
+    ptrs = tl.multiple_of(tl.where(in_ring, ring_ptrs, raw_ptrs - (S.TAPS - 1 - tap) * S.STRIDE), 16)
+    return tl.load(ptrs[:, None] + tl.arange(0, S.DIM)[None, :], (source >= 0)[:, None], 0.0), row
+
+
+@triton.jit
 def _convolve_head(raw_ptrs, head, places, weight_ptr, memory_ptr, blocks, conv_at, S):
-    """Returns [tokens, dim], the SiLU of one head's causal convolution. It feeds the snapshot."""
-    position, cached, table_ptr, snapshot = places
-    lane, first_row = tl.arange(0, S.DIM)[None, :], conv_at + head * S.CONV_RING
-    total = tl.zeros((position.shape[0], S.DIM), tl.float32)
+    """Returns [tokens, dim], the SiLU of one head's causal convolution."""
+    lane, total = tl.arange(0, S.DIM)[None, :], tl.zeros((raw_ptrs.shape[0], S.DIM), tl.float32)
     for tap in tl.static_range(S.TAPS):
-        source = position - (S.TAPS - 1 - tap)
-        row = first_row + tl.maximum(source, 0) % S.CONV_RING
-        in_ring = (source >= 0) & (source < cached)
-        ring_ptrs = (
-            memory_ptr + locate(table_ptr, row, in_ring, blocks, S.PER_CELL, S.CELLS) * S.DIM
-        )
-        ptrs = tl.where(in_ring, ring_ptrs, raw_ptrs - (S.TAPS - 1 - tap) * S.STRIDE)
-        x = tl.load(tl.multiple_of(ptrs, 16)[:, None] + lane, (source >= 0)[:, None], 0.0)
+        x, _ = _load_tap(raw_ptrs, head, tap, places, memory_ptr, blocks, conv_at, S)
         weight = tl.load(
             weight_ptr + (tap * (2 * S.KEY_HEADS + S.VALUE_HEADS) + head) * S.DIM + lane
         )
         total = tl.fma(x.to(tl.float32), weight.to(tl.float32), total)
-        if tap > 0:
-            saved = locate(table_ptr + S.TABLES, row, snapshot, blocks, S.PER_CELL, S.CELLS)
-            tl.store(memory_ptr + (saved * S.DIM)[:, None] + lane, x, snapshot[:, None])
     return total * tl.sigmoid(total)
+
+
+@triton.jit
+def _snapshot_head(raw_ptrs, head, places, wanted, memory_ptr, blocks, conv_at, S):
+    """Copies the inputs that the next token's convolution needs into the request's snapshot."""
+    for tap in range(1, S.TAPS):
+        x, row = _load_tap(raw_ptrs, head, tap, places, memory_ptr, blocks, conv_at, S)
+        at = locate(places[2] + S.TABLES, row, wanted, blocks, S.PER_CELL, S.CELLS) * S.DIM
+        tl.store(memory_ptr + at[:, None] + tl.arange(0, S.DIM)[None, :], x, wanted[:, None])
 
 
 @triton.jit
@@ -84,12 +93,13 @@ def _delta_inputs(
     req_index = tl.load(req_indices_ptr + token, live, 0)
     snapshot = live & (position + 1 == tl.load(positions_ptr + S.REQUESTS + req_index))
     cached = tl.load(cached_ptr + token, live, 0).to(tl.int32)
-    places = (position, cached, tables_ptr + req_index * S.RUN, snapshot)
+    places = (position, cached, tables_ptr + req_index * S.RUN)
     out_ptrs = qkv_ptr + (token * (2 * S.KEY_HEADS + S.VALUE_HEADS) * S.DIM)[:, None] + lane
     raw_at = token * S.STRIDE + key_head * S.QK_STRIDE
 
     head = S.KEY_HEADS + key_head
     k = _convolve_head(k_ptr + raw_at, head, places, weight_ptr, memory_ptr, blocks, conv_at, S)
+    q = _convolve_head(q_ptr + raw_at, key_head, places, weight_ptr, memory_ptr, blocks, conv_at, S)
     k = _unit(k)
     sound = _is_finite(k)
     tl.store(out_ptrs + head * S.DIM, tl.where(sound, k, 0.0), live[:, None])
@@ -113,9 +123,17 @@ def _delta_inputs(
         tl.store(gates_ptrs, tl.where(gated, log_decay, 0.0), live)
         tl.store(gates_ptrs + 1, tl.where(gated, beta, 0.0), live)
         sound = sound & finite & gated[:, None]
-    q = _convolve_head(q_ptr + raw_at, key_head, places, weight_ptr, memory_ptr, blocks, conv_at, S)
     q = tl.where(sound, _unit(q) * S.SCALE, float("nan"))
     tl.store(out_ptrs + key_head * S.DIM, q, live[:, None])
+
+    # Among the loads above, these rare stores would make each load wait for the one before.
+    if tl.max(snapshot.to(tl.int32)) > 0:
+        rest = (places, snapshot, memory_ptr, blocks, conv_at)
+        _snapshot_head(q_ptr + raw_at, key_head, *rest, S)
+        _snapshot_head(k_ptr + raw_at, S.KEY_HEADS + key_head, *rest, S)
+        for nth in range(S.GROUP):
+            own_ptrs = v_ptr + token * S.STRIDE + key_head * S.V_STRIDE + nth * S.DIM
+            _snapshot_head(own_ptrs, 2 * S.KEY_HEADS + key_head * S.GROUP + nth, *rest, S)
 
 
 @triton.jit

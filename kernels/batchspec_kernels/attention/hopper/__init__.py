@@ -1,0 +1,1 @@
+"""Tall attention tiles on Hopper, as a warp-specialized kernel in Gluon."""
