@@ -33,7 +33,7 @@ class Settings:
     step_tokens: int | None = None
     overlap: bool | None = None  # A step is planned while the one before runs, as on a GPU.
     graphs: bool | None = None  # Steps replay CUDA graphs, as on a GPU.
-    share_prefixes: bool = False  # Attention reads a prefix once for the requests that share it.
+    share_prefixes: bool | None = None  # Attention reads a shared prefix once, as on a GPU.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +95,7 @@ def choose_limits(
     max_drafts = drafter.max_drafts if drafter else 0
     fixed = max_drafts if fixed_drafts else 0
     auto_requests = min(_AUTO_REQUESTS[kind], _AUTO_FIXED_TOKENS // (1 + fixed))
+    shares = kind == "cuda" if settings.share_prefixes is None else settings.share_prefixes
     limits = Limits(
         requests=settings.max_requests or auto_requests,
         cache=_cache_layout(target, needs, max_drafts),
@@ -105,7 +106,7 @@ def choose_limits(
         fixed_drafts=fixed,
         draft_slots=needs.slots,
         lookahead=needs.lookahead,
-        shares_prefixes=settings.share_prefixes
+        shares_prefixes=shares
         and any(
             isinstance(s, KVSpec) and not s.window and shares_prefixes(s.head_dim, target.dtype)
             for s in target.states

@@ -79,14 +79,15 @@ class Bench:
     def _grammars(self) -> Grammars:
         return Grammars(self._tokenizer, self.target.spec.vocab, self._eos_ids)
 
-    def loop(self, options: DrafterOptions, max_requests: int | None, share: bool = False) -> Loop:
+    def loop(
+        self, options: DrafterOptions, max_requests: int | None, unshared: bool = False
+    ) -> Loop:
         gc.collect()  # the last loop's KV cache
         torch.cuda.empty_cache()
         drafter = prepare_drafter(options, self.target.spec, self._tokenizer)(self.target)
         fixed = options.tokens != "auto"
-        return Loop(
-            self.target, drafter, fixed, Settings(max_requests=max_requests, share_prefixes=share)
-        )
+        settings = Settings(max_requests=max_requests, share_prefixes=False if unshared else None)
+        return Loop(self.target, drafter, fixed, settings)
 
     def requests(self, workload: Workload, seed: int) -> list[Request]:
         if others := workload.sampling.keys() - _APPLIED:
@@ -144,7 +145,7 @@ def drafter_options(text: str) -> DrafterOptions:
 def main() -> None:
     parser = runner_arguments(__doc__)
     parser.add_argument("--drafter", type=drafter_options, action="append", help="default: none")
-    parser.add_argument("--share-prefixes", action="store_true", help="read them once in attention")
+    parser.add_argument("--unshared", action="store_true", help="each request reads its own prefix")
     precision_arguments(parser)
     args = parser.parse_args()
     precision = {"quantization": args.quantization, "kv_cache_dtype": args.kv_cache_dtype}
@@ -158,7 +159,7 @@ def main() -> None:
         for workload in workloads:
             runs, late = [], 0
             for seed in range(args.repeat):
-                loop = bench.loop(options, args.max_requests, args.share_prefixes)
+                loop = bench.loop(options, args.max_requests, args.unshared)
                 compiled.clear()
                 bench.run(loop, workload.warm_up(), seed)
                 runs.append(bench.run(loop, workload, seed))
@@ -174,7 +175,7 @@ def main() -> None:
                 kv_cache_dtype=args.kv_cache_dtype,
                 drafter=options.kind,
                 settings={k: v for k, v in asdict(options).items() if v != defaults[k]}
-                | ({"share_prefixes": True} if args.share_prefixes else {}),
+                | ({"share_prefixes": False} if args.unshared else {}),
                 compilations_after_start=late,
                 tokens_per_step_in=runs[0].spans,
             )

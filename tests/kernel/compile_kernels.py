@@ -4,6 +4,7 @@ The argument is a compute capability. Hopper gets every kernel, and the others t
 memory could be too much. A second argument, `all`, adds every 4-bit tile, which takes minutes.
 """
 
+import os
 import re
 import subprocess
 import sys
@@ -41,12 +42,21 @@ HOPPER, ALL_TILES = CAPABILITY == 90, sys.argv[2:] == ["all"]
 SHARED_BYTES = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}[CAPABILITY] * 1024
 
 
-def stack_bytes(compiled):
+def dump(compiled, option):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+        tools = {"PATH": os.path.dirname(triton.knobs.nvidia.nvdisasm.path)}
+        return subprocess.run(command, env=tools, check=True, capture_output=True, text=True).stdout
+
+
+def stack_bytes(compiled):
+    return int(re.search(r"STACK:(\d+)", dump(compiled, "-res-usage"))[1])
+
+
+def longest_run_of_matmuls(compiled):
+    return max(part.count("HGMMA") for part in dump(compiled, "-sass").split("WARPGROUP.DEPBAR"))
 
 
 def layouts_of_sums(compiled):
@@ -68,6 +78,9 @@ def compile_instead(kernel, *args, grid, warmup, run=JITFunction.run, **options)
         assert "st.global.b16" not in compiled.asm["ptx"]  # results are written in vectors
         if options["DIM"] == 256:
             assert stack_bytes(compiled) == 0, "heads of 256 spill registers"
+    if kernel.__name__ == "_specialized_attention":
+        assert "st.global.b16" not in compiled.asm["ptx"]
+        assert longest_run_of_matmuls(compiled) == 12, "the assembler waits between the matmuls"
     if kernel.__name__ == "_paged_attention" and options["DIM"] == 512:
         assert stack_bytes(compiled) == 0, "heads of 512 spill registers"
     if HOPPER and kernel.__name__.startswith("_w4a16"):
@@ -88,11 +101,8 @@ def floats(*shape):
     return torch.zeros(shape, dtype=torch.bfloat16)
 
 
-def attend(q, cache, window=0, shared=None, unmasked_loop=False, **options):
+def attend(q, cache, window=0, shared=None, **options):
     plan = TRITON.plan_attention(replace(metadata, shared=shared), q, cache, window)
-    if unmasked_loop:
-        launches = [(short, replace(tile, unmasked_loop=True)) for short, tile in plan.launches]
-        plan = replace(plan, launches=tuple(launches))
     TRITON.paged_attention(q, cache, metadata, plan, **options)
 
 
@@ -167,7 +177,7 @@ def other_kernels(routes):
     attend(qkv[:, :32], cache, kv_lens=ints)
     attend(qkv[:, :32], cache, 4096, softcap=50.0)
     attend(qkv[:, :32], small)
-    attend(qkv[:, :32], cache, unmasked_loop=True)
+    attend(qkv[:, :32], small, shared=table[:2].long(), sinks=floats(32), softcap=50.0)
     attend(qkv[:, :32], cache, shared=table[:2].long())
     attend(
         floats(4, 80, 64)[:, :64], PagedKV(floats(2, 4, 8, 16, 64), table), 128, sinks=floats(64)
@@ -214,7 +224,7 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(driver)
     JITFunction.run = compile_instead
     pdl.supported = lambda device: CAPABILITY >= 90
-    tiles.has_hopper_tiles = lambda device: HOPPER
+    tiles.is_hopper = tiles.has_hopper_tiles = lambda device: HOPPER
     moe.shared_memory = w4a16.shared_memory = lambda device: SHARED_BYTES
     w4a16.is_hopper = lambda device: HOPPER
     routes = large_kernels()

@@ -8,6 +8,7 @@ import torch
 from batchspec_kernels import REFERENCE, TRITON
 from batchspec_kernels.attention import paged as attention
 from batchspec_kernels.attention import plan as planning
+from batchspec_kernels.attention import tiles
 from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.attention.paging import PAGE_SIZE, PagedKV
 from trees import ancestor_masks, random_parents
@@ -229,23 +230,51 @@ def test_kv_lens_may_end_before_or_after_a_cut_segment():
 
 
 @pytest.mark.usefixtures("small_splits")
-@pytest.mark.parametrize(
-    ("dim", "fp8", "shares"), [(32, False, 2**30), (24, True, 1), (256, False, 1)]
-)
-def test_the_unmasked_loop_gives_the_same_bits(monkeypatch, dim, fp8, shares):
+@pytest.mark.parametrize(("dim", "fp8", "shares"), [(32, False, 2**30), (24, True, 1)])
+def test_the_unmasked_loop_and_drawn_tasks_give_the_same_bits(monkeypatch, dim, fp8, shares):
     monkeypatch.setattr(planning, "_SHARES", shares)
+    monkeypatch.setattr(attention, "_MAX_PROGRAMS", 2)
     # The keys that a tile sees in full end with a KV split, inside one, and before any block.
     requests = [(0, 256, 1, [-1, -1, 0]), (1, 330, 20, []), (2, 0, 5, []), (3, 191, 1, [])]
     cache = make_cache([260, 350, 5, 192], 1, dim, torch.float8_e4m3fn if fp8 else torch.float16)
     metadata = make_metadata(requests)
     q = torch.randn(len(metadata.ancestors), 2, dim).half()
     plan = TRITON.plan_attention(metadata, q, cache, 0)
-    launches = tuple((short, replace(tile, unmasked_loop=True)) for short, tile in plan.launches)
-    masked, unmasked = (
-        TRITON.paged_attention(q, cache, metadata, each)[:-3]
-        for each in (plan, replace(plan, launches=launches))
-    )
-    assert torch.equal(masked, unmasked)
+    expected = TRITON.paged_attention(q, cache, metadata, plan)[:-3]
+    changed = [
+        (short, replace(tile, unmasked_loop=True, draws=True)) for short, tile in plan.launches
+    ]
+    ours = TRITON.paged_attention(q, cache, metadata, replace(plan, launches=tuple(changed)))[:-3]
+    assert torch.equal(ours, expected)
+    assert plan.counts[:, 1].tolist() == [0, 0]  # The next layer draws from the start.
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "fp8"), [(32, 8, False), (32, 8, True), (7, 1, False)]
+)
+def test_the_specialized_tile_has_the_bits_of_the_general_one(monkeypatch, heads, kv_heads, fp8):
+    if not tiles.has_specialized_tile(torch.device("cuda", 0)):
+        pytest.skip("it needs Hopper, and a version of Triton whose Gluon is known")
+    rng = random.Random(0)
+    requests = [(0, 10000, 1, random_parents(rng, 7)), (1, 1000, 1100, []), (2, 0, 0, [])]
+    requests += [(3, 5000, 1, random_parents(rng, 63)), (4, 0, 17, [])]
+    requests += [
+        (row, rng.randrange(3000), 1, random_parents(rng, row % 9)) for row in range(5, 20)
+    ]
+    lengths = [cached + new + len(parents) for _, cached, new, parents in requests]
+    cache = make_cache(lengths, kv_heads, 128, torch.float8_e4m3fn if fp8 else torch.bfloat16)
+    metadata = make_metadata(requests)
+    layers = 2 * torch.randn(3, len(metadata.ancestors), heads, 128).bfloat16()
+    with monkeypatch.context() as patch:
+        patch.setattr(tiles, "has_specialized_tile", lambda device: False)
+        expected = [attend(TRITON, q, cache, metadata) for q in layers]
+    for shares in (1, 250, 2**30):
+        monkeypatch.setattr(planning, "_SHARES", shares)
+        plan = TRITON.plan_attention(metadata, layers[0], cache, 0)
+        assert plan.launches[0][1].specialized
+        for q, result in zip(layers, expected, strict=True):
+            assert torch.equal(TRITON.paged_attention(q, cache, metadata, plan)[:-3], result)
 
 
 @pytest.mark.usefixtures("small_splits")

@@ -32,6 +32,6 @@ def test_the_large_kernels_fit_the_shared_memory_of_other_gpus(capability):
 def test_every_kernel_compiles_for_hopper():
     names = operations(Kernels) - {"select_drafts", "quantize_norm", "gated_delta_rule"}
     names |= {"delta_inputs", "delta_solve", "delta_scan", "delta_outputs", "sum_splits"}
-    names |= {"attend_to_prefixes"}
+    names |= {"attend_to_prefixes", "specialized_attention"}
     names |= {"cost_drafts", "find_cut", "pack_drafts", "tally_history", "matmul", "gated_matmul"}
     assert compiled_kernels(90) == names

@@ -13,7 +13,6 @@ import multiprocessing
 import random
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
@@ -48,6 +47,11 @@ _SHARING = {
 _PREFILL = {"4 of 512": [(0, 512)] * 4, "after 2k": [(2048, 2048)], "after 14k": [(14000, 2048)]}
 
 
+def default_tiles(args: argparse.Namespace) -> tuple[TileConfig, TileConfig | None]:
+    device = torch.device("cuda", 0)
+    return tile_configs(args.head_dim, torch.bfloat16, device, args.window, args.fp8)
+
+
 def layer(
     args: argparse.Namespace,
     tile: TileConfig | None,
@@ -73,7 +77,7 @@ def layer(
     metadata = AttentionMetadata(
         indices, new.cumsum(0) - new, new, cached, new, no_trees, len(q) == len(new), shared
     )
-    tall, short = tile_configs(args.head_dim, q.dtype, q.device)
+    tall, short = default_tiles(args)
     tiles = (tall, tile) if tile and tile.rows <= 32 else (tile or tall, short)
     with patch.object(plan, "tile_configs", return_value=tiles):
         work = TRITON.plan_attention(metadata, q, cache, args.window)
@@ -131,16 +135,10 @@ def main() -> None:
     parser.add_argument("--window", type=int, default=0)
     parser.add_argument("--fp8", action="store_true", help="the KV cache is in FP8")
     parser.add_argument("--tile", type=json.loads, action="append", default=[])
-    parser.add_argument(
-        "--unmasked", action="store_true", help="also times each tile's unmasked loop"
-    )
     parser.add_argument("--shares", type=int, nargs="+", help="times dealing, for these `_SHARES`")
     parser.add_argument("--compile-only", action="store_true")
     args = parser.parse_args()
-    defaults = tile_configs(args.head_dim, torch.bfloat16, torch.device("cuda", 0))
-    tiles = [*filter(None, defaults), *(TileConfig(*fields) for fields in args.tile)]
-    if args.unmasked:
-        tiles += [replace(tile, unmasked_loop=True) for tile in tiles]
+    tiles = [*filter(None, default_tiles(args)), *(TileConfig(*fields) for fields in args.tile)]
     if args.compile_only:
         with ProcessPoolExecutor(4, multiprocessing.get_context("spawn")) as pool:
             list(pool.map(partial(compile_tile, args), tiles))

@@ -17,8 +17,6 @@ import triton.language as tl
 from torch import Tensor
 
 from batchspec_kernels.attention.fp8_kv import interleaved, score_fp8_keys, split_queries
-from batchspec_kernels.attention.hopper.kernel import specialized_attention
-from batchspec_kernels.attention.hopper.pipeline import Shapes
 from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.attention.paging import PAGE_SIZE, PagedKV
 from batchspec_kernels.attention.plan import FIELDS, KV_SPLIT_SIZE, AttentionPlan, padded_dim
@@ -33,7 +31,7 @@ from batchspec_kernels.attention.softmax import (
     store_folded,
     with_sinks,
 )
-from batchspec_kernels.attention.tiles import key_block, tile_configs
+from batchspec_kernels.attention.tiles import PREFIX_TILE, key_block
 from batchspec_kernels.attention.unmasked import attend_unmasked
 from batchspec_kernels.attention.visibility import visible
 from batchspec_kernels.device import num_sms
@@ -43,6 +41,8 @@ from batchspec_kernels.pdl import pdl_begin_pair, pdl_end_pair, pdl_kwargs
 # The grid must be fixed before the entries are counted, and idle programs are not free.
 _MAX_PROGRAMS = 4096
 _JOINED_VALUES = 64 * 128  # of the splits' accumulators that fit the registers at once
+# In Triton's interpreter, a `tl.condition` is always true.
+_condition = (lambda value, disable_licm: value) if triton.knobs.runtime.interpret else tl.condition
 
 
 @triton.jit
@@ -135,7 +135,7 @@ def _paged_attention(
         if tasks > tl.num_programs(0):
             task = _draw_task(count_ptr + 1, tasks)
     # Values hoisted out of this loop would make the registers spill.
-    while tl.condition(task < tasks, disable_licm=True):
+    while _condition(task < tasks, disable_licm=True):
         lane, member = tl.arange(0, DIM_BLOCK)[None, :], tl.arange(0, ROWS) // GROUP
         element = tl.arange(0, DIM_BLOCK // PACK)[None, :]
         v_lane, v_element, column, whole = lane, element, 0, task
@@ -188,7 +188,7 @@ def _paged_attention(
             m, l_sum, acc = load_sums(kept_ptr + (V_BLOCK + 4), resumes, V_BLOCK)
         masked_from = begin
         if UNMASKED:
-            tl.static_assert(SLICES == 1, "the unmasked loop weighs whole values")
+            tl.static_assert(SLICES == 1 and WINDOW == 0, "the unmasked loop reads all of a block")
             masked_from = tl.maximum(tl.minimum(seen_by_all, end) // KEYS * KEYS, begin)
             past_m, past_l, past_acc, m, l_sum, acc = attend_unmasked(
                 q,
@@ -329,7 +329,7 @@ def paged_attention(
     resumed: tuple[Tensor | None, Tensor | None] = (None, None)
     if shared := plan.prefixes:
         assert kv_lens is None, "a token that sees only some keys may not see the whole prefix"
-        tile, resumed = tile_configs(dim, q.dtype, q.device)[0], (shared.resume_at, shared.sums)
+        tile, resumed = PREFIX_TILE, (shared.resume_at, shared.sums)
         programs = max(tile.resident * num_sms(q.device), tokens * heads // tile.rows)
         attend_to_prefixes[(min(programs, _MAX_PROGRAMS),)](
             q,
@@ -348,24 +348,12 @@ def paged_attention(
     for second, (short, tile) in enumerate(plan.launches):  # The two run side by side.
         wave = tile.resident * num_sms(q.device)
         if tile.specialized and kv_lens is None:
-            sizes = constants | {"FIELDS": FIELDS, "STAGES": 3 if pack == 2 else 5, "VARIANT": tile.specialized - 1}
-            specialized_attention[(wave,)](
-                q,
-                *data,
-                out,
-                plan.entries[short],
-                plan.counts[short],
-                plan.partials,
-                metadata.ancestors,
-                sinks,
-                *table,
-                log2_scale,
-                *resumed,
-                Shapes(*(tl.constexpr(sizes[name]) for name in Shapes._fields)),
-                maxnreg=168,
-                enable_fp_fusion=False,
-                **pdl_kwargs(q.device),
-            )
+            # Gluon is experimental, so a version of Triton that does not use it never imports it.
+            from batchspec_kernels.attention.hopper.kernel import launch
+
+            work = (plan.entries[short], plan.counts[short], plan.partials, metadata.ancestors)
+            arguments = (q, *data, out, *work, sinks, *table, log2_scale, *resumed)
+            launch(wave, *arguments, FIELDS=FIELDS, **constants)
             continue
         segments = min(tokens, len(metadata.req_indices)) * kv_heads
         if short:
@@ -394,7 +382,7 @@ def paged_attention(
             WINDOW=plan.window,
             ROWS=tile.rows,
             SLICES=tile.slices,
-            UNMASKED=tile.unmasked_loop and not plan.window,
+            UNMASKED=tile.unmasked_loop,
             DRAWS=tile.draws,
             JOINED=min(dim_block, _JOINED_VALUES // tile.rows),
             FIELDS=FIELDS,

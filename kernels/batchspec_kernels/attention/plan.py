@@ -15,7 +15,8 @@ from torch import Tensor
 from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.attention.paging import PAGE_SIZE, PagedKV
 from batchspec_kernels.attention.prefix import PrefixPlan, plan_prefixes
-from batchspec_kernels.attention.tiles import TileConfig, shares_prefixes, tile_configs
+from batchspec_kernels.attention.tiles import PREFIX_TILE, TileConfig, shares_prefixes, tile_configs
+from batchspec_kernels.device import num_sms
 
 KV_SPLIT_SIZE = 1024  # A change here alters the last bits of every longer context.
 PARTIAL_TOKENS = 8192  # The splits' results have this much room. Segments beyond it stay whole.
@@ -90,6 +91,7 @@ def _plan_attention(
     SPLIT: tl.constexpr,
     SHARES: tl.constexpr,
     TALL_SHARES: tl.constexpr,
+    SHORT_DRAWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     # Each program finds every request's first entry, and writes its own share of the others.
@@ -117,6 +119,8 @@ def _plan_attention(
             splits -= (cached + count - keys) // SPLIT
         tall = count > SHORT
         share = tl.where(tall, all_keys * KV_HEADS // TALL_SHARES, all_keys * KV_HEADS // SHARES)
+        if SHORT_DRAWS:  # Programs that draw their tasks gain from smaller ones.
+            share = tl.where(tall, share, tl.minimum(share, tl.maximum(share // 4, 4 * SPLIT)))
         slow = (splits > 1) & (keys > share)
         if WINDOW > 0:  # The tiles of a long chunk are already alike in length, and many.
             slow &= tiles == 1
@@ -164,7 +168,10 @@ def plan_attention(
 ) -> AttentionPlan:
     """A window must be longer than any draft tree."""
     (tokens, heads, head_dim), kv_heads = q.shape, cache.data.shape[2]
-    group, (tall, short) = heads // kv_heads, tile_configs(head_dim, q.dtype, q.device)
+    group, fp8 = heads // kv_heads, cache.data.dtype.itemsize == 1
+    tall, short = tile_configs(head_dim, q.dtype, q.device, window, fp8)
+    if tall.specialized and min(tokens, len(metadata.req_indices)) * kv_heads <= num_sms(q.device):
+        short = None  # With an SM for each segment, the tall tile's deeper pipeline is faster.
     short_tokens = short.rows // group if short else 0
     launches = [(0, tall)] * (not (short_tokens and metadata.decode_only))
     if short and short_tokens:
@@ -178,7 +185,7 @@ def plan_attention(
         partials=q.new_empty(room, heads, head_dim + 4, dtype=torch.float32),
         launches=tuple(launches),
         window=window,
-        prefixes=plan_prefixes(metadata, q, tall.rows // group, padded_dim(cache))
+        prefixes=plan_prefixes(metadata, q, PREFIX_TILE.rows // group, padded_dim(cache))
         if shares
         else None,
     )
@@ -199,6 +206,7 @@ def plan_attention(
         SHARES=_SHARES,
         # A wide tile fills an SM, and its splits are costly to store, so it is split less readily.
         TALL_SHARES=max(1, _SHARES // 4) if tall.past_in_memory else _SHARES,
+        SHORT_DRAWS=bool(short and short.draws),
         BLOCK=_BLOCK,
         num_warps=8,
     )

@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 
 import torch
+import triton
 
 from batchspec_kernels.device import is_hopper
 
 _WIDEST_WHOLE = 256  # The accumulator of a wider head does not fit one program.
+# Gluon's interface changes often. Other versions of Triton get a slower tile with the same bits.
+_GLUON_VERSIONS = ("3.6.", "3.7.", "3.8.")
 
 
 @dataclass(frozen=True)
@@ -19,11 +22,13 @@ class TileConfig:
     # The sums of finished KV splits wait in global memory, where two accumulators would spill.
     past_in_memory: bool = False
     slices: int = 1  # This many programs share the dimensions of a head's values.
-    # In a layer without a window, the keys that all queries see get a loop of their own. No default
-    # tile has this until it is timed on a GPU, which jobs/benchmark/tiles/attention_tiles.py does.
-    unmasked_loop: bool = False
-    draws: bool = False
-    specialized: bool = False  # The warp-specialized kernel in hopper/ runs it.
+    unmasked_loop: bool = False  # The keys that all queries see get a loop of their own.
+    draws: bool = False  # Programs draw their tasks from a counter, which evens out their loads.
+    specialized: bool = False  # The kernel in hopper/ runs it, unless the call has `kv_lens`.
+
+
+PREFIX_TILE = TileConfig(64, 4, 3, 2)  # for the pass over a shared prefix
+SPECIALIZED_TILE = TileConfig(128, 8, 3, 1, specialized=True)
 
 
 def supports_head(head_dim: int) -> bool:
@@ -50,8 +55,13 @@ def has_hopper_tiles(device: torch.device) -> bool:
     return device.type != "cuda" or is_hopper(device)
 
 
+def has_specialized_tile(device: torch.device) -> bool:
+    compiled = is_hopper(device) and not triton.knobs.runtime.interpret
+    return compiled and triton.__version__.startswith(_GLUON_VERSIONS)
+
+
 def tile_configs(
-    head_dim: int, dtype: torch.dtype, device: torch.device
+    head_dim: int, dtype: torch.dtype, device: torch.device, window: int = 0, fp8: bool = False
 ) -> tuple[TileConfig, TileConfig | None]:
     """Returns the tall tile, and the short one that reads KV faster for a few tokens.
 
@@ -62,7 +72,16 @@ def tile_configs(
         if hopper and dtype.itemsize == 2:
             return TileConfig(64, 8, 3, 1, past_in_memory=True, slices=2), None
         return TileConfig(64 // dtype.itemsize, 8, 1, 1, slices=2), None
-    if head_dim * dtype.itemsize <= 256:
+    if hopper and (head_dim, dtype.itemsize, window) == (128, 2, 0):
+        tall = (
+            SPECIALIZED_TILE
+            if has_specialized_tile(device)
+            else TileConfig(64, 4, 3, 2, draws=True)
+        )
+        short = TileConfig(16, 4, 3, 3, 168, unmasked_loop=True, draws=True)
+        if fp8:
+            short = TileConfig(16, 4, 3, 4, 128, draws=True)
+    elif head_dim * dtype.itemsize <= 256:
         tall, short = TileConfig(64, 4, 3, 2), TileConfig(16, 4, 3, 3, max_registers=168)
     elif hopper and dtype.itemsize == 2:
         tall, short = TileConfig(128, 8, 2, 1, past_in_memory=True), TileConfig(16, 8, 3, 1)

@@ -18,6 +18,13 @@ def _is_finite(x):
 
 
 @triton.jit
+def _load_row(row_ptr, S):
+    """Loads a row once for each token. Loaded just once, it would have to move between threads."""
+    lane = tl.arange(0, S.DIM)[None, :].broadcast_to(S.TOKENS, S.DIM)
+    return tl.load(row_ptr + lane).to(tl.float32)
+
+
+@triton.jit
 def _load_tap(raw_ptrs, head, tap, places, memory_ptr, blocks, conv_at, S):
     """Returns [tokens, dim], one input of a head's convolution, and its row in a request's run."""
     position, cached, table_ptr = places
@@ -25,20 +32,27 @@ def _load_tap(raw_ptrs, head, tap, places, memory_ptr, blocks, conv_at, S):
     row = conv_at + head * S.CONV_RING + tl.maximum(source, 0) % S.CONV_RING
     in_ring = (source >= 0) & (source < cached)
     ring_ptrs = memory_ptr + locate(table_ptr, row, in_ring, blocks, S.PER_CELL, S.CELLS) * S.DIM
-    ptrs = tl.multiple_of(tl.where(in_ring, ring_ptrs, raw_ptrs - (S.TAPS - 1 - tap) * S.STRIDE), 16)
+    ptrs = tl.multiple_of(
+        tl.where(in_ring, ring_ptrs, raw_ptrs - (S.TAPS - 1 - tap) * S.STRIDE), 16
+    )
     return tl.load(ptrs[:, None] + tl.arange(0, S.DIM)[None, :], (source >= 0)[:, None], 0.0), row
 
 
 @triton.jit
 def _convolve_head(raw_ptrs, head, places, weight_ptr, memory_ptr, blocks, conv_at, S):
     """Returns [tokens, dim], the SiLU of one head's causal convolution."""
-    lane, total = tl.arange(0, S.DIM)[None, :], tl.zeros((raw_ptrs.shape[0], S.DIM), tl.float32)
-    for tap in tl.static_range(S.TAPS):
-        x, _ = _load_tap(raw_ptrs, head, tap, places, memory_ptr, blocks, conv_at, S)
-        weight = tl.load(
-            weight_ptr + (tap * (2 * S.KEY_HEADS + S.VALUE_HEADS) + head) * S.DIM + lane
-        )
-        total = tl.fma(x.to(tl.float32), weight.to(tl.float32), total)
+    position, cached, _ = places
+    total, weight_ptr = tl.zeros((S.TOKENS, S.DIM), tl.float32), weight_ptr + head * S.DIM
+    CHANNELS: tl.constexpr = (2 * S.KEY_HEADS + S.VALUE_HEADS) * S.DIM
+    if tl.min(position - cached) >= S.TAPS - 1:  # Inside a chunk, no address needs looking up.
+        for tap in tl.static_range(S.TAPS):
+            ptrs = raw_ptrs[:, None] - (S.TAPS - 1 - tap) * S.STRIDE + tl.arange(0, S.DIM)[None, :]
+            weight = _load_row(weight_ptr + tap * CHANNELS, S)
+            total = tl.fma(tl.load(ptrs).to(tl.float32), weight, total)
+    else:
+        for tap in tl.static_range(S.TAPS):
+            x, _row = _load_tap(raw_ptrs, head, tap, places, memory_ptr, blocks, conv_at, S)
+            total = tl.fma(x.to(tl.float32), _load_row(weight_ptr + tap * CHANNELS, S), total)
     return total * tl.sigmoid(total)
 
 
@@ -183,7 +197,7 @@ def _delta_outputs(
         z = z.to(tl.float32)
         gate = tl.sigmoid(z) if S.SIGMOID_GATE else z * tl.sigmoid(z)
         x *= tl.rsqrt(tl.sum(x * x, axis=1) / S.DIM + eps)[:, None]
-        x *= tl.load(norm_ptr + lane).to(tl.float32) * gate
+        x *= _load_row(norm_ptr, S) * gate
         tl.store(out_ptr + out_at[:, None] + lane, x, (token < tokens)[:, None])
 
     committed = tl.load(committed_ptr + token, live, 0).to(tl.int32)

@@ -5,19 +5,24 @@ other, so one's softmax runs beside the other's matmuls. Programs draw their tas
 The results have the bits of paged.py's kernel. Triton's interpreter cannot run Gluon.
 """
 
+from typing import Any
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from batchspec_kernels.attention.hopper.consumer import Tensors, consume
-from batchspec_kernels.attention.hopper.pipeline import Work, make_ring
+from batchspec_kernels.attention.hopper.consumer import consume
+from batchspec_kernels.attention.hopper.layouts import ROWS
+from batchspec_kernels.attention.hopper.pipeline import Shapes, Work, make_ring
 from batchspec_kernels.attention.hopper.producer import produce
+from batchspec_kernels.attention.hopper.rows import Tensors
 from batchspec_kernels.pdl import pdl_begin_pair
 
+_REGISTERS = 168  # for each thread of the three warpgroups, which then share them out anew
 _CONSUMER_REGISTERS = gl.constexpr(216)  # The producer gets what the two leave.
 
 
 @gluon.jit(do_not_specialize=["entries_ptr", "counts_ptr", "table_ptr", "table_stride"])
-def specialized_attention(
+def _specialized_attention(
     q_ptr,
     keys_ptr,
     values_ptr,
@@ -51,8 +56,16 @@ def specialized_attention(
         [
             (produce, (work, counts_ptr + 1, cache, shared, S)),
             (consume, (work, tensors, scale, shared, gl.constexpr(0), S)),
-            (consume, (work, tensors, scale, shared, gl.constexpr(1), S)),
+            (consume, (work, tensors, scale, shared, ROWS, S)),
         ],
         [4, 4],
         [_CONSUMER_REGISTERS, _CONSUMER_REGISTERS],
     )
+
+
+def launch(programs: int, *arguments: Any, **constants: Any) -> None:
+    """Takes the kernel's arguments up to `S`, then the constants of paged.py's kernel."""
+    constants["STAGES"] = 3 if constants["PACK"] == 2 else 5  # FP8 needs room to arrive in.
+    del constants["DIM_BLOCK"]
+    shapes = Shapes(*(gl.constexpr(constants.pop(name)) for name in Shapes._fields))
+    _specialized_attention[(programs,)](*arguments, shapes, maxnreg=_REGISTERS, **constants)

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
-from triton.language import debug_barrier as sync_warps
+from triton.language import debug_barrier
+
+WORD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # one value, which every thread holds
 
 
 class Shapes(NamedTuple):
@@ -24,7 +26,6 @@ class Shapes(NamedTuple):
     PAGE: int
     FIELDS: int
     STAGES: int  # blocks of keys and values in shared memory
-    VARIANT: int
 
 
 class Work(NamedTuple):
@@ -78,7 +79,7 @@ def wait_full(ring, nth, wanted=True):
 @gluon.jit
 def signal(barriers, slot):
     """Arrives once, when every warp of this warpgroup is done with the slot."""
-    sync_warps()
+    debug_barrier()  # In a warp-specialized kernel, it holds only this warpgroup.
     mbarrier.arrive(barriers.index(slot))
 
 

@@ -5,10 +5,10 @@ It copies with cp.async rather than TMA, which cannot leave out the unwritten en
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from batchspec_kernels.attention.fp8_kv import unpack
-from batchspec_kernels.attention.hopper.pipeline import entry_of, key_range, signal, wait_free
+from batchspec_kernels.attention.hopper.pipeline import WORD, entry_of, key_range, signal, wait_free
 
 _STAGED = gl.constexpr(4)  # blocks of an FP8 cache that are on their way to be widened
 
@@ -58,13 +58,12 @@ def _widen(staged_keys, staged_values, keys, values, S):
     even, odd = unpack(staged_values.load(_copy_layout(HALF)))
     values.slice(0, HALF, 1).store(even)
     values.slice(HALF, HALF, 1).store(odd)
-    fence_async_shared()
 
 
 @gluon.jit
 def _announce(task, tasks, task_ring, nth):
     slot = wait_free(task_ring, nth)
-    tasks.index(slot).store(gl.full([1], task, gl.int32, gl.BlockedLayout([1], [32], [4], [0])))
+    tasks.index(slot).store(gl.full([1], task, gl.int32, WORD))
     signal(task_ring.full, slot)
 
 
