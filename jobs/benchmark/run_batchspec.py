@@ -117,7 +117,7 @@ class Bench:
         if errors := [request.error for request in requests if request.error]:
             raise SystemExit(f"{len(errors)} requests failed, such as: {errors[0]}")
         outputs, limit = [len(request.output) for request in requests], None
-        if self._gpu and not self.target.spec.hf_reason:
+        if self._gpu and not self.target.spec.hf_reason and not workload.shares_prefixes:
             prompts = list(map(len, workload.prompts))
             limit = sum(outputs) / self._gpu.plain_seconds(self.target, prompts, outputs)
         steps = sum(request.acceptance().steps for request in requests)

@@ -184,6 +184,11 @@ class Workload:
     def read(cls, path: Path) -> "Workload":
         return cls(**json.loads(path.read_text()))
 
+    @property
+    def shares_prefixes(self) -> bool:
+        """Tells whether prompts have so much in common that a limit for separate ones misleads."""
+        return len({tuple(prompt[:1024]) for prompt in self.prompts}) <= len(self.prompts) / 2
+
     def warm_up(self) -> "Workload":
         """As many requests, but so short that no cache or drafter learns the real ones."""
         prompts = [prompt[:64][::-1] for prompt in self.prompts]

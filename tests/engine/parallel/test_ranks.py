@@ -29,25 +29,27 @@ def quick_followers(monkeypatch):
     ranks.start_quickly(monkeypatch.setattr)
 
 
-def ids(engine):
-    return [completion.token_ids for completion in engine.generate(PROMPTS, EACH)]
+def ids(engine, each=EACH):
+    return [completion.token_ids for completion in engine.generate(PROMPTS, each)]
 
 
 @pytest.mark.parametrize("kind", ["dense", "sliding experts", "hybrid"])
 def test_two_ranks_give_the_tokens_of_one(tmp_path, kind):
     folder, small = tmp_path / "model", {"dtype": DTYPE, "kv_cache_tokens": 256}
-    drafter = {"drafter": "model", "draft_model": folder, "draft_tokens": 3}
+    drafter, each = {"drafter": "model", "draft_model": folder, "draft_tokens": 3}, EACH
     if kind == "dense":  # Trees are exact only up to rounding, so they run in float32.
         save_model(folder)
         small["dtype"], drafter = "float32", drafter | {"draft_top_k": 2}
     elif kind == "hybrid":
         save_hybrid(folder, model := make_hybrid(), make_mtp(model))
-        small["kv_cache_tokens"], drafter = 320, {}
+        # The first two requests start together and outgrow the cache, in either dtype.
+        each = [replace(FREE, max_tokens=170)] * 2 + EACH[2:]
+        small["kv_cache_tokens"], drafter = 384, {}
     else:
         save_model(folder, "mixtral", num_local_experts=4, sliding_window=90)
-    expected = ids(Engine(folder, drafter="none", **small | {"kv_cache_tokens": 1024}))
+    expected = ids(Engine(folder, drafter="none", **small | {"kv_cache_tokens": 1024}), each)
     with Engine(folder, gpus=2, **small, **drafter) as engine:
-        assert ids(engine) == expected
+        assert ids(engine, each) == expected
         assert engine._runtime.loop.scheduler.preemptions
         (process,) = ranks.followers(engine)
     assert not process.is_running()
