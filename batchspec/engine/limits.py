@@ -16,6 +16,7 @@ from batchspec.models.protocol import Model
 from batchspec_kernels.attention.paging import PAGE_SIZE, pages_for
 from batchspec_kernels.attention.plan import PARTIAL_TOKENS
 from batchspec_kernels.attention.tiles import shares_prefixes
+from batchspec_kernels.device import is_hopper
 
 _GIB = 2**30
 _AUTO_REQUESTS = {"cuda": 1024, "cpu": 64}
@@ -33,7 +34,7 @@ class Settings:
     step_tokens: int | None = None
     overlap: bool | None = None  # A step is planned while the one before runs, as on a GPU.
     graphs: bool | None = None  # Steps replay CUDA graphs, as on a GPU.
-    share_prefixes: bool | None = None  # Attention reads a shared prefix once, as on a GPU.
+    share_prefixes: bool | None = None  # Attention reads a shared prefix once, as on Hopper.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +96,10 @@ def choose_limits(
     max_drafts = drafter.max_drafts if drafter else 0
     fixed = max_drafts if fixed_drafts else 0
     auto_requests = min(_AUTO_REQUESTS[kind], _AUTO_FIXED_TOKENS // (1 + fixed))
-    shares = kind == "cuda" if settings.share_prefixes is None else settings.share_prefixes
+    # Hopper is the only GPU on which sharing is known to keep the bits.
+    shares = (
+        is_hopper(target.device) if settings.share_prefixes is None else settings.share_prefixes
+    )
     limits = Limits(
         requests=settings.max_requests or auto_requests,
         cache=_cache_layout(target, needs, max_drafts),

@@ -139,9 +139,6 @@ def large_kernels():
     mix_recurrently()
     for dim in (128, 256):
         attend(floats(4, 16, dim)[:, :8], PagedKV(floats(2, 4, 4, 16, dim), table))
-    attend(
-        floats(4, 48, 128)[:, :32], PagedKV(floats(2, 4, 8, 16, 128), table), 0, table[:2].long()
-    )
     if CAPABILITY in (80, 90):  # Its tile needs 64 KiB on the others too.
         attend(floats(4, 18, 512)[:, :16], PagedKV(floats(2, 4, 2, 16, 512), table))
     routes = TRITON.route_tokens(floats(4, 4), ints.bool(), 2, True)
@@ -181,6 +178,7 @@ def other_kernels(routes):
     attend(qkv[:, :32], cache, 4096, softcap=50.0)
     attend(qkv[:, :32], small)
     attend(qkv[:, :32], small, shared=table[:2].long(), sinks=floats(32), softcap=50.0)
+    attend(qkv[:, :32], cache, shared=table[:2].long())
     attend(
         floats(4, 80, 64)[:, :64], PagedKV(floats(2, 4, 8, 16, 64), table), 128, sinks=floats(64)
     )

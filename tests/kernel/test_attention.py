@@ -249,6 +249,16 @@ def test_the_unmasked_loop_and_drawn_tasks_give_the_same_bits(monkeypatch, dim, 
     assert plan.counts[:, 1].tolist() == [0, 0]  # The next layer draws from the start.
 
 
+def test_the_batchs_size_chooses_no_tile(monkeypatch):
+    """The engine compiles at one size, and captures graphs at the others."""
+    monkeypatch.setattr(tiles, "has_specialized_tile", lambda device: True)
+    cache, launches = make_cache([20], 1, 128, torch.float16), set()
+    for count in (1, 32, 300):
+        metadata, q = make_metadata([(0, 19, 1, [])] * count, 0), torch.zeros(count, 4, 128).half()
+        launches.add(TRITON.plan_attention(metadata, q, cache, 0).launches)
+    assert len(launches) == 1
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "fp8"), [(32, 8, False), (32, 8, True), (7, 1, False)]

@@ -26,8 +26,7 @@ def compiled_kernels(capability):
 
 @pytest.mark.parametrize("capability", [80, 86, 89, 100, 120])
 def test_the_large_kernels_fit_the_shared_memory_of_other_gpus(capability):
-    names = {"paged_attention", "attend_to_prefixes", "expert_matmul", "matmul"}
-    assert compiled_kernels(capability) >= names
+    assert compiled_kernels(capability) >= {"paged_attention", "expert_matmul", "matmul"}
 
 
 def test_every_kernel_compiles_for_hopper():

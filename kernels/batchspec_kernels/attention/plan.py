@@ -16,7 +16,6 @@ from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.attention.paging import PAGE_SIZE, PagedKV
 from batchspec_kernels.attention.prefix import PrefixPlan, plan_prefixes
 from batchspec_kernels.attention.tiles import PREFIX_TILE, TileConfig, shares_prefixes, tile_configs
-from batchspec_kernels.device import num_sms
 
 KV_SPLIT_SIZE = 1024  # A change here alters the last bits of every longer context.
 PARTIAL_TOKENS = 8192  # The splits' results have this much room. Segments beyond it stay whole.
@@ -169,9 +168,8 @@ def plan_attention(
     """A window must be longer than any draft tree."""
     (tokens, heads, head_dim), kv_heads = q.shape, cache.data.shape[2]
     group, fp8 = heads // kv_heads, cache.data.dtype.itemsize == 1
+    # The batch's size must not choose a tile, since a graph's capture cannot compile a new one.
     tall, short = tile_configs(head_dim, q.dtype, q.device, window, fp8)
-    if tall.specialized and min(tokens, len(metadata.req_indices)) * kv_heads <= num_sms(q.device):
-        short = None  # With an SM for each segment, the tall tile's deeper pipeline is faster.
     short_tokens = short.rows // group if short else 0
     launches = [(0, tall)] * (not (short_tokens and metadata.decode_only))
     if short and short_tokens:

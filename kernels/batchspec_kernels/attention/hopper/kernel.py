@@ -65,7 +65,8 @@ def _specialized_attention(
 
 def launch(programs: int, *arguments: Any, **constants: Any) -> None:
     """Takes the kernel's arguments up to `S`, then the constants of paged.py's kernel."""
-    constants["STAGES"] = 3 if constants["PACK"] == 2 else 5  # FP8 needs room to arrive in.
+    # FP8 needs room to arrive in. A consumer holds three blocks, so fewer stages would deadlock.
+    constants["STAGES"] = 3 if constants["PACK"] == 2 else 5
     del constants["DIM_BLOCK"]
     shapes = Shapes(*(gl.constexpr(constants.pop(name)) for name in Shapes._fields))
     _specialized_attention[(programs,)](*arguments, shapes, maxnreg=_REGISTERS, **constants)
