@@ -230,8 +230,10 @@ def test_kv_lens_may_end_before_or_after_a_cut_segment():
 
 
 @pytest.mark.usefixtures("small_splits")
-@pytest.mark.parametrize(("dim", "fp8", "shares"), [(32, False, 2**30), (24, True, 1)])
-def test_the_unmasked_loop_and_drawn_tasks_give_the_same_bits(monkeypatch, dim, fp8, shares):
+@pytest.mark.parametrize(
+    ("dim", "fp8", "shares"), [(32, False, 2**30), (24, True, 1), (256, False, 1)]
+)
+def test_the_unmasked_loop_and_a_dynamic_schedule_give_the_same_bits(monkeypatch, dim, fp8, shares):
     monkeypatch.setattr(planning, "_SHARES", shares)
     monkeypatch.setattr(attention, "_MAX_PROGRAMS", 2)
     # The keys that a tile sees in full end with a KV split, inside one, and before any block.
@@ -242,11 +244,12 @@ def test_the_unmasked_loop_and_drawn_tasks_give_the_same_bits(monkeypatch, dim, 
     plan = TRITON.plan_attention(metadata, q, cache, 0)
     expected = TRITON.paged_attention(q, cache, metadata, plan)[:-3]
     changed = [
-        (short, replace(tile, unmasked_loop=True, draws=True)) for short, tile in plan.launches
+        (short, replace(tile, unmasked_loop=True, dynamic_schedule=True))
+        for short, tile in plan.launches
     ]
     ours = TRITON.paged_attention(q, cache, metadata, replace(plan, launches=tuple(changed)))[:-3]
     assert torch.equal(ours, expected)
-    assert plan.counts[:, 1].tolist() == [0, 0]  # The next layer draws from the start.
+    assert plan.counts[:, 1].tolist() == [0, 0]  # The next layer counts from zero.
 
 
 def test_the_batchs_size_chooses_no_tile(monkeypatch):

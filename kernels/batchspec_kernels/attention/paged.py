@@ -31,7 +31,7 @@ from batchspec_kernels.attention.softmax import (
     store_folded,
     with_sinks,
 )
-from batchspec_kernels.attention.tiles import PREFIX_TILE, key_block
+from batchspec_kernels.attention.tiles import PLAIN_TILE, key_block
 from batchspec_kernels.attention.unmasked import attend_unmasked
 from batchspec_kernels.attention.visibility import visible
 from batchspec_kernels.device import num_sms
@@ -77,10 +77,10 @@ def _join_splits(
 
 
 @triton.jit
-def _draw_task(drawn_ptr, tasks):
-    """Each program draws until it gets no task. After the last draw, the count starts again."""
-    task = tl.atomic_add(drawn_ptr, 1, sem="relaxed")
-    tl.store(drawn_ptr, 0, task == tasks + tl.num_programs(0) - 1)
+def _claim_task(counter_ptr, tasks):
+    """Each program claims tasks until none is left. The last claim resets the counter."""
+    task = tl.atomic_add(counter_ptr, 1, sem="relaxed")
+    tl.store(counter_ptr, 0, task == tasks + tl.num_programs(0) - 1)
     return task
 
 
@@ -116,7 +116,7 @@ def _paged_attention(
     ROWS: tl.constexpr,
     SLICES: tl.constexpr,
     UNMASKED: tl.constexpr,
-    DRAWS: tl.constexpr,
+    DYNAMIC_SCHEDULE: tl.constexpr,
     KEYS: tl.constexpr,
     SPLIT: tl.constexpr,
     JOINED: tl.constexpr,
@@ -131,9 +131,9 @@ def _paged_attention(
     if past_ptr is not None:
         past_ptr += tl.program_id(0) * (ROWS * V_BLOCK)
     task = tl.program_id(0)
-    if DRAWS:  # noqa: SIM102
+    if DYNAMIC_SCHEDULE:  # noqa: SIM102
         if tasks > tl.num_programs(0):
-            task = _draw_task(count_ptr + 1, tasks)
+            task = _claim_task(count_ptr + 1, tasks)
     # Values hoisted out of this loop would make the registers spill.
     while _condition(task < tasks, disable_licm=True):
         lane, member = tl.arange(0, DIM_BLOCK)[None, :], tl.arange(0, ROWS) // GROUP
@@ -283,9 +283,9 @@ def _paged_attention(
                 tl.store(finished_ptr, 0)  # The next layer counts from zero again.
                 _join_splits(sums_ptr, stride, splits, out_ptrs, live, sinks_ptr, head, DIM, JOINED)
         task += tl.num_programs(0)
-        if DRAWS:  # noqa: SIM102
+        if DYNAMIC_SCHEDULE:  # noqa: SIM102
             if tasks > tl.num_programs(0):
-                task = _draw_task(count_ptr + 1, tasks)
+                task = _claim_task(count_ptr + 1, tasks)
     pdl_end_pair(second, PDL)
 
 
@@ -329,7 +329,7 @@ def paged_attention(
     resumed: tuple[Tensor | None, Tensor | None] = (None, None)
     if shared := plan.prefixes:
         assert kv_lens is None, "a token that sees only some keys may not see the whole prefix"
-        tile, resumed = PREFIX_TILE, (shared.resume_at, shared.sums)
+        tile, resumed = PLAIN_TILE, (shared.resume_at, shared.sums)
         programs = max(tile.resident * num_sms(q.device), tokens * heads // tile.rows)
         attend_to_prefixes[(min(programs, _MAX_PROGRAMS),)](
             q,
@@ -383,7 +383,7 @@ def paged_attention(
             ROWS=tile.rows,
             SLICES=tile.slices,
             UNMASKED=tile.unmasked_loop,
-            DRAWS=tile.draws,
+            DYNAMIC_SCHEDULE=tile.dynamic_schedule,
             JOINED=min(dim_block, _JOINED_VALUES // tile.rows),
             FIELDS=FIELDS,
             num_warps=tile.warps,

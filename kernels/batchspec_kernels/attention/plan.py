@@ -15,7 +15,7 @@ from torch import Tensor
 from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.attention.paging import PAGE_SIZE, PagedKV
 from batchspec_kernels.attention.prefix import PrefixPlan, plan_prefixes
-from batchspec_kernels.attention.tiles import PREFIX_TILE, TileConfig, shares_prefixes, tile_configs
+from batchspec_kernels.attention.tiles import PLAIN_TILE, TileConfig, shares_prefixes, tile_configs
 
 KV_SPLIT_SIZE = 1024  # A change here alters the last bits of every longer context.
 PARTIAL_TOKENS = 8192  # The splits' results have this much room. Segments beyond it stay whole.
@@ -31,7 +31,7 @@ class AttentionPlan:
     # first token's KV index; the first draft's KV index; its split, the tile's number of splits,
     # and their place in `partials`; and for each KV head, a count of the finished splits.
     entries: Tensor
-    counts: Tensor  # int32 [2, 2] has, for each height, its entries and the tasks drawn so far
+    counts: Tensor  # int32 [2, 2] has, for each height, its entries and the tasks claimed so far
     partials: Tensor  # fp32 [tokens, heads, head_dim + 4]: a split's acc, then its m and l
     launches: tuple[tuple[int, TileConfig], ...]  # the lists that can have entries, with their tile
     window: int
@@ -90,7 +90,7 @@ def _plan_attention(
     SPLIT: tl.constexpr,
     SHARES: tl.constexpr,
     TALL_SHARES: tl.constexpr,
-    SHORT_DRAWS: tl.constexpr,
+    SHORT_IS_DYNAMIC: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     # Each program finds every request's first entry, and writes its own share of the others.
@@ -118,7 +118,7 @@ def _plan_attention(
             splits -= (cached + count - keys) // SPLIT
         tall = count > SHORT
         share = tl.where(tall, all_keys * KV_HEADS // TALL_SHARES, all_keys * KV_HEADS // SHARES)
-        if SHORT_DRAWS:  # Programs that draw their tasks gain from smaller ones.
+        if SHORT_IS_DYNAMIC:  # A dynamic schedule balances better with smaller tasks.
             share = tl.where(tall, share, tl.minimum(share, tl.maximum(share // 4, 4 * SPLIT)))
         slow = (splits > 1) & (keys > share)
         if WINDOW > 0:  # The tiles of a long chunk are already alike in length, and many.
@@ -183,7 +183,7 @@ def plan_attention(
         partials=q.new_empty(room, heads, head_dim + 4, dtype=torch.float32),
         launches=tuple(launches),
         window=window,
-        prefixes=plan_prefixes(metadata, q, PREFIX_TILE.rows // group, padded_dim(cache))
+        prefixes=plan_prefixes(metadata, q, PLAIN_TILE.rows // group, padded_dim(cache))
         if shares
         else None,
     )
@@ -204,7 +204,7 @@ def plan_attention(
         SHARES=_SHARES,
         # A wide tile fills an SM, and its splits are costly to store, so it is split less readily.
         TALL_SHARES=max(1, _SHARES // 4) if tall.past_in_memory else _SHARES,
-        SHORT_DRAWS=bool(short and short.draws),
+        SHORT_IS_DYNAMIC=bool(short and short.dynamic_schedule),
         BLOCK=_BLOCK,
         num_warps=8,
     )

@@ -30,7 +30,7 @@ def capped(scores, SOFTCAP_SCALE: tl.constexpr):
 
 
 @triton.jit
-def weigh(scores, m, l_sum, scale):
+def update_softmax(scores, m, l_sum, scale):
     """Returns m and l with one more block of keys, its weights, and the factor for acc."""
     new_m = tl.maximum(m, tl.max(scores, axis=1) * scale)
     weights = tl.exp2(tl.fma(scores, scale, -new_m[:, None]))
@@ -45,7 +45,7 @@ def weigh(scores, m, l_sum, scale):
 @triton.jit
 def accumulate(scores, values, m, l_sum, acc, scale):
     """Adds one block of keys."""
-    new_m, l_sum, weights, decay = weigh(scores, m, l_sum, scale)
+    new_m, l_sum, weights, decay = update_softmax(scores, m, l_sum, scale)
     if values.dtype == tl.int16:
         acc = weigh_fp8_values(weights, values, acc * decay[:, None])
     else:

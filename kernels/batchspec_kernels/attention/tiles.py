@@ -1,6 +1,6 @@
 """The tile shapes of the attention kernel. No choice of tile changes a bit of its results."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -23,11 +23,12 @@ class TileConfig:
     past_in_memory: bool = False
     slices: int = 1  # This many programs share the dimensions of a head's values.
     unmasked_loop: bool = False  # The keys that all queries see get a loop of their own.
-    draws: bool = False  # Programs draw their tasks from a counter, which evens out their loads.
+    dynamic_schedule: bool = False  # Programs claim their tasks from an atomic counter.
     specialized: bool = False  # The kernel in hopper/ runs it, unless the call has `kv_lens`.
 
 
-PREFIX_TILE = TileConfig(64, 4, 3, 2)  # for the pass over a shared prefix
+PLAIN_TILE = TileConfig(64, 4, 3, 2)  # The pass over a shared prefix always uses this tall tile.
+_SHORT_TILE = TileConfig(16, 4, 3, 3, max_registers=168)
 SPECIALIZED_TILE = TileConfig(128, 8, 3, 1, specialized=True)
 
 
@@ -73,16 +74,14 @@ def tile_configs(
             return TileConfig(64, 8, 3, 1, past_in_memory=True, slices=2), None
         return TileConfig(64 // dtype.itemsize, 8, 1, 1, slices=2), None
     if hopper and (head_dim, dtype.itemsize, window) == (128, 2, 0):
-        tall = (
-            SPECIALIZED_TILE
-            if has_specialized_tile(device)
-            else TileConfig(64, 4, 3, 2, draws=True)
-        )
-        short = TileConfig(16, 4, 3, 3, 168, unmasked_loop=True, draws=True)
+        general = replace(PLAIN_TILE, dynamic_schedule=True)
+        tall = SPECIALIZED_TILE if has_specialized_tile(device) else general
         if fp8:
-            short = TileConfig(16, 4, 3, 4, 128, draws=True)
+            short = TileConfig(16, 4, 3, 4, max_registers=128, dynamic_schedule=True)
+        else:
+            short = replace(_SHORT_TILE, unmasked_loop=True, dynamic_schedule=True)
     elif head_dim * dtype.itemsize <= 256:
-        tall, short = TileConfig(64, 4, 3, 2), TileConfig(16, 4, 3, 3, max_registers=168)
+        tall, short = PLAIN_TILE, _SHORT_TILE
     elif hopper and dtype.itemsize == 2:
         tall, short = TileConfig(128, 8, 2, 1, past_in_memory=True), TileConfig(16, 8, 3, 1)
     else:  # Shared memory has no room for a second block of keys.

@@ -24,17 +24,17 @@ from batchspec_kernels.attention.hopper.rows import (
     finish_split,
     load_queries,
     load_sums,
-    locate,
     store_results,
+    tokens_and_heads,
 )
-from batchspec_kernels.attention.softmax import capped, fold, weigh
+from batchspec_kernels.attention.softmax import capped, fold, update_softmax
 from batchspec_kernels.attention.visibility import visible
 
 
 @gluon.jit
 def _start_scores(q, keys, S):
     if S.PACK == 2:
-        # The producer stored this block itself. A fence there would wait for its loads in flight.
+        # The producer wrote this block with ordinary stores, which wgmma sees only after a fence.
         fence_async_shared()
     scores = gl.zeros([ROWS, S.KEYS], gl.float32, mma_layout(S.KEYS))
     for part in gl.static_range(S.PACK):
@@ -44,13 +44,15 @@ def _start_scores(q, keys, S):
 
 
 @gluon.jit
-def _weigh(scores, start, mask, m, l_sum, scale, S):
+def _masked_softmax(scores, start, mask, m, l_sum, scale, S):
     seen_by_all, index, drafts_at, ancestors = mask
     scores = capped(scores, S.SOFTCAP_SCALE)
     if start + S.KEYS > seen_by_all:
         seen = visible(start + columns_of(S.KEYS, mma_layout(S.KEYS)), index, drafts_at, ancestors)
         scores = gl.where(seen, scores, float("-inf"))
-    m, l_sum, weights, decay = weigh(scores, by_row(m, S.KEYS), by_row(l_sum, S.KEYS), scale)
+    m, l_sum, weights, decay = update_softmax(
+        scores, by_row(m, S.KEYS), by_row(l_sum, S.KEYS), scale
+    )
     return by_row(m, S.DIM), by_row(l_sum, S.DIM), weights, by_row(decay, S.DIM)
 
 
@@ -63,7 +65,7 @@ def _attend_split(q, begin, end, mask, m, l_sum, acc, scale, kv, block, S):
     keys, values, ring = kv
     scores = _start_scores(q, keys.index(wait_full(ring, block)), S)
     scores = warpgroup_mma_wait(0, [scores])
-    m, l_sum, weights, decay = _weigh(scores, begin, mask, m, l_sum, scale, S)
+    m, l_sum, weights, decay = _masked_softmax(scores, begin, mask, m, l_sum, scale, S)
     rounded, acc = operand(weights.to(values.dtype), S.DIM), acc * decay[:, None]
     wait_full(ring, block + 1, begin + S.KEYS < end)
     for start in range(begin + S.KEYS, end, S.KEYS):
@@ -72,7 +74,7 @@ def _attend_split(q, begin, end, mask, m, l_sum, acc, scale, kv, block, S):
         next_scores = _start_scores(q, keys.index(slot_of(ring, block)), S)
         next_acc = warpgroup_mma(rounded, values.index(slot), acc, is_async=True)
         scores = warpgroup_mma_wait(1, [next_scores])
-        m, l_sum, weights, decay = _weigh(scores, start, mask, m, l_sum, scale, S)
+        m, l_sum, weights, decay = _masked_softmax(scores, start, mask, m, l_sum, scale, S)
         # This branch also keeps the assembler from moving the next wait before the softmax.
         wait_full(ring, block + 1, start + S.KEYS < end)
         acc = warpgroup_mma_wait(0, [next_acc])
@@ -88,12 +90,9 @@ def _attend_split(q, begin, end, mask, m, l_sum, acc, scale, kv, block, S):
 @gluon.jit
 def _attend_tile(tensors, entry_ptr, rows, begin, end, scale, kv, past, block, S):
     LAYOUT: gl.constexpr = mma_layout(S.DIM)
-    member, head, live = locate(rows, ROWS, LAYOUT, S)
-    token, first, drafts_at = (
-        rows.first_token + member,
-        gl.load(entry_ptr + 3),
-        gl.load(entry_ptr + 4),
-    )
+    member, head, live = tokens_and_heads(rows, ROWS, LAYOUT, S)
+    token = rows.first_token + member
+    first, drafts_at = gl.load(entry_ptr + 3), gl.load(entry_ptr + 4)
     ancestors = by_row(gl.load(tensors.ancestors_ptr + token, live, 0), S.KEYS)[:, None]
     index = by_row(first + member, S.KEYS)[:, None]
     mask = (gl.minimum(first + 1, drafts_at), index, drafts_at, ancestors)
@@ -131,8 +130,8 @@ def _attend_tile(tensors, entry_ptr, rows, begin, end, scale, kv, past, block, S
 
 
 @gluon.jit
-def consume(work, tensors, scale, shared, FIRST_ROW: gl.constexpr, S):
-    keys, values, ring, tasks, task_ring = shared
+def consume(work, tensors, scale, smem, FIRST_ROW: gl.constexpr, S):
+    keys, values, ring, tasks, task_ring = smem
     # The acc of the KV splits that have ended waits here, since the registers have no room.
     past = gl.allocate_shared_memory(
         gl.float32, [ROWS, S.DIM], gl.SwizzledSharedLayout(8, 1, 4, [1, 0])

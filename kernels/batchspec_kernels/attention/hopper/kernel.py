@@ -1,7 +1,7 @@
 """One program on each SM: a producer warpgroup loads KV, and two consumers attend to it.
 
 The consumers share each block of KV, which halves the traffic from L2, and do not wait for each
-other, so one's softmax runs beside the other's matmuls. Programs draw their tasks from a counter.
+other, so one's softmax runs beside the other's matmuls. Programs claim tasks from a counter.
 The results have the bits of paged.py's kernel. Triton's interpreter cannot run Gluon.
 """
 
@@ -17,7 +17,7 @@ from batchspec_kernels.attention.hopper.producer import produce
 from batchspec_kernels.attention.hopper.rows import Tensors
 from batchspec_kernels.pdl import pdl_begin_pair
 
-_REGISTERS = 168  # for each thread of the three warpgroups, which then share them out anew
+_REGISTERS = 168  # Each thread starts with this many, and the warpgroups then redistribute them.
 _CONSUMER_REGISTERS = gl.constexpr(216)  # The producer gets what the two leave.
 
 
@@ -47,16 +47,16 @@ def _specialized_attention(
     tasks = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     # With cp.async, each of the producer's threads arrives when its own copies have.
     ring = make_ring(S.STAGES, 1 if S.PACK == 2 else 128, 2)
-    shared = (keys, values, ring, tasks, make_ring(2, 1, 2))
+    smem = (keys, values, ring, tasks, make_ring(2, 1, 2))
     pdl_begin_pair(0, PDL)
     work = Work(entries_ptr, resume_at_ptr, gl.load(counts_ptr) * S.KV_HEADS)
     tensors = Tensors(q_ptr, out_ptr, partials_ptr, ancestors_ptr, sinks_ptr, prefix_sums_ptr)
     cache = (keys_ptr, values_ptr, table_ptr, table_stride)
     gl.warp_specialize(
         [
-            (produce, (work, counts_ptr + 1, cache, shared, S)),
-            (consume, (work, tensors, scale, shared, gl.constexpr(0), S)),
-            (consume, (work, tensors, scale, shared, ROWS, S)),
+            (produce, (work, counts_ptr + 1, cache, smem, S)),
+            (consume, (work, tensors, scale, smem, gl.constexpr(0), S)),
+            (consume, (work, tensors, scale, smem, ROWS, S)),
         ],
         [4, 4],
         [_CONSUMER_REGISTERS, _CONSUMER_REGISTERS],
@@ -65,7 +65,8 @@ def _specialized_attention(
 
 def launch(programs: int, *arguments: Any, **constants: Any) -> None:
     """Takes the kernel's arguments up to `S`, then the constants of paged.py's kernel."""
-    # FP8 needs room to arrive in. A consumer holds three blocks, so fewer stages would deadlock.
+    # An FP8 cache leaves room for only three stages, beside its staging buffers. A consumer holds
+    # three blocks at once, so fewer would deadlock.
     constants["STAGES"] = 3 if constants["PACK"] == 2 else 5
     del constants["DIM_BLOCK"]
     shapes = Shapes(*(gl.constexpr(constants.pop(name)) for name in Shapes._fields))

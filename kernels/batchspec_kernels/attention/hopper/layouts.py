@@ -3,9 +3,9 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-ROWS = gl.constexpr(64)  # of a tile, that one consumer takes
-# A warp's access covers whole cache lines. In a matmul's layout it would touch eight in part, which
-# takes microseconds for a tile, so queries and results pass through shared memory.
+ROWS = gl.constexpr(64)  # One consumer takes this many rows of a tile.
+# In this layout a warp's access covers whole cache lines. In a matmul's layout it would touch parts
+# of eight, which is slower, so queries and results pass through shared memory.
 COALESCED = gl.constexpr(gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0]))
 
 

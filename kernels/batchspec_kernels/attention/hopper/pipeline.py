@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.language import debug_barrier
 
-WORD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # one value, which every thread holds
+WORD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # Every thread holds the one value.
 
 
 class Shapes(NamedTuple):

@@ -1,4 +1,4 @@
-"""The warpgroup that draws tasks, and brings their keys and values into shared memory.
+"""The warpgroup that claims tasks, and brings their keys and values into shared memory.
 
 It copies with cp.async rather than TMA, which cannot leave out the unwritten end of a page.
 """
@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from batchspec_kernels.attention.fp8_kv import unpack
 from batchspec_kernels.attention.hopper.pipeline import WORD, entry_of, key_range, signal, wait_free
 
-_STAGED = gl.constexpr(4)  # blocks of an FP8 cache that are on their way to be widened
+_STAGED = gl.constexpr(4)  # This many FP8 blocks wait in shared memory to be widened.
 
 
 @gluon.constexpr_function
@@ -68,9 +68,9 @@ def _announce(task, tasks, task_ring, nth):
 
 
 @gluon.jit
-def produce(work, drawn_ptr, cache, shared, S):
+def produce(work, counter_ptr, cache, smem, S):
     keys_ptr, values_ptr, table_ptr, table_stride = cache
-    keys, values, ring, tasks, task_ring = shared
+    keys, values, ring, tasks, task_ring = smem
     if S.PACK == 2:
         SHAPE: gl.constexpr = [_STAGED, S.KEYS, S.DIM // 2]
         PLAIN: gl.constexpr = gl.SwizzledSharedLayout(8, 1, 1, [1, 0])
@@ -107,9 +107,9 @@ def produce(work, drawn_ptr, cache, shared, S):
                     _widen(*arrived, keys.index(slot), values.index(slot), S)
                     signal(ring.full, slot)
                     blocks += 1
-        ticket = gl.atomic_add(drawn_ptr, 1, sem="relaxed")
-        # Each task is followed by one draw. After the last, the next layer counts from zero again.
-        gl.store(drawn_ptr, 0, ticket == work.tasks - 1)
+        ticket = gl.atomic_add(counter_ptr, 1, sem="relaxed")
+        # One claim follows each task. The last claim resets the counter for the next layer.
+        gl.store(counter_ptr, 0, ticket == work.tasks - 1)
         task = gl.num_programs(0) + ticket
         _announce(task, tasks, task_ring, announced)
         announced += 1

@@ -17,7 +17,8 @@ from batchspec_kernels.attention.hopper.layouts import (
 )
 from batchspec_kernels.attention.softmax import fold, with_sinks
 
-_JOINED_ROWS, _JOINED_SPLITS = gl.constexpr(16), gl.constexpr(8)  # that are loaded at once
+# A join loads the sums of this many rows and KV splits at once.
+_JOINED_ROWS, _JOINED_SPLITS = gl.constexpr(16), gl.constexpr(8)
 
 
 class Tensors(NamedTuple):
@@ -33,13 +34,13 @@ class Rows(NamedTuple):
     """Row r of a tile is query head r % GROUP of one KV head, for token r // GROUP."""
 
     first_row: Any
-    first_token: Any  # the tile's, in the batch
-    tokens: Any  # in the tile
+    first_token: Any  # The tile's first token has this index in the batch.
+    tokens: Any  # The tile has this many tokens.
     kv_head: Any
 
 
 @gluon.jit
-def locate(rows, COUNT: gl.constexpr, LAYOUT: gl.constexpr, S):
+def tokens_and_heads(rows, COUNT: gl.constexpr, LAYOUT: gl.constexpr, S):
     """Returns each row's token within the tile, its query head, and whether it exists."""
     row = rows.first_row + rows_of(COUNT, LAYOUT)
     return row // S.GROUP, rows.kv_head * S.GROUP + row % S.GROUP, row // S.GROUP < rows.tokens
@@ -60,7 +61,7 @@ def _as_operand(x, scratch, S):
 @gluon.jit
 def load_queries(tensors, rows, scratch, S):
     """Returns the left operands of the scores: the queries, or their even and odd dimensions."""
-    member, head, live = locate(rows, ROWS, COALESCED, S)
+    member, head, live = tokens_and_heads(rows, ROWS, COALESCED, S)
     q_ptrs = tensors.q_ptr + ((rows.first_token + member) * S.Q_STRIDE + head * S.HEAD_STRIDE)
     q_ptrs = q_ptrs[:, None] + columns_of(S.DIM, COALESCED)[None, :]
     q = gl.load(q_ptrs, live[:, None], 0.0, cache_modifier=".cg")
@@ -87,7 +88,7 @@ def store_results(tensors, rows, m, l_sum, acc, scratch, S):
     """With `scratch`, acc goes through it. Without, acc is already in the layout COALESCED."""
     COUNT: gl.constexpr = acc.shape[0]
     LAYOUT: gl.constexpr = acc.type.layout
-    l_sum = with_sinks(m, l_sum, tensors.sinks_ptr, locate(rows, COUNT, LAYOUT, S)[1])
+    l_sum = with_sinks(m, l_sum, tensors.sinks_ptr, tokens_and_heads(rows, COUNT, LAYOUT, S)[1])
     out = acc / l_sum[:, None]
     if scratch is not None:
         scratch.store(out)
@@ -96,7 +97,7 @@ def store_results(tensors, rows, m, l_sum, acc, scratch, S):
     STORED: gl.constexpr = gl.BlockedLayout([1, 4 * S.PACK], [2, 16], [4, 1], [1, 0])
     if S.PACK == 2:
         out = gl.convert_layout(interleaved(out), STORED, assert_trivial=True)
-    member, head, live = locate(rows, COUNT, STORED, S)
+    member, head, live = tokens_and_heads(rows, COUNT, STORED, S)
     out_ptrs = tensors.out_ptr + ((rows.first_token + member) * S.KV_HEADS * S.GROUP + head) * S.DIM
     gl.store(out_ptrs[:, None] + columns_of(S.DIM, STORED)[None, :], out, live[:, None])
 
@@ -104,7 +105,7 @@ def store_results(tensors, rows, m, l_sum, acc, scratch, S):
 @gluon.jit
 def _partial(tensors, entry_ptr, rows, split, COUNT: gl.constexpr, LAYOUT: gl.constexpr, S):
     """Returns the address of each row's sums over one KV split, and whether the row exists."""
-    member, head, live = locate(rows, COUNT, LAYOUT, S)
+    member, head, live = tokens_and_heads(rows, COUNT, LAYOUT, S)
     token = gl.load(entry_ptr + 7) + split * rows.tokens + member
     return tensors.partials_ptr + (token * S.KV_HEADS * S.GROUP + head) * (S.DIM + 4), live
 
