@@ -191,8 +191,11 @@ class Workload:
 
     def warm_up(self) -> "Workload":
         """As many requests, but so short that no cache or drafter learns the real ones."""
-        prompts = [prompt[:64][::-1] for prompt in self.prompts]
-        return Workload(self.name, self.sampling, prompts, [8] * len(prompts))
+        length, caps = 64, [8] * len(self.prompts)
+        if self.shares_prefixes:  # Steps that share a prefix have their own kernels and graphs.
+            length, caps = 512, [8 + 32 * i // len(caps) for i in range(len(caps))]
+        prompts = [prompt[:length][::-1] for prompt in self.prompts]
+        return Workload(self.name, self.sampling, prompts, caps)
 
 
 def qwen3_5_config(text: dict[str, Any]) -> dict[str, Any]:

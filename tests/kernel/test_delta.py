@@ -9,6 +9,7 @@ from torch.nn.functional import conv1d, silu, softplus
 from batchspec_kernels import REFERENCE, TRITON
 from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.gemm.norm import RMSNorm
+from batchspec_kernels.recurrent import delta
 from batchspec_kernels.recurrent.delta import DeltaWeights, Projections, plan_delta
 from batchspec_kernels.recurrent.state import RecurrentSpec, RecurrentState
 from tiny_models import DEVICE
@@ -137,6 +138,20 @@ def test_another_request_resumes_from_a_snapshot(kernels, dtype, cut):
     state.memory[:, state.tables[0, 2]] = state.memory[:, state.tables[1, 0]]
     state.positions[0, 2] = 32
     assert_same(kernels, layer.step((2, 32, text[32:], text[:0]))[0], first[32 - cut :])
+
+
+@both
+def test_a_program_takes_several_segments_and_skips_an_empty_one(kernels, dtype, monkeypatch):
+    layer = Layer(kernels, dtype)
+    texts = [layer.text(length) for length in (40, 20, 23)]
+    whole = [layer.step((at, 0, text, text[:0]))[0] for at, text in enumerate(texts)]
+    layer.state.positions.zero_()
+    monkeypatch.setattr(delta, "MAX_PROGRAMS", (1, 1))
+    layer.step(*((at, 0, text[:19], text[:0]) for at, text in enumerate(texts)))
+    rests = [(at, 19, text[19:], text[:0]) for at, text in enumerate(texts)]
+    first, _, last = layer.step(rests[0], (1, 19, texts[1][:0], texts[1][:0]), rests[2])
+    for ours, expected in zip((first, *layer.step(rests[1]), last), whole, strict=True):
+        assert_same(kernels, ours, expected[19:])
 
 
 @both

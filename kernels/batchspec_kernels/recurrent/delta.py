@@ -27,6 +27,10 @@ from batchspec_kernels.recurrent.tokens import _delta_inputs, _delta_outputs
 # These may define the last bits, so no step chooses others.
 TOKEN_TILE = (2, 1)  # the tokens and warps of a program that treats each token alone
 SCAN_TILE = (64, 4, 2, 168)  # the scan's columns, warps, stages and most registers
+# A grid is fixed before the segments are counted, and idle programs are not free. So a grid has at
+# most this many programs, and each loops over its share of the work.
+MAX_PROGRAMS = (4096, 4096)  # of the solve, and of the scan
+SCAN_WAVE = 400  # About this many of the scan's programs run at a time.
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,8 @@ class DeltaPlan:
     # which the cached tokens, the committed ones and the drafts end; the position of the stored
     # matrix; and the first page's index in `owners`.
     segments: Tensor
-    owners: Tensor  # [most pages] each page's segment, or -1
+    owners: Tensor  # [most pages] each page's segment
+    counts: Tensor  # int32 [2] the segments up to the last that has tokens, and their pages
     cached: Tensor  # [tokens] where the cached tokens of each token's request end
     committed: Tensor  # [tokens] where its committed tokens end
 
@@ -72,10 +77,11 @@ def plan_delta(metadata: AttentionMetadata, state: RecurrentState) -> DeltaPlan:
     pages = (end - begin + (PAGE_SIZE - 1)) // PAGE_SIZE * (lengths > 0)
     fields = [req_indices, metadata.query_starts[used], cached, committed, end, begin]
     most_pages = (tokens + len(lengths) * (state.spec.ring + PAGE_SIZE)) // PAGE_SIZE
-    owner, _, listed = owners(pages, most_pages)
-    segment = owners(lengths, tokens)[0]
+    owner, segment = owners(pages, most_pages)[0], owners(lengths, tokens)[0]
     segments = torch.stack([*fields, pages.cumsum(0) - pages], 1).int()
-    return DeltaPlan(segments, owner.masked_fill(~listed, -1), cached[segment], committed[segment])
+    reach = lengths.sign() * torch.arange(1, len(lengths) + 1, device=lengths.device)
+    counts = torch.stack([reach.max(), pages.sum()]).int()
+    return DeltaPlan(segments, owner, counts, cached[segment], committed[segment])
 
 
 class _Shapes(NamedTuple):
@@ -175,13 +181,14 @@ def gated_delta_rule(
         num_warps=TOKEN_TILE[1],
         **shared,
     )
-    _delta_solve[(len(plan.owners), key_heads)](
+    _delta_solve[_grid(key_heads, len(plan.owners), MAX_PROGRAMS[0])](
         qkv,
         gates,
         squares,
         decays,
         plan.segments,
         plan.owners,
+        plan.counts,
         memory,
         floats,
         state.tables,
@@ -189,15 +196,19 @@ def gated_delta_rule(
         at["inputs"],
         at["gates"],
         num_warps=1,
+        num_stages=1,
+        maxnreg=128,
         **shared,
     )
     columns, warps, stages, registers = SCAN_TILE
-    _delta_scan[(heads * triton.cdiv(dim, columns), len(plan.segments))](
+    tiles = heads * triton.cdiv(dim, columns)
+    _delta_scan[_grid(tiles, len(plan.segments), MAX_PROGRAMS[1])](
         qkv,
         squares,
         decays,
         out,
         plan.segments,
+        plan.counts,
         memory,
         floats,
         state.tables,
@@ -206,6 +217,7 @@ def gated_delta_rule(
         at["matrix"],
         at["inputs"],
         COLUMNS=min(columns, dim),
+        WAVE=triton.cdiv(SCAN_WAVE, tiles) if shared["PDL"] else 0,
         num_warps=warps,
         num_stages=stages,
         maxnreg=registers,
@@ -236,6 +248,10 @@ def gated_delta_rule(
         **shared,
     )
     return out
+
+
+def _grid(columns: int, rows: int, most_programs: int) -> tuple[int, int]:
+    return columns, min(rows, triton.cdiv(most_programs, columns))
 
 
 def gated_delta_rule_ref(

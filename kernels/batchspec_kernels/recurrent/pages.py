@@ -17,6 +17,14 @@ from batchspec_kernels.pdl import pdl_wait
 from batchspec_kernels.recurrent.state import locate
 
 _RUNTIME = ["tables_ptr", "positions_ptr", "blocks", "matrix_at", "inputs_at", "gates_at"]
+# Only the first thread asks, and only if the size is not 0.
+_PREFETCH = tl.constexpr("""{
+    .reg .pred asks;
+    mov.u32 $0, %tid.x;
+    setp.eq.u32 asks, $0, 0;
+    setp.ne.and.u32 asks, $2, 0, asks;
+    @asks cp.async.bulk.prefetch.L2.global [$1], $2;
+}""")
 
 
 @triton.jit
@@ -60,6 +68,7 @@ def _delta_solve(
     decays_ptr,
     segments_ptr,
     owners_ptr,
+    counts_ptr,
     memory_ptr,
     floats_ptr,
     tables_ptr,
@@ -71,10 +80,9 @@ def _delta_solve(
 ):
     """Writes what does not depend on S: G and two 16 x 16 matrices, by page and value head."""
     pdl_wait(PDL)
-    entry, key_head = tl.program_id(0), tl.program_id(1)
-    segment = tl.load(owners_ptr + entry)
-    if segment >= 0:
-        fields_ptr, i = segments_ptr + segment * S.FIELDS, tl.arange(0, S.PAGE)
+    key_head, pages = tl.program_id(0), tl.load(counts_ptr + 1)
+    for entry in tl.range(tl.program_id(1), pages, tl.num_programs(1), disable_licm=True):
+        fields_ptr, i = segments_ptr + tl.load(owners_ptr + entry) * S.FIELDS, tl.arange(0, S.PAGE)
         table_ptr = tables_ptr + tl.load(fields_ptr) * S.RUN
         cached, end = tl.load(fields_ptr + 2), tl.load(fields_ptr + 4)
         position = tl.load(fields_ptr + 5) + (entry - tl.load(fields_ptr + 6)) * S.PAGE + i
@@ -96,7 +104,7 @@ def _delta_solve(
             decay = tl.exp(tl.where(i[:, None] >= i[None, :], g[:, None] - g[None, :], -1e30))
             lower = tl.where(i[:, None] > i[None, :], kk * decay * beta[:, None], 0.0)
             solved = _inverse(lower, "ieee" if k.dtype == tl.float32 else "tf32") * beta[None, :]
-            own = (entry * S.VALUE_HEADS + head).to(tl.int64) * S.PAGE
+            own = (head + entry * S.VALUE_HEADS).to(tl.int64) * S.PAGE
             square_ptrs = squares_ptr + (2 * own + i[:, None]) * S.PAGE + i[None, :]
             tl.store(square_ptrs, solved)
             tl.store(square_ptrs + S.PAGE * S.PAGE, qk * decay)
@@ -104,10 +112,17 @@ def _delta_solve(
 
 
 @triton.jit
-def _matrix_ptrs(floats_ptr, table_ptr, tile, blocks, S, COLUMNS: tl.constexpr):
+def _tile_ptr(floats_ptr, table_ptr, tile, blocks, S, COLUMNS: tl.constexpr):
+    """Returns the address of one program's part of a matrix, which is contiguous."""
     SIZE: tl.constexpr = COLUMNS * S.DIM
     at = locate(table_ptr, tile, tile >= 0, blocks, S.CELL_BYTES // (4 * SIZE), S.CELLS) * SIZE
-    return floats_ptr + at + (tl.arange(0, COLUMNS)[:, None] * S.DIM + tl.arange(0, S.DIM)[None, :])
+    return floats_ptr + at
+
+
+@triton.jit
+def _prefetch(ptr, size):
+    """Asks for `size` bytes to be brought into the L2 cache, and does not wait. It needs Hopper."""
+    tl.inline_asm_elementwise(_PREFETCH, "=&r,l,r", [ptr, size], tl.int32, False, 1)
 
 
 @triton.jit(do_not_specialize=_RUNTIME)
@@ -117,6 +132,7 @@ def _delta_scan(
     decays_ptr,
     out_ptr,
     segments_ptr,
+    counts_ptr,
     memory_ptr,
     floats_ptr,
     tables_ptr,
@@ -126,26 +142,40 @@ def _delta_scan(
     inputs_at,
     S,
     COLUMNS: tl.constexpr,  # of a value head, that one program takes
+    WAVE: tl.constexpr,  # rows of the grid that run at a time, or 0 to prefetch nothing
     PDL: tl.constexpr,
 ):
     """Carries S through a segment's pages. All tiles here are transposed: values by tokens."""
     pdl_wait(PDL)
-    head = tl.program_id(0) // (S.DIM // COLUMNS)
-    column = tl.program_id(0) % (S.DIM // COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
-    # Prefill chunks take longest and come last in a batch, so the order is reversed.
-    fields_ptr = segments_ptr + (tl.num_programs(1) - 1 - tl.program_id(1)) * S.FIELDS
-    cached, end = tl.load(fields_ptr + 2), tl.load(fields_ptr + 4)
-    if end > cached:
+    head, tile = tl.program_id(0) // (S.DIM // COLUMNS), matrix_at // COLUMNS + tl.program_id(0)
+    count = tl.load(counts_ptr)
+    for nth in tl.range(tl.program_id(1), count, tl.num_programs(1), disable_licm=True):
+        column = tl.program_id(0) % (S.DIM // COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
         i, lane, key_head = tl.arange(0, S.PAGE), tl.arange(0, S.DIM), head // S.GROUP
+        in_tile = tl.arange(0, COLUMNS)[:, None] * S.DIM + lane[None, :]
+        # Prefill chunks take longest and come last in a batch, so the order is reversed.
+        fields_ptr = segments_ptr + (count - 1 - nth) * S.FIELDS
+        cached, end = tl.load(fields_ptr + 2), tl.load(fields_ptr + 4)
+        end = tl.where(end > cached, end, 0)  # A request that has just ended has no tokens.
         req_index, first_token = tl.load(fields_ptr), tl.load(fields_ptr + 1) - cached
         begin = tl.load(fields_ptr + 5)
         first_entry = tl.load(fields_ptr + 6) - begin // S.PAGE
         stored_at = tl.load(fields_ptr + 3) // S.PAGE * S.PAGE
         snapshot_at = tl.load(positions_ptr + S.REQUESTS + req_index).to(tl.int32)
         snapshot_at = tl.where(snapshot_at > cached, snapshot_at, 0)
-        table_ptr, tile = tables_ptr + req_index * S.RUN, matrix_at // COLUMNS + tl.program_id(0)
-        matrix_ptrs = _matrix_ptrs(floats_ptr, table_ptr, tile, blocks, S, COLUMNS)
-        matrix = tl.load(matrix_ptrs, begin > 0, 0.0)
+        table_ptr = tables_ptr + req_index * S.RUN
+        own_ptr = _tile_ptr(floats_ptr, table_ptr, tile, blocks, S, COLUMNS)
+        if WAVE > 0:
+            # The memory would idle while a program computes. So it fetches the matrix of its next
+            # segment, or else that of the program that will take its place.
+            later = nth + tl.num_programs(1)
+            later = tl.where(later < count, later, tl.program_id(1) + WAVE)
+            later_index = tl.load(segments_ptr + (count - 1 - later) * S.FIELDS, later < count, 0)
+            later_table_ptr = tables_ptr + later_index * S.RUN
+            later_ptr = _tile_ptr(floats_ptr, later_table_ptr, tile, blocks, S, COLUMNS)
+        matrix = tl.load(own_ptr + in_tile, begin > 0, 0.0)
+        if WAVE > 0:
+            _prefetch(later_ptr, tl.where(later < count, 4 * COLUMNS * S.DIM, 0))
         while begin < end:  # Each round runs up to the next position at which S is stored.
             stop = tl.where(begin < stored_at, stored_at, end)
             stop = tl.where(begin < snapshot_at, tl.minimum(stop, snapshot_at), stop)
@@ -179,6 +209,7 @@ def _delta_scan(
                 1 + (stop == snapshot_at).to(tl.int32),
                 disable_licm=True,
             ):
-                to_ptr = table_ptr + table * S.TABLES
-                tl.store(_matrix_ptrs(floats_ptr, to_ptr, tile, blocks, S, COLUMNS), matrix)
+                to_table_ptr = table_ptr + table * S.TABLES
+                to_ptr = _tile_ptr(floats_ptr, to_table_ptr, tile, blocks, S, COLUMNS)
+                tl.store(to_ptr + in_tile, matrix)
             begin = stop

@@ -39,21 +39,34 @@ def _load_tap(raw_ptrs, head, tap, places, memory_ptr, blocks, conv_at, S):
 
 
 @triton.jit
-def _convolve_head(raw_ptrs, head, places, weight_ptr, memory_ptr, blocks, conv_at, S):
-    """Returns [tokens, dim], the SiLU of one head's causal convolution."""
-    position, cached, _ = places
+def _convolve_head(raw_ptrs, head, weight_ptr, rings, S):
+    """Returns [tokens, dim], the SiLU of one head's causal convolution.
+
+    `rings` has the arguments of `_load_tap`, or is None if all inputs lie in the batch.
+    """
     total, weight_ptr = tl.zeros((S.TOKENS, S.DIM), tl.float32), weight_ptr + head * S.DIM
     CHANNELS: tl.constexpr = (2 * S.KEY_HEADS + S.VALUE_HEADS) * S.DIM
-    if tl.min(position - cached) >= S.TAPS - 1:  # Inside a chunk, no address needs looking up.
-        for tap in tl.static_range(S.TAPS):
-            ptrs = raw_ptrs[:, None] - (S.TAPS - 1 - tap) * S.STRIDE + tl.arange(0, S.DIM)[None, :]
-            weight = _load_row(weight_ptr + tap * CHANNELS, S)
-            total = tl.fma(tl.load(ptrs).to(tl.float32), weight, total)
-    else:
-        for tap in tl.static_range(S.TAPS):
-            x, _row = _load_tap(raw_ptrs, head, tap, places, memory_ptr, blocks, conv_at, S)
-            total = tl.fma(x.to(tl.float32), _load_row(weight_ptr + tap * CHANNELS, S), total)
+    for tap in tl.static_range(S.TAPS):
+        if rings is None:
+            earlier = (S.TAPS - 1 - tap) * S.STRIDE
+            x = tl.load(raw_ptrs[:, None] - earlier + tl.arange(0, S.DIM)[None, :])
+        else:
+            x, _row = _load_tap(raw_ptrs, head, tap, *rings, S)
+        total = tl.fma(x.to(tl.float32), _load_row(weight_ptr + tap * CHANNELS, S), total)
     return total * tl.sigmoid(total)
+
+
+@triton.jit
+def _convolve(q_ptrs, k_ptrs, v_ptrs, key_head, weight_ptr, rings, S):
+    """Returns q, k and each v of a key head. No branch parts their loads, so all are in flight."""
+    q = _convolve_head(q_ptrs, key_head, weight_ptr, rings, S)
+    k = _convolve_head(k_ptrs, S.KEY_HEADS + key_head, weight_ptr, rings, S)
+    heads = (q, k)
+    for member in tl.static_range(S.GROUP):
+        head = 2 * S.KEY_HEADS + key_head * S.GROUP + member
+        v = _convolve_head(v_ptrs + member * S.DIM, head, weight_ptr, rings, S)
+        heads += (v,)  # type: ignore[assignment]
+    return heads
 
 
 @triton.jit
@@ -110,18 +123,20 @@ def _delta_inputs(
     places = (position, cached, tables_ptr + req_index * S.RUN)
     out_ptrs = qkv_ptr + (token * (2 * S.KEY_HEADS + S.VALUE_HEADS) * S.DIM)[:, None] + lane
     raw_at = token * S.STRIDE + key_head * S.QK_STRIDE
+    q_ptrs, k_ptrs = q_ptr + raw_at, k_ptr + raw_at
+    v_ptrs = v_ptr + token * S.STRIDE + key_head * S.V_STRIDE
+    if tl.min(position - cached) >= S.TAPS - 1:  # Inside a chunk, no address needs looking up.
+        heads = _convolve(q_ptrs, k_ptrs, v_ptrs, key_head, weight_ptr, None, S)
+    else:
+        rings = (places, memory_ptr, blocks, conv_at)
+        heads = _convolve(q_ptrs, k_ptrs, v_ptrs, key_head, weight_ptr, rings, S)
 
-    head = S.KEY_HEADS + key_head
-    k = _convolve_head(k_ptr + raw_at, head, places, weight_ptr, memory_ptr, blocks, conv_at, S)
-    q = _convolve_head(q_ptr + raw_at, key_head, places, weight_ptr, memory_ptr, blocks, conv_at, S)
-    k = _unit(k)
+    q, k = heads[0], _unit(heads[1])
     sound = _is_finite(k)
-    tl.store(out_ptrs + head * S.DIM, tl.where(sound, k, 0.0), live[:, None])
+    tl.store(out_ptrs + (S.KEY_HEADS + key_head) * S.DIM, tl.where(sound, k, 0.0), live[:, None])
     for member in tl.static_range(S.GROUP):
         value_head = key_head * S.GROUP + member
-        head = 2 * S.KEY_HEADS + value_head
-        v_ptrs = v_ptr + token * S.STRIDE + key_head * S.V_STRIDE + member * S.DIM
-        v = _convolve_head(v_ptrs, head, places, weight_ptr, memory_ptr, blocks, conv_at, S)
+        head, v = 2 * S.KEY_HEADS + value_head, heads[2 + member]
         finite = _is_finite(v.to(qkv_ptr.dtype.element_ty).to(tl.float32))
         tl.store(out_ptrs + head * S.DIM, tl.where(finite, v, 0.0), live[:, None])
 
@@ -143,10 +158,10 @@ def _delta_inputs(
     # Among the loads above, these rare stores would make each load wait for the one before.
     if tl.max(snapshot.to(tl.int32)) > 0:
         rest = (places, snapshot, memory_ptr, blocks, conv_at)
-        _snapshot_head(q_ptr + raw_at, key_head, *rest, S)
-        _snapshot_head(k_ptr + raw_at, S.KEY_HEADS + key_head, *rest, S)
+        _snapshot_head(q_ptrs, key_head, *rest, S)
+        _snapshot_head(k_ptrs, S.KEY_HEADS + key_head, *rest, S)
         for nth in range(S.GROUP):
-            own_ptrs = v_ptr + token * S.STRIDE + key_head * S.V_STRIDE + nth * S.DIM
+            own_ptrs = v_ptrs + nth * S.DIM
             _snapshot_head(own_ptrs, 2 * S.KEY_HEADS + key_head * S.GROUP + nth, *rest, S)
 
 
