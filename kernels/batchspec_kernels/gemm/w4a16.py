@@ -25,6 +25,7 @@ from batchspec_kernels.pdl import pdl_kwargs, pdl_wait
 
 _DEEPEST = 256  # A split is a whole number of steps of any tile.
 _SUMMED = 512  # values handled at once
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,19 @@ def splits_for(outputs: int, inputs: int) -> int:
     """Returns how many splits an ungated weight has. Changing this changes the bits."""
     most = min(16384 // outputs, inputs // 2048)
     return next((n for n in range(most, 1, -1) if inputs % (n * _DEEPEST) == 0), 1)
+
+
+@triton.jit
+def _finished(acc):
+    """Makes a step wait for its own matmul, by using the result in an instruction that is empty.
+
+    On Hopper, Triton would let the matmul run on into the next step. That step widens its weights
+    into the registers which the matmul is still reading, and the results are then wrong at random.
+    """
+    if _INTERPRETED:
+        return acc
+    else:
+        return tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, True, 1)
 
 
 @triton.jit
@@ -120,7 +134,7 @@ def tile_sums(
         if dtype == tl.float32:
             acc = tl.dot(weights, tokens.T, acc, input_precision="ieee")
         else:
-            acc = tl.dot(weights, tokens.T, acc)
+            acc = _finished(tl.dot(weights, tokens.T, acc))
     if KIND == "mxfp4" and dtype == tl.bfloat16:
         acc *= MXFP4_CORRECTION
     return acc
