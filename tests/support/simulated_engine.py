@@ -27,14 +27,15 @@ class Script:
 class SimulatedEngine:
     """It stands for the loop and for a job's steps. Its steps' cost is not linear in their work."""
 
-    def __init__(self, requests=32, cache_tokens=2**16, most_running=10**9, warm_up=0.0):
+    def __init__(self, requests=32, cache_tokens=2**16, most_running=10**9, warm_up=0.0, lag=0):
+        """With a lag of 1, a step is reported only after the next is planned, as on a GPU."""
         layout = CacheLayout.of([KVSpec(1, 2, torch.float32, 0)])
         sizes = {"requests": requests, "blocks": cache_tokens // 16, "step_tokens": 512}
         self.limits = Limits(cache=layout, context=4096, max_drafts=0, fixed_drafts=0, **sizes)
         self.scheduler, self.on_step = Scheduler(self.limits), None
         self.now, self.tokens = 0.0, 0
         self._most_running, self._warm_up, self._rng = most_running, warm_up, random.Random(0)
-        self._open = {}
+        self._open, self._lag, self._unreported = {}, lag, []
 
     def clock(self):
         return self.now
@@ -83,6 +84,9 @@ class SimulatedEngine:
             work, index, call = self._open[running.request]
             is_last = len(running.request.output) + 1 == work.tag.lengths[index][call]
             self.scheduler.record(running, [EOS if is_last else 1 + index], 0)
-        if self.on_step:
-            self.on_step(plan, plan.sampling)
+        self._unreported.append(plan)
+        if len(self._unreported) > self._lag:
+            reported = self._unreported.pop(0)
+            if self.on_step:
+                self.on_step(reported, reported.sampling)
         return [running.request for running in plan.scheduled if running.request.finish_reason]

@@ -101,6 +101,7 @@ class Scheduler:
         reserved = int(len(plan.decoding) * (1 + reserved_drafts))
         token_budget = max(self._limits.step_tokens - reserved, self._limits.min_prefill)
         admitting = self.preemptions == preemptions
+        plan.cache_full = not admitting
         deferred: list[Request] = []
         while token_budget and (running := unfilled or (admitting and self._admit(plan, deferred))):
             token_budget, unfilled = token_budget - self._prefill(running, token_budget, plan), None
@@ -199,12 +200,16 @@ class Scheduler:
         limits, layout = self._limits, self._limits.cache
         spare = self.cache.pool.free - _SPARE_PAGES * layout.tables * len(self._running)
         spare -= layout.state_blocks  # A request reads a snapshot or writes one.
-        if not self._free_indices or spare <= 0 or not (hit := self._next_ready(deferred)):
+        if self.waiting and spare <= 0:
+            plan.cache_full = True
+            return None
+        if not self._free_indices or not (hit := self._next_ready(deferred)):
             return None
         request = self.waiting[0]
         cost = limits.footprint.blocks(len(request)) - hit.blocks_in_use
         limit = min(len(request.prompt) + request.max_tokens, limits.length)
         if cost > spare or not self._will_fit(request, hit.blocks_in_use, limit):
+            plan.cache_full = True
             return None
         self.waiting.popleft()
         if request.cached_tokens is None:

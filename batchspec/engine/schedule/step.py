@@ -80,6 +80,7 @@ class Plan:
     admitted: list[tuple[RunningRequest, int]] = field(default_factory=list)  # with cached tokens
     cache_updates: CacheUpdates = field(default_factory=CacheUpdates)
     groups: list[PrefixGroup] = field(default_factory=list)
+    cache_full: bool = False  # A request was left waiting for lack of memory.
 
     @property
     def scheduled(self) -> list[RunningRequest]:

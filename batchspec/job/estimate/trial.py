@@ -115,7 +115,7 @@ class Trial:
         # The cache's usage reads too low in the first batch, whose requests are all still short,
         # and in a step in which a request has just ended.
         is_steady = self._finished > 2 * scheduled and scheduler.num_running >= scheduled
-        if scheduler.waiting and has_room and is_steady:
+        if plan.cache_full and has_room and is_steady:
             self._fills.append(1 - scheduler.cache.pool.free / limits.blocks)
         step = Step(
             seconds=now - self._last_step,

@@ -61,6 +61,7 @@ def estimate(work, seconds, seed=0, **engine):
         pytest.param(lambda: job(400, n=4, document=300), {}, id="samples share a prompt"),
         pytest.param(lambda: job(document=800, per_document=20), {}, id="neighbours share"),
         pytest.param(lambda: job(600, median=60), {"cache_tokens": 2048}, id="a small cache"),
+        pytest.param(lambda: job(3000), {"requests": 128, "lag": 1}, id="steps overlap"),
         pytest.param(job, {"warm_up": 3}, id="a slow first step"),
         pytest.param(lambda: job(failing=0.3), {}, id="failing rows"),
         pytest.param(lambda: job(600, turns=(1, 2, 5)), {}, id="a recipe"),
