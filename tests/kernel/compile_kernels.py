@@ -59,6 +59,16 @@ def longest_run_of_matmuls(compiled):
     return max(part.count("HGMMA") for part in dump(compiled, "-sass").split("WARPGROUP.DEPBAR"))
 
 
+def leaves_registers_in_use(compiled):
+    """Whether a loop goes round while a wgmma may still be reading its operand from registers."""
+    ir = compiled.asm["ttgir"]
+    for dot in re.finditer(r"^  ( +)\S+ = ttng.warp_group_dot [^\n]*\} : tensor<", ir, re.M):
+        until_done = ir[dot.end() :].partition("pendings = 0")[0]
+        if f"\n{dot[1]}}}" in until_done:
+            return True
+    return False
+
+
 def layouts_of_sums(compiled):
     """How each reduction's input lies across threads, which decides the order of its sum."""
     ir = compiled.asm["ttgir"]
@@ -83,6 +93,7 @@ def compile_instead(kernel, *args, grid, warmup, run=JITFunction.run, **options)
         assert longest_run_of_matmuls(compiled) == 12, "the assembler waits between the matmuls"
     if kernel.__name__ == "_paged_attention" and options["DIM"] == 512:
         assert stack_bytes(compiled) == 0, "heads of 512 spill registers"
+    assert not leaves_registers_in_use(compiled), kernel.__name__
     if HOPPER and kernel.__name__.startswith("_w4a16"):
         # The weights are prefetched, and once widened they reach the tensor cores in registers.
         loop = re.search(r"(?s)cp\.async\.wait_group.*wgmma\.mma_async", compiled.asm["ptx"])[0]
