@@ -47,16 +47,18 @@ class Tile:
 
 # It fits every GPU, and is the only tile for fp32, which runs without tensor cores.
 REFERENCE_TILE = Tile(32, 64, 64, 4, 3)
+# Where two programs fit an SM, one widens its weights while the other multiplies.
 TILES = (
     Tile(32, 64, 256, 4, 3, split_k=True),
     Tile(32, 64, 256, 4, 5, split_k=True, tma=True),
-    Tile(32, 128, 128, 8, 6, split_k=True, tma=True),
+    Tile(32, 64, 128, 4, 6, split_k=True, tma=True),
     Tile(64, 64, 128, 4, 4, split_k=True),
-    Tile(64, 128, 128, 8, 4, split_k=True, tma=True),
+    Tile(32, 128, 256, 8, 4, split_k=True, tma=True),
     Tile(128, 128, 64, 8, 4, split_k=True, tma=True),
     Tile(128, 128, 64, 8, 4),
-    Tile(128, 256, 64, 8, 5, tma=True),
-    Tile(256, 128, 64, 8, 5, tma=True),
+    Tile(128, 64, 64, 4, 4, tma=True),
+    Tile(128, 128, 128, 8, 3, tma=True),
+    Tile(256, 64, 64, 4, 3, tma=True),
 )
 
 

@@ -19,10 +19,10 @@ from batchspec_kernels.pdl import pdl_wait
 # By the load of `moe.LOADS`. At a light load, nearly every expert's pairs fit one tile.
 EXPERT_TILES = {
     8: Tile(16, 128, 128, 4, 4),
-    16: Tile(32, 128, 128, 4, 4),
-    32: Tile(64, 128, 128, 4, 3),
-    64: Tile(64, 128, 128, 4, 3),
-    128: Tile(128, 256, 64, 8, 3),
+    16: Tile(32, 128, 64, 4, 4),
+    32: Tile(64, 128, 64, 4, 4),
+    64: Tile(64, 128, 64, 4, 4),
+    128: Tile(128, 128, 64, 8, 4),
 }
 
 
