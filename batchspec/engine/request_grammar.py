@@ -1,6 +1,6 @@
 """Tracks each request's state in its grammar, and fills the token bitmask of each node."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,43 +12,77 @@ from llguidance.numpy import (
 )
 from numpy.typing import NDArray
 
+_SHARING_REQUESTS = 64
+
 
 def failure_of(matcher: LLMatcher) -> str:
     cause = matcher.get_error().splitlines()[0]
     return "the structure allows no further token" if cause == "NoExtensionBias" else cause
 
 
+def fails(matcher: LLMatcher) -> bool:
+    """Some errors show only when a mask is computed."""
+    matcher.compute_bitmask()
+    return matcher.is_error()
+
+
+class GrammarStates:
+    """Makes each request's state in one grammar.
+
+    The copies of a matcher share its lexer, which caches states for them all. But it has one lock
+    and a limit on its size, and once it has failed, every copy fails. So only a few requests share
+    one, and the threads that fill masks then seldom wait for each other.
+    """
+
+    def __init__(self, new_matcher: Callable[[], LLMatcher], vocab: int) -> None:
+        self._new_matcher, self._vocab = new_matcher, vocab
+        self.start, self._copies = new_matcher(), 0
+
+    def __call__(self) -> "GrammarState":
+        if self._copies == _SHARING_REQUESTS:
+            self.start, self._copies = self._new_matcher(), 0
+        self._copies += 1
+        return GrammarState(self.start, self._new_matcher, self._vocab)
+
+
 class GrammarState:
     """One request's state in a grammar. Between steps it has consumed only accepted tokens."""
 
-    def __init__(self, start: LLMatcher, vocab: int) -> None:
+    def __init__(self, start: LLMatcher, new_matcher: Callable[[], LLMatcher], vocab: int) -> None:
         self.words = -(-vocab // 32)  # the int32 words in one bitmask
-        self.matcher, self.read = start.deep_copy(), 0
+        self.start, self.matcher, self.read = start, start.deep_copy(), 0
         self.failure: str | None = None  # why the latest node that allowed no token did so
-        self._start = start
+        self._new_matcher = new_matcher
 
     def restart(self, output: list[int]) -> None:
-        self.matcher, self.read = self._start.deep_copy(), len(output)
+        """Goes on with a lexer of its own."""
+        self.start = self._new_matcher()
+        self.matcher, self.read = self.start.deep_copy(), len(output)
         self.matcher.consume_tokens(output)
 
     def walk(self, tree: "Tree", masks: NDArray[np.int32]) -> None:
-        """Fill a tree's bitmasks, one node at a time.
+        """Fills a tree's bitmasks, one node at a time.
 
-        If llguidance fails at a node, that node allows no token. So the request fails only if it
-        reaches the node, as it would without drafts.
+        A matcher never recovers from an error, and another request or node may have caused it. If
+        a new matcher fails at a node too, that node allows no token. So the request fails only if
+        it reaches the node, as it would alone and without drafts.
         """
-        masks[tree.first : tree.first + 1 + len(tree.drafts)] = 0
         for node, ancestors in enumerate([0, *tree.ancestors], tree.first):
-            if self.matcher.is_error():  # A matcher never recovers from an error.
-                self.restart(tree.output)
             path = [token for j, token in enumerate(tree.drafts) if ancestors >> j & 1]
-            read = self.matcher.try_consume_tokens(path) if path else 0
-            if read == len(path):
-                fill_next_token_bitmask(self.matcher, masks, node)
+            self._fill(path, masks, node)
+            if self.matcher.is_error():
+                self.restart(tree.output)
+                self._fill(path, masks, node)
             if self.matcher.is_error():
                 masks[node], self.failure = 0, failure_of(self.matcher)
-            elif read:
-                self.matcher.rollback(read)
+
+    def _fill(self, path: list[int], masks: NDArray[np.int32], node: int) -> None:
+        read = self.matcher.try_consume_tokens(path) if path else 0
+        fill_next_token_bitmask(self.matcher, masks, node)  # Only this reports a failed lexer.
+        if read < len(path):
+            masks[node] = 0
+        if read and not self.matcher.is_error():
+            self.matcher.rollback(read)
 
 
 @dataclass(slots=True)
@@ -70,7 +104,8 @@ class BitmaskFiller:
 
     def fill(self, trees: Sequence[Tree], masks: NDArray[np.int32]) -> None:
         """Write a mask for every node that can be reached."""
-        behind = trees
+        # A thread takes a run of neighbours.
+        behind = trees = sorted(trees, key=lambda tree: id(tree.grammar.start))
         while behind := [tree for tree in behind if tree.grammar.read < len(tree.output)]:
             tokens = [(tree.grammar.matcher, tree.output[tree.grammar.read]) for tree in behind]
             self._threads.consume_token_par(tokens)
@@ -91,5 +126,9 @@ class BitmaskFiller:
             # The library skips the nodes below a draft that it rejects.
             masks[[first + 1 + j for _, first, drafts in chains for j in range(len(drafts))]] = 0
             fill_next_token_bitmask_par_with_draft_tokens(self._threads, chains, masks)
-        for tree in [tree for tree in trees if tree.grammar.matcher.is_error()] + branching:
+        # A lexer that fails on a draft rejects it, and reports no error.
+        drafted = {tree.grammar.start for tree in trees if tree.drafts}
+        failed = {start for start in drafted if fails(start)}
+        spoiled = [t for t in trees if t.grammar.matcher.is_error() or t.grammar.start in failed]
+        for tree in spoiled + branching:
             tree.grammar.walk(tree, masks)

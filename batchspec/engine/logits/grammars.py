@@ -1,6 +1,6 @@
 """Compiles structured-output grammars against a model's vocabulary, with llguidance."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from batchspec.core.structured_outputs import (
     unsupported,
 )
 from batchspec.core.work import HARMONY_TAGS, Reply, Start
-from batchspec.engine.request_grammar import GrammarState, failure_of
+from batchspec.engine.request_grammar import GrammarStates, fails, failure_of
 
 
 class Grammars:
@@ -33,8 +33,7 @@ class Grammars:
 
     def _grammar_states(
         self, name: str, structure: str | Sequence[str], reply: Reply | None = None
-    ) -> Callable[[], GrammarState]:
-        """Compiles a grammar, and returns a factory that makes each request's state in it."""
+    ) -> GrammarStates:
         grammar = grammar_of(name, structure)
         if reply and reply.tags == HARMONY_TAGS:
             header = None if reply.start == Start.THINKING else self._encode(HARMONY_TAGS[0])
@@ -46,8 +45,8 @@ class Grammars:
             last = self._added_ids.get(closing, closing)
             grammar = after_thinking(grammar, first, last, self._ends)
         limits = LLParserLimits(verbose_errors=False)
-        start = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
-        start.compute_bitmask()
-        if start.is_error():
-            raise unsupported(name, failure_of(start))
-        return partial(GrammarState, start, self._tokenizer.vocab_size)
+        new_matcher = partial(LLMatcher, self._tokenizer, grammar, log_level=0, limits=limits)
+        states = GrammarStates(new_matcher, self._tokenizer.vocab_size)
+        if fails(states.start):
+            raise unsupported(name, failure_of(states.start))
+        return states

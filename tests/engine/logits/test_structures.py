@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from tokenizers import normalizers
 from batchspec import BatchspecError, Engine, Sampling
 from batchspec.core.work import Reply, Start
 from batchspec.engine.logits.grammars import Grammars
-from batchspec.engine.request_grammar import BitmaskFiller, GrammarState, Tree
+from batchspec.engine.request_grammar import BitmaskFiller, GrammarStates, Tree
 from batchspec.engine.schedule.budget import AutoBudget
 from tiny_models import END_OF_TURN, EOS, VOCAB, make_tokenizer, save_model
 
@@ -183,15 +184,40 @@ def test_a_nodes_mask_is_that_of_a_new_guide_on_its_prefix(structure):
             output = [*output, *paths[node], rng.choice(allowed(masks[node]))]
 
 
+def limited(grammar, **limits):
+    options = {"log_level": 0, "limits": LLParserLimits(**limits)}
+    new_matcher = partial(LLMatcher, hf.from_tokenizer(make_tokenizer()), grammar, **options)
+    return GrammarStates(new_matcher, VOCAB)
+
+
+@pytest.mark.parametrize("ancestors", [[], [1, 3, 7], [1, 2, 6]], ids=["roots", "chains", "trees"])
+def test_requests_that_fill_their_shared_lexer_do_not_fail(ancestors):
+    """Nearly every token makes a new state, and no request alone reaches the limit."""
+    a, b, c = make_tokenizer().encode("abc")[1:]
+    grammar_states = limited(LLMatcher.grammar_from_regex("[ab]*a[ab]{12}c"), max_lexer_states=400)
+    rng, masker = random.Random(0), BitmaskFiller()
+    requests = [(grammar_states(), []) for _ in range(80)]
+    assert len({grammar.start for grammar, _ in requests}) == 2
+    for _ in range(30):
+        masks, trees = np.zeros((4 * len(requests), 9), np.int32), []
+        for i, (grammar, output) in enumerate(requests):
+            drafts = rng.choices([a, b], k=len(ancestors))
+            trees.append(Tree(grammar, output, 4 * i, drafts, ancestors))
+        masker.fill(trees, masks)
+        for tree in trees:
+            for node, bits in enumerate([0, *ancestors], tree.first):
+                text = tree.output + [t for j, t in enumerate(tree.drafts) if bits >> j & 1]
+                may_end = len(text) >= 13 and text[-13] == a
+                assert allowed(masks[node]) == [a, b, c][: 2 + may_end]
+            tree.output.append(rng.choice([a, b]))
+
+
 def test_a_draft_on_which_the_library_gives_up_spoils_no_other_node():
     tokenizer = make_tokenizer()
     a, b = tokenizer.encode("ab")[1:]
     wide = " | ".join(f'"x" "{n}" tail' for n in range(40))
     grammar = f'start: "a" wide | "b" "b"\nwide: {wide}\ntail: "."'
-    limits = LLParserLimits(max_items_in_row=20)
-    grammar = GrammarState(
-        LLMatcher(hf.from_tokenizer(tokenizer), grammar, log_level=0, limits=limits), VOCAB
-    )
+    grammar = limited(grammar, max_items_in_row=20)()
     masks, masker = np.zeros((2, 9), np.int32), BitmaskFiller()
     masker.fill([Tree(grammar, [], 0, [a], [1])], masks)
     assert [allowed(mask) for mask in masks] == [[a, b], []]
