@@ -267,6 +267,7 @@ class Scheduler:
             self.cache.snapshot(running.allocation, hashes, running.snapshots.pop(0))
         plan.prefilling.append(running)
         plan.chunks.append(chunk)
+        plan.chunk_ends.append(running.prefilled)
         if running.prefilled == running.known:
             running.in_flight += 1
             plan.sampling += 1

@@ -99,6 +99,7 @@ class Trial:
         self._has_more = False
 
     def _record(self, plan: "Plan", emitted: int) -> None:
+        """On a GPU the next step is already planned, so what this one did is read from `plan`."""
         now, limits = self._clock(), self._loop.limits
         for running, cached in plan.admitted:
             if (call := self._call_of(running.request, running.known)).cached is None:
@@ -106,7 +107,7 @@ class Trial:
             else:
                 call.recomputed += running.known - cached
         lengths = np.array([len(running.request) for running in plan.decoding], np.float64)
-        chunks = zip(plan.prefilling, plan.chunks, strict=True)
+        chunks = zip(plan.chunks, plan.chunk_ends, strict=True)
         first_tokens = plan.sampling - len(plan.decoding)
         scheduler = self._loop.scheduler
         places = limits.requests if scheduler.waiting else len(plan.scheduled)
@@ -120,7 +121,7 @@ class Trial:
         step = Step(
             seconds=now - self._last_step,
             prefill=sum(plan.chunks),
-            prefill_pairs=sum(chunk * (running.prefilled - chunk / 2) for running, chunk in chunks),
+            prefill_pairs=sum(chunk * (end - chunk / 2) for chunk, end in chunks),
             decoding=len(plan.decoding),
             decoding_slots=float(limits.footprint.decoding_slots(lengths).sum()),
             decoded=max(emitted - first_tokens, 0),

@@ -87,6 +87,14 @@ def test_a_third_of_a_jobs_time_predicts_the_whole(work, engine):
     assert projection.warm_up_seconds == pytest.approx(engine.get("warm_up", 0), abs=0.1)
 
 
+@pytest.mark.parametrize("lag", [0, 1])
+def test_a_prompt_in_chunks_is_charged_for_its_own_attention(lag):
+    work = [Work(0, [0], [5] * 1500, Script([[4]], 4))]
+    steps = estimate(work, 100, lag=lag)[1].steps
+    assert [step.prefill for step in steps[:3]] == [512, 512, 476]
+    assert sum(step.prefill_pairs for step in steps) == 1500**2 / 2
+
+
 def test_rows_that_still_run_are_not_left_out():
     whole, results = run(work := job(800, median=60, limit=300), requests=128)
     trials = [estimate(work, whole.now / 7, seed, requests=128) for seed in range(5)]
