@@ -55,8 +55,6 @@ class GrammarState:
         self._new_matcher = new_matcher
 
     def restart(self, output: list[int]) -> None:
-        """Goes on with a lexer of its own."""
-        self.start = self._new_matcher()
         self.matcher, self.read = self.start.deep_copy(), len(output)
         self.matcher.consume_tokens(output)
 
@@ -71,6 +69,7 @@ class GrammarState:
             path = [token for j, token in enumerate(tree.drafts) if ancestors >> j & 1]
             self._fill(path, masks, node)
             if self.matcher.is_error():
+                self.start = self._new_matcher()
                 self.restart(tree.output)
                 self._fill(path, masks, node)
             if self.matcher.is_error():

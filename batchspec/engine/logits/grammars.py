@@ -16,6 +16,10 @@ from batchspec.core.structured_outputs import (
 from batchspec.core.work import HARMONY_TAGS, Reply, Start
 from batchspec.engine.request_grammar import GrammarStates, fails, failure_of
 
+# A mask spends fuel only on the lexer states that no earlier mask has cached. Running out would
+# depend on the other requests, so the library's limit on states is left to bound the work.
+_LEXER_FUEL = 10**9
+
 
 class Grammars:
     """A cache of one model's compiled grammars. Indexing the vocabulary takes about a second."""
@@ -44,7 +48,7 @@ class Grammars:
             first = None if reply.start == Start.THINKING else self._added_ids[opening]
             last = self._added_ids.get(closing, closing)
             grammar = after_thinking(grammar, first, last, self._ends)
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(step_lexer_fuel=_LEXER_FUEL, verbose_errors=False)
         new_matcher = partial(LLMatcher, self._tokenizer, grammar, log_level=0, limits=limits)
         states = GrammarStates(new_matcher, self._tokenizer.vocab_size)
         if fails(states.start):

@@ -212,6 +212,18 @@ def test_requests_that_fill_their_shared_lexer_do_not_fail(ancestors):
             tree.output.append(rng.choice([a, b]))
 
 
+def test_a_request_needs_no_others_to_have_built_its_lexers_states():
+    """With the library's default fuel, this fails unless earlier masks have cached states."""
+    tokenizer, masks = make_tokenizer(), np.zeros((1, 9), np.int32)
+    grammars = Grammars(tokenizer, VOCAB, (EOS,))
+    grammar = grammars.grammar_states("regex", r"(\w{1,30} ?){20,300}\.")()
+    a, output, masker = tokenizer.encode("a")[1], [], BitmaskFiller()
+    for _ in range(60):
+        masker.fill([Tree(grammar, output, 0, [], [])], masks)
+        assert a in allowed(masks[0])
+        output.append(a)
+
+
 def test_a_draft_on_which_the_library_gives_up_spoils_no_other_node():
     tokenizer = make_tokenizer()
     a, b = tokenizer.encode("ab")[1:]
