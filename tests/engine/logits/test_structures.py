@@ -216,9 +216,9 @@ def test_a_request_needs_no_others_to_have_built_its_lexers_states():
     """With the library's default fuel, this fails unless earlier masks have cached states."""
     tokenizer, masks = make_tokenizer(), np.zeros((1, 9), np.int32)
     grammars = Grammars(tokenizer, VOCAB, (EOS,))
-    grammar = grammars.grammar_states("regex", r"(\w{1,30} ?){20,300}\.")()
+    grammar = grammars.grammar_states("regex", r"(\w{1,60} ?){50,600}\.")()
     a, output, masker = tokenizer.encode("a")[1], [], BitmaskFiller()
-    for _ in range(60):
+    for _ in range(150):
         masker.fill([Tree(grammar, output, 0, [], [])], masks)
         assert a in allowed(masks[0])
         output.append(a)
