@@ -201,8 +201,6 @@ class JobConfig:
                 f"launcher.gpus={slurm.gpus} would leave GPUs idle or lacking; set "
                 f"engine.gpus={slurm.gpus} to split the model over them"
             )
-        if self.drafter.kind == "learn" and self.engine.gpus > 1:
-            raise BatchspecError("drafter=learn trains on a whole model, so it needs engine.gpus=1")
         if self.output.parse_json and (
             self.sampling.json_schema is None or self.sampling_columns.keys() & set(STRUCTURES)
         ):

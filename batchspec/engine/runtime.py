@@ -74,20 +74,20 @@ class Runtime:
         drafter = resolve_auto(drafter, spec)
         build_drafter = prepare_drafter(drafter, spec, self.tokenizer)
         dtype = choose_dtype(model.dtype, spec, device)
-        self.gpus, self._ranks = engine.gpus, Ranks()
+        self.gpus, self.ranks = engine.gpus, Ranks()
         if engine.gpus > 1:
             from batchspec.engine.parallel.team import Team  # It loads torch.distributed.
 
             spec = replace(spec, whole_kv_layers=layers_read(drafter, spec, self.tokenizer))
             check_ranks(spec, dtype, engine.gpus)
-            self._ranks = Team(checkpoint, model, spec, dtype, device, engine.gpus)
-        weakref.finalize(self, self._ranks.close)
+            self.ranks = Team(checkpoint, model, spec, dtype, device, engine.gpus)
+        weakref.finalize(self, self.ranks.close)
         try:
-            self.target = load_model(spec, checkpoint, dtype, device, True, self._ranks.split)
-            self._ranks.check_agreement(self.target)
+            self.target = load_model(spec, checkpoint, dtype, device, True, self.ranks.split)
+            self.ranks.check_agreement(self.target)
             self._start(engine, _Speculation.of(drafter, build_drafter(self.target)))
         except BaseException:
-            self._ranks.close()
+            self.ranks.close()
             raise
 
     def _start(self, engine: EngineOptions, speculation: _Speculation) -> None:
@@ -107,7 +107,7 @@ class Runtime:
             if self._loop:
                 self._loop.close()
             gc.collect()
-            self._ranks.close()
+            self.ranks.close()
 
     @property
     def loop(self) -> Loop:
@@ -162,7 +162,7 @@ class Runtime:
             self._speculation.drafter,
             self._speculation.fixed,
             self._settings,
-            self._ranks,
+            self.ranks,
         )
         loop.set_speculating(self._speculation.enabled)
         spec = self.target.spec

@@ -59,7 +59,8 @@ class Learner(Generic[Tag]):
         self._switch = Switch(loop, target, runtime.tokenizer)
         token_seconds = (measured.forward[-1] + measured.sample[-1]) / measured.sizes[-1]
         step_seconds = measured.forward[0] + measured.sample[0]
-        self._costs = Costs(token_seconds, step_seconds, target.spec.layers)
+        self._costs = Costs(token_seconds, step_seconds, target.spec.layers, runtime.gpus)
+        self._joint_pass = runtime.ranks.joint_pass
         self._session: TrainingSession | None = None
         self._enter(_Phase.LOOKUP)
         self._finished = self._running = self._written = 0
@@ -217,8 +218,8 @@ class Learner(Generic[Tag]):
                 return
         if not self._decided(decision):
             return
-        texts = self._corpus.texts(self._target.spec)
-        session = TrainingSession(self._target, texts, decision.seconds, self._switch.room())
+        texts, room = self._corpus.texts(self._target.spec), self._switch.room()
+        session = TrainingSession(self._target, texts, decision.seconds, room, self._joint_pass)
         self._switch.leave_free(session.bytes)
         session.start()
         self._session = session

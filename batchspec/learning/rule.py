@@ -73,7 +73,7 @@ class Rule:
         saving = share * outlook.seconds_left
         switching = 2 * self._switch_seconds(outlook)  # to make room, and to take the head
         wanted = min(max(self.usual_seconds, self.long_share * saving), self.most_seconds)
-        token_seconds = _TRAINING_COST * work.costs.token_seconds
+        token_seconds = (1 + (_TRAINING_COST - 1) * work.costs.gpus) * work.costs.token_seconds
         least = max(self.least_seconds, self.least_tokens * token_seconds)
         seconds = min(max(wanted, least), self.stake * saving - switching)
         figures = f"a head should save {saving:,.0f} s of the {outlook.seconds_left:,.0f} s left"

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from batchspec.training.eagle3 import Eagle3Student
 from batchspec.training.evaluate import Estimate, estimate
 from batchspec.training.fit import Effort, Updater
 from batchspec.training.memory import training_bytes
+from batchspec.training.teacher import JointPass
 from batchspec.training.trainer import batch_limits, finished_head
 from batchspec.training.windows import draft_vocabulary, pools_of
 
@@ -29,9 +31,17 @@ _HELD_OUT_BATCHES = 4  # Every check reads the same text, of this many batches' 
 class TrainingSession:
     """It takes no device memory until `start`, so it can be planned beside a full cache."""
 
-    def __init__(self, target: Decoder, texts: Texts, seconds: float, room: float) -> None:
+    def __init__(
+        self,
+        target: Decoder,
+        texts: Texts,
+        seconds: float,
+        room: float,
+        joint_pass: JointPass = nullcontext,
+    ) -> None:
         """It makes its batches smaller until it needs at most `room` bytes."""
         self._target, self._texts, self.schedule = target, texts, Schedule(seconds)
+        self._joint_pass = joint_pass
         self._ids = torch.from_numpy(draft_vocabulary(texts.training, target.spec.vocab))
         longest = max(len(t.tokens) for t in (*texts.training, *texts.held_out))
         limits = batch_limits(target, "auto", "auto")
@@ -54,7 +64,7 @@ class TrainingSession:
         target, texts, device = self._target, self._texts, self._target.device
         with device:
             self._student = Eagle3Student(target, self._ids.to(device))
-        self._batches = Batches(target, self._student, self._limits, DRAFTS)
+        self._batches = Batches(target, self._student, self._limits, DRAFTS, self._joint_pass)
         batches = self._batches.shuffled(texts.training)
         self._updater = Updater(self._student, target, batches, texts.temperature)
 
@@ -85,5 +95,6 @@ class TrainingSession:
 
     def _estimate(self) -> Estimate:
         student, target = self._student, self._target
-        batches = Batches(target, student, self._limits, DRAFTS).in_order(self._held_out)
-        return estimate(student, target, batches, DRAFTS, self._texts.draws, float("inf"))
+        batches = Batches(target, student, self._limits, DRAFTS, self._joint_pass)
+        held_out = batches.in_order(self._held_out)
+        return estimate(student, target, held_out, DRAFTS, self._texts.draws, float("inf"))

@@ -12,11 +12,12 @@ class Costs:
     token_seconds: float  # of one more token in a step that is bound by arithmetic
     step_seconds: float  # of the smallest step, which only reads the weights
     layers: int  # of the target
+    gpus: int = 1  # They share the target's work, while a head runs on the first alone.
 
     @property
     def level(self) -> float:
         """A level of drafts as a share of the target's pass: a layer, and an LM head as large."""
-        return 2 / self.layers
+        return 2 * self.gpus / self.layers
 
     @property
     def upkeep(self) -> float:

@@ -2,11 +2,12 @@
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 
 from batchspec.core.transcript import Transcript
 from batchspec.models.decoder import Decoder
 from batchspec.training.student import Student
-from batchspec.training.teacher import TargetStates, TeacherBatch
+from batchspec.training.teacher import JointPass, TargetStates, TeacherBatch
 from batchspec.training.windows import BatchLimits, batches_of, pools_of, windows_of
 
 # The target's states are kept for this many batches' tokens, so that an update mixes transcripts.
@@ -14,9 +15,17 @@ POOL_BATCHES = 8
 
 
 class Batches:
-    def __init__(self, target: Decoder, student: Student, limits: BatchLimits, steps: int) -> None:
+    def __init__(
+        self,
+        target: Decoder,
+        student: Student,
+        limits: BatchLimits,
+        steps: int,
+        joint_pass: JointPass = nullcontext,
+    ) -> None:
         self.target_tokens = 0  # that the target has run so far
         self._target, self._student, self._limits, self._steps = target, student, limits, steps
+        self._joint_pass = joint_pass
 
     def in_order(self, transcripts: Iterable[Transcript]) -> Iterator[TeacherBatch]:
         for pool in pools_of(transcripts, self._limits.tokens):
@@ -34,7 +43,9 @@ class Batches:
         self, pool: Sequence[Transcript], rng: random.Random | None
     ) -> Iterator[TeacherBatch]:
         student, limits = self._student, self._limits
-        states = TargetStates(self._target, pool, limits, student.aux_layers, student.reads_kv)
+        states = TargetStates(
+            self._target, pool, limits, student.aux_layers, student.reads_kv, self._joint_pass
+        )
         self.target_tokens += sum(len(transcript.tokens) for transcript in pool)
         windows = windows_of(pool, limits, student.window)
         if rng:

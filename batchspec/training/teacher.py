@@ -4,7 +4,8 @@ An anchor is a position at which the engine could start to draft: its token is t
 from anchor n reads the true token n + s, and should predict what the target does there.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -20,6 +21,9 @@ from batchspec.models.decoder import Decoder
 from batchspec.models.protocol import AuxHiddenStates, forward
 from batchspec.training.windows import BatchLimits, TrainingWindow, batches_of
 from batchspec_kernels.attention.paging import PAGE_SIZE, PagedKV, pages_for
+
+# Given its texts' lengths, it encloses a pass of the target, so that other ranks can join in.
+JointPass = Callable[[Sequence[int]], AbstractContextManager[object]]
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class TargetStates:
         limits: BatchLimits,
         aux_layers: tuple[int, ...],
         with_kv: bool,
+        joint_pass: JointPass,
     ) -> None:
         # Neighbours share a pass, whose scratch cache gives each the pages of the longest.
         ordered = sorted(transcripts, key=lambda transcript: len(transcript.tokens))
@@ -69,7 +74,8 @@ class TargetStates:
         self._kv = empty(2, last.kv_heads * with_kv, last.head_dim)
         whole = (TrainingWindow(t, 0, len(t.tokens) - 1, len(t.tokens)) for t in ordered)
         for texts in batches_of(whole, limits):
-            self._run(target, texts, aux_layers)
+            with joint_pass([text.end for text in texts]):
+                self._run(target, texts, aux_layers)
 
     @torch.inference_mode()  # Inside a job, the target's kernels keep buffers made in this mode.
     def _run(

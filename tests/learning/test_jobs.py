@@ -11,9 +11,11 @@ import torch
 
 import faults
 import hurried
+import ranks
 from batchspec import BatchspecError, Engine
 from batchspec.__main__ import main
 from batchspec.engine.loop import Loop
+from batchspec.engine.parallel.team import Team
 from batchspec.learning.rule import Decision, Rule
 from batchspec.training.fit import Updater
 from reports import report
@@ -83,6 +85,31 @@ def test_a_job_learns_through_a_kill_and_its_other_shard_takes_the_head(
     assert 16 * 16 / sum(row["num_steps"] for row in read_rows("again")) > 1.2
 
 
+def test_a_model_on_two_ranks_learns_and_a_rank_that_dies_in_training_loses_no_row(
+    jobs, expected, monkeypatch, drafters
+):
+    ranks.start_quickly(monkeypatch.setattr)
+    hurried.hurry(monkeypatch.setattr, updates=40, after_tokens=400)
+    split, joint_pass = [*LEARN, "engine.gpus=2", "input.limit=128"], Team.joint_pass
+
+    def killing(team, lengths):
+        team._followers[0].process.kill()
+        return joint_pass(team, lengths)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Team, "joint_pass", killing)
+        printed = jobs.run(*split, status=75)
+    assert "rank 1 ended with SIGKILL" in printed and read_rows()
+
+    assert "the head is saved" in jobs.run(*split)
+    assert drafters == ["SuffixDrafter", "SuffixDrafter", "CombinedDrafter"]
+    assert texts() == expected[:128]
+    (head,) = (path.parent for path in Path("out/drafter").glob("*/model.safetensors"))
+    use = ["drafter=eagle", f"drafter.name={head}", "drafter.tokens=2", "input.limit=16"]
+    jobs.run(*JOB, *use, "output.dir=again")
+    assert 16 * 16 / sum(row["num_steps"] for row in read_rows("again")) > 1.2
+
+
 def test_a_short_job_trains_nothing(jobs, expected, monkeypatch, drafters):
     monkeypatch.setattr("batchspec.learning.learner._REVIEW_SECONDS", 0)
     printed = jobs.run(*LEARN, "input.limit=48")
@@ -147,7 +174,6 @@ def test_a_recipe_learns_from_its_calls(jobs, expected, monkeypatch, drafters):
 
 def test_what_cannot_learn_is_refused(jobs, tiny):
     write_prompts()
-    assert "engine.gpus=1" in jobs.run("drafter=learn", "engine.gpus=2", status=2)
     assert "takes no drafter.tokens" in jobs.run("drafter=learn", "drafter.tokens=3", status=2)
     with pytest.raises(BatchspecError, match="drafter=learn needs a job"):
         Engine(tiny, drafter="learn")

@@ -2,7 +2,7 @@
 
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -157,3 +157,9 @@ def test_another_tasks_head_is_taken_only_if_it_outweighs_the_switch():
         return Rule().switch(outlook, histogram(0.68), rebuilding=False).act
 
     assert takes(1e7) and not takes(1e5)
+
+
+def test_a_head_saves_less_beside_a_split_model_since_it_runs_on_one_gpu():
+    alone = Job(1e9).workload()
+    split = replace(alone, costs=replace(alone.costs, gpus=8))
+    assert 0 < split.saving(histogram(0.7)) < alone.saving(histogram(0.7))

@@ -58,7 +58,7 @@ def start_quickly(set_attribute=setattr):
 
 
 def followers(engine):
-    return [psutil.Process(each.process.pid) for each in engine._runtime._ranks._followers]
+    return [psutil.Process(each.process.pid) for each in engine._runtime.ranks._followers]
 
 
 def has_ended(pid):

@@ -67,7 +67,7 @@ def _serve(orders: Connection) -> None:
     from batchspec.device.choice import free_bytes
     from batchspec.device.graph_runner import GraphRunner
     from batchspec.engine.parallel.transport import DistributedSplit, disagreeing_ranks
-    from batchspec.engine.worker.ranks import FollowerStages
+    from batchspec.engine.worker.ranks import FollowerStages, follow_pass
     from batchspec.models.config import read_spec
     from batchspec.models.load import load_model
     from batchspec.models.quantization import with_precision
@@ -97,6 +97,9 @@ def _serve(orders: Connection) -> None:
                 case ("build", setup):
                     stages = FollowerStages(target, split, setup)
                     graphs = GraphRunner(device, setup.graphs)
+                case ("pass", lengths):
+                    follow_pass(target, lengths)
+                    torch.cuda.empty_cache()  # A graph's capture could not free these blocks.
                 case (method, stage, arguments):
                     getattr(graphs, method)(getattr(stages, stage), *arguments)
 

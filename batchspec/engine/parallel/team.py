@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,6 +23,7 @@ from batchspec.core.checkpoint import Checkpoint
 from batchspec.core.errors import EXIT_INCOMPLETE, BatchspecError, Incomplete
 from batchspec.core.options import ModelOptions
 from batchspec.device.choice import on_device
+from batchspec.device.graph_runner import Event
 from batchspec.engine.parallel import follower
 from batchspec.engine.parallel.transport import DistributedSplit, Rendezvous, disagreeing_ranks
 from batchspec.engine.worker.ranks import FollowerStages, Ranks, RankSetup
@@ -155,6 +156,13 @@ class Team(Ranks):
         finally:
             self._work = None
         self._raise_failure()
+
+    @contextmanager
+    def joint_pass(self, lengths: Sequence[int]) -> Iterator[None]:
+        with self.guard():
+            self._send("pass", list(lengths))
+            yield
+            Event(self.split.device).wait()  # A rank that hangs is noticed only inside the guard.
 
     def close(self) -> None:
         self._end("the engine is closed")

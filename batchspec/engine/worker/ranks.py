@@ -1,5 +1,6 @@
 """What rank 0's runner tells the other ranks of a split model, and the stages that they run."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -7,12 +8,14 @@ import torch
 from torch import Tensor
 
 from batchspec.cache.manager import CacheUpdates
-from batchspec.cache.store import CacheStore
+from batchspec.cache.store import CacheStore, scratch_cache
 from batchspec.engine.limits import Limits
 from batchspec.engine.worker.inputs import BatchBuffers
+from batchspec.layers.batch import Batch
 from batchspec.layers.split import WHOLE, Split
 from batchspec.models.protocol import Model, forward
 from batchspec_kernels.attention.metadata import AttentionMetadata
+from batchspec_kernels.attention.paging import pages_for
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,10 @@ class Ranks:
         """Encloses work that needs all ranks. If one has failed it raises, so nothing is used."""
         return nullcontext()
 
+    def joint_pass(self, lengths: Sequence[int]) -> AbstractContextManager[None]:
+        """Encloses a pass over whole texts between two steps, and has the others run it too."""
+        return nullcontext()
+
     def close(self) -> None:
         """Ends the other ranks."""
 
@@ -66,6 +73,13 @@ def commit_cache(
         cache.commit(metadata, split.broadcast(paths), split.broadcast(counts))
     else:
         cache.commit(metadata, None, counts)
+
+
+def follow_pass(target: Model, lengths: list[int]) -> None:
+    """Another rank's part in `Ranks.joint_pass`. It needs no tokens, since rank 0 embeds them."""
+    sizes = torch.tensor(lengths, device=target.device)
+    batch, pages = Batch.of_texts(sizes.new_zeros(sum(lengths)), sizes), pages_for(max(lengths))
+    forward(target, batch, scratch_cache(target.states, len(lengths), pages, target.device, True))
 
 
 class FollowerStages:
