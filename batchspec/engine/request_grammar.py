@@ -12,7 +12,7 @@ from llguidance.numpy import (
 )
 from numpy.typing import NDArray
 
-_SHARING_REQUESTS = 64
+_REQUESTS_PER_LEXER = 64
 
 
 def failure_of(matcher: LLMatcher) -> str:
@@ -20,13 +20,13 @@ def failure_of(matcher: LLMatcher) -> str:
     return "the structure allows no further token" if cause == "NoExtensionBias" else cause
 
 
-def fails(matcher: LLMatcher) -> bool:
-    """Some errors show only when a mask is computed."""
+def has_error(matcher: LLMatcher) -> bool:
+    """Computes a mask first, since llguidance reports some errors only then."""
     matcher.compute_bitmask()
     return matcher.is_error()
 
 
-class GrammarStates:
+class CompiledGrammar:
     """Makes each request's state in one grammar.
 
     The copies of a matcher share its lexer, which caches states for them all. But it has one lock
@@ -39,7 +39,7 @@ class GrammarStates:
         self.start, self._copies = new_matcher(), 0
 
     def __call__(self) -> "GrammarState":
-        if self._copies == _SHARING_REQUESTS:
+        if self._copies == _REQUESTS_PER_LEXER:
             self.start, self._copies = self._new_matcher(), 0
         self._copies += 1
         return GrammarState(self.start, self._new_matcher, self._vocab)
@@ -77,7 +77,7 @@ class GrammarState:
 
     def _fill(self, path: list[int], masks: NDArray[np.int32], node: int) -> None:
         read = self.matcher.try_consume_tokens(path) if path else 0
-        fill_next_token_bitmask(self.matcher, masks, node)  # Only this reports a failed lexer.
+        fill_next_token_bitmask(self.matcher, masks, node)  # This reveals a failed lexer.
         if read < len(path):
             masks[node] = 0
         if read and not self.matcher.is_error():
@@ -102,8 +102,8 @@ class BitmaskFiller:
         self._threads = LLExecutor()
 
     def fill(self, trees: Sequence[Tree], masks: NDArray[np.int32]) -> None:
-        """Write a mask for every node that can be reached."""
-        # A thread takes a run of neighbours.
+        """Writes a mask for every node that can be reached."""
+        # Each thread takes a contiguous part of the list, so this order gives it few lexers.
         behind = trees = sorted(trees, key=lambda tree: id(tree.grammar.start))
         while behind := [tree for tree in behind if tree.grammar.read < len(tree.output)]:
             tokens = [(tree.grammar.matcher, tree.output[tree.grammar.read]) for tree in behind]
@@ -127,7 +127,7 @@ class BitmaskFiller:
             fill_next_token_bitmask_par_with_draft_tokens(self._threads, chains, masks)
         # A lexer that fails on a draft rejects it, and reports no error.
         drafted = {tree.grammar.start for tree in trees if tree.drafts}
-        failed = {start for start in drafted if fails(start)}
+        failed = {start for start in drafted if has_error(start)}
         spoiled = [t for t in trees if t.grammar.matcher.is_error() or t.grammar.start in failed]
         for tree in spoiled + branching:
             tree.grammar.walk(tree, masks)

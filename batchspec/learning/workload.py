@@ -12,7 +12,7 @@ class Costs:
     token_seconds: float  # of one more token in a step that is bound by arithmetic
     step_seconds: float  # of the smallest step, which only reads the weights
     layers: int  # of the target
-    gpus: int = 1  # They share the target's work, while a head runs on the first alone.
+    gpus: int = 1  # The target is split over this many GPUs, while a head runs on one.
 
     @property
     def level(self) -> float:

@@ -22,7 +22,8 @@ from batchspec.models.protocol import AuxHiddenStates, forward
 from batchspec.training.windows import BatchLimits, TrainingWindow, batches_of
 from batchspec_kernels.attention.paging import PAGE_SIZE, PagedKV, pages_for
 
-# Given its texts' lengths, it encloses a pass of the target, so that other ranks can join in.
+# Under tensor parallelism, all ranks must run each forward pass. This context manager takes the
+# lengths of the pass's texts, and has the other ranks run it too.
 JointPass = Callable[[Sequence[int]], AbstractContextManager[object]]
 
 

@@ -14,10 +14,10 @@ from batchspec.core.structured_outputs import (
     unsupported,
 )
 from batchspec.core.work import HARMONY_TAGS, Reply, Start
-from batchspec.engine.request_grammar import GrammarStates, fails, failure_of
+from batchspec.engine.request_grammar import CompiledGrammar, failure_of, has_error
 
-# A mask spends fuel only on the lexer states that no earlier mask has cached. Running out would
-# depend on the other requests, so the library's limit on states is left to bound the work.
+# Fuel is llguidance's limit on the work for one mask. Cached lexer states cost none, so running out
+# would depend on the other requests. Its limit on the number of states bounds the work instead.
 _LEXER_FUEL = 10**9
 
 
@@ -37,7 +37,7 @@ class Grammars:
 
     def _grammar_states(
         self, name: str, structure: str | Sequence[str], reply: Reply | None = None
-    ) -> GrammarStates:
+    ) -> CompiledGrammar:
         grammar = grammar_of(name, structure)
         if reply and reply.tags == HARMONY_TAGS:
             header = None if reply.start == Start.THINKING else self._encode(HARMONY_TAGS[0])
@@ -50,7 +50,7 @@ class Grammars:
             grammar = after_thinking(grammar, first, last, self._ends)
         limits = LLParserLimits(step_lexer_fuel=_LEXER_FUEL, verbose_errors=False)
         new_matcher = partial(LLMatcher, self._tokenizer, grammar, log_level=0, limits=limits)
-        states = GrammarStates(new_matcher, self._tokenizer.vocab_size)
-        if fails(states.start):
-            raise unsupported(name, failure_of(states.start))
-        return states
+        compiled = CompiledGrammar(new_matcher, self._tokenizer.vocab_size)
+        if has_error(compiled.start):
+            raise unsupported(name, failure_of(compiled.start))
+        return compiled

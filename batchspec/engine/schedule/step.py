@@ -76,7 +76,7 @@ class Plan:
     decoding: list[RunningRequest] = field(default_factory=list)
     prefilling: list[RunningRequest] = field(default_factory=list)
     chunks: list[int] = field(default_factory=list)  # the tokens of each prefilling request
-    chunk_ends: list[int] = field(default_factory=list)  # where in its request each chunk ends
+    chunk_ends: list[int] = field(default_factory=list)  # the position after each chunk
     sampling: int = 0  # The first this many requests get a token. Only the last chunk may not.
     admitted: list[tuple[RunningRequest, int]] = field(default_factory=list)  # with cached tokens
     cache_updates: CacheUpdates = field(default_factory=CacheUpdates)

@@ -53,7 +53,7 @@ class Ranks:
         return nullcontext()
 
     def joint_pass(self, lengths: Sequence[int]) -> AbstractContextManager[None]:
-        """Encloses a pass over whole texts between two steps, and has the others run it too."""
+        """Encloses a forward pass outside any step, and has the other ranks run it too."""
         return nullcontext()
 
     def close(self) -> None:
@@ -76,7 +76,7 @@ def commit_cache(
 
 
 def follow_pass(target: Model, lengths: list[int]) -> None:
-    """Another rank's part in `Ranks.joint_pass`. It needs no tokens, since rank 0 embeds them."""
+    """Runs a follower's part of `Ranks.joint_pass`, without tokens, since rank 0 embeds them."""
     sizes = torch.tensor(lengths, device=target.device)
     batch, pages = Batch.of_texts(sizes.new_zeros(sum(lengths)), sizes), pages_for(max(lengths))
     forward(target, batch, scratch_cache(target.states, len(lengths), pages, target.device, True))

@@ -13,7 +13,7 @@ from tokenizers import normalizers
 from batchspec import BatchspecError, Engine, Sampling
 from batchspec.core.work import Reply, Start
 from batchspec.engine.logits.grammars import Grammars
-from batchspec.engine.request_grammar import BitmaskFiller, GrammarStates, Tree
+from batchspec.engine.request_grammar import BitmaskFiller, CompiledGrammar, Tree
 from batchspec.engine.schedule.budget import AutoBudget
 from tiny_models import END_OF_TURN, EOS, VOCAB, make_tokenizer, save_model
 
@@ -187,7 +187,7 @@ def test_a_nodes_mask_is_that_of_a_new_guide_on_its_prefix(structure):
 def limited(grammar, **limits):
     options = {"log_level": 0, "limits": LLParserLimits(**limits)}
     new_matcher = partial(LLMatcher, hf.from_tokenizer(make_tokenizer()), grammar, **options)
-    return GrammarStates(new_matcher, VOCAB)
+    return CompiledGrammar(new_matcher, VOCAB)
 
 
 @pytest.mark.parametrize("ancestors", [[], [1, 3, 7], [1, 2, 6]], ids=["roots", "chains", "trees"])
