@@ -33,6 +33,7 @@ from batchspec_kernels.gemm.norm import RMSNorm
 log = logging.getLogger(__name__)
 
 _FEW_ROWS, _ENOUGH_ROWS = 128, 256
+_FEW_OUTPUTS = 1024  # A router or a rank's slice gives cuBLAS too few tiles at any row count.
 
 
 def _triton(x: Tensor, weight: Tensor, narrow: bool = False) -> Tensor:
@@ -100,7 +101,7 @@ class DenseLinear(Linear):
         x = probe_inputs(PART_ROWS, self.inputs, self.weight.dtype, self.weight.device)
         tuner = Tuner(x, [layer.weight for layer in alike], graph_pool)
         if self._may_use_cublas(x):
-            dispatch = _Dispatch(cublas.cublas_matmul, _narrow_rows(tuner))
+            dispatch = _Dispatch(cublas.cublas_matmul, _narrow_rows(tuner, len(self.weight)))
         else:
             dispatch = _Dispatch(_triton)
             log.warning(
@@ -143,8 +144,10 @@ class DenseLinear(Linear):
         return [n for n in sizes if n > _ENOUGH_ROWS and tuner.beats(fused, separate, n)]
 
 
-def _narrow_rows(tuner: Tuner) -> set[int]:
+def _narrow_rows(tuner: Tuner, outputs: int) -> set[int]:
     usual = cublas.cublas_matmul
+    if outputs <= _FEW_OUTPUTS:  # Smaller graphs reuse the larger ones' memory.
+        return {n for n in reversed(padded_sizes(PART_ROWS)) if tuner.beats(_narrow, usual, n)}
     slow = 2 * tuner.seconds(usual, _ENOUGH_ROWS)
     sizes = padded_sizes(_FEW_ROWS)
     return {n for n in sizes if tuner.seconds(usual, n) > slow and tuner.beats(_narrow, usual, n)}
