@@ -4,13 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from batchspec.cache.spec import StateSpec, StateView
+from batchspec.cache.store import scratch_cache
+from batchspec.device.transfer import upload
 from batchspec.layers.batch import Batch
 from batchspec.models.spec import ModelSpec
 from batchspec_kernels import Kernels
+from batchspec_kernels.attention.paging import pages_for
 
 BEFORE_FINAL_NORM = -1
 
@@ -55,6 +59,15 @@ class Model(Protocol):
         ...
 
     def logits(self, states: Tensor) -> Tensor: ...
+
+
+def scratch_batch(
+    model: Model, tokens: Tensor, lengths: Sequence[int]
+) -> tuple[Batch, list[StateView]]:
+    """Returns the batch and the cache for one pass over whole texts, outside the engine."""
+    batch = Batch.of_texts(tokens, upload(lengths, np.int64, model.device))
+    pages = pages_for(max(lengths))
+    return batch, scratch_cache(model.states, len(lengths), pages, model.device, one_pass=True)
 
 
 def forward(

@@ -13,12 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchspec.cache.store import scratch_cache
 from batchspec.core.transcript import Transcript
 from batchspec.device.transfer import upload
-from batchspec.layers.batch import Batch
 from batchspec.models.decoder import Decoder
-from batchspec.models.protocol import AuxHiddenStates, forward
+from batchspec.models.protocol import AuxHiddenStates, forward, scratch_batch
 from batchspec.training.windows import BatchLimits, TrainingWindow, batches_of
 from batchspec_kernels.attention.paging import PAGE_SIZE, PagedKV, pages_for
 
@@ -84,9 +82,7 @@ class TargetStates:
     ) -> None:
         first, lengths = self._starts[id(texts[0].transcript)], [text.end for text in texts]
         own = slice(first, first + sum(lengths))
-        batch = Batch.of_texts(self._tokens[own].clone(), upload(lengths, np.int64, target.device))
-        pages = pages_for(max(lengths))
-        cache = scratch_cache(target.states, len(texts), pages, target.device, one_pass=True)
+        batch, cache = scratch_batch(target, self._tokens[own].clone(), lengths)
         aux = AuxHiddenStates(aux_layers, self._aux[own])
         self._states[own] = forward(target, batch, cache, aux)
         if self._kv.numel():

@@ -146,7 +146,7 @@ def test_a_program_takes_several_segments_and_skips_an_empty_one(kernels, dtype,
     texts = [layer.text(length) for length in (40, 20, 23)]
     whole = [layer.step((at, 0, text, text[:0]))[0] for at, text in enumerate(texts)]
     layer.state.positions.zero_()
-    monkeypatch.setattr(delta, "MAX_PROGRAMS", (1, 1))
+    monkeypatch.setattr(delta, "MAX_PROGRAMS", 1)
     layer.step(*((at, 0, text[:19], text[:0]) for at, text in enumerate(texts)))
     rests = [(at, 19, text[19:], text[:0]) for at, text in enumerate(texts)]
     first, _, last = layer.step(rests[0], (1, 19, texts[1][:0], texts[1][:0]), rests[2])

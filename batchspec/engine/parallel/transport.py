@@ -11,10 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from batchspec.cache.store import scratch_cache
-from batchspec.layers.batch import Batch
 from batchspec.layers.split import Split
-from batchspec.models.protocol import Model, forward
+from batchspec.models.protocol import Model, forward, scratch_batch
 
 _PROBED_TOKENS = 16
 _ABORT_SECONDS = 10.0
@@ -97,7 +95,6 @@ def disagreeing_ranks(target: Model, split: Split) -> list[int]:
     order = torch.arange(split.size, device=device)
     misplaced = split.all_gather(order[split.rank, None])[:, 0] != order
     tokens = torch.arange(_PROBED_TOKENS, device=device) * 7919 % target.spec.vocab
-    batch = Batch.of_texts(tokens, order.new_tensor([_PROBED_TOKENS]))
-    states = forward(target, batch, scratch_cache(target.states, 1, 1, device, one_pass=True))
+    states = forward(target, *scratch_batch(target, tokens, [_PROBED_TOKENS]))
     bits = split.all_gather(states.view(torch.uint8).flatten())
     return list(order[misplaced | (bits != bits[0]).any(1)].tolist())

@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 from batchspec.cache.manager import CacheUpdates
-from batchspec.cache.store import CacheStore, scratch_cache
+from batchspec.cache.store import CacheStore
 from batchspec.engine.limits import Limits
 from batchspec.engine.worker.inputs import BatchBuffers
-from batchspec.layers.batch import Batch
 from batchspec.layers.split import WHOLE, Split
-from batchspec.models.protocol import Model, forward
+from batchspec.models.protocol import Model, forward, scratch_batch
 from batchspec_kernels.attention.metadata import AttentionMetadata
-from batchspec_kernels.attention.paging import pages_for
 
 
 @dataclass(frozen=True)
@@ -77,9 +75,8 @@ def commit_cache(
 
 def follow_pass(target: Model, lengths: list[int]) -> None:
     """Runs a follower's part of `Ranks.joint_pass`, without tokens, since rank 0 embeds them."""
-    sizes = torch.tensor(lengths, device=target.device)
-    batch, pages = Batch.of_texts(sizes.new_zeros(sum(lengths)), sizes), pages_for(max(lengths))
-    forward(target, batch, scratch_cache(target.states, len(lengths), pages, target.device, True))
+    tokens = torch.zeros(sum(lengths), dtype=torch.int64, device=target.device)
+    forward(target, *scratch_batch(target, tokens, lengths))
 
 
 class FollowerStages:

@@ -17,11 +17,9 @@ from mtp_cost import step_seconds
 from run_batchspec import Bench
 from torch import Tensor
 
-from batchspec.cache.store import scratch_cache
 from batchspec.core.options import ModelOptions
-from batchspec.layers.batch import Batch
 from batchspec.layers.split import Split
-from batchspec.models.protocol import Model, forward
+from batchspec.models.protocol import Model, forward, scratch_batch
 
 _TOKENS = 16
 
@@ -45,10 +43,9 @@ class CountingSplit(Split):
 def traffic(model: Model, split: CountingSplit) -> tuple[int, int]:
     """Returns a pass's collectives, and the bytes that a rank receives for each token."""
     tokens = torch.arange(_TOKENS, device=model.device)
-    batch = Batch.of_texts(tokens, tokens.new_tensor([_TOKENS]))
     split.collectives = split.received = 0
     with torch.inference_mode():
-        forward(model, batch, scratch_cache(model.states, 1, 1, model.device, one_pass=True))
+        forward(model, *scratch_batch(model, tokens, [_TOKENS]))
     return split.collectives, split.received // _TOKENS
 
 

@@ -69,7 +69,7 @@ def splits_for(outputs: int, inputs: int) -> int:
 
 
 @triton.jit
-def _finished(acc):
+def _wait_for_matmul(acc):
     """Makes a step wait for its own matmul, by using the result in an instruction that is empty.
 
     On Hopper, Triton would let the matmul run on into the next step. That step widens its weights
@@ -136,7 +136,7 @@ def tile_sums(
         if dtype == tl.float32:
             acc = tl.dot(weights, tokens.T, acc, input_precision="ieee")
         else:
-            acc = _finished(tl.dot(weights, tokens.T, acc))
+            acc = _wait_for_matmul(tl.dot(weights, tokens.T, acc))
     if KIND == "mxfp4" and dtype == tl.bfloat16:
         acc *= MXFP4_CORRECTION
     return acc

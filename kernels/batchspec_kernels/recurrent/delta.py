@@ -29,7 +29,7 @@ TOKEN_TILE = (2, 1)  # the tokens and warps of a program that treats each token 
 SCAN_TILE = (64, 4, 2, 168)  # the scan's columns, warps, stages and most registers
 # A grid is fixed before the segments are counted, and idle programs are not free. So a grid has at
 # most this many programs, and each loops over its share of the work.
-MAX_PROGRAMS = (4096, 4096)  # of the solve, and of the scan
+MAX_PROGRAMS = 4096
 SCAN_WAVE = 400  # About this many of the scan's programs run at a time.
 
 
@@ -181,7 +181,7 @@ def gated_delta_rule(
         num_warps=TOKEN_TILE[1],
         **shared,
     )
-    _delta_solve[_grid(key_heads, len(plan.owners), MAX_PROGRAMS[0])](
+    _delta_solve[_grid(key_heads, len(plan.owners))](
         qkv,
         gates,
         squares,
@@ -202,7 +202,7 @@ def gated_delta_rule(
     )
     columns, warps, stages, registers = SCAN_TILE
     tiles = heads * triton.cdiv(dim, columns)
-    _delta_scan[_grid(tiles, len(plan.segments), MAX_PROGRAMS[1])](
+    _delta_scan[_grid(tiles, len(plan.segments))](
         qkv,
         squares,
         decays,
@@ -250,8 +250,8 @@ def gated_delta_rule(
     return out
 
 
-def _grid(columns: int, rows: int, most_programs: int) -> tuple[int, int]:
-    return columns, min(rows, triton.cdiv(most_programs, columns))
+def _grid(columns: int, rows: int) -> tuple[int, int]:
+    return columns, min(rows, triton.cdiv(MAX_PROGRAMS, columns))
 
 
 def gated_delta_rule_ref(

@@ -58,7 +58,7 @@ def _convolve_head(raw_ptrs, head, weight_ptr, rings, S):
 
 @triton.jit
 def _convolve(q_ptrs, k_ptrs, v_ptrs, key_head, weight_ptr, rings, S):
-    """Returns q, k and each v of a key head. No branch parts their loads, so all are in flight."""
+    """Returns q, k and each v of a key head. Without a branch between them, their loads overlap."""
     q = _convolve_head(q_ptrs, key_head, weight_ptr, rings, S)
     k = _convolve_head(k_ptrs, S.KEY_HEADS + key_head, weight_ptr, rings, S)
     heads = (q, k)
