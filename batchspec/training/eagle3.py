@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from batchspec.drafters.heads.eagle import default_aux_layers
 from batchspec.models.decoder import Decoder
+from batchspec.training.attention import chain_attention
 from batchspec.training.student import Layer, Student, inverse_size
 from batchspec.training.teacher import TeacherBatch
 
@@ -36,21 +37,18 @@ class Eagle3Student(Student):
     def steps(self, teacher: TeacherBatch) -> Iterator[Tensor]:
         layer, tokens, positions = self.layer, teacher.tokens, teacher.positions
         draft_states = self.fc(teacher.aux_states * self._aux_scale).float()
-        kv = layer.keys_and_values(self._joined(tokens.roll(-1, 1), draft_states), positions)
-
-        roots = teacher.at(teacher.places, 0)[:, :, None] - 1  # They read the anchors' tokens.
-        behind = roots - torch.arange(tokens.shape[1], device=tokens.device)
-        own = torch.eye(roots.shape[1], dtype=torch.bool, device=roots.device)
-        draft_states = draft_states.take_along_dim(roots, 1)
+        text = layer.keys_and_values(self._joined(tokens.roll(-1, 1), draft_states), positions)
+        attend = chain_attention(teacher, text, self.window)
+        draft_states = draft_states.take_along_dim(teacher.roots[:, :, None], 1)
+        drafts = []
         for step in range(teacher.steps):
             read = teacher.at(teacher.places, step)
             x = self._joined(tokens.gather(1, read), draft_states)
             at = positions.gather(1, read) - 1
-            if step:  # after the real rows, an anchor sees its own drafts
-                kv = torch.cat([kv, layer.keys_and_values(x, at)], 1)
-            real = (behind >= 0) & (behind < self.window - step)
-            visible = torch.cat([real, *[own.expand(len(roots), -1, -1)] * step], 2)
-            draft_states = layer.with_mlp(draft_states + layer.attend(x, at, kv, visible))
+            if step:  # A root's KV is part of the text's.
+                drafts.append(layer.keys_and_values(x, at))
+            mixed = attend(layer.queries(x, at), drafts)
+            draft_states = layer.with_mlp(draft_states + layer.self_attn["o_proj"](mixed))
             yield self.lm_head(self.norm(draft_states))
 
     def checkpoint(self) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -9,7 +9,8 @@ from torch import Tensor
 from batchspec.cache.spec import KVSpec
 from batchspec.core.errors import BatchspecError
 from batchspec.models.decoder import Decoder
-from batchspec.training.student import Layer, Rotary, Student, attention, inverse_size, projections
+from batchspec.training.attention import masked_attention
+from batchspec.training.student import Layer, Rotary, Student, inverse_size, projections
 from batchspec.training.teacher import TeacherBatch
 
 
@@ -47,13 +48,14 @@ class GlideStudent(Student):
 
         # Self-attention does not depend on the anchor, so all steps share it.
         read = teacher.places[:, :, None]
-        own = layer.attend(x.take_along_dim(read, 1), teacher.places, kv, places <= read)
+        queries = layer.queries(x.take_along_dim(read, 1), teacher.places)
+        own = layer.self_attn["o_proj"](masked_attention(queries, kv, places <= read))
         residual = embedded.take_along_dim(read, 1) + own
         queries = self._rotated(self.cross_attn["q_proj"](residual), teacher.places)
         queries = queries * self._query_scale
         verified = places < teacher.at(read, 0)
         for step in range(teacher.steps):
-            cross = attention(teacher.at(queries, step), teacher.keys_and_values, verified)
+            cross = masked_attention(teacher.at(queries, step), teacher.keys_and_values, verified)
             delta = self.cross_attn["o_proj"](cross * self._value_scale)
             yield self.lm_head(self.norm(layer.with_mlp(teacher.at(residual, step) + delta)))
 

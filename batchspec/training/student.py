@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention, silu
+from torch.nn.functional import silu
 
 from batchspec.layers.attention import AttentionSpec
 from batchspec.layers.rotary import Rope, cos_sin_table, is_proportional
@@ -75,10 +74,9 @@ class Layer(nn.Module):
         keys = self.rotated(self.self_attn["k_proj"](x), positions)
         return torch.stack([keys, self.self_attn["v_proj"](x).view_as(keys)], 2)
 
-    def attend(self, x: Tensor, positions: Tensor, kv: Tensor, visible: Tensor) -> Tensor:
-        queries = self.rotated(self.self_attn["q_proj"](x), positions)
-        delta: Tensor = self.self_attn["o_proj"](attention(queries, kv, visible))
-        return delta
+    def queries(self, x: Tensor, positions: Tensor) -> Tensor:
+        """Returns [rows, tokens, heads, head_dim]."""
+        return self.rotated(self.self_attn["q_proj"](x), positions)
 
     def with_mlp(self, residual: Tensor) -> Tensor:
         x = self.post_attention_layernorm(residual)
@@ -145,19 +143,6 @@ class Student(nn.Module, ABC):
 def projections(**sizes: tuple[int, int]) -> nn.ModuleDict:
     """Each keyword names a projection, and gives its inputs and outputs."""
     return nn.ModuleDict({f"{n}_proj": nn.Linear(*size, bias=False) for n, size in sizes.items()})
-
-
-def attention(queries: Tensor, kv: Tensor, visible: Tensor) -> Tensor:
-    """`visible` is [rows, queries, keys]. Returns [rows, queries, heads * head_dim]."""
-    group = queries.shape[2] // kv.shape[3]
-    keys, values = kv.to(queries.dtype).repeat_interleave(group, 3).permute(2, 0, 3, 1, 4)
-    # cuDNN's kernels are left out, since they are compiled anew for every length.
-    backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    with sdpa_kernel(backends):
-        mixed = scaled_dot_product_attention(
-            queries.transpose(1, 2), keys, values, visible[:, None]
-        )
-    return mixed.transpose(1, 2).flatten(2)
 
 
 def inverse_size(values: Tensor) -> Tensor:

@@ -42,6 +42,11 @@ class TeacherBatch:
     states: Tensor  # [rows, anchors + steps - 1, hidden] the target's final states there
     labelled: Tensor  # [rows, anchors + steps - 1] bool: the window has a next token
 
+    @property
+    def roots(self) -> Tensor:
+        """[rows, anchors] indices of the EAGLE head's tokens that read the anchors' tokens."""
+        return self.at(self.places, 0) - 1
+
     def at(self, per_place: Tensor, step: int) -> Tensor:
         """Returns the part [rows, anchors, ...] of a tensor like `places` that a step sees."""
         return per_place[:, step : per_place.shape[1] - (self.steps - 1 - step)]

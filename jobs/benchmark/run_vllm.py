@@ -52,17 +52,39 @@ def tuned(requests: int = _MOST, drafts: int = 0) -> dict[str, Any]:
     return arguments
 
 
+class DummyWeights:
+    """vLLM mixes this into its worker, which can then be called by a method's name."""
+
+    get_model: Any
+
+    def reset_layer_scalars(self) -> None:
+        """Gemma 4 scales each layer's output. By dummy values, all its states would soon be zero.
+
+        Every token would then choose the same experts, and the others would never be read.
+        """
+        for name, buffer in self.get_model().named_buffers():
+            if name.endswith(".layer_scalar"):
+                buffer.fill_(1)
+
+
 def start_vllm(model: Path, settings: dict[str, Any]) -> Any:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     from vllm import LLM
 
-    weights: dict[str, Any] = {"skip_tokenizer_init": not any(model.glob("tokenizer*"))}
-    if not has_weights(model):
-        if four_bit_name(model):
-            raise SystemExit(f"vLLM draws no 4-bit weights; run random_weights.py {model} first")
-        weights |= {"load_format": "dummy", "skip_tokenizer_init": True}
-    return LLM(str(model), dtype="bfloat16", **weights | settings)
+    if has_weights(model):
+        tokenizer = {"skip_tokenizer_init": not any(model.glob("tokenizer*"))}
+        return LLM(str(model), dtype="bfloat16", **tokenizer | settings)
+    if four_bit_name(model):
+        raise SystemExit(f"vLLM draws no 4-bit weights; run random_weights.py {model} first")
+    dummy = {
+        "load_format": "dummy",
+        "skip_tokenizer_init": True,
+        "worker_extension_cls": "run_vllm.DummyWeights",
+    }
+    llm = LLM(str(model), dtype="bfloat16", **dummy | settings)
+    llm.collective_rpc("reset_layer_scalars")
+    return llm
 
 
 def run(llm: Any, workload: Workload) -> Run:
