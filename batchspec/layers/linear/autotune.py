@@ -33,6 +33,19 @@ def probe_inputs(rows: int, size: int, dtype: torch.dtype, device: torch.device)
     return x.normal_(generator=torch.Generator(device).manual_seed(0))
 
 
+def cancelling_probe(x: Tensor, outputs: int) -> tuple[Tensor, Tensor]:
+    """Returns inputs like `x` and a weight whose exact product is zero.
+
+    A result is then only the rounding error of its sum, so nearly every one shows another order of
+    summation. With ordinary values and short sums, under one result in 10,000 does.
+    """
+    half = x.shape[1] // 2
+    x, weight = x.clone(), probe_inputs(outputs, x.shape[1], x.dtype, x.device)
+    x[:, half : 2 * half], weight[:, half : 2 * half] = -x[:, :half], weight[:, :half]
+    x[:, 2 * half :] = 0
+    return x, weight
+
+
 class Tuner:
     def __init__(self, x: Tensor, weights: Sequence[Tensor], graph_pool: GraphPool) -> None:
         """`weights` have one shape. Timing several keeps the L2 cache from flattering a kernel."""

@@ -20,7 +20,7 @@ from batchspec.core.errors import BatchspecError
 from batchspec.device.graph_pool import GraphPool
 from batchspec.device.padding import PART_ROWS, padded_sizes
 from batchspec.layers.linear import cublas
-from batchspec.layers.linear.autotune import Matmul, Tuner, probe_inputs
+from batchspec.layers.linear.autotune import Matmul, Tuner, cancelling_probe, probe_inputs
 from batchspec.layers.linear.base import Activations, Linear, LinearSpec
 from batchspec.layers.norm import ResidualStream
 from batchspec.layers.weights import WeightLoader
@@ -101,7 +101,7 @@ class DenseLinear(Linear):
         x = probe_inputs(PART_ROWS, self.inputs, self.weight.dtype, self.weight.device)
         tuner = Tuner(x, [layer.weight for layer in alike], graph_pool)
         if self._may_use_cublas(x):
-            dispatch = _Dispatch(cublas.cublas_matmul, _narrow_rows(tuner, len(self.weight)))
+            dispatch = _Dispatch(cublas.cublas_matmul, _narrow_rows(tuner, x, len(self.weight)))
         else:
             dispatch = _Dispatch(_triton)
             log.warning(
@@ -144,13 +144,19 @@ class DenseLinear(Linear):
         return [n for n in sizes if n > _ENOUGH_ROWS and tuner.beats(fused, separate, n)]
 
 
-def _narrow_rows(tuner: Tuner, outputs: int) -> set[int]:
+def _narrow_rows(tuner: Tuner, x: Tensor, outputs: int) -> set[int]:
     usual = cublas.cublas_matmul
-    if outputs <= _FEW_OUTPUTS:  # Smaller graphs reuse the larger ones' memory.
-        return {n for n in reversed(padded_sizes(PART_ROWS)) if tuner.beats(_narrow, usual, n)}
-    slow = 2 * tuner.seconds(usual, _ENOUGH_ROWS)
-    sizes = padded_sizes(_FEW_ROWS)
-    return {n for n in sizes if tuner.seconds(usual, n) > slow and tuner.beats(_narrow, usual, n)}
+    if outputs <= _FEW_OUTPUTS:
+        sizes = padded_sizes(PART_ROWS)[::-1]  # Smaller graphs reuse the larger ones' memory.
+    else:
+        slow = 2 * tuner.seconds(usual, _ENOUGH_ROWS)
+        sizes = [n for n in padded_sizes(_FEW_ROWS) if tuner.seconds(usual, n) > slow]
+    if not sizes:
+        return set()
+    probe = cancelling_probe(x, outputs)
+    if not torch.equal(_narrow(*probe), usual(*probe)):
+        return set()
+    return {n for n in sizes if tuner.beats(_narrow, usual, n)}
 
 
 @dataclass(frozen=True)
