@@ -1,6 +1,5 @@
 """Attention with gradients, for the heads in training."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -43,7 +42,7 @@ class ChainAttention:
         """`text` is the KV of the batch's tokens, [rows, length, 2, kv_heads, head_dim]."""
         self._teacher, self._text, self._window = teacher, text, window
 
-    def __call__(self, queries: Tensor, drafts: Sequence[Tensor]) -> Tensor:
+    def __call__(self, queries: Tensor, drafts: list[Tensor]) -> Tensor:
         """Each of `drafts` is the KV of one level, with an entry for each anchor."""
         roots, device = self._teacher.roots, queries.device
         behind = roots[:, :, None] - torch.arange(self._text.shape[1], device=device)
@@ -69,15 +68,15 @@ class FlashChainAttention(ChainAttention):
         starts = ([anchors * row for row in range(rows + 1)], [0, *accumulate(counts)])
         self._bounds = (*(upload(each, np.int32, device) for each in starts), anchors, max(counts))
 
-    def __call__(self, queries: Tensor, drafts: Sequence[Tensor]) -> Tensor:
+    def __call__(self, queries: Tensor, drafts: list[Tensor]) -> Tensor:
         flash = _Flash(self._bounds, self._window - len(drafts))
         inputs = (queries.flatten(0, 1), *self._text.unbind(1))
         with torch.no_grad():
             mixed, lse = flash.forward(*inputs)
         if drafts:
             mixed, lse = _merge(mixed, lse, inputs[0], torch.stack(drafts).flatten(1, 2))
-        mixed = _TextGradient.apply(flash, mixed, lse.detach(), *inputs)
-        return mixed.view_as(queries).flatten(2)
+        merged: Tensor = _TextGradient.apply(flash, mixed, lse.detach(), *inputs)
+        return merged.view_as(queries).flatten(2)
 
 
 def chain_attention(teacher: TeacherBatch, text: Tensor, window: int) -> ChainAttention:

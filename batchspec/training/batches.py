@@ -4,6 +4,8 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 
+import torch
+
 from batchspec.core.transcript import Transcript
 from batchspec.models.decoder import Decoder
 from batchspec.training.student import Student
@@ -12,6 +14,7 @@ from batchspec.training.windows import BatchLimits, batches_of, pools_of, window
 
 # The target's states are kept for this many batches' tokens, so that an update mixes transcripts.
 POOL_BATCHES = 8
+_CALIBRATION_BATCHES = 16
 
 
 class Batches:
@@ -29,18 +32,19 @@ class Batches:
 
     def in_order(self, transcripts: Iterable[Transcript]) -> Iterator[TeacherBatch]:
         for pool in pools_of(transcripts, self._limits.tokens):
-            yield from self._of_pool(pool, None)
+            yield from self._of_pool(pool, None, calibrating=False)
 
     def shuffled(self, transcripts: Sequence[Transcript]) -> Iterator[TeacherBatch]:
-        """Epoch after epoch, each batch of similar lengths."""
-        rng, order = random.Random(0), list(transcripts)
+        """Epoch after epoch, each batch of similar lengths. The first pool calibrates the head."""
+        rng, order, first = random.Random(0), list(transcripts), True
         while True:
             rng.shuffle(order)
             for pool in pools_of(order, POOL_BATCHES * self._limits.tokens):
-                yield from self._of_pool(pool, rng)
+                yield from self._of_pool(pool, rng, calibrating=first)
+                first = False
 
     def _of_pool(
-        self, pool: Sequence[Transcript], rng: random.Random | None
+        self, pool: Sequence[Transcript], rng: random.Random | None, calibrating: bool
     ) -> Iterator[TeacherBatch]:
         student, limits = self._student, self._limits
         states = TargetStates(
@@ -54,5 +58,8 @@ class Batches:
         batches = list(batches_of(windows, limits))
         if rng:
             rng.shuffle(batches)
+        if calibrating:
+            with torch.no_grad():
+                student.calibrate(states.batch(b, 1) for b in batches[:_CALIBRATION_BATCHES])
         for batch in batches:
             yield states.batch(batch, self._steps)

@@ -1,6 +1,7 @@
 """A trainable EAGLE-3 head, unrolled over its own outputs as it is when drafting."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from batchspec.drafters.heads.eagle import default_aux_layers
 from batchspec.models.decoder import Decoder
+from batchspec.training import induction
 from batchspec.training.attention import chain_attention
 from batchspec.training.student import Layer, Student, inverse_size
 from batchspec.training.teacher import TeacherBatch
@@ -24,23 +26,33 @@ class Eagle3Student(Student):
             min(max(layer, 1), spec.layers) for layer in default_aux_layers(spec)
         )
         self.fc = nn.Linear(len(self.aux_layers) * spec.hidden, spec.hidden, bias=False)
-        self.layer = Layer(target, inputs=2 * spec.hidden)
+        # The layers share one residual stream, so the draft state starts as their mean.
+        mean = torch.eye(spec.hidden).repeat(1, len(self.aux_layers)) / len(self.aux_layers)
+        self.fc.weight.data.copy_(mean)
+        self.layer = Layer(target, inputs=2 * spec.hidden, rope=induction.ROPE)
         self.hidden_norm = nn.RMSNorm(spec.hidden, target.norm.eps)
         self._embedding = target.embedding
         self._aux_scale = torch.ones(())  # folded into `fc` when saved
 
-    def calibrate(self, teacher: TeacherBatch) -> None:
-        self._aux_scale = torch.cat(
-            [*map(inverse_size, teacher.aux_states.chunk(len(self.aux_layers), 2))]
-        )
+    def calibrate(self, batches: Iterator[TeacherBatch]) -> None:
+        first = next(batches)
+        layers = first.aux_states.chunk(len(self.aux_layers), 2)
+        self._aux_scale = torch.cat([*map(inverse_size, layers)])
+        examples = map(self._successive_states, chain([first], batches))
+        induction.start_induction_heads(self.layer, examples)
+
+    @property
+    def fitted(self) -> set[Tensor]:
+        names = ("fc", "layer.self_attn.q_proj", "layer.self_attn.k_proj")
+        return {self.get_parameter(f"{name}.weight") for name in names}
 
     def steps(self, teacher: TeacherBatch) -> Iterator[Tensor]:
         layer, tokens, positions = self.layer, teacher.tokens, teacher.positions
-        draft_states = self.fc(teacher.aux_states * self._aux_scale).float()
-        text = layer.keys_and_values(self._joined(tokens.roll(-1, 1), draft_states), positions)
+        draft_states, x = self._text_inputs(teacher)
+        text = layer.keys_and_values(x, positions)
         attend = chain_attention(teacher, text, self.window)
         draft_states = draft_states.take_along_dim(teacher.roots[:, :, None], 1)
-        drafts = []
+        drafts: list[Tensor] = []
         for step in range(teacher.steps):
             read = teacher.at(teacher.places, step)
             x = self._joined(tokens.gather(1, read), draft_states)
@@ -71,6 +83,17 @@ class Eagle3Student(Student):
             "norm.weight": self.norm.weight,
             **self.layer.state_dict(prefix="midlayer."),
         }
+
+    def _text_inputs(self, teacher: TeacherBatch) -> tuple[Tensor, Tensor]:
+        """Returns the draft states and the layer's inputs, for each of the batch's tokens."""
+        draft_states = self.fc(teacher.aux_states * self._aux_scale).float()
+        return draft_states, self._joined(teacher.tokens.roll(-1, 1), draft_states)
+
+    def _successive_states(self, teacher: TeacherBatch) -> tuple[Tensor, Tensor]:
+        """Returns the layer's input at each anchor's root, and the next normalised draft state."""
+        x, labelled = self._text_inputs(teacher)[1], teacher.at(teacher.labelled, 0)
+        inputs, following = (x.take_along_dim(teacher.roots[:, :, None] + i, 1) for i in (0, 1))
+        return inputs[labelled], following[labelled].chunk(2, 1)[1]
 
     def _joined(self, tokens: Tensor, draft_states: Tensor) -> Tensor:
         embedded = self.layer.input_layernorm(self._embedding[tokens].float())

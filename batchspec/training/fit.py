@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -19,6 +20,9 @@ from batchspec.training.teacher import TeacherBatch
 log = logging.getLogger(__name__)
 
 _MATRIX_RATE, _HEAD_RATE, _NORM_RATE = 0.15, 0.02, 0.005
+_FITTED_SHARE = 0.2  # of the matrices' rate
+# A wider head has smaller batches and a costlier optimizer step, so its update sums several.
+_WIDTH_FOR_ONE_BATCH = 2048
 _WARM_UP = 30  # updates
 _LOG_SECONDS = 15
 
@@ -49,21 +53,24 @@ class Updater:
 
     def update(self, rate: float) -> None:
         """`rate` is the share of the peak learning rates. It does not wait for the device."""
-        student, target, teacher = self._student, self._target, next(self._batches)
-        if not self.updates:
-            student.calibrate(teacher)
-        with torch.autocast(target.device.type, torch.bfloat16, target.device.type == "cuda"):
-            logits = list(student.steps(teacher))
-        loss = draft_loss(logits, teacher, self._head, self._temperature, target.logit_softcap)
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(student.parameters(), 1.0)
+        count = -(-self._target.spec.hidden // _WIDTH_FOR_ONE_BATCH)
+        for teacher in islice(self._batches, count):
+            self._add_gradient(teacher, 1 / count)
+        torch.nn.utils.clip_grad_norm_(self._student.parameters(), 1.0)
         self.updates += 1
-        self.tokens += sum(window.anchors for window in teacher.windows)
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = group["peak"] * min(1, self.updates / _WARM_UP) * max(0.01, rate)
             optimizer.step()
-        student.zero_grad()
+        self._student.zero_grad()
+
+    def _add_gradient(self, teacher: TeacherBatch, weight: float) -> None:
+        target = self._target
+        with torch.autocast(target.device.type, torch.bfloat16, target.device.type == "cuda"):
+            logits = list(self._student.steps(teacher))
+        loss = draft_loss(logits, teacher, self._head, self._temperature, target.logit_softcap)
+        (weight * loss).backward()
+        self.tokens += sum(window.anchors for window in teacher.windows)
         self._losses.append(loss.detach())
 
     def mean_loss(self) -> float:
@@ -91,8 +98,15 @@ def fit(updater: Updater, seconds: float) -> Effort:
 
 def _optimizers(student: Student, device: torch.device) -> list[torch.optim.Optimizer]:
     """Each group has its `peak` learning rate, which follows the size of its weights."""
-    head = student.lm_head.weight
-    matrices = [p for p in student.parameters() if p.ndim == 2 and p is not head]
+    head, fitted = student.lm_head.weight, student.fitted
+
+    def matrices(peak: float) -> list[dict[str, Any]]:
+        return [
+            {"params": [p], "peak": peak * (_FITTED_SHARE if p in fitted else 1)}
+            for p in student.parameters()
+            if p.ndim == 2 and p is not head
+        ]
+
     rate = _MATRIX_RATE / math.sqrt(max(student.spec.hidden, 256))
     groups: list[dict[str, Any]] = [
         {"params": [p for p in student.parameters() if p.ndim == 1], "peak": _NORM_RATE},
@@ -100,6 +114,6 @@ def _optimizers(student: Student, device: torch.device) -> list[torch.optim.Opti
     ]
     adam = partial(torch.optim.AdamW, betas=(0.9, 0.95), weight_decay=0, fused=True)
     if device.type == "cpu":  # Muon learns faster, but works in bfloat16, which CPUs emulate
-        return [adam([*groups, {"params": matrices, "peak": rate / 3}])]
+        return [adam([*groups, *matrices(rate / 3)])]
     muon = partial(torch.optim.Muon, weight_decay=0.05, adjust_lr_fn="match_rms_adamw")
-    return [adam(groups), muon([{"params": matrices, "peak": rate}])]
+    return [adam(groups), muon(matrices(rate))]

@@ -32,7 +32,8 @@ class GlideStudent(Student):
         # These are folded into the weights when saved.
         self._embedding_scale = self._query_scale = self._value_scale = torch.ones(())
 
-    def calibrate(self, teacher: TeacherBatch) -> None:
+    def calibrate(self, batches: Iterator[TeacherBatch]) -> None:
+        teacher = next(batches)
         keys, values = map(inverse_size, teacher.keys_and_values.unbind(2))
         group = self._theirs.heads // self._theirs.kv_heads
         self._embedding_scale = inverse_size(self._embedding[teacher.tokens]).median()

@@ -15,7 +15,8 @@ from batchspec.models.decoder import Decoder
 from batchspec.training.teacher import TeacherBatch
 from batchspec_kernels.attention.rope import rotate_pairs
 
-# In a narrow head a wider MLP costs next to nothing: its time goes to launching kernels.
+# A head sees too little text to gain by an MLP as wide as the target's. In a narrow head, a wider
+# one costs next to nothing: its time goes to launching kernels.
 _FREE_INTERMEDIATE = 4096
 _WIDEST_HEAD = 256  # Attention with wider heads is slower, here and in other engines.
 _LLAMA_ROPE: Rope = {"rope_type": "default", "rope_theta": 10000.0}
@@ -47,17 +48,18 @@ def layer_shape(target: Decoder) -> tuple[AttentionSpec, int]:
     rope = {key: value for key, value in given if not key.startswith(("partial", "mrope"))}
     if is_proportional(rope):
         rope = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
-    wide = getattr(target.spec.config.get_text_config(), "intermediate_size", 0)
-    intermediate = max(wide, min(8 * target.spec.hidden, _FREE_INTERMEDIATE))
+    hidden = target.spec.hidden
+    intermediate = max(2 * hidden, min(8 * hidden, _FREE_INTERMEDIATE))
     return replace(spec, rope=rope, head_dim=min(spec.head_dim, _WIDEST_HEAD)), intermediate
 
 
 class Layer(nn.Module):
     """A Llama layer over [rows, tokens, ...]."""
 
-    def __init__(self, target: Decoder, inputs: int) -> None:
+    def __init__(self, target: Decoder, inputs: int, rope: Rope | None = None) -> None:
         super().__init__()
         spec, self.intermediate = layer_shape(target)
+        spec = replace(spec, rope=rope or spec.rope)
         assert spec.rope is not None
         self.spec, self.rope = spec, spec.rope
         hidden, eps = target.spec.hidden, target.norm.eps
@@ -102,8 +104,13 @@ class Student(nn.Module, ABC):
         self.norm.weight.data.copy_(target.norm.weight)
 
     @abstractmethod
-    def calibrate(self, teacher: TeacherBatch) -> None:
-        """Learns the scale of the target's values, which differs by orders of magnitude."""
+    def calibrate(self, batches: Iterator[TeacherBatch]) -> None:
+        """Fits its start to the target's values, whose scales differ by orders of magnitude."""
+
+    @property
+    def fitted(self) -> set[Tensor]:
+        """The matrices whose start is more than a random draw, and should change slowly."""
+        return set()
 
     @abstractmethod
     def steps(self, teacher: TeacherBatch) -> Iterator[Tensor]:

@@ -102,10 +102,10 @@ def test_an_eagle_head_is_saved_in_specforges_layout(jobs, predictable):
     names |= {"fc.weight", "norm.weight", "lm_head.weight", "d2t", "t2d"}
     assert set(load_file("head/model.safetensors")) == names
     assert sorted(os.listdir("head")) == ["config.json", "model.safetensors"]
-    config, target = AutoConfig.from_pretrained("head"), AutoConfig.from_pretrained(predictable)
+    config = AutoConfig.from_pretrained("head")
     assert config.architectures == ["LlamaForCausalLMEagle3"]
     assert (config.layer_types, config.sliding_window) == (["sliding_attention"], 2048)
-    assert config.rope_parameters == target.rope_parameters
+    assert config.rope_parameters == {"rope_type": "default", "rope_theta": 1e7}
     assert config.eagle_config["eagle_aux_hidden_state_layer_ids"] == [1, 2, 2]
 
 
