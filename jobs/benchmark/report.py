@@ -2,7 +2,8 @@
 
     python jobs/benchmark/report.py RESULTS [--peer vllm] [--page FILE.md] [--chart FILE.svg]
 
---page replaces the earlier table in that file. The chart needs matplotlib.
+--page replaces the earlier table in that file. The chart needs matplotlib. With --peer, a result
+that has `"in_table": false` is left out.
 """
 
 import argparse
@@ -83,7 +84,8 @@ def compare(results: list[Result]) -> list[Comparison]:
 
 
 def beside(engine: str, comparisons: list[Comparison]) -> list[Comparison]:
-    return [each for each in comparisons if each.peer and each.peer["engine"].startswith(engine)]
+    shown = (each for each in comparisons if each.ours.get("in_table", True))
+    return [each for each in shown if each.peer and each.peer["engine"].startswith(engine)]
 
 
 def table(comparisons: list[Comparison]) -> str:
