@@ -41,10 +41,9 @@ class Eagle3Student(Student):
         examples = map(self._successive_states, chain([first], batches))
         induction.start_induction_heads(self.layer, examples)
 
-    @property
-    def fitted(self) -> set[Tensor]:
-        names = ("fc", "layer.self_attn.q_proj", "layer.self_attn.k_proj")
-        return {self.get_parameter(f"{name}.weight") for name in names}
+    def rate_share(self, matrix: str) -> float:
+        """The full rate would undo the induction heads before the other weights could use them."""
+        return 0.2 if matrix.endswith(("fc.weight", "q_proj.weight", "k_proj.weight")) else 0.6
 
     def steps(self, teacher: TeacherBatch) -> Iterator[Tensor]:
         layer, tokens, positions = self.layer, teacher.tokens, teacher.positions

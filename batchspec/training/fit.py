@@ -20,7 +20,6 @@ from batchspec.training.teacher import TeacherBatch
 log = logging.getLogger(__name__)
 
 _MATRIX_RATE, _HEAD_RATE, _NORM_RATE = 0.15, 0.02, 0.005
-_FITTED_SHARE = 0.2  # of the matrices' rate
 # A wider head has smaller batches and a costlier optimizer step, so its update sums several.
 _WIDTH_FOR_ONE_BATCH = 2048
 _WARM_UP = 30  # updates
@@ -98,12 +97,12 @@ def fit(updater: Updater, seconds: float) -> Effort:
 
 def _optimizers(student: Student, device: torch.device) -> list[torch.optim.Optimizer]:
     """Each group has its `peak` learning rate, which follows the size of its weights."""
-    head, fitted = student.lm_head.weight, student.fitted
+    head = student.lm_head.weight
 
     def matrices(peak: float) -> list[dict[str, Any]]:
         return [
-            {"params": [p], "peak": peak * (_FITTED_SHARE if p in fitted else 1)}
-            for p in student.parameters()
+            {"params": [p], "peak": peak * student.rate_share(name)}
+            for name, p in student.named_parameters()
             if p.ndim == 2 and p is not head
         ]
 

@@ -107,10 +107,9 @@ class Student(nn.Module, ABC):
     def calibrate(self, batches: Iterator[TeacherBatch]) -> None:
         """Fits its start to the target's values, whose scales differ by orders of magnitude."""
 
-    @property
-    def fitted(self) -> set[Tensor]:
-        """The matrices whose start is more than a random draw, and should change slowly."""
-        return set()
+    def rate_share(self, matrix: str) -> float:
+        """Returns a matrix's share of the learning rate that suits a random start."""
+        return 1.0
 
     @abstractmethod
     def steps(self, teacher: TeacherBatch) -> Iterator[Tensor]:
