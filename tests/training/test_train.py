@@ -76,9 +76,9 @@ def test_the_engine_accepts_exactly_what_the_trainer_reports(
     write_prompts(count=60)
     job = [*SAMPLED, "output.token_ids=true", "engine.max_requests=32"]
     jobs.run(*job, "drafter=none")
-    printed = train(jobs, f"drafter={kind}", "train.minutes=1", "engine.kv_cache_tokens=1024")
+    printed = train(jobs, f"drafter={kind}", "train.minutes=2", "engine.kv_cache_tokens=1024")
     report = json.loads(Path("head/config.json").read_text())["batchspec"]
-    assert report["format_version"] == 1 and report["training"]["updates"] == 60
+    assert report["format_version"] == 1 and report["training"]["updates"] == 120
     assert f"acceptance length {report['held_out']['mean_acceptance_length']:.2f}" in printed
     assert report["held_out"]["mean_acceptance_length"] > 1.5
 
