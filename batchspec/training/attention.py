@@ -66,7 +66,8 @@ class FlashChainAttention(ChainAttention):
         )
         super().__init__(teacher, packed, window)
         starts = ([anchors * row for row in range(rows + 1)], [0, *accumulate(counts)])
-        self._bounds = (*(upload(each, np.int32, device) for each in starts), anchors, max(counts))
+        first_queries, first_keys = (upload(each, np.int32, device) for each in starts)
+        self._bounds = (first_queries, first_keys, anchors, max(counts))
 
     def __call__(self, queries: Tensor, drafts: list[Tensor]) -> Tensor:
         flash = _Flash(self._bounds, self._window - len(drafts))
@@ -79,22 +80,27 @@ class FlashChainAttention(ChainAttention):
         return merged.view_as(queries).flatten(2)
 
 
+def has_flash_attention(head_dim: int, dtype: torch.dtype, device: torch.device) -> bool:
+    if device.type != "cuda" or head_dim % 8:  # PyTorch's own check expects heads to be padded.
+        return False
+    heads = torch.empty(1, 1, 1, head_dim, dtype=dtype, device=device, requires_grad=True)
+    return can_use_flash_attention(SDPAParams(heads, heads, heads, None, 0.0, False, False))
+
+
 def chain_attention(teacher: TeacherBatch, text: Tensor, window: int) -> ChainAttention:
-    keys = text[:, :, 0].transpose(1, 2)
-    fits = text.is_cuda and can_use_flash_attention(
-        SDPAParams(keys, keys, keys, None, 0.0, False, False)
-    )
-    return (FlashChainAttention if fits else ChainAttention)(teacher, text, window)
+    flash = has_flash_attention(text.shape[-1], text.dtype, text.device)
+    return (FlashChainAttention if flash else ChainAttention)(teacher, text, window)
 
 
 @dataclass(frozen=True)
 class _Flash:
     """PyTorch's FlashAttention operators, causal within a window, on [tokens, heads, head_dim].
 
-    Its public functions give no gradient for the log-sum-exp, which a merge needs.
+    PyTorch's public attention functions give no gradient for the log-sum-exp, which a merge needs.
     """
 
-    bounds: tuple[Any, ...]  # where each row's queries and keys start, and the most of each
+    # These are the rows' first queries and first keys, and the most queries and keys of a row.
+    bounds: tuple[Tensor, Tensor, int, int]
     window: int
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,8 +4,6 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 
-import torch
-
 from batchspec.core.transcript import Transcript
 from batchspec.models.decoder import Decoder
 from batchspec.training.student import Student
@@ -59,7 +57,6 @@ class Batches:
         if rng:
             rng.shuffle(batches)
         if calibrating:
-            with torch.no_grad():
-                student.calibrate(states.batch(b, 1) for b in batches[:_CALIBRATION_BATCHES])
+            student.calibrate(states.batch(b, 1) for b in batches[:_CALIBRATION_BATCHES])
         for batch in batches:
             yield states.batch(batch, self._steps)

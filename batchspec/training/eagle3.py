@@ -42,7 +42,10 @@ class Eagle3Student(Student):
         induction.start_induction_heads(self.layer, examples)
 
     def rate_share(self, matrix: str) -> float:
-        """The full rate would undo the induction heads before the other weights could use them."""
+        """The induction heads match the draft states, queries and keys, so those change slowest.
+
+        A head that starts by copying also ends better if the rest learns at a lower rate.
+        """
         return 0.2 if matrix.endswith(("fc.weight", "q_proj.weight", "k_proj.weight")) else 0.6
 
     def steps(self, teacher: TeacherBatch) -> Iterator[Tensor]:

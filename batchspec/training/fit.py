@@ -20,7 +20,7 @@ from batchspec.training.teacher import TeacherBatch
 log = logging.getLogger(__name__)
 
 _MATRIX_RATE, _HEAD_RATE, _NORM_RATE = 0.15, 0.02, 0.005
-# A wider head has smaller batches and a costlier optimizer step, so its update sums several.
+# A wider head has a costlier optimizer step, and on a GPU smaller batches, so it sums several.
 _WIDTH_FOR_ONE_BATCH = 2048
 _WARM_UP = 30  # updates
 _LOG_SECONDS = 15

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from batchspec.core.errors import BatchspecError
 from batchspec.layers.rotary import Rope
 from batchspec.training.student import Layer
 
@@ -24,6 +25,7 @@ _LEAST_LOGIT = 1e-3  # This bounds the scale if the states cannot be predicted a
 _REGRESSION_RIDGE, _WHITENING_RIDGE = 0.03, 10.0
 
 
+@torch.no_grad()
 def start_induction_heads(layer: Layer, examples: Iterable[tuple[Tensor, Tensor]]) -> None:
     """Each example has the layer's inputs [tokens, 2 * hidden], and the next draft states.
 
@@ -37,6 +39,8 @@ def start_induction_heads(layer: Layer, examples: Iterable[tuple[Tensor, Tensor]
         gram.addmm_(x.T, x)
         cross.addmm_(x.T, following)
         count += len(x)
+    if not gram.isfinite().all():
+        raise BatchspecError("the target's hidden states overflowed; try a wider model.dtype")
     gram, cross = gram.div_(count), cross.div_(count)
     inputs_factor = _cholesky(gram, _REGRESSION_RIDGE)
     states_factor = _cholesky(gram[hidden:, hidden:], _WHITENING_RIDGE).T

@@ -40,7 +40,7 @@ class Rotary:
 
 
 def layer_shape(target: Decoder) -> tuple[AttentionSpec, int]:
-    """Returns a head's attention, with the heads and RoPE of one of the target's, and MLP width."""
+    """Returns a head's attention, which is modelled on one of the target's, and its MLP width."""
     # A sliding layer's RoPE may not reach far enough, so it copies a full one if there is one.
     spec = max(target.attention, key=lambda spec: (bool(spec.rope), not spec.window))
     # A Llama layer rotates whole heads, along one axis.
@@ -105,7 +105,7 @@ class Student(nn.Module, ABC):
 
     @abstractmethod
     def calibrate(self, batches: Iterator[TeacherBatch]) -> None:
-        """Fits its start to the target's values, whose scales differ by orders of magnitude."""
+        """Sets the initial weights from the target's states, whose scale differs by model."""
 
     def rate_share(self, matrix: str) -> float:
         """Returns a matrix's share of the learning rate that suits a random start."""

@@ -8,6 +8,7 @@ import torch
 
 from batchspec.device.padding import PART_ROWS
 from batchspec.layers.linear import cublas
+from batchspec.layers.linear.autotune import cancelling_probe, probe_inputs
 
 
 @pytest.mark.parametrize("odd_size", [None, 32, 320, 1024])
@@ -21,6 +22,14 @@ def test_a_routers_rare_difference_at_one_batch_size_is_found(monkeypatch, odd_s
     monkeypatch.setattr(cublas, "cublas_matmul", matmul)
     x = torch.arange(PART_ROWS, dtype=torch.float16)[:, None].expand(-1, 16)
     assert cublas.is_batch_invariant(x, x[:8]) == (odd_size is None)
+
+
+@pytest.mark.parametrize("inputs", [512, 515])
+def test_a_cancelling_sum_shows_its_order_in_most_results(inputs):
+    x, weight = cancelling_probe(probe_inputs(8, inputs, torch.bfloat16, torch.device("cpu")), 32)
+    assert (x.double() @ weight.double().T).abs().max() < 1e-9
+    terms = (x[:, None].float() * weight.float()).unbind(2)
+    assert (sum(terms).bfloat16() != sum(reversed(terms)).bfloat16()).float().mean() > 0.5
 
 
 @pytest.mark.filterwarnings("ignore:torch.backends.cuda.preferred_blas_library")

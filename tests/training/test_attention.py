@@ -1,5 +1,6 @@
 """FlashAttention merged with a chain's drafts, against one dense mask."""
 
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -84,3 +85,10 @@ def test_the_installed_torch_takes_the_operators_arguments():
     assert (mixed.shape, lse.shape) == (queries.shape, (4, 96))
     gradients = flash.backward(mixed, queries, keys, keys, mixed, lse)
     assert [gradient.shape for gradient in gradients] == [queries.shape, keys.shape, keys.shape]
+
+
+@pytest.mark.gpu
+def test_what_flash_attention_cannot_take_gets_the_mask():
+    takes = partial(attention.has_flash_attention, device=torch.device("cuda"))
+    assert takes(128, torch.bfloat16)
+    assert not takes(100, torch.bfloat16) and not takes(128, torch.float32)
