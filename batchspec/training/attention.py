@@ -64,10 +64,10 @@ class FlashChainAttention(ChainAttention):
         packed = text.flatten(0, 1).index_select(
             0, upload(np.concatenate(places), np.int64, device)
         )
-        super().__init__(teacher, packed, window)
-        starts = ([anchors * row for row in range(rows + 1)], [0, *accumulate(counts)])
-        first_queries, first_keys = (upload(each, np.int32, device) for each in starts)
-        self._bounds = (first_queries, first_keys, anchors, max(counts))
+        super().__init__(teacher, packed, window)  # The KV is now [keys, 2, kv_heads, head_dim].
+        cu_seqlens_q = upload([anchors * row for row in range(rows + 1)], np.int32, device)
+        cu_seqlens_k = upload([0, *accumulate(counts)], np.int32, device)
+        self._bounds = (cu_seqlens_q, cu_seqlens_k, anchors, max(counts))
 
     def __call__(self, queries: Tensor, drafts: list[Tensor]) -> Tensor:
         flash = _Flash(self._bounds, self._window - len(drafts))
@@ -99,7 +99,7 @@ class _Flash:
     PyTorch's public attention functions give no gradient for the log-sum-exp, which a merge needs.
     """
 
-    # These are the rows' first queries and first keys, and the most queries and keys of a row.
+    # These are FlashAttention's cu_seqlens_q, cu_seqlens_k, max_seqlen_q and max_seqlen_k.
     bounds: tuple[Tensor, Tensor, int, int]
     window: int
 
@@ -125,7 +125,10 @@ class _Flash:
 
 
 def _merge(mixed: Tensor, lse: Tensor, queries: Tensor, drafts: Tensor) -> tuple[Tensor, Tensor]:
-    """Adds each query's own keys, [levels, tokens, 2, kv_heads, head_dim], to an attention."""
+    """Returns the output and log-sum-exp over the text and each query's own drafts together.
+
+    `drafts` is their KV, [levels, tokens, 2, kv_heads, head_dim].
+    """
     tokens, heads, head_dim = queries.shape
     grouped = (tokens, drafts.shape[3], -1, head_dim)
     keys, values = drafts[:, :, :, :, None].float().unbind(2)

@@ -41,8 +41,8 @@ class Eagle3Student(Student):
         examples = map(self._successive_states, chain([first], batches))
         induction.start_induction_heads(self.layer, examples)
 
-    def rate_share(self, matrix: str) -> float:
-        """The induction heads match the draft states, queries and keys, so those change slowest.
+    def lr_multiplier(self, matrix: str) -> float:
+        """The matrices that make up the induction heads change slowest, so that those survive.
 
         A head that starts by copying also ends better if the rest learns at a lower rate.
         """

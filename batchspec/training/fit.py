@@ -20,7 +20,8 @@ from batchspec.training.teacher import TeacherBatch
 log = logging.getLogger(__name__)
 
 _MATRIX_RATE, _HEAD_RATE, _NORM_RATE = 0.15, 0.02, 0.005
-# A wider head has a costlier optimizer step, and on a GPU smaller batches, so it sums several.
+# A wider head has a costlier optimizer step, and on a GPU smaller batches, so its update
+# accumulates the gradients of several batches.
 _WIDTH_FOR_ONE_BATCH = 2048
 _WARM_UP = 30  # updates
 _LOG_SECONDS = 15
@@ -101,7 +102,7 @@ def _optimizers(student: Student, device: torch.device) -> list[torch.optim.Opti
 
     def matrices(peak: float) -> list[dict[str, Any]]:
         return [
-            {"params": [p], "peak": peak * student.rate_share(name)}
+            {"params": [p], "peak": peak * student.lr_multiplier(name)}
             for name, p in student.named_parameters()
             if p.ndim == 2 and p is not head
         ]

@@ -17,8 +17,8 @@ from batchspec.training.student import Layer
 # With this base, most of a head's dimensions hardly turn within the window, and can match content.
 ROPE: Rope = {"rope_type": "default", "rope_theta": 1e7}
 _REACH = 100  # Content is matched in the dimensions that turn under a radian in so many positions.
-_SHARE = 0.5  # of the KV heads. The others start at random.
-_MATCH_LOGIT = 15.0  # of a key that the query predicted, on average
+_SHARE = 0.5  # This share of the KV heads is fitted, and the others start at random.
+_MATCH_LOGIT = 15.0  # A query gives the key that it predicts this attention logit, on average.
 _LEAST_LOGIT = 1e-3  # This bounds the scale if the states cannot be predicted at all.
 # The inputs have a mean square of 1, so whitening damps only the dominant directions. Whitening
 # fully would give rare states the largest keys.
@@ -54,8 +54,9 @@ def start_induction_heads(layer: Layer, examples: Iterable[tuple[Tensor, Tensor]
         # Each head compares its own random projection of the whitened states.
         directions = torch.randn(hidden, len(slow), device=keys.device)
         key = torch.linalg.solve_triangular(states_factor, directions, upper=True)
-        query = torch.cholesky_solve(cross @ key, inputs_factor)
-        logit = (query * (cross @ key)).sum() / spec.head_dim**0.5
+        covariance = cross @ key  # It relates the inputs to the next position's key.
+        query = torch.cholesky_solve(covariance, inputs_factor)
+        logit = (query * covariance).sum() / spec.head_dim**0.5
         scale = (_MATCH_LOGIT / logit.clamp(min=_LEAST_LOGIT)).sqrt()
         key_rows[head, slow] = scale * torch.cat([torch.zeros_like(key), key]).T
         query_rows[head, :, slow] = scale * query.T

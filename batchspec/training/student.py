@@ -107,8 +107,8 @@ class Student(nn.Module, ABC):
     def calibrate(self, batches: Iterator[TeacherBatch]) -> None:
         """Sets the initial weights from the target's states, whose scale differs by model."""
 
-    def rate_share(self, matrix: str) -> float:
-        """Returns a matrix's share of the learning rate that suits a random start."""
+    def lr_multiplier(self, matrix: str) -> float:
+        """Returns the factor on the named matrix's learning rate. 1 suits a random start."""
         return 1.0
 
     @abstractmethod

@@ -53,12 +53,12 @@ def tuned(requests: int = _MOST, drafts: int = 0) -> dict[str, Any]:
 
 
 class DummyWeights:
-    """vLLM mixes this into its worker, which can then be called by a method's name."""
+    """This is a vLLM worker extension, whose methods `collective_rpc` calls by name."""
 
     get_model: Any
 
     def reset_layer_scalars(self) -> None:
-        """Gemma 4 scales each layer's output. By dummy values, all its states would soon be zero.
+        """Gemma 4 scales each layer's output. With dummy scalars, its states would reach zero.
 
         Every token would then choose the same experts, and the others would never be read.
         """

@@ -36,8 +36,8 @@ def probe_inputs(rows: int, size: int, dtype: torch.dtype, device: torch.device)
 def cancelling_probe(x: Tensor, outputs: int) -> tuple[Tensor, Tensor]:
     """Returns inputs like `x` and a weight whose exact product is zero.
 
-    A result is then only the rounding error of its sum, so nearly every one shows another order of
-    summation. With ordinary values and short sums, under one result in 10,000 does.
+    A result is then only the rounding error of its sum, so another order of summation changes many
+    of them. With ordinary values and short sums, it may change under one result in 10,000.
     """
     half = x.shape[1] // 2
     x, weight = x.clone(), probe_inputs(outputs, x.shape[1], x.dtype, x.device)
