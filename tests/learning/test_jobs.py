@@ -100,6 +100,7 @@ def test_a_model_on_two_ranks_learns_and_a_rank_that_dies_in_training_loses_no_r
         patch.setattr(Team, "joint_pass", killing)
         printed = jobs.run(*split, status=75)
     assert "rank 1 ended with SIGKILL" in printed and read_rows()
+    faults.wait_for(lambda: not ranks.has_nccl_watchdog(), seconds=30)
 
     assert "the head is saved" in jobs.run(*split)
     assert drafters == ["SuffixDrafter", "SuffixDrafter", "CombinedDrafter"]

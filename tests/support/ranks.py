@@ -68,6 +68,15 @@ def has_ended(pid):
         return True
 
 
+def has_nccl_watchdog():
+    """While that thread of PyTorch's lasts, freeing its process group blocks this process."""
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # The thread has ended.
+            if name.read_text().startswith("pt_nccl_watchdg"):
+                return True
+    return False
+
+
 def signal_rank(rank, number, steps):
     """A fault for `faults.start`: in this step the rank gets the signal, or with None it hangs."""
     share_one_device()

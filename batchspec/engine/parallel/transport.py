@@ -20,6 +20,16 @@ _ABORT_SECONDS = 10.0
 _ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 # The watchdog ends a hung step long before this. It bounds the waits of starting up.
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+# Both libraries would otherwise listen on the node's network address.
+_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+# `Team` ends the ranks after a failure. PyTorch's own threads would wait for a debug dump, and then
+# abort the process, which may be a user's program.
+_NO_ERROR_HANDLING = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+}
 
 
 @dataclass(frozen=True)
@@ -37,17 +47,15 @@ class DistributedSplit(Split):
         self._connected = False
 
     def connect(self) -> None:
-        # Both libraries would otherwise listen on the node's network address.
-        local = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-        on_gpu = self.device.type == "cuda"
+        variables, on_gpu = _LOOPBACK | _NO_ERROR_HANDLING, self.device.type == "cuda"
         if on_gpu and len(set(self._rendezvous.devices)) < self.size:
-            local["NCCL_HOSTID"] = (
-                f"rank{self.rank}"  # NCCL refuses two ranks of a host on one GPU.
-            )
-        with _environment(local):
+            # NCCL refuses two ranks of a host on one GPU.
+            variables["NCCL_HOSTID"] = f"rank{self.rank}"
+        store = dist.FileStore(self._rendezvous.store, self.size)  # type: ignore[attr-defined]
+        with _environment(variables):
             dist.init_process_group(
                 "nccl" if on_gpu else "gloo",
-                store=dist.FileStore(self._rendezvous.store, self.size),  # type: ignore[attr-defined]
+                store=store,
                 rank=self.rank,
                 world_size=self.size,
                 timeout=_COLLECTIVE_TIMEOUT,
@@ -55,6 +63,9 @@ class DistributedSplit(Split):
             )
             self._connected = True
             self.all_gather(torch.zeros(1, device=self.device))  # NCCL connects at its first use.
+        # The store's file is deleted next, but PyTorch still reports a failed collective to it. It
+        # would wait minutes for the file, and freeing the group waits for that. Zero means forever.
+        store.set_timeout(timedelta(milliseconds=1))
 
     def disconnect(self) -> None:
         """Any thread may call it. A collective that waits for a dead rank then ends, with junk."""
