@@ -15,7 +15,7 @@ _EXPECTED = [_EXPECTED_ACCEPTANCE**j * (1 - _EXPECTED_ACCEPTANCE) for j in range
 _EXPECTED.append(_EXPECTED_ACCEPTANCE**DRAFTS)
 _LEAST_SAVING = 0.05  # A smaller share of the time is within the error of the estimate.
 _TRAINING_COST = 3  # Training on a token takes this many times the target's arithmetic for it.
-_EPOCHS = 3  # More passes over the same text teach a head little.
+_EPOCHS = 2  # Waiting for more text costs less than training on the same text again.
 _CHECKS = (1 / 8, 1 / 4, 1 / 2, 3 / 4)  # Acceptance is measured at these shares of the budget.
 _LEAST_RISE = 1.01
 _COOL_DOWN = 0.15  # of the time spent. An early stop takes this long to anneal the learning rate.

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 _DECAY = 0.7  # This is the weight that earlier steps keep at each review.
+# Lookup stays beside a head, and drafts some text that the head misses. It then saves this part of
+# the share of steps that it saves alone.
+_LOOKUP_BESIDE = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -87,18 +90,22 @@ class Workload:
         """The share of the time that a head would save at its best depth. It may be negative.
 
         Slot j of its histogram counts the steps that kept j drafts. Fewer steps read the weights
-        and the KV less often, while every draft costs arithmetic. The head's window makes its own
-        KV negligible.
+        and the KV less often, while every verified draft costs arithmetic. The head's window makes
+        its own KV negligible.
         """
         costs, total = self.costs, sum(histogram)
         if not self.decoded or not total:
             return -costs.upkeep
         kept = [sum(histogram[depth:]) / total for depth in range(1, len(histogram))]
+        steps_left = 1 - _LOOKUP_BESIDE * max(0.0, 1 - 1 / self.acceptance)
         options = []
         for depth, accepted in enumerate(accumulate(kept), 1):
-            roots, levels = self.decoded / (1 + accepted), depth * costs.level
+            roots, levels = steps_left * self.decoded / (1 + accepted), depth * costs.level
+            # The draft budget leaves out about half of the drafts that follow a wrong one.
+            reached = 1 + accepted - kept[depth - 1]
+            rejected = (depth + reached) / 2 - accepted
             reading = self.kv_seconds + self.weight_seconds * (1 + levels)
-            arithmetic = roots * costs.token_seconds * (1 + depth + levels)
+            arithmetic = costs.token_seconds * (self.decoded + roots * (rejected + levels))
             options.append(reading * roots / self.roots + arithmetic)
         now = self.token_seconds + self.weight_seconds + self.kv_seconds
         return (now - min(options)) / self.seconds - costs.upkeep

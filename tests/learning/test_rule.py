@@ -110,7 +110,7 @@ def test_a_slow_device_waits_until_it_has_text_enough_for_a_head():
     work.add(1.1, 6, 0, 0, 6, 0, by_head=False)
     assert "too little is left" in Rule().train(Outlook(work, 2e5, 1000, 1000)).cause
     assert "waiting for more text" in Rule().train(Outlook(work, 1e8, 1000, 1000)).cause
-    assert Rule().train(Outlook(work, 1e8, 200_000, 1000)).act
+    assert Rule().train(Outlook(work, 1e8, 300_000, 1000)).act
 
 
 def test_training_ends_soon_after_acceptance_stops_rising():
