@@ -46,6 +46,12 @@ class Comparison:
         return f"`{self.ours['drafter']}`" + (" and `suffix`" if beside else "")
 
     @property
+    def peer_name(self) -> str:
+        assert self.peer is not None
+        engine, drafter = self.peer["engine"], self.peer["drafter"]
+        return str(engine) if drafter == "none" else f"{engine} with `{drafter}`"
+
+    @property
     def limit(self) -> int | None:
         """The estimate assumes that all requests run at once."""
         ours = self.ours
@@ -59,7 +65,7 @@ class Comparison:
             *(self.drafter, str(ours["runs"]), f"{rate:,}"),
             f"{ours['tokens_per_step']:.2f}",
             f"{rate / self.limit:.0%}" if self.limit else "",
-            f"{peer['engine']}: {peer[_RATE]:,}" if peer else "",
+            f"{self.peer_name}: {peer[_RATE]:,}" if peer else "",
             f"{rate / peer[_RATE]:.2f}" if peer else "",
         ]
 
@@ -71,16 +77,21 @@ def _conditions(result: Result) -> list[Any]:
 
 
 def compare(results: list[Result]) -> list[Comparison]:
-    """Rows keep the order of the results, except that those of one kind of GPU come together."""
+    """Rows keep the order of the results, except that those of one kind of GPU come together.
+
+    A batch-invariant peer gets a row of its own, since it is seldom the fastest.
+    """
     peers = [result for result in results if not result["engine"].startswith("batchspec")]
 
-    def best_peer(ours: Result) -> Result | None:
+    def rows(ours: Result) -> list[Comparison]:
         alike = [peer for peer in peers if _conditions(peer) == _conditions(ours)]
-        return max(alike, key=lambda peer: peer[_RATE], default=None)
+        alike.sort(key=lambda peer: peer[_RATE])
+        best = {peer["engine"].endswith("batch-invariant"): peer for peer in alike}
+        return [Comparison(ours, best[key]) for key in sorted(best)] or [Comparison(ours, None)]
 
     gpus = [result["gpu"] for result in results]
     by_gpu = sorted(results, key=lambda result: gpus.index(result["gpu"]))
-    return [Comparison(result, best_peer(result)) for result in by_gpu if result not in peers]
+    return [row for result in by_gpu if result not in peers for row in rows(result)]
 
 
 def beside(engine: str, comparisons: list[Comparison]) -> list[Comparison]:
@@ -112,8 +123,8 @@ def draw(comparisons: list[Comparison], path: Path) -> None:
         ours, ratio = each.ours, each.ours[_RATE] / each.peer[_RATE]
         bar = axes.barh(place, ratio, 0.6, color="#2a6fb0" if ratio >= 1 else "#c0504d")
         axes.bar_label(bar, [f"{ratio:.2f}"], padding=3)
-        what = f"{ours['model']}, {each.workload}, drafter: {each.drafter}".replace("`", "")
-        labels.append(f"{what}\nagainst {each.peer['engine']}, {ours['gpu']}")
+        what = f"{ours['model']} in {ours['precision']}, {each.workload}, drafter: {each.drafter}"
+        labels.append(f"{what}\nagainst {each.peer_name}, {ours['gpu']}".replace("`", ""))
     axes.axvline(1, color="black", linewidth=1)
     axes.set_yticks(range(len(labels)), labels, parse_math=False)
     axes.invert_yaxis()

@@ -125,6 +125,7 @@ def main() -> None:
     settings |= {"quantization": args.quantization, "kv_cache_dtype": args.kv_cache_dtype}
     settings["disable_cascade_attn"] = not args.cascade
     llm = start_vllm(args.model, settings := settings | args.engine)
+    method = (settings.get("speculative_config") or {}).get("method", "none")
     for workload in workloads:
         run(llm, workload.warm_up())
         report(
@@ -134,7 +135,7 @@ def main() -> None:
             engine=f"vllm {version('vllm')}" + " batch-invariant" * args.batch_invariant,
             precision=args.quantization or four_bit_name(args.model) or "bf16",
             kv_cache_dtype=args.kv_cache_dtype,
-            drafter="ngram" if args.ngram else "none",
+            drafter=method.removesuffix("_gpu"),
             settings=settings,
         )
 

@@ -75,8 +75,12 @@ def test_a_ratio_is_to_the_best_peer_on_the_same_host():
         for rate, other in [(10, {}), (20, {"drafter": "ngram"}), (99, {"host": "another"})]
     ]
     (paired,), (alone,) = map(import_module("report").compare, [[ours, *peers], [ours, peers[2]]])
-    assert paired.cells()[-2:] == ["vllm: 20", "1.50"]
+    assert paired.cells()[-2:] == ["vllm with `ngram`: 20", "1.50"]
     assert alone.cells()[-2:] == ["", ""]
+
+    invariant = peers[0] | {"engine": "vllm batch-invariant", "output_tokens_per_s": 5}
+    rows = import_module("report").compare([ours, invariant, *peers])
+    assert [row.cells()[-1] for row in rows] == ["1.50", "6.00"]
 
 
 def test_the_table_names_a_lookup_beside_a_head():
