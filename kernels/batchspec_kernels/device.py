@@ -4,6 +4,10 @@ from functools import cache
 from typing import Any
 
 import torch
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @cache

@@ -11,9 +11,9 @@ registers: through a permuted index, Triton would move them two bytes at a time.
 import triton
 import triton.language as tl
 
+from batchspec_kernels.device import INTERPRETED
 from batchspec_kernels.gemm.fp8 import halves
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # This takes two words at once. It gathers the even bytes and the odd ones, then widens each pair.
 _UNPACK = tl.constexpr("""{
     .reg .b32 sorted;
@@ -27,7 +27,7 @@ _UNPACK = tl.constexpr("""{
 
 @triton.jit
 def unpack(words):
-    if _INTERPRETED:  # The interpreter runs no assembly.
+    if INTERPRETED:  # The interpreter runs no assembly.
         even = words.to(tl.uint8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
         odd = (words >> 8).to(tl.uint8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:

@@ -19,7 +19,19 @@ from torch import Tensor
 from batchspec_kernels.attention.fp8_kv import interleaved, score_fp8_keys, split_queries
 from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.attention.paging import PAGE_SIZE, PagedKV
-from batchspec_kernels.attention.plan import FIELDS, KV_SPLIT_SIZE, AttentionPlan, padded_dim
+from batchspec_kernels.attention.plan import (
+    DRAFTS_AT,
+    FIELDS,
+    FIRST_KEY,
+    FIRST_TOKEN,
+    KV_SPLIT_SIZE,
+    NUM_SPLITS,
+    NUM_TOKENS,
+    PARTIAL_AT,
+    SPLIT_INDEX,
+    AttentionPlan,
+    padded_dim,
+)
 from batchspec_kernels.attention.prefix import attend_to_prefixes, load_sums
 from batchspec_kernels.attention.softmax import (
     accumulate,
@@ -146,11 +158,11 @@ def _paged_attention(
         kv_head, entry_ptr = whole % KV_HEADS, entries_ptr + whole // KV_HEADS * (FIELDS + KV_HEADS)
         head = kv_head * GROUP + tl.arange(0, ROWS) % GROUP
         pages_ptr = table_ptr + tl.load(entry_ptr).to(tl.int64) * table_stride
-        token = (tl.load(entry_ptr + 1) + member).to(tl.int64)
-        count = tl.load(entry_ptr + 2)
-        first = tl.load(entry_ptr + 3)
-        drafts_at = tl.load(entry_ptr + 4)
-        split, splits = tl.load(entry_ptr + 5), tl.load(entry_ptr + 6)
+        token = (tl.load(entry_ptr + FIRST_TOKEN) + member).to(tl.int64)
+        count = tl.load(entry_ptr + NUM_TOKENS)
+        first = tl.load(entry_ptr + FIRST_KEY)
+        drafts_at = tl.load(entry_ptr + DRAFTS_AT)
+        split, splits = tl.load(entry_ptr + SPLIT_INDEX), tl.load(entry_ptr + NUM_SPLITS)
         live = member < count
         inside = live[:, None] & (lane < DIM)
         q_at = (token * Q_STRIDE + head * HEAD_STRIDE)[:, None] + lane
@@ -169,7 +181,7 @@ def _paged_attention(
             tile_oldest = tl.maximum(tl.minimum(first + 1, drafts_at) - WINDOW, 0)
             begin += tile_oldest // SPLIT * SPLIT
         if resume_at_ptr is not None:
-            shared = tl.load(resume_at_ptr + tl.load(entry_ptr + 1)).to(tl.int32)
+            shared = tl.load(resume_at_ptr + tl.load(entry_ptr + FIRST_TOKEN)).to(tl.int32)
             begin += shared // SPLIT * SPLIT
         if splits > 1:
             end = tl.where(split + 1 < splits, tl.minimum(end, begin + SPLIT), end)
@@ -267,7 +279,7 @@ def _paged_attention(
             else:
                 store_folded(to, live, l_sum, past, left, right, 0, V_DIM, V_BLOCK, PACK == 2)
         else:  # The split that finishes last joins them all, in the order of their keys.
-            partial = (tl.load(entry_ptr + 7) + member) * KV_HEADS * GROUP + head
+            partial = (tl.load(entry_ptr + PARTIAL_AT) + member) * KV_HEADS * GROUP + head
             sums_ptr, stride = partials_ptr + partial * (DIM + 4), count * KV_HEADS * GROUP
             own_ptr = sums_ptr + split * stride * (DIM + 4)
             acc_ptr = own_ptr + column
@@ -348,7 +360,7 @@ def paged_attention(
     for second, (short, tile) in enumerate(plan.launches):  # The two run side by side.
         wave = tile.resident * num_sms(q.device)
         if tile.specialized and kv_lens is None:
-            # Gluon is experimental, so a version of Triton that does not use it never imports it.
+            # Gluon is experimental, so it is imported only with a Triton that can run this tile.
             from batchspec_kernels.attention.hopper.kernel import launch
 
             work = (plan.entries[short], plan.counts[short], plan.partials, metadata.ancestors)

@@ -19,7 +19,17 @@ from batchspec_kernels.attention.tiles import PLAIN_TILE, TileConfig, shares_pre
 
 KV_SPLIT_SIZE = 1024  # A change here alters the last bits of every longer context.
 PARTIAL_TOKENS = 8192  # The splits' results have this much room. Segments beyond it stay whole.
+
+# An entry of the work list starts with its request index. These are its other fields' offsets.
+FIRST_TOKEN = tl.constexpr(1)  # in the batch
+NUM_TOKENS = tl.constexpr(2)
+FIRST_KEY = tl.constexpr(3)  # its first token's KV index
+DRAFTS_AT = tl.constexpr(4)  # the first draft's KV index
+SPLIT_INDEX = tl.constexpr(5)
+NUM_SPLITS = tl.constexpr(6)  # of its tile
+PARTIAL_AT = tl.constexpr(7)  # the place of those splits in `partials`
 FIELDS = 8
+
 _SHARES = 250  # A tile is split if it reads more than one in this many of the batch's keys.
 _BLOCK, _PROGRAMS = 1024, 32
 
@@ -27,9 +37,7 @@ _BLOCK, _PROGRAMS = 1024, 32
 @dataclass(frozen=True)
 class AttentionPlan:
     # int32 [2, entries, FIELDS + kv_heads] holds the tall tiles' entries, then the short ones'.
-    # An entry has: its request index; its first token in the batch, its token count, and its
-    # first token's KV index; the first draft's KV index; its split, the tile's number of splits,
-    # and their place in `partials`; and for each KV head, a count of the finished splits.
+    # After its fields, an entry has a count of the finished splits for each KV head.
     entries: Tensor
     counts: Tensor  # int32 [2, 2] has, for each height, its entries and the tasks claimed so far
     partials: Tensor  # fp32 [tokens, heads, head_dim + 4]: a split's acc, then its m and l
@@ -136,13 +144,13 @@ def _plan_attention(
             at, exists = entries_ptr + (end - 1 - entry) * (FIELDS + KV_HEADS), entry < entries
             offset = entry // splits * TALL
             tl.store(at, req_index, exists)
-            tl.store(at + 1, start + offset, exists)
-            tl.store(at + 2, tl.minimum(count - offset, TALL), exists)
-            tl.store(at + 3, cached + offset, exists)
-            tl.store(at + 4, drafts_at, exists)
-            tl.store(at + 5, splits - 1 - entry % splits, exists)
-            tl.store(at + 6, splits, exists)
-            tl.store(at + 7, partial + offset * splits, exists)
+            tl.store(at + FIRST_TOKEN, start + offset, exists)
+            tl.store(at + NUM_TOKENS, tl.minimum(count - offset, TALL), exists)
+            tl.store(at + FIRST_KEY, cached + offset, exists)
+            tl.store(at + DRAFTS_AT, drafts_at, exists)
+            tl.store(at + SPLIT_INDEX, splits - 1 - entry % splits, exists)
+            tl.store(at + NUM_SPLITS, splits, exists)
+            tl.store(at + PARTIAL_AT, partial + offset * splits, exists)
             for kv_head in range(KV_HEADS):
                 tl.store(at + FIELDS + kv_head, 0, exists & (splits > 1))
         shorts += tl.sum(short_entries)

@@ -19,6 +19,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from batchspec_kernels.device import INTERPRETED
+
 FRAGMENT_OUTPUTS, FRAGMENT_INPUTS = 16, 64
 GROUPS = (32, 64, 128)  # inputs that may share a scale
 MXFP4_GROUP = 32
@@ -30,7 +32,6 @@ _SHORTFALL = 24
 MXFP4_LARGEST_SCALE = 254 - (126 - _SHORTFALL)  # as a byte; it stands for 2 ** 25
 _SCALE_SHIFT = tl.constexpr((126 - _SHORTFALL) * 0x00800080)
 MXFP4_CORRECTION = tl.constexpr(2.0**_SHORTFALL)
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,7 @@ def _spread(values, DEPTH: tl.constexpr):
 @triton.jit
 def _fma(a, b, c):
     """Left to itself, LLVM pairs 16-bit values across registers, and then has to shuffle them."""
-    if _INTERPRETED or a.dtype == tl.float32:
+    if INTERPRETED or a.dtype == tl.float32:
         return a * b + c
     elif a.dtype == tl.bfloat16:
         return tl.inline_asm_elementwise(

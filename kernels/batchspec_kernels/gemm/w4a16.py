@@ -18,14 +18,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from batchspec_kernels.device import is_hopper, shared_memory
+from batchspec_kernels.device import INTERPRETED, is_hopper, shared_memory
 from batchspec_kernels.gemm.activation import Activation, act_and_mul_ref, gated
 from batchspec_kernels.gemm.packed import MXFP4_CORRECTION, Packed, code_bits, widen, widened
 from batchspec_kernels.pdl import pdl_kwargs, pdl_wait
 
 _DEEPEST = 256  # A split is a whole number of steps of any tile.
 _SUMMED = 512  # values handled at once
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ def _wait_for_matmul(acc):
     On Hopper, Triton would let the matmul run on into the next step. That step widens its weights
     into the registers which the matmul is still reading, and the results are then wrong at random.
     """
-    if _INTERPRETED:
+    if INTERPRETED:
         return acc
     else:
         return tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, True, 1)

@@ -217,6 +217,7 @@ def gated_delta_rule(
         at["matrix"],
         at["inputs"],
         COLUMNS=min(columns, dim),
+        # The GPUs that have PDL also have the bulk prefetch.
         WAVE=triton.cdiv(SCAN_WAVE, tiles) if shared["PDL"] else 0,
         num_warps=warps,
         num_stages=stages,

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import libdevice
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+from batchspec_kernels.device import INTERPRETED
 
 
 @triton.jit
@@ -23,7 +23,7 @@ def _mix(x):
 @triton.jit
 def _log(x):
     """The hardware's log, good to about 1e-7. An exact log would be half the sampler's work."""
-    if _INTERPRETED:  # noqa: SIM108
+    if INTERPRETED:  # noqa: SIM108
         y = tl.log(x)
     else:
         y = libdevice.fast_logf(x)

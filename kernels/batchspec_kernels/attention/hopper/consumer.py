@@ -27,6 +27,14 @@ from batchspec_kernels.attention.hopper.rows import (
     store_results,
     tokens_and_heads,
 )
+from batchspec_kernels.attention.plan import (
+    DRAFTS_AT,
+    FIRST_KEY,
+    FIRST_TOKEN,
+    NUM_SPLITS,
+    NUM_TOKENS,
+    SPLIT_INDEX,
+)
 from batchspec_kernels.attention.softmax import capped, fold, update_softmax
 from batchspec_kernels.attention.visibility import visible
 
@@ -92,7 +100,7 @@ def _attend_tile(tensors, entry_ptr, rows, begin, end, scale, kv, past, block, S
     LAYOUT: gl.constexpr = mma_layout(S.DIM)
     member, head, live = tokens_and_heads(rows, ROWS, LAYOUT, S)
     token = rows.first_token + member
-    first, drafts_at = gl.load(entry_ptr + 3), gl.load(entry_ptr + 4)
+    first, drafts_at = gl.load(entry_ptr + FIRST_KEY), gl.load(entry_ptr + DRAFTS_AT)
     ancestors = by_row(gl.load(tensors.ancestors_ptr + token, live, 0), S.KEYS)[:, None]
     index = by_row(first + member, S.KEYS)[:, None]
     mask = (gl.minimum(first + 1, drafts_at), index, drafts_at, ancestors)
@@ -101,7 +109,7 @@ def _attend_tile(tensors, entry_ptr, rows, begin, end, scale, kv, past, block, S
     past_m, past_l, acc = empty(ROWS, LAYOUT, S)
     m, l_sum, has_past = past_m, past_l, False
     if tensors.prefix_sums_ptr is not None:
-        has_past = (gl.load(entry_ptr + 5) == 0) & (begin > 0)
+        has_past = (gl.load(entry_ptr + SPLIT_INDEX) == 0) & (begin > 0)
         if has_past:
             kept_at = (token * S.KV_HEADS * S.GROUP + head) * (2 * (S.DIM + 4))
             past_m, past_l, acc = load_sums(tensors.prefix_sums_ptr + kept_at, live, LAYOUT, S)
@@ -122,7 +130,7 @@ def _attend_tile(tensors, entry_ptr, rows, begin, end, scale, kv, past, block, S
             m, l_sum, acc = empty(ROWS, LAYOUT, S)
         begin, has_past = stop, True
 
-    if gl.load(entry_ptr + 6) == 1:
+    if gl.load(entry_ptr + NUM_SPLITS) == 1:
         store_results(tensors, rows, past_m, past_l, acc, past, S)
     else:
         finish_split(tensors, entry_ptr, rows, past_m, past_l, acc, S)
@@ -141,7 +149,8 @@ def consume(work, tensors, scale, smem, FIRST_ROW: gl.constexpr, S):
     while condition(task < work.tasks, disable_licm=True):
         entry_ptr = entry_of(work, task, S)
         begin, end = key_range(work, entry_ptr, S)
-        first_token, tokens = gl.load(entry_ptr + 1).to(gl.int64), gl.load(entry_ptr + 2)
+        first_token = gl.load(entry_ptr + FIRST_TOKEN).to(gl.int64)
+        tokens = gl.load(entry_ptr + NUM_TOKENS)
         if tokens * S.GROUP > FIRST_ROW:
             rows = Rows(gl.to_tensor(FIRST_ROW), first_token, tokens, task % S.KV_HEADS)
             kv = (keys, values, ring)

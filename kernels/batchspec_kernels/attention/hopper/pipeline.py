@@ -7,6 +7,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.language import debug_barrier
 
+from batchspec_kernels.attention.plan import (
+    FIRST_KEY,
+    FIRST_TOKEN,
+    NUM_SPLITS,
+    NUM_TOKENS,
+    SPLIT_INDEX,
+)
+
 WORD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # Every thread holds the one value.
 
 
@@ -91,11 +99,11 @@ def entry_of(work, task, S):
 @gluon.jit
 def key_range(work, entry_ptr, S):
     """Returns the first key that a task reads, which begins a block, and the end of its keys."""
-    split, splits = gl.load(entry_ptr + 5), gl.load(entry_ptr + 6)
+    split, splits = gl.load(entry_ptr + SPLIT_INDEX), gl.load(entry_ptr + NUM_SPLITS)
     shared = 0
     if work.resume_at_ptr is not None:
-        shared = gl.load(work.resume_at_ptr + gl.load(entry_ptr + 1)).to(gl.int32)
+        shared = gl.load(work.resume_at_ptr + gl.load(entry_ptr + FIRST_TOKEN)).to(gl.int32)
     begin = (split + shared // S.SPLIT) * S.SPLIT
-    end = gl.load(entry_ptr + 3) + gl.load(entry_ptr + 2)
+    end = gl.load(entry_ptr + FIRST_KEY) + gl.load(entry_ptr + NUM_TOKENS)
     end = gl.where(split + 1 < splits, gl.minimum(end, begin + S.SPLIT), end)
     return gl.maximum(begin, shared), end

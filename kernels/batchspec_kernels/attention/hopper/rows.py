@@ -15,6 +15,7 @@ from batchspec_kernels.attention.hopper.layouts import (
     operand,
     rows_of,
 )
+from batchspec_kernels.attention.plan import NUM_SPLITS, PARTIAL_AT, SPLIT_INDEX
 from batchspec_kernels.attention.softmax import fold, with_sinks
 
 # A join loads the sums of this many rows and KV splits at once.
@@ -106,7 +107,7 @@ def store_results(tensors, rows, m, l_sum, acc, scratch, S):
 def _partial(tensors, entry_ptr, rows, split, COUNT: gl.constexpr, LAYOUT: gl.constexpr, S):
     """Returns the address of each row's sums over one KV split, and whether the row exists."""
     member, head, live = tokens_and_heads(rows, COUNT, LAYOUT, S)
-    token = gl.load(entry_ptr + 7) + split * rows.tokens + member
+    token = gl.load(entry_ptr + PARTIAL_AT) + split * rows.tokens + member
     return tensors.partials_ptr + (token * S.KV_HEADS * S.GROUP + head) * (S.DIM + 4), live
 
 
@@ -133,7 +134,7 @@ def _join_splits(tensors, entry_ptr, rows, splits, S):
 @gluon.jit
 def finish_split(tensors, entry_ptr, rows, m, l_sum, acc, S):
     """Stores a KV split's sums. The split that finishes last joins them all, in order."""
-    split, splits = gl.load(entry_ptr + 5), gl.load(entry_ptr + 6)
+    split, splits = gl.load(entry_ptr + SPLIT_INDEX), gl.load(entry_ptr + NUM_SPLITS)
     LAYOUT: gl.constexpr = mma_layout(S.DIM)
     own_ptr, live = _partial(tensors, entry_ptr, rows, split, ROWS, LAYOUT, S)
     gl.store(own_ptr[:, None] + columns_of(S.DIM, LAYOUT)[None, :], acc, live[:, None])
