@@ -24,6 +24,15 @@ def test_a_routers_rare_difference_at_one_batch_size_is_found(monkeypatch, odd_s
     assert cublas.is_batch_invariant(x, x[:8]) == (odd_size is None)
 
 
+def test_a_difference_that_ordinary_results_round_away_is_found(monkeypatch):
+    def matmul(x, weight):
+        return (x.double() @ weight.double().T + 2**-60 * len(x)).bfloat16()
+
+    monkeypatch.setattr(cublas, "cublas_matmul", matmul)
+    x = probe_inputs(PART_ROWS, 64, torch.bfloat16, torch.device("cpu"))
+    assert cublas._parts_agree(x, x[:8]) and not cublas.is_batch_invariant(x, x[:8])
+
+
 @pytest.mark.parametrize("inputs", [512, 515])
 def test_a_cancelling_sum_shows_its_order_in_most_results(inputs):
     x, weight = cancelling_probe(probe_inputs(8, inputs, torch.bfloat16, torch.device("cpu")), 32)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from batchspec.device.padding import PART_ROWS, padded_sizes
-from batchspec.layers.linear.autotune import compared_parts
+from batchspec.layers.linear.autotune import cancelling_probe, compared_parts
 from batchspec_kernels.gemm.dense import matmul_ref
 
 _SWITCHES_LOCK = threading.Lock()  # Engines in other threads share the process's switches.
@@ -52,6 +52,10 @@ def is_batch_invariant(x: Tensor, weight: Tensor) -> bool:
     """Compares `cublas_matmul` of all of `x` with that of its parts, at every padded size."""
     if weight.dtype == torch.float32:  # No switch turns split-K off, and TF32 is the caller's.
         return False
+    return _parts_agree(x, weight) and _parts_agree(*cancelling_probe(x, len(weight)))
+
+
+def _parts_agree(x: Tensor, weight: Tensor) -> bool:
     differs = torch.zeros((), dtype=torch.bool, device=weight.device)
     whole = cublas_matmul(x, weight)
     for rows in padded_sizes(PART_ROWS):
