@@ -129,5 +129,5 @@ class BitmaskFiller:
         drafted = {tree.grammar.start for tree in trees if tree.drafts}
         failed = {start for start in drafted if has_error(start)}
         spoiled = [t for t in trees if t.grammar.matcher.is_error() or t.grammar.start in failed]
-        for tree in spoiled + branching:
+        for tree in {tree.first: tree for tree in spoiled + branching}.values():
             tree.grammar.walk(tree, masks)
