@@ -2,12 +2,18 @@
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "error", "rejected"]
 _LARGEST_EXPONENT = math.log(sys.float_info.max)
+
+
+def acceptance_length(histogram: Sequence[int]) -> float | None:
+    """Slot j counts the steps that kept j drafts. Without any step, there is no length."""
+    steps = sum(histogram)
+    return 1 + sum(kept * n for kept, n in enumerate(histogram)) / steps if steps else None
 
 
 def assistant_message(
@@ -71,8 +77,7 @@ class Completion:
 
     @property
     def mean_acceptance_length(self) -> float | None:
-        steps = self.num_spec_steps
-        return 1 + self.num_accepted_draft_tokens / steps if steps else None
+        return acceptance_length(self.acceptance_histogram)
 
     @property
     def draft_acceptance_rate(self) -> float | None:

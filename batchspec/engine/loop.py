@@ -175,10 +175,16 @@ class Loop:
             self.scheduler.cache.pool.forget_prefixes()
         self._speculating = speculating
 
+    def synchronize(self) -> None:
+        """Waits for the steps in flight, in the one way that notices if another rank hangs."""
+        for step in self._in_flight:
+            with self._ranks.guard():
+                step.launched.wait()
+
     def release(self) -> None:
         """Frees the KV cache and the graphs, between steps. No step can run until `rebuild`."""
-        while self._in_flight:  # Their tokens are drawn again, as after a preemption.
-            self._in_flight.popleft().launched.wait()
+        self.synchronize()
+        self._in_flight.clear()  # Their tokens are drawn again, as after a preemption.
         self.close()
         gc.collect()
         torch.cuda.empty_cache()

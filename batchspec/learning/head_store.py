@@ -26,7 +26,7 @@ from batchspec.output.folder import OutputFolder
 log = logging.getLogger(__name__)
 
 _FOLDER, _CLAIM, _CONFIG, _WEIGHTS = "drafter", "claim.json", "config.json", "model.safetensors"
-_STAGED = "head"
+_FAILED, _STAGED = "failed", "head"
 # A claim that has not been renewed for this long is a dead task's. It allows for clocks that
 # differ between nodes; at worst, two tasks train.
 LEASE_SECONDS = 300.0
@@ -101,6 +101,15 @@ class HeadStore:
         """Lets another task train at once."""
         self._write_claim(0.0)
         self._own = None
+
+    def record_failure(self) -> None:
+        """Marks this task's attempt, if it has one, so that no task repeats it."""
+        if self._own is not None:
+            self._publish(b"", self._own, _FAILED)
+
+    def failed_attempt(self) -> str | None:
+        root = self._folder.path / _FOLDER
+        return next((each for each in self._attempts() if (root / each / _FAILED).exists()), None)
 
     def save(self, config: dict[str, Any], tensors: dict[str, Tensor]) -> str:
         """Returns where the head is."""

@@ -1,4 +1,4 @@
-"""Carries out the rule's decisions between a job's steps. Its failures never end the job."""
+"""Carries out the rule's decisions between a job's steps."""
 
 import logging
 import time
@@ -8,7 +8,7 @@ from dataclasses import replace
 from enum import Enum, auto
 from typing import Any, Generic, TypeVar
 
-from batchspec.core.errors import BatchspecError
+from batchspec.core.errors import BatchspecError, Incomplete
 from batchspec.core.options import EngineOptions
 from batchspec.core.work import Progress, Work
 from batchspec.device.choice import on_device
@@ -119,18 +119,24 @@ class Learner(Generic[Tag]):
             self._workload = Workload(self._costs)
 
     def _guarded(self, action: Callable[[], object]) -> None:
+        """Returns to lookup after any failure, unless that has ended a split model's ranks."""
         try:
             with on_device(self._target.device):
                 action()
             return
         except Exception as error:  # Whatever went wrong with a head, lookup gives the same text.
             log.warning(
-                "drafter=learn returns to suffix lookup: %s",
+                "drafter=learn failed: %s",
                 str(error) or repr(error),
-                exc_info=not isinstance(error, BatchspecError | RuntimeError),
+                exc_info=not isinstance(error, BatchspecError | Incomplete | RuntimeError),
             )
+            # A failure of rank 0's own may have ended the ranks, and would do so in every rerun.
+            if self._costs.gpus > 1 and not isinstance(error, Incomplete):
+                with _storage("record the failure"):
+                    self._store.record_failure()
         # Only now is the error gone, whose traceback held the failed attempt's memory.
         self._settle()
+        log.info("drafter=learn: back on suffix lookup")
 
     def _settle(self) -> None:
         self._session = None
@@ -211,7 +217,10 @@ class Learner(Generic[Tag]):
         if decision.act:
             claimed = False
             with _storage("claim the training"):
-                if not (claimed := self._store.claim()):
+                if failed := self._store.failed_attempt():
+                    cause = f"not training, since that failed in {self._store.where(failed)}"
+                    self._decided(Decision(False, cause, "delete that folder to try again"))
+                elif not (claimed := self._store.claim()):
                     cause = "waiting for the head that another task trains"
                     self._decided(replace(decision, cause=cause))
             if not claimed:
@@ -227,6 +236,7 @@ class Learner(Generic[Tag]):
 
     def _train(self) -> None:
         assert self._session is not None
+        self._loop.synchronize()
         began, outlook = time.monotonic(), self._outlook()
         self._session.run(_SLICE_SECONDS, outlook)
         now = time.monotonic()

@@ -6,6 +6,7 @@ It reads no clock, device or file, so whole jobs can be simulated against it.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from batchspec.core.completion import acceptance_length
 from batchspec.learning.workload import Workload
 
 DRAFTS = 4  # A head is trained and measured on chains of this length.
@@ -14,7 +15,9 @@ _EXPECTED_ACCEPTANCE = 0.68
 _EXPECTED = [_EXPECTED_ACCEPTANCE**j * (1 - _EXPECTED_ACCEPTANCE) for j in range(DRAFTS)]
 _EXPECTED.append(_EXPECTED_ACCEPTANCE**DRAFTS)
 _LEAST_SAVING = 0.05  # A smaller share of the time is within the error of the estimate.
-_TRAINING_COST = 3  # Training on a token takes this many times the target's arithmetic for it.
+# Training on a token takes the target's pass, and this many times that arithmetic for the head,
+# which runs on one GPU however many share the target.
+_HEAD_COST = 2
 _EPOCHS = 2  # Waiting for more text costs less than training on the same text again.
 _CHECKS = (1 / 8, 1 / 4, 1 / 2, 3 / 4)  # Acceptance is measured at these shares of the budget.
 _LEAST_RISE = 1.01
@@ -73,7 +76,7 @@ class Rule:
         saving = share * outlook.seconds_left
         switching = 2 * self._switch_seconds(outlook)  # to make room, and to take the head
         wanted = min(max(self.usual_seconds, self.long_share * saving), self.most_seconds)
-        token_seconds = (1 + (_TRAINING_COST - 1) * work.costs.gpus) * work.costs.token_seconds
+        token_seconds = (1 + _HEAD_COST * work.costs.gpus) * work.costs.token_seconds
         least = max(self.least_seconds, self.least_tokens * token_seconds)
         seconds = min(max(wanted, least), self.stake * saving - switching)
         figures = f"a head should save {saving:,.0f} s of the {outlook.seconds_left:,.0f} s left"
@@ -92,7 +95,7 @@ class Rule:
         saving = outlook.workload.saving(histogram) * outlook.seconds_left
         cost = 0.0 if rebuilding else self._switch_seconds(outlook)
         figures = (
-            f"it gives {acceptance_length(histogram):.2f} tokens a step against lookup's "
+            f"it gives {_length(histogram):.2f} tokens a step against lookup's "
             f"{outlook.workload.acceptance:.2f}, which should save {max(saving, 0):,.0f} s of the "
             f"{outlook.seconds_left:,.0f} s left"
         )
@@ -146,14 +149,14 @@ class Schedule:
         """Stops, after a short cool-down, unless the training since the last check has paid."""
         last, self._last = self._last, (self.spent, histogram)
         self._checks = [at for at in self._checks if at > self.spent]
-        length = acceptance_length(histogram)
+        length = _length(histogram)
         figures = f"{length:.2f} tokens a step on held-out text after {self.spent:,.0f} s"
         if last is None:
             return Decision(False, "training on", figures)
         saving, cost = outlook.workload.saving, self.spent - last[0]
         gain = (saving(histogram) - saving(last[1])) * outlook.seconds_left
         figures += f"; the last {cost:,.0f} s should save {max(gain, 0):,.0f} s"
-        if length < _LEAST_RISE * acceptance_length(last[1]):
+        if length < _LEAST_RISE * _length(last[1]):
             cause = "ending the training, since acceptance has stopped rising"
         elif gain < cost:
             cause = "ending the training, since more of it would not pay"
@@ -168,5 +171,5 @@ def is_idle(work: Workload) -> bool:
     return work.head_share < _LEAST_USE
 
 
-def acceptance_length(histogram: Sequence[int]) -> float:
-    return 1 + sum(kept * steps for kept, steps in enumerate(histogram)) / max(sum(histogram), 1)
+def _length(histogram: Sequence[int]) -> float:
+    return acceptance_length(histogram) or 1.0

@@ -33,7 +33,6 @@ class Workload:
     """Sums over recent steps."""
 
     costs: Costs
-    steps: float = 0.0
     seconds: float = 0.0
     emitted: float = 0.0
     # The rest concerns decoding alone, since no drafter shortens a prefill.
@@ -58,7 +57,6 @@ class Workload:
         decoding = (roots + drafts) / tokens
         arithmetic = min(seconds, tokens * self.costs.token_seconds)
         weights = min(seconds - arithmetic, self.costs.step_seconds)
-        self.steps += 1
         self.seconds += seconds
         self.emitted += emitted
         self.decoded += max(0, emitted - first_tokens)

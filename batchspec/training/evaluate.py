@@ -27,11 +27,6 @@ class Estimate:
     rows: int
     histogram: tuple[int, ...]  # slot j: steps that kept j drafts
 
-    @property
-    def acceptance_length(self) -> float | None:
-        steps = sum(self.histogram)
-        return 1 + sum(j * n for j, n in enumerate(self.histogram)) / steps if steps else None
-
 
 @torch.no_grad()
 def estimate(

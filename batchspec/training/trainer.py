@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batchspec.core.completion import acceptance_length
 from batchspec.core.errors import BatchspecError
 from batchspec.core.options import EngineOptions, TrainOptions
 from batchspec.core.sampling import Sampling, kernel_settings, noise_key
@@ -91,7 +92,7 @@ def finished_head(
         "held_out": {
             "rows": result.rows,
             "drafts": len(result.histogram) - 1,
-            "mean_acceptance_length": result.acceptance_length,
+            "mean_acceptance_length": acceptance_length(result.histogram),
             "acceptance_histogram": result.histogram,
         },
     }

@@ -51,6 +51,15 @@ def test_one_task_trains_until_it_dies_or_gives_up(folder, monkeypatch):
     assert torch.equal(first.load(head).tensors["fc.weight"], TENSORS["fc.weight"])
 
 
+def test_every_task_sees_a_recorded_failure(folder):
+    first, second = tasks(folder, 0, 1)
+    assert first.claim()
+    second.record_failure()
+    assert second.failed_attempt() is None
+    first.record_failure()
+    assert second.failed_attempt() == "1"
+
+
 def test_of_two_tasks_that_claim_at_once_one_wins(folder, monkeypatch):
     first, second = tasks(folder, 0, 1)
     monkeypatch.setattr(second, "_attempts", list)  # It listed the folder before the other claimed.

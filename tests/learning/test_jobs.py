@@ -18,6 +18,7 @@ from batchspec.engine.loop import Loop
 from batchspec.engine.parallel.team import Team
 from batchspec.learning.rule import Decision, Rule
 from batchspec.training.fit import Updater
+from batchspec.training.teacher import TargetStates
 from reports import report
 from running import Jobs, read_rows, texts, write_prompts
 from tiny_models import save_model
@@ -111,6 +112,19 @@ def test_a_model_on_two_ranks_learns_and_a_rank_that_dies_in_training_loses_no_r
     assert 16 * 16 / sum(row["num_steps"] for row in read_rows("again")) > 1.2
 
 
+def test_a_failure_in_training_that_ends_the_ranks_is_not_repeated(jobs, expected, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    ranks.start_quickly(monkeypatch.setattr)
+    hurried.hurry(monkeypatch.setattr)
+    monkeypatch.setattr(TargetStates, "_run", fail)
+    split = [*LEARN, "engine.gpus=2", "input.limit=48"]
+    assert "back on suffix lookup" not in jobs.run(*split, status=75)
+    assert "not training, since that failed in out/drafter/1" in jobs.run(*split)
+    assert texts() == expected[:48]
+
+
 def test_a_short_job_trains_nothing(jobs, expected, monkeypatch, drafters):
     monkeypatch.setattr("batchspec.learning.learner._REVIEW_SECONDS", 0)
     printed = jobs.run(*LEARN, "input.limit=48")
@@ -151,7 +165,8 @@ def test_running_out_of_memory_gives_the_cache_back(jobs, expected, monkeypatch,
         monkeypatch.setattr(Updater, "update", fail)
     else:
         monkeypatch.setattr(Loop, "rebuild", first_fails)
-    assert "returns to suffix lookup: out of memory" in jobs.run(*LEARN, "input.limit=32")
+    printed = jobs.run(*LEARN, "input.limit=32")
+    assert "failed: out of memory" in printed and "back on suffix lookup" in printed
     assert texts() == expected[:32]
     assert json.loads((HEAD / "claim.json").read_text())["renewed"] == 0
 
