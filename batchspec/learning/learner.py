@@ -67,7 +67,8 @@ class Learner(Generic[Tag]):
         self._roots = 0  # in the last step, counting the requests whose prefill ended
         self._next_slice, self._next_review = 0.0, time.monotonic() + _REVIEW_SECONDS
         self._logged = ""
-        if engine.kv_cache_tokens == "auto" and loop.limits.length < loop.limits.context:
+        self._cache_can_shrink = engine.kv_cache_tokens == "auto"
+        if self._cache_can_shrink and loop.limits.length < loop.limits.context:
             log.warning(
                 "drafter=learn stays on suffix lookup: the KV cache holds less than one whole "
                 "context, so it can spare no memory"
@@ -227,7 +228,8 @@ class Learner(Generic[Tag]):
                 return
         if not self._decided(decision):
             return
-        texts, room = self._corpus.texts(self._target.spec), self._switch.room()
+        texts = self._corpus.texts(self._target.spec)
+        room = self._switch.room(self._cache_can_shrink)
         session = TrainingSession(self._target, texts, decision.seconds, room, self._joint_pass)
         self._switch.leave_free(session.bytes)
         session.start()

@@ -15,6 +15,7 @@ from batchspec.engine.loop import Loop
 from batchspec.models.decoder import Decoder
 
 _LENT_SHARE = 0.5  # of the cache, at most
+_FIXED_CACHE_MARGIN = 0.05  # of the device's memory, which no cache may take
 
 
 class Switch:
@@ -30,14 +31,16 @@ class Switch:
         self._lookup, self._length = loop.drafter, loop.limits.length
         self._as_started = True
 
-    def room(self) -> float:
-        """Returns the bytes that training may take: free ones, and some of the cache's."""
+    def room(self, cache_can_shrink: bool) -> float:
+        """Returns the bytes that training may take: free ones, and perhaps some of the cache's."""
         if (device := self._target.device).type != "cuda":
             return math.inf
-        limits = self._loop.limits
+        free, limits = torch.cuda.mem_get_info(device)[0], self._loop.limits
+        if not cache_can_shrink:
+            return max(0, free - _FIXED_CACHE_MARGIN * torch.cuda.mem_get_info(device)[1])
         one_request = limits.footprint.blocks(self._length) + limits.cache.state_blocks
         lent = max(0, min(_LENT_SHARE * limits.blocks, limits.blocks - 1.1 * one_request))
-        return torch.cuda.mem_get_info(device)[0] + lent * limits.cache.block_bytes
+        return free + lent * limits.cache.block_bytes
 
     def leave_free(self, nbytes: int) -> None:
         self._release()

@@ -107,3 +107,11 @@ def test_training_stays_within_the_memory_that_was_planned():
         session.run(0, None)
     session.head()
     assert torch.cuda.max_memory_allocated() - before <= session.bytes
+
+
+@pytest.mark.gpu
+def test_a_cache_of_a_given_size_lends_no_memory(monkeypatch):
+    target = decoder_of(make_model())
+    switch = Switch(lookup_loop(target), target, None)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**30, 2**32))
+    assert 0 < switch.room(cache_can_shrink=False) < 2**30 <= switch.room(cache_can_shrink=True)
