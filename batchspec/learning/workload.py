@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 _DECAY = 0.7  # This is the weight that earlier steps keep at each review.
-# Lookup stays beside a head, and drafts some text that the head misses. It then saves this part of
-# the share of steps that it saves alone.
-_LOOKUP_BESIDE = 1 / 3
+# Lookup stays beside a head, and the two draft much of the same text. Beside the better one, the
+# other saves this part of the share of steps that it would save alone.
+_WEAKER_PROPOSER = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ class Workload:
     # The rest concerns decoding alone, since no drafter shortens a prefill.
     decoded: float = 0.0  # tokens emitted
     roots: float = 0.0  # Each decoding request has one in each step.
-    head_roots: float = 0.0  # those from which a head drafted
+    drafts: float = 0.0  # verified
+    head_roots: float = 0.0  # the roots from which a head drafted
     token_seconds: float = 0.0
     weight_seconds: float = 0.0
     kv_seconds: float = 0.0
@@ -61,6 +62,7 @@ class Workload:
         self.emitted += emitted
         self.decoded += max(0, emitted - first_tokens)
         self.roots += roots
+        self.drafts += drafts
         self.head_roots += roots * by_head
         self.token_seconds += decoding * arithmetic
         self.weight_seconds += decoding * weights
@@ -85,23 +87,25 @@ class Workload:
         return self.head_roots / self.roots if self.roots else 0.0
 
     def saving(self, histogram: Sequence[float]) -> float:
-        """The share of the time that a head would save at its best depth. It may be negative.
+        """The share of the time that a head would save beside lookup. It may be negative.
 
-        Slot j of its histogram counts the steps that kept j drafts. Fewer steps read the weights
-        and the KV less often, while every verified draft costs arithmetic. The head's window makes
-        its own KV negligible.
+        Slot j of its histogram counts the steps that kept j drafts, and it drafts to its best
+        depth. Fewer steps read the weights and the KV less often, while every verified draft costs
+        arithmetic. The head's own KV, which its window bounds, is left out.
         """
         costs, total = self.costs, sum(histogram)
         if not self.decoded or not total:
             return -costs.upkeep
         kept = [sum(histogram[depth:]) / total for depth in range(1, len(histogram))]
-        steps_left = 1 - _LOOKUP_BESIDE * max(0.0, 1 - 1 / self.acceptance)
+        rejected_now = (self.roots + self.drafts - self.decoded) / self.roots
         options = []
         for depth, accepted in enumerate(accumulate(kept), 1):
-            roots, levels = steps_left * self.decoded / (1 + accepted), depth * costs.level
+            weaker, better = sorted([1 + accepted, self.acceptance])
+            roots = self.decoded / better * (1 - _WEAKER_PROPOSER * (1 - 1 / weaker))
             # The draft budget leaves out about half of the drafts that follow a wrong one.
             reached = 1 + accepted - kept[depth - 1]
-            rejected = (depth + reached) / 2 - accepted
+            rejected = max(rejected_now, (depth + reached) / 2 - accepted)
+            levels = depth * costs.level
             reading = self.kv_seconds + self.weight_seconds * (1 + levels)
             arithmetic = costs.token_seconds * (self.decoded + roots * (rejected + levels))
             options.append(reading * roots / self.roots + arithmetic)

@@ -35,7 +35,10 @@ class Job:
         """The fastest step, as the draft budget would find it. Arithmetic hides the weights."""
         plans = [(0, 0, 0), (1, self.lookup, 0)]
         if accept is not None:
-            plans += [(d, sum(accept**j for j in range(1, d + 1)), d) for d in range(1, 6)]
+            # The two proposers' first drafts overlap more than independent ones would.
+            weaker, better = sorted([accept, self.lookup])
+            first = better + (1 - better) * weaker / 2
+            plans += [(d, first * sum(accept**j for j in range(d)), d) for d in range(1, 6)]
         found = []
         for drafts, accepted, levels in plans:
             n, work = self.requests, Workload(Costs(TOKEN, WEIGHTS, layers=32))
@@ -120,8 +123,27 @@ def test_training_ends_soon_after_acceptance_stops_rising():
 
 
 def test_a_head_that_learns_little_is_given_up_early_and_not_used():
-    outcome = simulate(Job(tokens=100e6, best=0.2, learning_seconds=5))
+    outcome = simulate(Job(tokens=100e6, best=0.05, learning_seconds=5))
     assert not outcome.head and outcome.trained < 100 and outcome.speed > 0.99
+
+
+def measured(seconds, roots, drafts, emitted, prefilled=0):
+    """The mean step of a job of the 8B stand-in on an H200, with suffix lookup."""
+    work = Workload(Costs(TOKEN, 4.8e-3, layers=32))
+    work.add(seconds, roots, drafts, prefilled, emitted, 0, by_head=False)
+    return Outlook(work, 1e8, 10**7, 0)
+
+
+def test_a_head_that_is_weaker_than_lookup_is_used_beside_it():
+    """This head gave 2.12 tokens a step against lookup's 2.48, and raised the job's rate by 13%."""
+    outlook, kept = measured(9.3e-3, 32, 108.5, 79.5), (5412, 2561, 1655, 855, 1144)
+    assert Rule().switch(outlook, kept, rebuilding=True).act
+    assert 0.03 < outlook.workload.saving(kept) < 0.11
+
+
+def test_long_reasoning_at_full_batch_trains_and_short_answers_do_not():
+    assert Rule().train(measured(30.6e-3, 147, 353, 385)).act
+    assert not Rule().train(measured(24e-3, 600, 253, 800, prefilled=250)).act
 
 
 def test_any_job_wins_back_what_it_spends_on_a_head_as_good_as_expected():
