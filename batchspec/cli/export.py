@@ -58,6 +58,8 @@ def export(
 
     if options.format == "openai":
         print(f"{lines['all']:,} lines, of which {lines['failed']:,} are errors, are in {path}")
+        if manifest.pinned["input.format"] != "openai":
+            log.info("they are in OpenAI's batch format; export.format=jsonl writes the job's rows")
         return
     if options.where and not rows.counts["rows"]:
         log.warning("no row meets export.where, so the export is empty")

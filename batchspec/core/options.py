@@ -112,6 +112,7 @@ class TrainOptions:
 
     @classmethod
     def of(cls, kind: str, tokens: Any, minutes: Any) -> "TrainOptions":
+        kind = "eagle" if kind == "auto" else kind  # A job's own file seldom names a drafter.
         if kind not in ("eagle", "glide"):
             raise BatchspecError(f"job=train_drafter trains drafter=eagle or glide, not {kind}")
         whole(1, 16, or_auto=True).check("drafter.tokens", tokens)

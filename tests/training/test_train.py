@@ -230,8 +230,8 @@ def test_the_jobs_own_file_serves_for_training(jobs):
         "engine.kv_cache_tokens: 512\n"
     )
     jobs.main("job=job.yaml", "output.dir=out")
-    training = ["command=train_drafter", "drafter=glide", "train.minutes=0.01"]
-    jobs.main("job=job.yaml", *training, "input.path=out", "output.dir=head")
+    training = ["command=train_drafter", "train.minutes=0.01", "input.path=out", "output.dir=head"]
+    assert "drafter=eagle drafter.name=head" in jobs.main("job=job.yaml", *training)
     assert Path("head/model.safetensors").exists()
 
 

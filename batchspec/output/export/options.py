@@ -22,6 +22,11 @@ from batchspec.core.schema import (
 
 _FILE_BYTES = 500 * 10**6
 _PARQUET, _JSONL = (".parquet", ".pq"), (".jsonl", ".ndjson", ".json")
+_FORMATS = {  # Each has a description, and its usual suffix.
+    "parquet": ("Parquet", ".parquet"),
+    "jsonl": ("plain JSONL", ".jsonl"),
+    "openai": ("plain JSONL in OpenAI's batch format", ".jsonl"),
+}
 # No export is in these formats, so a file with such a name would not hold what the name promises.
 _OTHER_FORMATS = (
     *(".arrow", ".feather", ".csv", ".tsv", ".xlsx", ".xls"),
@@ -46,7 +51,7 @@ _SIZE = Rule(
 class ExportOptions:
     path: Annotated[PathText | None, NON_EMPTY] = None
     # The format is never None once the options are built.
-    format: Annotated[Text | None, one_of("parquet", "jsonl", "openai")] = None
+    format: Annotated[Text | None, one_of(*_FORMATS)] = None
     columns: Annotated[tuple[str, ...] | None, _COLUMNS, Syntax.TEXT_LIST] = None
     # SQL is passed on as it was written, as a regular expression is.
     where: Annotated[str | None, NON_EMPTY, Syntax.REGEX] = None
@@ -60,11 +65,9 @@ class ExportOptions:
             object.__setattr__(self, "format", "parquet" if is_parquet else "openai")
         refused = _OTHER_FORMATS + (_JSONL if self.format == "parquet" else _PARQUET)
         if self._suffix in refused:
-            kind, own = (
-                ("Parquet", "parquet") if self.format == "parquet" else ("plain JSONL", "jsonl")
-            )
+            kind, own = _FORMATS[str(self.format)]
             raise BatchspecError(
-                f"export.path ends in {self._suffix}, but the export is {kind}; name a .{own} "
+                f"export.path ends in {self._suffix}, but the export is {kind}; name a {own} "
                 "file. export.format may be parquet, jsonl or openai"
             )
         for name in ("columns", "where", "file_size") if self.format == "openai" else ():
