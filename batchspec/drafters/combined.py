@@ -1,4 +1,4 @@
-"""A learned drafter and suffix lookup both propose, and each request takes the likelier one."""
+"""A draft model or head proposes beside suffix lookup, and each request takes the likelier."""
 
 from dataclasses import replace
 

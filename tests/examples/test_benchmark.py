@@ -13,7 +13,6 @@ from transformers import AutoConfig
 from batchspec.core.options import ModelOptions
 from batchspec.models.config import spec_of
 from batchspec.models.decoder import load_decoder, outline
-from batchspec.output.report.throughput import Throughput
 from batchspec_kernels import REFERENCE
 from four_bit import GPT_OSS, compressed_config
 from gemma4 import SPARSE, make_gemma4
@@ -40,15 +39,15 @@ def test_the_docs_show_the_recorded_results():
 
 
 def test_a_learning_job_breaks_even_when_it_has_made_up_for_its_training():
-    def job(tokens, **training):
-        throughput, timeline = Throughput(), {"seconds": 10, "tokens": tokens, **training}
-        throughput.add({"started": 0, "ended": 80, "completion_tokens": 0, "timeline": timeline})
-        return throughput.rates()
+    def part(started, tokens, **training):
+        timeline, ended = {"seconds": 10, "tokens": tokens, **training}, started + 10 * len(tokens)
+        return {"started": started, "ended": ended, "completion_tokens": 0, "timeline": timeline}
 
     # It is 15 s behind after 2,500 tokens, and then gains a second with every 200.
-    learned = job([1000, 1000, 250, 250, 2000, 2000, 2000, 2000], training=[20, 39.5])
-    compare = runpy.run_path(str(ROOT / "jobs/benchmark/learning/break_even.py"))["compare"]
-    result = compare(learned, job([1000] * 8))
+    killed, first = part(0, [5, 5], training=[10, 19]), part(100, [1000, 1000])
+    second = part(120, [250, 250, 2000, 2000, 2000, 2000], training=[0, 19.5])
+    script = runpy.run_path(str(ROOT / "jobs/benchmark/learning/break_even.py"))
+    result = script["break_even"](script["latest_run"]([second, killed, first]))
     assert result["tokens_per_s"] == {"before": 100, "during": 25, "after": 200}
     assert result["break_even_tokens"] == 2500 + 15 * 200
 

@@ -1,61 +1,80 @@
-"""Compare a job of one shard that ran with drafter=learn to the same job with another drafter.
+"""Tell when a job that trained a head with drafter=learn catches up with one that stays on lookup.
 
-    python jobs/benchmark/learning/break_even.py LEARNED OTHER
+    python jobs/benchmark/learning/break_even.py LEARNED [--shard 0] [--reference FOLDER]
 
-It prints the rates before, during and after the training, whether the texts are the same, and the
-output tokens at which the learning job catches up. The phases are cut at 1/80 of the running time.
+It reads the shard's latest run, which may have been stopped early, and prints its rates before,
+during and after the training. The rate before is lookup's. With --reference, it also compares the
+text of the rows that both jobs have generated.
 """
 
 import argparse
 import json
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from batchspec.output.folder import read_footer
 from batchspec.output.report.throughput import Rates, Throughput
 
 
-def rates_of(folder: Path) -> Rates:
-    throughput = Throughput()
-    for part in (folder / "data").glob("*.parquet"):
-        throughput.add(read_footer(pq.ParquetFile(part)))
+def latest_run(footers: Iterable[Mapping[str, Any]]) -> Rates:
+    """Within a run, each part starts when the one before it ends."""
+    throughput, ended = Throughput(), None
+    for footer in sorted(footers, key=lambda footer: footer["started"]):
+        if footer["started"] != ended:
+            throughput = Throughput()
+        throughput.add(footer)
+        ended = footer["ended"]
     if (rates := throughput.rates()) is None:
-        raise SystemExit(f"{folder} holds no rows")
+        raise SystemExit("the shard has no rows")
     return rates
 
 
-def compare(learned: Rates, other: Rates) -> dict[str, Any]:
-    rates, training = learned.tokens_per_second, np.flatnonzero(learned.training)
-    if not len(training) or training[-1] + 1 == len(rates):
-        raise SystemExit("the job did not train a head and go on with it; its log says why")
+def break_even(run: Rates) -> dict[str, Any]:
+    rates, training = run.tokens_per_second, np.flatnonzero(run.training)
+    if not len(training) or training[0] == 0 or training[-1] + 1 == len(rates):
+        raise SystemExit("the run did not train a head and go on with it; its log says why")
     before, during, after = np.split(rates, [training[0], training[-1] + 1])
-    baseline, width = other.tokens_per_second.mean(), learned.seconds / len(rates)
-    switched = width * (before.sum() + during.sum())  # tokens
-    behind = width * (len(before) + len(during)) - switched / baseline  # seconds
-    gain = 1 / baseline - 1 / after.mean()  # seconds for each later token
-    phases = {"before": before, "during": during, "after": after}
-    return {
-        "tokens_per_s": {name: round(part.mean()) for name, part in phases.items() if len(part)},
-        "other_tokens_per_s": round(baseline),
-        "break_even_tokens": round(switched + max(behind, 0) / gain) if gain > 0 else None,
-    }
+    # Only the second half of a phase is steady. In the first, lookup's table fills, or the running
+    # requests are prefilled again. The median leaves out the pause in which the cache is rebuilt.
+    lookup, head = (float(np.median(phase[len(phase) // 2 :])) for phase in (before, after))
+    width = run.seconds / len(rates)
+    # The tokens that training and switching cost are won back at the difference of the rates.
+    lost = width * ((lookup - during).sum() + (head - after).sum())
+    tokens = None
+    if head > lookup:
+        until_switch = width * (before.sum() + lookup * len(during))
+        tokens = round(until_switch + max(lost, 0) * lookup / (head - lookup))
+    phases = {"before": lookup, "during": during.mean(), "after": head}
+    return {"tokens_per_s": {k: round(v) for k, v in phases.items()}, "break_even_tokens": tokens}
+
+
+def compare_text(learned: Path, reference: Path) -> dict[str, int]:
+    keys, generated = ["row_index", "sample_index"], pc.field("finish_reason") != "error"
+    ours, theirs = (
+        pq.read_table(folder / "data", columns=[*keys, "completion"], filters=generated)
+        for folder in (learned, reference)
+    )
+    both = ours.join(theirs, keys, join_type="inner", right_suffix="_reference")
+    same = both.filter(pc.field("completion") == pc.field("completion_reference"))
+    return {"compared_rows": len(both), "rows_with_other_text": len(both) - len(same)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("learned", type=Path)
-    parser.add_argument("other", type=Path)
+    parser.add_argument("--shard", type=int, default=0)
+    parser.add_argument("--reference", type=Path, help="the same job with another drafter")
     args = parser.parse_args()
-    columns = ["row_index", "sample_index", "completion"]
-    ours, theirs = (
-        pq.read_table(folder / "data", columns=columns).sort_by([(c, "ascending") for c in columns])
-        for folder in (args.learned, args.other)
-    )
-    result = compare(rates_of(args.learned), rates_of(args.other))
-    print(json.dumps(result | {"same_text": ours.equals(theirs)}))
+    parts = (args.learned / "data").glob(f"part-{args.shard:05d}-*.parquet")
+    result = break_even(latest_run(read_footer(pq.ParquetFile(part)) for part in parts))
+    if args.reference:
+        result |= compare_text(args.learned, args.reference)
+    print(json.dumps(result))
 
 
 if __name__ == "__main__":
