@@ -89,7 +89,7 @@ class Loop:
             raise BatchspecError(f"the KV cache would no longer hold {min_length:,} tokens")
         self._budget: FixedBudget | AutoBudget = FixedBudget(0, 0)
         self.costs: StepCosts | None = None  # They are measured for an automatic budget.
-        with self._on_device(), self._ranks.guard(timed=False):
+        with self._on_device(), self._ranks.guard(is_step=False):
             runner = Runner(self._target, drafter, limits, self.graphs, self._ranks)
             if drafter and self._fixed_drafts:
                 self._budget = FixedBudget(drafter.max_drafts, drafter.depths[-1])

@@ -34,6 +34,8 @@ log = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 10.0  # A killed follower gets this long to give its GPU back.
 _GRACE_SECONDS = 30.0  # After a failure, rank 0 gets this long to leave its step, and then to exit.
+# Work that is no step, such as loading or compiling, may keep the ranks this long.
+_START_UP_SECONDS = 1800.0
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class _Follower:
 class _Work:
     """What rank 0 is doing together with the others."""
 
-    timed: bool
+    is_step: bool
     seconds: float = 0.0
 
 
@@ -117,7 +119,7 @@ class Team(Ranks):
         threading.Thread(target=self._watch, name="ranks", daemon=True).start()
 
     def check_agreement(self, target: Model) -> None:
-        with self.guard(timed=False), on_device(target.device), torch.inference_mode():
+        with self.guard(is_step=False), on_device(target.device), torch.inference_mode():
             self._answers()
             self._send("connect")
             self.split.connect()
@@ -129,7 +131,7 @@ class Team(Ranks):
                 )
 
     def release(self) -> int:
-        with self.guard(timed=False):
+        with self.guard(is_step=False):
             self._send("release")
             return int(min(self._answers()))
 
@@ -141,9 +143,9 @@ class Team(Ranks):
             self._send(method, stage, arguments)
 
     @contextmanager
-    def guard(self, timed: bool = True) -> Iterator[None]:
+    def guard(self, is_step: bool = True) -> Iterator[None]:
         self._raise_failure()
-        self._work = _Work(timed)
+        self._work = _Work(is_step)
         try:
             yield
         except BaseException as error:
@@ -192,10 +194,11 @@ class Team(Ranks):
                 if (status := each.process.poll()) is not None:
                     how = signal.Signals(-status).name if status < 0 else f"status {status}"
                     self._end(f"rank {rank} ended with {how}")
-            if (work := self._work) and work.timed:
+            if work := self._work:
                 work.seconds += follower.TICK_SECONDS
-                if work.seconds >= follower.HANG_SECONDS:
-                    self._end(f"a step took more than {work.seconds:.0f} seconds, so a rank hung")
+                if work.seconds >= (follower.HANG_SECONDS if work.is_step else _START_UP_SECONDS):
+                    what = "a step" if work.is_step else "starting up"
+                    self._end(f"{what} took more than {work.seconds:.0f} seconds, so a rank hung")
         # If rank 0 is itself stuck, a signal still lets a job's main thread commit its rows.
         work = self._work
         for last_resort in (

@@ -18,7 +18,7 @@ _PROBED_TOKENS = 16
 _ABORT_SECONDS = 10.0
 # Newer releases of PyTorch have renamed it.
 _ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-# The watchdog ends a hung step long before this. It bounds the waits of starting up.
+# `Team` ends the ranks no later than this, so no collective fails by a shorter default.
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 # Both libraries would otherwise listen on the node's network address.
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}

@@ -46,7 +46,7 @@ class Ranks:
     def announce(self, method: str, stage: str, arguments: tuple[object, ...]) -> None:
         """Has the others use a stage, if they have it, through this method of `GraphRunner`."""
 
-    def guard(self, timed: bool = True) -> AbstractContextManager[None]:
+    def guard(self, is_step: bool = True) -> AbstractContextManager[None]:
         """Encloses work that needs all ranks. If one has failed it raises, so nothing is used."""
         return nullcontext()
 

@@ -12,6 +12,8 @@ import faults
 import ranks
 from batchspec import BatchspecError, Engine, Sampling
 from batchspec.config.job import LocalLauncher
+from batchspec.core.errors import Incomplete
+from batchspec.engine.parallel import team
 from batchspec.job.launch.local import _environments
 from hybrids import make_hybrid, make_mtp, save_hybrid
 from reference_heads import LAYOUTS
@@ -76,6 +78,18 @@ def test_a_drafter_that_reads_the_targets_kv_and_a_change_of_drafter(tmp_path):
             Engine(folder, gpus=2)
         engine.enable_speculation("suffix", draft_tokens=2)
         assert run(engine)[0] == expected[0]
+
+
+def test_a_rank_that_hangs_while_it_starts_ends_the_others(tiny, monkeypatch):
+    def stopped(*channels):
+        os.kill((process := start(*channels)).pid, signal.SIGSTOP)
+        return process
+
+    start = team.start_process
+    monkeypatch.setattr(team, "start_process", stopped)
+    monkeypatch.setattr(team, "_START_UP_SECONDS", 1)
+    with pytest.raises(Incomplete, match="starting up took more than"):
+        Engine(tiny, gpus=2, dtype=DTYPE, drafter="none")
 
 
 JOB = (f"model.dtype={DTYPE}", "sampling.max_tokens=30", "engine.max_requests=2", "drafter=none")
