@@ -121,8 +121,7 @@ def choose_limits(
         torch.cuda.empty_cache()
         free = torch.cuda.mem_get_info(target.device)[0]
         free = free if others_free is None else min(free, others_free)
-        largest = replace(limits, blocks=free // block_bytes)
-        auto_bytes = spare = int(0.96 * free) - _working_bytes(largest, target, needs)
+        auto_bytes = spare = most_cache_bytes(free, limits, target, needs)
     else:
         spare = psutil.virtual_memory().available
         spare = spare if others_free is None else min(spare, others_free)
@@ -145,6 +144,12 @@ def choose_limits(
             f"{max(spare, 0) / _GIB:.1f} GiB to spare"
         )
     return replace(limits, blocks=blocks)
+
+
+def most_cache_bytes(free: int, limits: Limits, target: Model, needs: DrafterNeeds) -> int:
+    """Returns how many of a GPU's `free` bytes a KV cache may take. The steps need the rest."""
+    largest = replace(limits, blocks=free // limits.cache.block_bytes)
+    return int(0.96 * free) - _working_bytes(largest, target, needs)
 
 
 def _cache_layout(target: Model, needs: DrafterNeeds, max_drafts: int) -> CacheLayout:

@@ -11,11 +11,11 @@ from batchspec.drafters import eagle
 from batchspec.drafters.combined import CombinedDrafter
 from batchspec.drafters.heads.files import HeadFiles
 from batchspec.drafters.protocol import Builder, DrafterConfig
+from batchspec.engine.limits import most_cache_bytes
 from batchspec.engine.loop import Loop
 from batchspec.models.decoder import Decoder
 
 _LENT_SHARE = 0.5  # of the cache, at most
-_FIXED_CACHE_MARGIN = 0.05  # of the device's memory, which no cache may take
 
 
 class Switch:
@@ -32,15 +32,19 @@ class Switch:
         self._as_started = True
 
     def room(self, cache_can_shrink: bool) -> float:
-        """Returns the bytes that training may take: free ones, and perhaps some of the cache's."""
+        """Returns the bytes that training may take: spare ones, and perhaps the cache's."""
         if (device := self._target.device).type != "cuda":
             return math.inf
         free, limits = torch.cuda.mem_get_info(device)[0], self._loop.limits
+        # Free memory is spare only if the cache could have taken it too.
+        held = limits.blocks * limits.cache.block_bytes
+        most = most_cache_bytes(free + held, limits, self._target, self._lookup.needs)
+        spare = max(0, most - held)
         if not cache_can_shrink:
-            return max(0, free - _FIXED_CACHE_MARGIN * torch.cuda.mem_get_info(device)[1])
+            return spare
         one_request = limits.footprint.blocks(self._length) + limits.cache.state_blocks
         lent = max(0, min(_LENT_SHARE * limits.blocks, limits.blocks - 1.1 * one_request))
-        return free + lent * limits.cache.block_bytes
+        return spare + lent * limits.cache.block_bytes
 
     def leave_free(self, nbytes: int) -> None:
         self._release()

@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,10 +13,11 @@ from batchspec.core.options import DrafterOptions
 from batchspec.core.transcript import Transcript
 from batchspec.drafters.heads.files import Config, HeadFiles
 from batchspec.drafters.load import prepare_drafter
+from batchspec.engine.limits import Settings, choose_limits
 from batchspec.learning.corpus import Texts
 from batchspec.learning.session import TrainingSession
 from batchspec.learning.switch import Switch
-from harness import decoder_of, make_loop, request, run
+from harness import RandomDrafter, decoder_of, make_loop, request, run
 from hybrids import make_hybrid
 from reference_heads import LAYOUTS
 from tiny_models import make_model
@@ -109,9 +111,37 @@ def test_training_stays_within_the_memory_that_was_planned():
     assert torch.cuda.max_memory_allocated() - before <= session.bytes
 
 
-@pytest.mark.gpu
-def test_a_cache_of_a_given_size_lends_no_memory(monkeypatch):
-    target = decoder_of(make_model())
-    switch = Switch(lookup_loop(target), target, None)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**30, 2**32))
-    assert 0 < switch.room(cache_can_shrink=False) < 2**30 <= switch.room(cache_can_shrink=True)
+@pytest.mark.parametrize(
+    ("gib", "sizes", "least_gib"),
+    [
+        (8, {}, 1),  # The cache holds little more than one context.
+        (64, {}, 25),
+        (64, {"max_requests": 1}, 50),  # The cache leaves most of the card free.
+        (64, {"kv_cache_tokens": 2**17}, 45),
+    ],
+)
+def test_a_training_that_fills_its_room_leaves_the_cache_that_is_promised(
+    monkeypatch, gib, sizes, least_gib
+):
+    """The card is simulated. It has `gib` free beside the weights, and one context takes 4 GiB."""
+
+    def limits_beside(taken):
+        card.free = gib * 2**30 - taken
+        return choose_limits(settings, target, None, False)
+
+    card = SimpleNamespace(free=0)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (card.free, 80 * 2**30))
+    tiny, settings = decoder_of(make_model()), Settings(share_prefixes=False, **sizes)
+    target = SimpleNamespace(
+        **{name: getattr(tiny, name) for name in ("dtype", "activation_width", "carried_widths")},
+        spec=replace(tiny.spec, context=2**16),
+        states=[replace(tiny.states[0], kv_heads=8, head_dim=128)] * 8,
+        device=torch.device("cuda"),
+    )
+    before = limits_beside(0)
+    card.free -= before.blocks * before.cache.block_bytes
+    loop = SimpleNamespace(drafter=RandomDrafter(1, 1), limits=before)
+    room = Switch(loop, target, None).room(cache_can_shrink="kv_cache_tokens" not in sizes)
+    after = limits_beside(int(room))
+    assert room >= least_gib * 2**30
+    assert after.length == before.length == 2**16 and 2 * after.blocks >= before.blocks
