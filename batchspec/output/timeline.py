@@ -9,8 +9,10 @@ _FIRST_SECONDS = 2**-4
 class Timeline:
     """Equal time bins from `started`, which double in width whenever there would be too many."""
 
-    def __init__(self, started: float) -> None:
+    def __init__(self, started: float, in_training: bool = False) -> None:
         self.started = started
+        self.in_training = in_training  # A head was being trained at the latest step.
+        self._latest = 0.0  # That step came this many seconds after the start.
         self._seconds = _FIRST_SECONDS
         self._tokens: list[int] = []
         self._steps: list[int] = []
@@ -26,14 +28,17 @@ class Timeline:
         for bins, count in ((self._tokens, tokens), (self._steps, steps)):
             bins += [0] * (place + 1 - len(bins))
             bins[place] += count
-        if training:
-            self._training = [min([elapsed, *self._training]), elapsed]
+        # The waits before its first step and after its last, for a new KV cache, are training too.
+        if training or self.in_training:
+            self._training = [min([self._latest, *self._training]), elapsed]
+        self.in_training, self._latest = training, elapsed
 
-    def footer_fields(self) -> dict[str, Any]:
+    def footer_fields(self, ended: float) -> dict[str, Any]:
         """The footer's timeline, which is absent if no step ended, as in a part of reused rows."""
         timeline: dict[str, Any] = {"seconds": self._seconds, "tokens": self._tokens}
         if any(self._steps):
             timeline["steps"] = self._steps
         if self._training:
-            timeline["training"] = self._training
+            first, last = self._training
+            timeline["training"] = [first, max(last, (ended - self.started) * self.in_training)]
         return {"timeline": timeline} if self._tokens else {}

@@ -88,7 +88,8 @@ class PartWriter:
         if (part := self._part) is None:
             return
         now, target = time.time(), self._folder.part_path(self._shard, self._number)
-        times = {"started": self._timeline.started, "ended": now, **self._timeline.footer_fields()}
+        timeline = self._timeline
+        times = {"started": timeline.started, "ended": now, **timeline.footer_fields(now)}
         # The part is already staged. So if the folder is replaced after this check, the staged
         # file goes with it, and cannot be published into the new one.
         self._before_commit()
@@ -98,7 +99,7 @@ class PartWriter:
             raise Incomplete(
                 f"another task is running this shard: it committed {target.name} first"
             )
-        self._part, self._oldest, self._timeline = None, None, Timeline(now)
+        self._part, self._oldest, self._timeline = None, None, Timeline(now, timeline.in_training)
         self._sweep_staging()
         self._number += 1
         self._after_commit()

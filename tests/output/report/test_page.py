@@ -146,9 +146,33 @@ def test_a_timeline_stays_small_and_keeps_every_token_in_its_bin():
     timeline.add(990.0, 0)
     for elapsed in times:
         timeline.add(1000 + elapsed, 3)
-    seconds, tokens = timeline.footer_fields()["timeline"].values()
+    seconds, tokens = timeline.footer_fields(87400.0)["timeline"].values()
     assert 32 < len(tokens) <= 64
     assert tokens == (3 * np.bincount((times // seconds).astype(int))).tolist()
+
+
+@pytest.mark.parametrize(
+    ("commit", "expected"),
+    [
+        (2.5, [3, 14]),
+        (5, [5, 14]),  # A part that ends in the first pause cannot know its cause.
+        (9, [3, 9, 9, 14]),
+        (12, [3, 12, 12, 14]),
+        (14.5, [3, 14]),
+    ],
+)
+def test_the_training_mark_covers_both_rebuilds_of_the_cache(commit, expected):
+    """Steps pause from second 3 to 8 before the training, and from 10 to 14 after it."""
+    steps = [(1, False), (2, False), (3, False), (8, True), (10, True), (14, False), (15, False)]
+    marks, timeline = [], Timeline(0.0)
+    for ended in (commit, 16.0):
+        for second, training in steps:
+            if timeline.started < second <= ended:
+                timeline.add(second, 1, 1, training)
+        if mark := timeline.footer_fields(ended)["timeline"].get("training"):
+            marks += [timeline.started + second for second in mark]
+        timeline = Timeline(ended, timeline.in_training)
+    assert marks == expected
 
 
 def test_throughput_adds_shards_and_cuts_out_pauses():
