@@ -9,7 +9,6 @@ text of the rows that both jobs have generated.
 
 import argparse
 import json
-from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +20,10 @@ from batchspec.output.folder import read_footer
 from batchspec.output.report.throughput import Rates, Throughput
 
 
-def latest_run(footers: Iterable[Mapping[str, Any]]) -> Rates:
+def latest_run(folder: Path, shard: int) -> Rates:
     """Within a run, each part starts when the one before it ends."""
+    parts = (folder / "data").glob(f"part-{shard:05d}-*.parquet")
+    footers = [read_footer(pq.ParquetFile(part)) for part in parts]
     throughput, ended = Throughput(), None
     for footer in sorted(footers, key=lambda footer: footer["started"]):
         if footer["started"] != ended:
@@ -40,7 +41,7 @@ def break_even(run: Rates) -> dict[str, Any]:
         raise SystemExit("the run did not train a head and go on with it; its log says why")
     before, during, after = np.split(rates, [training[0], training[-1] + 1])
     # Only the second half of a phase is steady. In the first, lookup's table fills, or the running
-    # requests are prefilled again. The median leaves out the pause in which the cache is rebuilt.
+    # requests are prefilled again.
     lookup, head = (float(np.median(phase[len(phase) // 2 :])) for phase in (before, after))
     width = run.seconds / len(rates)
     # The tokens that training and switching cost are won back at the difference of the rates.
@@ -70,8 +71,7 @@ def main() -> None:
     parser.add_argument("--shard", type=int, default=0)
     parser.add_argument("--reference", type=Path, help="the same job with another drafter")
     args = parser.parse_args()
-    parts = (args.learned / "data").glob(f"part-{args.shard:05d}-*.parquet")
-    result = break_even(latest_run(read_footer(pq.ParquetFile(part)) for part in parts))
+    result = break_even(latest_run(args.learned, args.shard))
     if args.reference:
         result |= compare_text(args.learned, args.reference)
     print(json.dumps(result))
