@@ -28,7 +28,7 @@ class Timeline:
         for bins, count in ((self._tokens, tokens), (self._steps, steps)):
             bins += [0] * (place + 1 - len(bins))
             bins[place] += count
-        # The waits before its first step and after its last, for a new KV cache, are training too.
+        # A training includes the pauses before and after it, in which the KV cache is rebuilt.
         if training or self.in_training:
             self._training = [min([self._latest, *self._training]), elapsed]
         self.in_training, self._latest = training, elapsed
@@ -40,5 +40,7 @@ class Timeline:
             timeline["steps"] = self._steps
         if self._training:
             first, last = self._training
-            timeline["training"] = [first, max(last, (ended - self.started) * self.in_training)]
+            if self.in_training:
+                last = max(last, ended - self.started)
+            timeline["training"] = [first, last]
         return {"timeline": timeline} if self._tokens else {}

@@ -9,6 +9,7 @@ text of the rows that both jobs have generated.
 
 import argparse
 import json
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,13 @@ from batchspec.output.folder import read_footer
 from batchspec.output.report.throughput import Rates, Throughput
 
 
-def latest_run(folder: Path, shard: int) -> Rates:
-    """Within a run, each part starts when the one before it ends."""
+def footers_of(folder: Path, shard: int) -> list[Mapping[str, Any]]:
     parts = (folder / "data").glob(f"part-{shard:05d}-*.parquet")
-    footers = [read_footer(pq.ParquetFile(part)) for part in parts]
+    return [read_footer(pq.ParquetFile(part)) for part in parts]
+
+
+def latest_run(footers: Iterable[Mapping[str, Any]]) -> Rates:
+    """Within a run, each part starts when the one before it ends."""
     throughput, ended = Throughput(), None
     for footer in sorted(footers, key=lambda footer: footer["started"]):
         if footer["started"] != ended:
@@ -71,7 +75,7 @@ def main() -> None:
     parser.add_argument("--shard", type=int, default=0)
     parser.add_argument("--reference", type=Path, help="the same job with another drafter")
     args = parser.parse_args()
-    result = break_even(latest_run(args.learned, args.shard))
+    result = break_even(latest_run(footers_of(args.learned, args.shard)))
     if args.reference:
         result |= compare_text(args.learned, args.reference)
     print(json.dumps(result))

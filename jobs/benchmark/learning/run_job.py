@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from break_even import break_even, compare_text, latest_run
+from break_even import break_even, compare_text, footers_of, latest_run
 
 from batchspec.core.errors import EXIT_INCOMPLETE
 
@@ -109,7 +109,7 @@ def main() -> None:
         in_training = Stop("training a head", args.kill, signal.SIGKILL)
         run([*learn, "shard.index=0"], in_training, args.limit)
     run([*learn, "shard.index=0"], with_head, args.limit)
-    print(json.dumps(break_even(latest_run(output, 0))), flush=True)
+    print(json.dumps(break_even(latest_run(footers_of(output, 0)))), flush=True)
     if args.second_shard:
         run([*learn, "shard.index=1"], with_head, args.limit)
     plain = job("none", only_some_written(questions, output, args.compare))
