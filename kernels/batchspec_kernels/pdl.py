@@ -11,10 +11,12 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from batchspec_kernels.device import INTERPRETED
+
 
 @cache
 def supported(device: torch.device) -> bool:
-    compiled = device.type == "cuda" and not triton.knobs.runtime.interpret
+    compiled = device.type == "cuda" and not INTERPRETED
     return compiled and torch.cuda.get_device_capability(device) >= (9, 0)
 
 

@@ -46,7 +46,7 @@ from batchspec_kernels.attention.softmax import (
 from batchspec_kernels.attention.tiles import PLAIN_TILE, key_block
 from batchspec_kernels.attention.unmasked import attend_unmasked
 from batchspec_kernels.attention.visibility import visible
-from batchspec_kernels.device import num_sms
+from batchspec_kernels.device import INTERPRETED, num_sms
 from batchspec_kernels.gemm.fp8 import FP8, halves
 from batchspec_kernels.pdl import pdl_begin_pair, pdl_end_pair, pdl_kwargs
 
@@ -54,7 +54,7 @@ from batchspec_kernels.pdl import pdl_begin_pair, pdl_end_pair, pdl_kwargs
 _MAX_PROGRAMS = 4096
 _JOINED_VALUES = 64 * 128  # of the splits' accumulators that fit the registers at once
 # In Triton's interpreter, a `tl.condition` is always true.
-_condition = (lambda value, disable_licm: value) if triton.knobs.runtime.interpret else tl.condition
+_condition = (lambda value, disable_licm: value) if INTERPRETED else tl.condition
 
 
 @triton.jit

@@ -21,13 +21,13 @@ KV_SPLIT_SIZE = 1024  # A change here alters the last bits of every longer conte
 PARTIAL_TOKENS = 8192  # The splits' results have this much room. Segments beyond it stay whole.
 
 # An entry of the work list starts with its request index. These are its other fields' offsets.
-FIRST_TOKEN = tl.constexpr(1)  # in the batch
+FIRST_TOKEN = tl.constexpr(1)  # The entry's tokens start at this index in the batch.
 NUM_TOKENS = tl.constexpr(2)
-FIRST_KEY = tl.constexpr(3)  # its first token's KV index
-DRAFTS_AT = tl.constexpr(4)  # the first draft's KV index
+FIRST_KEY = tl.constexpr(3)  # Its first token has this KV index.
+DRAFTS_AT = tl.constexpr(4)  # The request's first draft has this KV index.
 SPLIT_INDEX = tl.constexpr(5)
-NUM_SPLITS = tl.constexpr(6)  # of its tile
-PARTIAL_AT = tl.constexpr(7)  # the place of those splits in `partials`
+NUM_SPLITS = tl.constexpr(6)  # The entry's tile has this many KV splits.
+PARTIAL_AT = tl.constexpr(7)  # Those splits' results start at this row of `partials`.
 FIELDS = 8
 
 _SHARES = 250  # A tile is split if it reads more than one in this many of the batch's keys.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 import triton
 
-from batchspec_kernels.device import is_hopper
+from batchspec_kernels.device import INTERPRETED, is_hopper
 
 _WIDEST_WHOLE = 256  # The accumulator of a wider head does not fit one program.
 # Gluon's interface changes often. Other versions of Triton get a slower tile with the same bits.
@@ -57,7 +57,7 @@ def has_hopper_tiles(device: torch.device) -> bool:
 
 
 def has_specialized_tile(device: torch.device) -> bool:
-    compiled = is_hopper(device) and not triton.knobs.runtime.interpret
+    compiled = is_hopper(device) and not INTERPRETED
     return compiled and triton.__version__.startswith(_GLUON_VERSIONS)
 
 
