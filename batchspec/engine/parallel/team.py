@@ -25,7 +25,12 @@ from batchspec.core.options import ModelOptions
 from batchspec.device.choice import on_device
 from batchspec.device.graph_runner import Event
 from batchspec.engine.parallel import follower
-from batchspec.engine.parallel.transport import DistributedSplit, Rendezvous, disagreeing_ranks
+from batchspec.engine.parallel.transport import (
+    COLLECTIVE_TIMEOUT,
+    DistributedSplit,
+    Rendezvous,
+    disagreeing_ranks,
+)
 from batchspec.engine.worker.ranks import FollowerStages, Ranks, RankSetup
 from batchspec.models.protocol import Model
 from batchspec.models.spec import ModelSpec
@@ -34,8 +39,8 @@ log = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 10.0  # A killed follower gets this long to give its GPU back.
 _GRACE_SECONDS = 30.0  # After a failure, rank 0 gets this long to leave its step, and then to exit.
-# Work that is no step, such as loading or compiling, may keep the ranks this long.
-_START_UP_SECONDS = 1800.0
+# Loading or compiling may keep a rank busy for as long as a collective waits for it.
+_START_UP_SECONDS = COLLECTIVE_TIMEOUT.total_seconds()
 
 
 @dataclass(frozen=True)

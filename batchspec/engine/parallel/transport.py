@@ -18,8 +18,8 @@ _PROBED_TOKENS = 16
 _ABORT_SECONDS = 10.0
 # Newer releases of PyTorch have renamed it.
 _ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-# `Team` ends the ranks no later than this, so no collective fails by a shorter default.
-_COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+# A collective waits this long for the other ranks. `Team` ends a hung step much sooner.
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 # Both libraries would otherwise listen on the node's network address.
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 # `Team` ends the ranks after a failure. PyTorch's own threads would wait for a debug dump, and then
@@ -58,13 +58,14 @@ class DistributedSplit(Split):
                 store=store,
                 rank=self.rank,
                 world_size=self.size,
-                timeout=_COLLECTIVE_TIMEOUT,
+                timeout=COLLECTIVE_TIMEOUT,
                 device_id=self.device if on_gpu else None,
             )
             self._connected = True
             self.all_gather(torch.zeros(1, device=self.device))  # NCCL connects at its first use.
         # The store's file is deleted next, but PyTorch still reports a failed collective to it. It
-        # would wait minutes for the file, and freeing the group waits for that. Zero means forever.
+        # would wait minutes for the file, and freeing the group waits for that. A timeout of zero
+        # would never expire.
         store.set_timeout(timedelta(milliseconds=1))
 
     def disconnect(self) -> None:
