@@ -17,13 +17,14 @@ import numpy as np
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from batchspec.output.folder import read_footer
+from batchspec.output.folder import OutputFolder, read_footer
 from batchspec.output.report.throughput import Rates, Throughput
 
 
 def footers_of(folder: Path, shard: int) -> list[Mapping[str, Any]]:
-    parts = (folder / "data").glob(f"part-{shard:05d}-*.parquet")
-    return [read_footer(pq.ParquetFile(part)) for part in parts]
+    output = OutputFolder(folder)
+    numbers, _ = output.list_parts()
+    return [read_footer(pq.ParquetFile(output.part_path(shard, n))) for n in numbers.get(shard, [])]
 
 
 def latest_run(footers: Iterable[Mapping[str, Any]]) -> Rates:
