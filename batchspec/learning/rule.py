@@ -95,7 +95,7 @@ class Rule:
         saving = outlook.workload.saving(histogram) * outlook.seconds_left
         cost = 0.0 if rebuilding else self._switch_seconds(outlook)
         figures = (
-            f"it gives {_length(histogram):.2f} tokens a step against lookup's "
+            f"it gives {_tokens_per_step(histogram):.2f} tokens a step against lookup's "
             f"{outlook.workload.acceptance:.2f}, which should save {max(saving, 0):,.0f} s of the "
             f"{outlook.seconds_left:,.0f} s left"
         )
@@ -149,14 +149,14 @@ class Schedule:
         """Stops, after a short cool-down, unless the training since the last check has paid."""
         last, self._last = self._last, (self.spent, histogram)
         self._checks = [at for at in self._checks if at > self.spent]
-        length = _length(histogram)
+        length = _tokens_per_step(histogram)
         figures = f"{length:.2f} tokens a step on held-out text after {self.spent:,.0f} s"
         if last is None:
             return Decision(False, "training on", figures)
         saving, cost = outlook.workload.saving, self.spent - last[0]
         gain = (saving(histogram) - saving(last[1])) * outlook.seconds_left
         figures += f"; the last {cost:,.0f} s should save {max(gain, 0):,.0f} s"
-        if length < _LEAST_RISE * _length(last[1]):
+        if length < _LEAST_RISE * _tokens_per_step(last[1]):
             cause = "ending the training, since acceptance has stopped rising"
         elif gain < cost:
             cause = "ending the training, since more of it would not pay"
@@ -171,5 +171,5 @@ def is_idle(work: Workload) -> bool:
     return work.head_share < _LEAST_USE
 
 
-def _length(histogram: Sequence[int]) -> float:
+def _tokens_per_step(histogram: Sequence[int]) -> float:
     return acceptance_length(histogram) or 1.0

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 _DECAY = 0.7  # This is the weight that earlier steps keep at each review.
-# Lookup stays beside a head, and the two draft much of the same text. Beside the better one, the
-# other saves this part of the share of steps that it would save alone.
-_WEAKER_PROPOSER = 1 / 3
+# Lookup stays beside a head, and the two draft much of the same text. So the weaker of them keeps
+# only this fraction of its effect: if it alone would save 30% of the steps, it saves 10% of those
+# that the better one leaves.
+_WEAKER_PROPOSER_WEIGHT = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class Workload:
         options = []
         for depth, accepted in enumerate(accumulate(kept), 1):
             weaker, better = sorted([1 + accepted, self.acceptance])
-            roots = self.decoded / better * (1 - _WEAKER_PROPOSER * (1 - 1 / weaker))
+            roots = self.decoded / better * (1 - _WEAKER_PROPOSER_WEIGHT * (1 - 1 / weaker))
             # The draft budget leaves out about half of the drafts that follow a wrong one.
             reached = 1 + accepted - kept[depth - 1]
             rejected = max(rejected_now, (depth + reached) / 2 - accepted)
