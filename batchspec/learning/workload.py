@@ -6,9 +6,9 @@ from itertools import accumulate
 
 _DECAY = 0.7  # This is the weight that earlier steps keep at each review.
 # Lookup stays beside a head, and the two draft much of the same text. So the weaker of them keeps
-# only this fraction of its effect: if it alone would save 30% of the steps, it saves 10% of those
-# that the better one leaves.
-_WEAKER_PROPOSER_WEIGHT = 1 / 3
+# only this fraction of its effect: if it alone would save 30% of the steps, it saves 6% of those
+# that the better one leaves. The fraction is fitted to the rates in docs/benchmarks.md.
+_WEAKER_PROPOSER_WEIGHT = 1 / 5
 
 
 @dataclass(frozen=True)

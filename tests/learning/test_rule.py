@@ -134,16 +134,21 @@ def measured(seconds, roots, drafts, emitted, prefilled=0):
     return Outlook(work, 1e8, 10**7, 0)
 
 
-def test_a_head_that_is_weaker_than_lookup_is_used_beside_it():
-    """This head gave 2.12 tokens a step against lookup's 2.48, and raised the job's rate by 13%."""
-    outlook, kept = measured(9.3e-3, 32, 108.5, 79.5), (5412, 2561, 1655, 855, 1144)
-    assert Rule().switch(outlook, kept, rebuilding=True).act
-    assert 0.03 < outlook.workload.saving(kept) < 0.11
+def test_no_head_is_trained_for_text_that_lookup_already_predicts():
+    """Beside this lookup, a head of 2.2 tokens a step changed the job's rate by 1% at most."""
+    outlook = measured(9.4e-3, 32, 117, 92)
+    assert "would save too little" in Rule().train(outlook).cause
+    assert abs(outlook.workload.saving(histogram(0.58))) < 0.02
 
 
-def test_long_reasoning_at_full_batch_trains_and_short_answers_do_not():
-    assert Rule().train(measured(30.6e-3, 147, 353, 385)).act
+def test_short_answers_at_full_batch_do_not_train():
     assert not Rule().train(measured(24e-3, 600, 253, 800, prefilled=250)).act
+
+
+def test_a_head_that_is_weaker_than_lookup_still_pays_where_steps_only_read_kv():
+    job = Job(1e9, requests=16, context=50_000, lookup=0.8)
+    assert job.workload(0.4).rate > job.workload().rate
+    assert Rule().switch(Outlook(job.workload(), 1e9, 0, 0), histogram(0.4), rebuilding=True).act
 
 
 def test_any_job_wins_back_what_it_spends_on_a_head_as_good_as_expected():
