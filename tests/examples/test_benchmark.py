@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from batchspec.core.options import ModelOptions
+from batchspec.core.options import DrafterOptions, ModelOptions
 from batchspec.models.config import spec_of
 from batchspec.models.decoder import load_decoder, outline
 from batchspec_kernels import REFERENCE
@@ -131,3 +131,16 @@ def test_random_4_bit_weights_run_from_memory_and_from_files(tmp_path, family, s
     loaded = import_module("run_batchspec").Bench(options).target
     assert loaded.weight_bytes == drawn.weight_bytes
     assert import_module("measuring").four_bit_name(tmp_path) in ("int4", "mxfp4")
+
+
+def test_random_weights_give_the_same_digest_every_time(tmp_path):
+    def digest():
+        bench = import_module("run_batchspec").Bench(ModelOptions(name=str(tmp_path)))
+        sampling = {"temperature": 0, "ignore_eos": True}
+        workload = import_module("workloads").Workload("few", sampling, [[3, 4], [5]], [4, 4])
+        return bench.run(bench.loop(DrafterOptions(kind="none"), 2), workload, seed=0).digest
+
+    config = make_model().config
+    config.dtype = "bfloat16"
+    config.save_pretrained(tmp_path)
+    assert digest() == digest()
