@@ -3,8 +3,9 @@
     python jobs/benchmark/learning/break_even.py LEARNED [--shard 0] [--reference FOLDER]
 
 It reads the shard's latest run, which may have been stopped early, and prints its rates before,
-during and after the training. The rate before is lookup's. With --reference, it also compares the
-text of the rows that both jobs have generated.
+during and after the training. The rate before is lookup's, which rises for some minutes as its
+table fills. If the training began sooner, that rise is credited to the head. With --reference, it
+also compares the text of the rows that both jobs have generated.
 """
 
 import argparse

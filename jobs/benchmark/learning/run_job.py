@@ -2,8 +2,9 @@
 
     python jobs/benchmark/learning/run_job.py MODEL gsm8k_train.parquet FOLDER [key=value ...]
 
-The job has two shards, and samples as the workload `reason` does. Its first shard runs until it has
-drafted with its head for a while. The command decides everything itself, so it may not train.
+The job has two shards, and samples as one of the benchmark's workloads does. Its first shard runs
+until it has drafted with its head for a while. The command decides everything itself, so it may not
+train: it seldom does at full batch, or where lookup predicts the text well.
 """
 
 import argparse
@@ -24,10 +25,11 @@ from break_even import break_even, compare_text, footers_of, latest_run
 
 from batchspec.core.errors import EXIT_INCOMPLETE
 
-_SETTINGS = (
-    *("prompt.column=question", "output.flush_seconds=60"),
-    *("sampling.temperature=0.9", "sampling.max_tokens=6144", "sampling.ignore_eos=true"),
-)
+_SETTINGS = ("prompt.column=question", "output.flush_seconds=60")
+_SAMPLING = {
+    "math": ("temperature=0.7", "max_tokens=512"),
+    "reason": ("temperature=0.9", "max_tokens=6144", "ignore_eos=true"),
+}
 _NO_HEAD = "staying on lookup|back on suffix lookup"  # After these, a run has nothing to show.
 
 
@@ -85,6 +87,7 @@ def main() -> None:
     parser.add_argument("questions", help="a Parquet file with the column `question`")
     parser.add_argument("folder", type=Path, help="a new one, for the inputs and outputs")
     parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--workload", choices=list(_SAMPLING), default="reason")
     parser.add_argument("--copies", type=int, default=8, help="of the questions, in the input")
     parser.add_argument("--after", type=float, default=120, help="seconds to run with the head")
     parser.add_argument("--kill", type=float, help="first, kill a run this long into its training")
@@ -101,7 +104,8 @@ def main() -> None:
         pq.write_table(rows, source := args.folder / f"{name}.parquet")
         paths = {"model.name": args.model, "input.path": source, "output.dir": args.folder / name}
         given = [f"{k}={json.dumps(str(path), ensure_ascii=False)}" for k, path in paths.items()]
-        return [*given, *_SETTINGS, *args.overrides, f"drafter={name}"]
+        sampling = [f"sampling.{setting}" for setting in _SAMPLING[args.workload]]
+        return [*given, *_SETTINGS, *sampling, *args.overrides, f"drafter={name}"]
 
     learn, output = [*job("learn", questions), "shard.count=2"], args.folder / "learn"
     with_head = Stop("(switching to|drafting with) the head", args.after)
