@@ -31,6 +31,7 @@ _MXFP4_SCALE = 127 - 12  # The largest code, 6, is then about RANDOM_WEIGHTS.
 
 
 def random_tensors(model: Path, device: torch.device, prefix: str = "") -> Tensors:
+    torch.manual_seed(0)  # Otherwise no two processes would have the same output digest.
     with torch.device("meta"):
         config = AutoConfig.from_pretrained(model).get_text_config()
         outline = AutoModelForCausalLM.from_config(config)
@@ -91,7 +92,6 @@ def main() -> None:
     parser.add_argument("shape", type=Path, help="a folder with a config.json and no weights")
     if has_weights(shape := parser.parse_args().shape):
         parser.error(f"{shape} has weights already")
-    torch.manual_seed(0)
     write(shape, choose_device("auto"))
 
 

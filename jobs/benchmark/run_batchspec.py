@@ -67,7 +67,6 @@ class Bench:
         else:
             require_fused(spec, "a model with random weights")
             check_fp8_support(spec, dtype, device)
-            torch.manual_seed(0)  # Otherwise no two processes would have the same output digest.
             tensors = random_tensors(checkpoint.folder, device)
             self.target = load_decoder(
                 spec, tensors, dtype, device, kernels_for(device), True, split
