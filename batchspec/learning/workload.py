@@ -7,7 +7,7 @@ from itertools import accumulate
 _DECAY = 0.7  # This is the weight that earlier steps keep at each review.
 # Lookup stays beside a head, and the two draft much of the same text. So the weaker of them keeps
 # only this fraction of its effect: if it alone would save 30% of the steps, it saves 6% of those
-# that the better one leaves. The fraction is fitted to the rates in docs/benchmarks.md.
+# that the better one leaves. The fraction is fitted to one job in docs/benchmarks.md.
 _WEAKER_PROPOSER_WEIGHT = 1 / 5
 
 
@@ -39,7 +39,7 @@ class Workload:
     # The rest concerns decoding alone, since no drafter shortens a prefill.
     decoded: float = 0.0  # tokens emitted
     roots: float = 0.0  # Each decoding request has one in each step.
-    drafts: float = 0.0  # verified
+    drafts: float = 0.0  # These are the drafts that the target verified.
     head_roots: float = 0.0  # the roots from which a head drafted
     token_seconds: float = 0.0
     weight_seconds: float = 0.0

@@ -135,13 +135,14 @@ def measured(seconds, roots, drafts, emitted, prefilled=0):
 
 
 def test_no_head_is_trained_for_text_that_lookup_already_predicts():
-    """Beside this lookup, a head of 2.2 tokens a step changed the job's rate by 1% at most."""
+    """Beside this lookup, a head of 2.2 tokens a step left the job's rate as it was."""
     outlook = measured(9.4e-3, 32, 117, 92)
     assert "would save too little" in Rule().train(outlook).cause
     assert abs(outlook.workload.saving(histogram(0.58))) < 0.02
 
 
-def test_short_answers_at_full_batch_do_not_train():
+def test_neither_repetitive_reasoning_nor_short_answers_train_at_full_batch():
+    assert not Rule().train(measured(30.6e-3, 147, 353, 385)).act
     assert not Rule().train(measured(24e-3, 600, 253, 800, prefilled=250)).act
 
 
