@@ -173,7 +173,7 @@ def _write(
             return failure
         if progress is not None:
             completions = [completion for _, completion in progress.completions]
-            meter.update(completions, progress.tokens)
+            meter.update(completions, progress.tokens, progress.running)
             writer.count_step(progress)
             guard.check(((c.row_index, c.error) for c in completions), progress.running)
             for row, completion in progress.completions:

@@ -35,7 +35,7 @@ class Meter:
             miniters=0,  # the rates move even while no row finishes
         )
 
-    def update(self, completions: list[Completion], live_tokens: int) -> None:
+    def update(self, completions: list[Completion], live_tokens: int, running: int) -> None:
         self.rows += len(completions)
         self.errors += sum(c.error is not None for c in completions)
         self.capped += sum(c.finish_reason == "length" for c in completions)
@@ -52,10 +52,21 @@ class Meter:
             self._last_line = now
             done = self._before + self.rows
             line = f"{done:,}{'' if self._total is None else f'/{self._total:,}'} rows, {rates}"
-            if self._total is not None and self.rows:
-                seconds_left = round((self._total - done) * elapsed / self.rows)
-                line += f", {timedelta(seconds=seconds_left)} left"
+            if (seconds := self._seconds_left(elapsed, running)) is not None:
+                line += f", {timedelta(seconds=round(seconds))} left"
             log.info("%s", line, extra=None if self._bar.disable else TO_FILE_ONLY)
+
+    def _seconds_left(self, elapsed: float, running: int) -> float | None:
+        """The running rows' tokens count too, in rows of the finished ones' mean length."""
+        if self._total is None or not self.rows:
+            return None
+        unfinished = max(0, self._live_tokens - self._tokens)
+        # The tokens of a recipe's cancelled calls belong to no row, hence the bound.
+        partial = min(running, self.rows * unfinished / max(self._tokens, 1))
+        if partial > self.rows:  # The first rows to finish are the shortest, and tell little.
+            return None
+        done = self.rows + partial
+        return max(0, self._total - self._before - done) * elapsed / done
 
     def close(self) -> str:
         """Returns the summary, which counts the tokens of finished rows alone."""
