@@ -1,4 +1,8 @@
-"""A draft model or head proposes beside suffix lookup, and each request takes the likelier."""
+"""A draft model or head proposes beside suffix lookup, and each request takes the likelier.
+
+A draft that both propose is likelier than either thinks, and one that the other disputes is less
+so. Each confidence bucket therefore has three copies, which the engine calibrates apart.
+"""
 
 from dataclasses import replace
 
@@ -9,6 +13,9 @@ from batchspec.drafters.protocol import DraftContext, Drafter
 from batchspec.drafters.step import Accepted, Drafts
 from batchspec.layers.batch import Batch
 
+# The prior log odds shift by this much for a draft that is uncontested, shared or disputed.
+_PRIOR_SHIFTS = (0.0, 1.5, -1.5)
+
 
 class CombinedDrafter:
     num_proposers = 2
@@ -17,7 +24,8 @@ class CombinedDrafter:
         self.max_drafts = max(learned.max_drafts, suffix.max_drafts)
         self.depths = (0, *learned.depths)
         self.branches, self.needs = learned.branches, learned.needs
-        self.priors = torch.cat([learned.priors, suffix.priors])
+        odds = torch.cat([learned.priors, suffix.priors]).logit()
+        self.priors = torch.cat([odds + shift for shift in _PRIOR_SHIFTS]).sigmoid()
         self._learned, self._suffix = learned, suffix
 
     def propose(
@@ -28,18 +36,32 @@ class CombinedDrafter:
             return drafter.propose(context, req_indices, own, depth).widened(self.max_drafts)
 
         second = proposal(self._suffix)
-        nothing = replace(second, buckets=torch.full_like(second.buckets, -1))
-        first = proposal(self._learned) if depth else nothing
+        copies: Tensor | int = 0
+        if depth:
+            first = proposal(self._learned)
+            copies = _agreement(first, second) * (len(self.priors) // len(_PRIOR_SHIFTS))
+        else:
+            first = replace(second, buckets=torch.full_like(second.buckets, -1))
         buckets = second.buckets.where(
             second.buckets < 0, second.buckets + len(self._learned.priors)
         )
         pairs = [
             (first.tokens, second.tokens),
             (first.parents, second.parents),
-            (first.buckets, buckets),
+            (first.buckets + copies, buckets + copies),
         ]
         return Drafts(*(torch.stack(pair, 1).flatten(0, 1) for pair in pairs))
 
     def observe(self, context: DraftContext, batch: Batch, accepted: Accepted) -> None:
         self._learned.observe(context, batch, accepted)
         self._suffix.observe(context, batch, accepted)
+
+
+def _agreement(first: Drafts, second: Drafts) -> Tensor:
+    """Returns [requests, max_drafts]: 1 along a shared chain, 2 where it forks, and otherwise 0.
+
+    `second` is a chain. A tree is compared only as far as its first columns form one too.
+    """
+    contested = (first.buckets.minimum(second.buckets) >= 0) & (first.parents == second.parents)
+    differs = (~contested | (first.tokens != second.tokens)).long()
+    return (1 + differs) * (contested & (differs.cumsum(1) == differs))
