@@ -10,8 +10,8 @@ ACCEPT_PROB_BINS = 20  # The device counts drafts by depth and by bin of accepta
 # These are the bins' midpoints, the highest probability first.
 _ACCEPT_PROBS = (np.arange(ACCEPT_PROB_BINS, 0, -1) - 0.5) / ACCEPT_PROB_BINS
 _DECAY = 0.8  # weight of the past in every running estimate
-# A probe is a step that drafts at full depth, to keep the estimates current. Probes get this share
-# of the time, within these bounds on the number of steps between them.
+# A probe is a step that drafts at a group's full depth, to keep its estimates current. Probes may
+# cost this share of the time, within these bounds on the number of steps between them.
 _PROBE_SHARE, _PROBE_EVERY = 0.01, (8, 512)
 
 
@@ -99,11 +99,9 @@ class _DepthStats:
     def is_timed(self, requests: int) -> bool:
         return requests.bit_length() in self._level_seconds
 
-    def wants_probe(self, requests: int, step_seconds: float) -> bool:
-        if not self.is_timed(requests):
-            return True
-        wait = self.seconds(requests, self.depths[-1]) / (_PROBE_SHARE * step_seconds)
-        return self.idle_steps >= min(max(wait, _PROBE_EVERY[0]), _PROBE_EVERY[1])
+    def wants_probe(self, cost: float) -> bool:
+        """A probe's `cost` is the share of a step that it wastes."""
+        return self.idle_steps >= min(max(cost / _PROBE_SHARE, _PROBE_EVERY[0]), _PROBE_EVERY[1])
 
     def seconds(self, requests: int, depth: int) -> float:
         return max(1, depth) * self._level_seconds[requests.bit_length()]
@@ -164,18 +162,27 @@ class AutoBudget:
 
     def _choice(self, shape: StepShape) -> DraftPlan:
         requests = shape.decoding
-        best, choice = self._best(shape, None, 0.0)[0], DraftPlan()
+        plain = self._best(shape, None, 0.0)[0]
+        best, choice, rates = plain, DraftPlan(), {}
         for stats in self._stats:
-            if stats.wants_probe(requests, step_seconds=requests / best):
-                depth = stats.depths[-1]
-                return DraftPlan(depth, self._best(shape, stats.histogram(requests, depth), 0.0)[1])
-        for stats in self._stats:
+            if not stats.is_timed(requests):
+                return self._probe(shape, stats)
             for depth in stats.depths:
                 histogram = stats.histogram(requests, depth)
-                rate, tokens = self._best(shape, histogram, stats.seconds(requests, depth))
-                if rate > best:
-                    best, choice = rate, DraftPlan(depth, tokens)
+                rates[depth], tokens = self._best(shape, histogram, stats.seconds(requests, depth))
+                if rates[depth] > best:
+                    best, choice = rates[depth], DraftPlan(depth, tokens)
+        for stats in self._stats:
+            # A probe's drafting may be in vain. One without the head also forgoes the head's gain.
+            depth = stats.depths[-1]
+            drafting = stats.seconds(requests, depth) * plain / requests
+            if stats.wants_probe(max(drafting, 1 - rates[depth] / best)):
+                return self._probe(shape, stats)
         return choice
+
+    def _probe(self, shape: StepShape, stats: _DepthStats) -> DraftPlan:
+        depth = stats.depths[-1]
+        return DraftPlan(depth, self._best(shape, stats.histogram(shape.decoding, depth), 0.0)[1])
 
     def _drafts_to_reserve(self, requests: int) -> float:
         """The drafts per request that are worth reserving when prefill would fill the step.

@@ -103,6 +103,18 @@ def test_lookup_goes_on_alone_where_its_learned_rival_does_not_pay():
     assert depths.count(0) == 99
 
 
+@pytest.mark.parametrize(("head_drafts", "probes"), [(1, 4), (4, 2)])
+def test_the_more_a_head_gains_the_rarer_are_the_steps_without_it(head_drafts, probes):
+    budget, shape, depths = AutoBudget(4, (0, 4), COSTS, 2048), StepShape(8, 8, 8), []
+    for _ in range(200):
+        depths.append((drafting := budget.choose(shape)).depth)
+        proposed = np.zeros((4, ACCEPT_PROB_BINS), np.int64)
+        proposed[: head_drafts if drafting.depth else 0, 16] = 8
+        budget.learn(shape, drafting, StepStats(1e-5, 5e-3, proposed))
+    # Such a step wastes 45% or 77% of its time, and probes may waste 1% of the whole.
+    assert depths[2:].count(0) == probes
+
+
 def select(limits, budget):
     selector = DraftSelector(2, 4, torch.tensor([0.9, 0.5, 0.1]), REFERENCE)
     tokens = torch.tensor([[10, 11, 12, 13], [20, 21, 22, 23]])
