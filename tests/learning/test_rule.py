@@ -141,6 +141,12 @@ def test_no_head_is_trained_for_text_that_lookup_already_predicts():
     assert abs(outlook.workload.saving(histogram(0.58))) < 0.02
 
 
+def test_the_saving_is_near_what_a_real_head_gave_beside_a_weak_lookup():
+    """A head of this acceptance length, 2.2, took the job from 9,228 to 9,763 tokens a second."""
+    work = measured(5.78e-3, 31.8, 74.5, 54.1, prefilled=13.6).workload
+    assert work.saving([6034, 3297, 1885, 1129, 1668]) == pytest.approx(1 - 9228 / 9763, abs=0.03)
+
+
 def test_neither_repetitive_reasoning_nor_short_answers_train_at_full_batch():
     assert not Rule().train(measured(30.6e-3, 147, 353, 385)).act
     assert not Rule().train(measured(24e-3, 600, 253, 800, prefilled=250)).act
