@@ -1,7 +1,7 @@
 """A draft model or head proposes beside suffix lookup, and each request takes the likelier.
 
-A draft that both propose is likelier than either thinks, and one that the other disputes is less
-so. Each confidence bucket therefore has three copies, which the engine calibrates apart.
+A draft is accepted more often when the two proposers agree on it, and less often when they differ.
+So each confidence bucket has a copy for each case, and the engine calibrates the copies separately.
 """
 
 from dataclasses import replace
@@ -13,7 +13,8 @@ from batchspec.drafters.protocol import DraftContext, Drafter
 from batchspec.drafters.step import Accepted, Drafts
 from batchspec.layers.batch import Batch
 
-# The prior log odds shift by this much for a draft that is uncontested, shared or disputed.
+# These shift a draft's prior log odds of acceptance: if there is no other draft to compare it with,
+# if the proposers agree, and if they differ. `_agreement` returns an index into them.
 _PRIOR_SHIFTS = (0.0, 1.5, -1.5)
 
 
@@ -36,10 +37,10 @@ class CombinedDrafter:
             return drafter.propose(context, req_indices, own, depth).widened(self.max_drafts)
 
         second = proposal(self._suffix)
-        copies: Tensor | int = 0
+        bucket_offsets: Tensor | int = 0
         if depth:
             first = proposal(self._learned)
-            copies = _agreement(first, second) * (len(self.priors) // len(_PRIOR_SHIFTS))
+            bucket_offsets = _agreement(first, second) * (len(self.priors) // len(_PRIOR_SHIFTS))
         else:
             first = replace(second, buckets=torch.full_like(second.buckets, -1))
         buckets = second.buckets.where(
@@ -48,7 +49,7 @@ class CombinedDrafter:
         pairs = [
             (first.tokens, second.tokens),
             (first.parents, second.parents),
-            (first.buckets + copies, buckets + copies),
+            (first.buckets + bucket_offsets, buckets + bucket_offsets),
         ]
         return Drafts(*(torch.stack(pair, 1).flatten(0, 1) for pair in pairs))
 
@@ -60,7 +61,8 @@ class CombinedDrafter:
 def _agreement(first: Drafts, second: Drafts) -> Tensor:
     """Returns [requests, max_drafts]: 1 along a shared chain, 2 where it forks, and otherwise 0.
 
-    `second` is a chain. A tree is compared only as far as its first columns form one too.
+    `second` is a chain. If `first` is a tree, only its leading columns that form a chain count.
+    A column in which either has no draft gets 0, so an offset never changes a bucket of -1.
     """
     contested = (first.buckets.minimum(second.buckets) >= 0) & (first.parents == second.parents)
     differs = (~contested | (first.tokens != second.tokens)).long()

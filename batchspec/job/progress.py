@@ -57,11 +57,11 @@ class Meter:
             log.info("%s", line, extra=None if self._bar.disable else TO_FILE_ONLY)
 
     def _seconds_left(self, elapsed: float, running: int) -> float | None:
-        """The running rows' tokens count too, in rows of the finished ones' mean length."""
+        """Counts the running rows' tokens as partial rows, at the finished rows' mean length."""
         if self._total is None or not self.rows:
             return None
         unfinished = max(0, self._live_tokens - self._tokens)
-        # The tokens of a recipe's cancelled calls belong to no row, hence the bound.
+        # A recipe's cancelled calls leave tokens that belong to no row, so `running` is a bound.
         partial = min(running, self.rows * unfinished / max(self._tokens, 1))
         if partial > self.rows:  # The first rows to finish are the shortest, and tell little.
             return None

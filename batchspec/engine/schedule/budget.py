@@ -173,7 +173,8 @@ class AutoBudget:
                 if rates[depth] > best:
                     best, choice = rates[depth], DraftPlan(depth, tokens)
         for stats in self._stats:
-            # A probe's drafting may be in vain. One without the head also forgoes the head's gain.
+            # A probe may waste its drafting time. A probe of lookup alone drafts cheaply, but loses
+            # the tokens that the learned drafter would have added.
             depth = stats.depths[-1]
             drafting = stats.seconds(requests, depth) * plain / requests
             if stats.wants_probe(max(drafting, 1 - rates[depth] / best)):
