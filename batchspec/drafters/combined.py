@@ -4,8 +4,6 @@ A draft is accepted more often when the two proposers agree on it, and less ofte
 So each confidence bucket has a copy for each case, and the engine calibrates the copies separately.
 """
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -37,20 +35,14 @@ class CombinedDrafter:
             return drafter.propose(context, req_indices, own, depth).widened(self.max_drafts)
 
         second = proposal(self._suffix)
-        bucket_offsets: Tensor | int = 0
+        own = second.buckets.where(second.buckets < 0, second.buckets + len(self._learned.priors))
         if depth:
             first = proposal(self._learned)
-            bucket_offsets = _agreement(first, second) * (len(self.priors) // len(_PRIOR_SHIFTS))
+            offsets = _agreement(first, second) * (len(self.priors) // len(_PRIOR_SHIFTS))
+            buckets = (first.buckets + offsets, own + offsets)
         else:
-            first = replace(second, buckets=torch.full_like(second.buckets, -1))
-        buckets = second.buckets.where(
-            second.buckets < 0, second.buckets + len(self._learned.priors)
-        )
-        pairs = [
-            (first.tokens, second.tokens),
-            (first.parents, second.parents),
-            (first.buckets + bucket_offsets, buckets + bucket_offsets),
-        ]
+            first, buckets = second, (torch.full_like(own, -1), own)
+        pairs = [(first.tokens, second.tokens), (first.parents, second.parents), buckets]
         return Drafts(*(torch.stack(pair, 1).flatten(0, 1) for pair in pairs))
 
     def observe(self, context: DraftContext, batch: Batch, accepted: Accepted) -> None:
