@@ -370,7 +370,7 @@ def paged_attention(
         segments = min(tokens, len(metadata.req_indices)) * kv_heads
         if short:
             programs = max(wave, segments)
-        else:  # A tile with slices has no short one beside it, so it takes every segment.
+        else:  # A tile with slices may have no short one beside it, and take every segment.
             tiles = max(tokens * heads * tile.slices // tile.rows, segments * (tile.slices > 1))
             programs = max(1, tiles // wave) * wave
         programs, past = min(programs, _MAX_PROGRAMS), None

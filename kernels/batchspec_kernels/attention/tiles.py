@@ -69,9 +69,10 @@ def tile_configs(
     Hopper is the only GPU on which short tiles are known to give the bits of tall ones.
     """
     hopper, wide = has_hopper_tiles(device), head_dim > 128
-    if head_dim > _WIDEST_WHOLE:  # One tile serves all segments, so none can round differently.
+    if head_dim > _WIDEST_WHOLE:
         if hopper and dtype.itemsize == 2:
-            return TileConfig(64, 8, 3, 1, past_in_memory=True, slices=2), None
+            short = None if fp8 else TileConfig(16, 8, 3, 1, dynamic_schedule=True)
+            return TileConfig(64, 8, 3, 1, past_in_memory=True, slices=2), short
         return TileConfig(64 // dtype.itemsize, 8, 1, 1, slices=2), None
     if hopper and (head_dim, dtype.itemsize, window) == (128, 2, 0):
         general = replace(PLAIN_TILE, dynamic_schedule=True)
@@ -84,6 +85,8 @@ def tile_configs(
         tall, short = PLAIN_TILE, _SHORT_TILE
     elif hopper and dtype.itemsize == 2:
         tall, short = TileConfig(128, 8, 2, 1, past_in_memory=True), TileConfig(16, 8, 3, 1)
+        if not (window or fp8):
+            tall, short = (replace(tile, dynamic_schedule=True) for tile in (tall, short))
     else:  # Shared memory has no room for a second block of keys.
         tall, short = TileConfig(64, 4, 1, 2, past_in_memory=wide), TileConfig(16, 4, 1, 3)
     return tall, short if hopper else None
