@@ -16,13 +16,13 @@ from batchspec.layers.linear.base import LinearSpec
 from batchspec.layers.mlp import GatedMLP
 from batchspec.layers.norm import ResidualStream
 from batchspec_kernels.gemm.activation import Activation
-from batchspec_kernels.gemm.moe import HEIGHTS, LOADS, Routes
+from batchspec_kernels.gemm.moe import LOADS, Routes
 from batchspec_kernels.gemm.norm import RMSNorm
 
 log = logging.getLogger(__name__)
 
 _PROBED_TOKENS = 160
-_SAFE_LOADS: tuple[int, ...] = (HEIGHTS[0],)  # The tile for this load is the reference tile.
+_SAFE_LOADS: tuple[int, ...] = (64,)  # The tile for this load is the reference tile.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ The references are the CPU path and the kernels' test oracle. This package is in
 
 from batchspec_kernels import batch
 from batchspec_kernels.attention import compact, paged, plan, reference, rope
-from batchspec_kernels.gemm import activation, fp8, moe, norm, w4a16, w4a16_moe
+from batchspec_kernels.gemm import activation, bias, fp8, grouped, moe, norm, w4a16, w4a16_moe
 from batchspec_kernels.recurrent import delta
 from batchspec_kernels.sampling import logprobs, masks, penalties, sample, softcap
 from batchspec_kernels.spec import ngrams, rank, select, verify
@@ -15,12 +15,13 @@ class Kernels:
     """The table of operations. A type checker sees each one's real signature."""
 
     add_rms_norm = staticmethod(norm.add_rms_norm)
+    add_bias = staticmethod(bias.add_bias)
     act_and_mul = staticmethod(activation.act_and_mul)
     quantize_rows = staticmethod(fp8.quantize_rows)
     quantize_norm = staticmethod(norm.quantize_norm)
     scaled_matmul = staticmethod(fp8.scaled_matmul)
     route_tokens = staticmethod(moe.route_tokens)
-    expert_matmul = staticmethod(moe.expert_matmul)
+    expert_matmul = staticmethod(grouped.expert_matmul)
     sum_experts = staticmethod(moe.sum_experts)
     w4a16_matmul = staticmethod(w4a16.w4a16_matmul)
     w4a16_expert_matmul = staticmethod(w4a16_moe.w4a16_expert_matmul)
@@ -49,12 +50,13 @@ class ReferenceKernels(Kernels):
     """It overrides every operation, so a type checker compares each pair of signatures too."""
 
     add_rms_norm = staticmethod(norm.add_rms_norm_ref)
+    add_bias = staticmethod(bias.add_bias_ref)
     act_and_mul = staticmethod(activation.act_and_mul_ref)
     quantize_rows = staticmethod(fp8.quantize_rows_ref)
     quantize_norm = staticmethod(norm.quantize_norm_ref)
     scaled_matmul = staticmethod(fp8.scaled_matmul_ref)
     route_tokens = staticmethod(moe.route_tokens_ref)
-    expert_matmul = staticmethod(moe.expert_matmul_ref)
+    expert_matmul = staticmethod(grouped.expert_matmul_ref)
     sum_experts = staticmethod(moe.sum_experts_ref)
     w4a16_matmul = staticmethod(w4a16.w4a16_matmul_ref)
     w4a16_expert_matmul = staticmethod(w4a16_moe.w4a16_expert_matmul_ref)

@@ -24,11 +24,10 @@ from batchspec_kernels.attention import tiles
 from batchspec_kernels.attention.metadata import AttentionMetadata
 from batchspec_kernels.attention.paging import PagedKV
 from batchspec_kernels.batch import Nodes
-from batchspec_kernels.gemm import moe, w4a16
+from batchspec_kernels.gemm import grouped, w4a16
 from batchspec_kernels.gemm.dense import matmul
 from batchspec_kernels.gemm.fp8 import FP8, TILES
 from batchspec_kernels.gemm.gated import gated_matmul
-from batchspec_kernels.gemm.moe import HEIGHTS
 from batchspec_kernels.gemm.norm import RMSNorm
 from batchspec_kernels.gemm.packed import Packed
 from batchspec_kernels.gemm.w4a16_moe import EXPERT_TILES
@@ -154,8 +153,8 @@ def large_kernels():
         attend(floats(4, 18, 512)[:, :16], PagedKV(floats(2, 4, 2, 16, 512), table))
     routes = TRITON.route_tokens(floats(4, 4), ints.bool(), 2, True)
     x, weight = floats(4, 512), floats(2048, 512)
-    for height in HEIGHTS:
-        TRITON.expert_matmul(x, None, weight, None, floats(8, 256), routes, height, "silu")
+    for load in (16, 64, 128):
+        TRITON.expert_matmul(x, None, weight, None, floats(8, 256), routes, load, "silu")
     for narrow in (False, True):
         matmul(floats(4, 512), floats(512, 512), floats(4, 512), narrow)
     if CAPABILITY in (80, 90) or ALL_TILES:
@@ -170,6 +169,7 @@ def other_kernels(routes):
     norm = RMSNorm(floats(4096), 1e-5)
     TRITON.add_rms_norm(floats(4, 4096), norm, floats(4, 4096), norm, floats(1))
     TRITON.quantize_norm(floats(4, 4096), norm, floats(4, 4096))
+    TRITON.add_bias(floats(4, 2880), floats(2880))
     TRITON.act_and_mul(floats(4, 2 * 14336), "gelu_tanh")
     places, cos_sin = (ints, ints, ints), torch.zeros(4, 128)
     TRITON.rope_and_store(qkv, *places, cos_sin, cache, *floats(2, 128), 1e-6)
@@ -199,10 +199,10 @@ def other_kernels(routes):
     x, weight = floats(4, 512), floats(2048, 512)
     quantized = (TRITON.quantize_rows(floats(4, 1024), "silu"), TRITON.quantize_rows(x))[1]
     TRITON.sum_experts(floats(8, 512), routes.topk_weights)
-    for groups, tile, height in [(1, TILES[0], HEIGHTS[1]), (4, TILES[1], HEIGHTS[0])]:
+    for groups, tile, load in [(1, TILES[0], 128), (4, TILES[1], 64)]:
         scaled = (*quantized, weight.to(FP8), torch.zeros(groups, 2048))
         TRITON.scaled_matmul(*scaled, floats(4, 2048), tile)
-        TRITON.expert_matmul(*scaled, floats(8, 512), routes, height)
+        TRITON.expert_matmul(*scaled, floats(8, 512), routes, load)
     nodes = Nodes(*[ints] * 6)
     TRITON.place_segments(metadata, nodes, *[ints] * 5)
     TRITON.fill_batch(metadata, nodes, table, table.long()[None], ints, ints, ints, ints)
@@ -236,8 +236,8 @@ if __name__ == "__main__":
     JITFunction.run = compile_instead
     pdl.supported = lambda device: CAPABILITY >= 90
     tiles.is_hopper = tiles.has_hopper_tiles = lambda device: HOPPER
-    moe.shared_memory = w4a16.shared_memory = lambda device: SHARED_BYTES
-    w4a16.is_hopper = lambda device: HOPPER
+    grouped.shared_memory = w4a16.shared_memory = lambda device: SHARED_BYTES
+    grouped.is_hopper = w4a16.is_hopper = lambda device: HOPPER
     routes = large_kernels()
     if HOPPER:
         other_kernels(routes)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from batchspec_kernels import REFERENCE, TRITON
-from batchspec_kernels.gemm.moe import HEIGHTS
+from batchspec_kernels.gemm.moe import LOADS
 from tiny_models import fp8_weights
 
 
@@ -36,10 +36,10 @@ def test_a_token_that_overflowed_is_routed_safely_and_stays_spoiled(bad):
     assert summed.isnan().all(1).tolist() == [False, True, False]
 
 
-@pytest.mark.parametrize("height", HEIGHTS)
+@pytest.mark.parametrize("load", LOADS[::2])
 @pytest.mark.parametrize("halves", [1, 2])
 @pytest.mark.parametrize("groups", [0, 1, 2], ids=["plain", "fp8", "fp8 in blocks"])
-def test_the_grouped_product_matches_its_reference(dtype, close, height, halves, groups):
+def test_the_grouped_product_matches_its_reference(dtype, close, load, halves, groups):
     tokens, experts, outputs, inputs = 70, 3, 136, 144
     logits = torch.randn(tokens, experts) + torch.tensor([9, 0, 0])  # the first is over a tile
     routes = REFERENCE.route_tokens(logits, torch.arange(tokens) != 5, 2, True)
@@ -49,8 +49,8 @@ def test_the_grouped_product_matches_its_reference(dtype, close, height, halves,
         x, weights = REFERENCE.quantize_rows(x[0]), fp8_weights(weights[0], groups)
     activation = "silu" if halves == 2 else None
     ours, reference = torch.zeros(2, tokens * 2, outputs, dtype=dtype)
-    TRITON.expert_matmul(*x, *weights, ours, routes, height, activation)
-    REFERENCE.expert_matmul(*x, *weights, reference, routes, height, activation)
+    TRITON.expert_matmul(*x, *weights, ours, routes, load, activation)
+    REFERENCE.expert_matmul(*x, *weights, reference, routes, load, activation)
     if groups:  # FP8 tensor cores keep fewer bits of their sums
         torch.testing.assert_close(ours, reference, atol=2e-2, rtol=2e-2)
     else:
@@ -63,7 +63,8 @@ def test_the_grouped_product_matches_its_reference(dtype, close, height, halves,
 
 
 @pytest.mark.parametrize("activation", [None, "clamped_swiglu"])
-def test_biased_experts_match_their_reference(dtype, close, activation):
+@pytest.mark.parametrize("load", [LOADS[0], LOADS[-1]])
+def test_biased_experts_match_their_reference(dtype, close, activation, load):
     routes = REFERENCE.route_tokens(torch.randn(9, 3), None, 2, True)
     lines = 3 * 24 * (2 if activation else 1)
     x, weights = (
@@ -73,5 +74,5 @@ def test_biased_experts_match_their_reference(dtype, close, activation):
     bias = torch.randint(-9, 9, (lines,)).to(dtype)  # Many sums pass the activation's limits.
     ours, reference = torch.zeros(2, 18, 24, dtype=dtype)
     for kernels, out in [(TRITON, ours), (REFERENCE, reference)]:
-        kernels.expert_matmul(x, None, weights, None, out, routes, HEIGHTS[0], activation, bias)
+        kernels.expert_matmul(x, None, weights, None, out, routes, load, activation, bias)
     close(ours, reference)

@@ -115,3 +115,11 @@ def test_an_overflowed_value_is_stored_as_zero_under_a_nan_key(kernels, dtype):
     )
     assert cache.isnan().nonzero().tolist() == [[0, 0, 0, 0, 9]]
     assert cache[1, 0, 0, 0, 9] == 0
+
+
+@pytest.mark.parametrize("size", [6, 2880])
+def test_a_bias_is_added_in_place_with_pytorchs_bits(dtype, size):
+    x, bias = torch.randn(5, size).to(dtype), torch.randn(size).to(dtype)
+    expected = REFERENCE.add_bias(x.clone(), bias)
+    assert TRITON.add_bias(x, bias) is x
+    assert torch.equal(x, expected)

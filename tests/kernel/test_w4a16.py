@@ -63,3 +63,21 @@ def test_the_grouped_product_matches_its_reference(dtype, close, kind, group, ac
         TRITON.w4a16_expert_matmul(*arguments, ours, routes, tile)
         REFERENCE.w4a16_expert_matmul(*arguments, reference, routes, tile)
         close(ours, reference)
+
+
+def test_an_experts_last_band_has_the_same_bits_in_every_height_of_its_tile(dtype, close):
+    counts, outputs, inputs = torch.tensor([16, 17, 32, 33, 64, 65, 0, 129]), 32, 64
+    choices = torch.arange(len(counts)).repeat_interleave(counts)
+    routes = REFERENCE.route_tokens(torch.eye(len(counts))[choices], None, 1, True)
+    weight, _ = random_packed("mxfp4", len(counts) * outputs, inputs, 32, dtype)
+    x = torch.randn(len(choices), inputs).to(dtype)
+    arguments = (x, weight, torch.randn(len(counts) * outputs).to(dtype), None)
+
+    def product(kernels, tile):
+        out = torch.full((len(x), outputs), torch.nan, dtype=dtype)
+        kernels.w4a16_expert_matmul(*arguments, out, routes, tile)
+        return out
+
+    first, *others = (product(TRITON, tile) for tile in usable(EXPERT_TILES.values(), x))
+    close(first, product(REFERENCE, REFERENCE_TILE))
+    assert all(torch.equal(other, first) for other in others)

@@ -86,7 +86,7 @@ class Linear(ABC):
         return self(x)[:, first:].contiguous()
 
     def _biased(self, out: Tensor) -> Tensor:
-        return out if self.bias is None else out.add_(self.bias)
+        return out if self.bias is None else self._kernels.add_bias(out, self.bias)
 
     def _pair_outputs(self, x: Tensor, routes: Routes) -> Tensor:
         outputs = self.outputs // len(routes.counts) // (2 if self._activation else 1)

@@ -27,7 +27,7 @@ from batchspec.layers.weights import WeightLoader
 from batchspec_kernels import Kernels
 from batchspec_kernels.gemm.dense import matmul
 from batchspec_kernels.gemm.gated import can_fuse, gated_matmul
-from batchspec_kernels.gemm.moe import HEIGHTS, Routes
+from batchspec_kernels.gemm.moe import Routes
 from batchspec_kernels.gemm.norm import RMSNorm
 
 log = logging.getLogger(__name__)
@@ -82,9 +82,9 @@ class DenseLinear(Linear):
         return self._split.gather(self._kernels.act_and_mul(self(x), self._activation))
 
     def grouped(self, x: Tensor, routes: Routes, load: int) -> Tensor:
-        out, height = self._pair_outputs(x, routes), max(load, HEIGHTS[0])
+        out = self._pair_outputs(x, routes)
         self._kernels.expert_matmul(
-            x, None, self.weight, None, out, routes, height, self._activation, self.bias
+            x, None, self.weight, None, out, routes, load, self._activation, self.bias
         )
         return out
 

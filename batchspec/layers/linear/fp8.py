@@ -23,7 +23,7 @@ from batchspec.layers.norm import ResidualStream
 from batchspec.layers.weights import WeightLoader, row_slices
 from batchspec_kernels import Kernels
 from batchspec_kernels.gemm.fp8 import FP8, GROUP, TILES, Quantized, Tile, quantize_rows_ref
-from batchspec_kernels.gemm.moe import HEIGHTS, Routes
+from batchspec_kernels.gemm.moe import Routes
 from batchspec_kernels.gemm.norm import RMSNorm
 
 log = logging.getLogger(__name__)
@@ -90,7 +90,6 @@ class Fp8Linear(Linear):
 
     def grouped(self, x: Tensor, routes: Routes, load: int) -> Tensor:
         out, (values, x_scales) = self._pair_outputs(x, routes), self._kernels.quantize_rows(x)
-        height = max(load, HEIGHTS[0])
         self._kernels.expert_matmul(
             values,
             x_scales,
@@ -98,7 +97,7 @@ class Fp8Linear(Linear):
             self.scales,
             out,
             routes,
-            height,
+            load,
             self._activation,
             self.bias,
         )

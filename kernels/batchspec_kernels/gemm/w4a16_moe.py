@@ -1,10 +1,11 @@
-"""The grouped matmul of experts with 4-bit weights. Its tasks are those of `moe.expert_matmul`."""
+"""The grouped matmul of experts with 4-bit weights. Its tasks are those of `grouped.py`."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from batchspec_kernels.gemm.activation import Activation
+from batchspec_kernels.gemm.grouped import find_task
 from batchspec_kernels.gemm.moe import Routes
 from batchspec_kernels.gemm.packed import Packed
 from batchspec_kernels.gemm.w4a16 import (
@@ -24,6 +25,9 @@ EXPERT_TILES = {
     64: Tile(64, 128, 64, 4, 4),
     128: Tile(128, 128, 64, 8, 4),
 }
+# With 4-bit weights, arithmetic takes longer than reading, so a tile's empty rows cost time. A band
+# that fills no more than half of its tile therefore runs in a shorter one, within these limits.
+_FEWEST_ROWS, _MOST_HEIGHTS = 16, 3
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -48,46 +52,49 @@ def _w4a16_expert_matmul(
     GROUP: tl.constexpr,
     RAGGED: tl.constexpr,
     ROWS: tl.constexpr,
+    HEIGHTS: tl.constexpr,  # that a band may have: ROWS, half of that, and so on
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     PDL: tl.constexpr,
 ):
     pdl_wait(PDL)
-    each, task = tl.arange(0, EXPERTS_BLOCK), tl.program_id(0)
-    counts = tl.load(counts_ptr + each, each < EXPERTS, 0)
-    tasks = tl.cdiv(counts, ROWS) * ((OUTPUTS + COLUMNS - 1) // COLUMNS)
-    before = tl.cumsum(tasks, 0) <= task
-    expert = tl.sum(before.to(tl.int32))
+    expert, task = find_task(counts_ptr, EXPERTS, EXPERTS_BLOCK, OUTPUTS, ROWS, COLUMNS)
     if expert < EXPERTS:
-        task -= tl.sum(tl.where(before, tasks, 0))
         count = tl.load(counts_ptr + expert)
-        bands = tl.cdiv(count, ROWS)  # Neighbouring programs read the same weights.
-        row, panel = (task % bands * ROWS + tl.arange(0, ROWS))[:, None], task // bands
-        pair = tl.load(pairs_ptr + expert * tokens + row, row < count, 0).to(tl.int64)
-        acc = tile_sums(
-            x_ptr + pair // SHARED * INPUTS,
-            row < count,
-            words_ptr,
-            scales_ptr,
-            expert * (OUTPUTS // 16) + panel * (COLUMNS // 16),
-            (expert + 1) * (OUTPUTS // 16) - 1,
-            0,
-            INPUTS,
-            INPUTS,
-            scales_stride,
-            code_bits,
-            KIND,
-            GROUP,
-            RAGGED,
-            ROWS,
-            COLUMNS,
-            DEPTH,
-            False,
-        )
+        bands = tl.cdiv(count, ROWS)
+        first_row, panel = task % bands * ROWS, task // bands
         if bias_ptr is not None:
             bias_ptr += expert * OUTPUTS
-        row_ptrs = out_ptr + pair * (OUTPUTS if ACTIVATION is None else OUTPUTS // 2)
-        store_tile(acc, row_ptrs, row < count, bias_ptr, panel * COLUMNS, OUTPUTS, ACTIVATION)
+        halvings = 0
+        for times in tl.static_range(1, HEIGHTS):
+            halvings += (count - first_row <= ROWS >> times).to(tl.int32)
+        for times in tl.static_range(HEIGHTS):
+            if halvings == times:
+                row = (first_row + tl.arange(0, ROWS >> times))[:, None]
+                live = row < count
+                pair = tl.load(pairs_ptr + expert * tokens + row, live, 0).to(tl.int64)
+                acc = tile_sums(
+                    x_ptr + pair // SHARED * INPUTS,
+                    live,
+                    words_ptr,
+                    scales_ptr,
+                    expert * (OUTPUTS // 16) + panel * (COLUMNS // 16),
+                    (expert + 1) * (OUTPUTS // 16) - 1,
+                    0,
+                    INPUTS,
+                    INPUTS,
+                    scales_stride,
+                    code_bits,
+                    KIND,
+                    GROUP,
+                    RAGGED,
+                    ROWS >> times,
+                    COLUMNS,
+                    DEPTH,
+                    False,
+                )
+                row_ptrs = out_ptr + pair * (OUTPUTS if ACTIVATION is None else OUTPUTS // 2)
+                store_tile(acc, row_ptrs, live, bias_ptr, panel * COLUMNS, OUTPUTS, ACTIVATION)
 
 
 def w4a16_expert_matmul(
@@ -116,6 +123,7 @@ def w4a16_expert_matmul(
         OUTPUTS=outputs,
         INPUTS=weight.inputs,
         ACTIVATION=activation,
+        HEIGHTS=min(_MOST_HEIGHTS, (tile.rows // _FEWEST_ROWS).bit_length()),
         **launch_options(x, weight, tile),
     )
 
