@@ -95,8 +95,13 @@ def compile_instead(kernel, *args, grid, warmup, run=JITFunction.run, **options)
     assert not leaves_registers_in_use(compiled), kernel.__name__
     if HOPPER and kernel.__name__.startswith("_w4a16"):
         # The weights are prefetched, and once widened they reach the tensor cores in registers.
-        loop = re.search(r"(?s)cp\.async\.wait_group.*wgmma\.mma_async", compiled.asm["ptx"])[0]
-        assert not re.search(r"ld\.global|st\.shared|stmatrix|shfl", loop)
+        loops = [
+            loop
+            for block in re.split(r"(?m)^\$L__BB", compiled.asm["ptx"])
+            for loop in re.findall(r"(?s)cp\.async\.wait_group.*wgmma\.mma_async", block)
+        ]
+        assert len(loops) == options.get("HEIGHTS", 1)
+        assert not re.search(r"ld\.global|st\.shared|stmatrix|shfl", "".join(loops))
     if kernel.__name__ == "_rope_and_store":
         norm_layouts.append(layouts_of_sums(compiled))
     print(kernel.__name__)
@@ -132,7 +137,7 @@ def multiply_in_4_bits(routes):
         Packed(words, torch.zeros(64, 8, 16, 2, dtype=torch.uint8), 32),
     ]
     dense = [(weights[1], None, 2, w4a16.TILES[3])]
-    routed = [(weights[2], EXPERT_TILES[8])] * HOPPER
+    routed = [(weights[2], EXPERT_TILES[16])] * HOPPER
     if ALL_TILES:
         usable = [w4a16.REFERENCE_TILE, *(tile for tile in w4a16.TILES if tile.suits(x))]
         cases = [(None, 2), ("silu", 1)]

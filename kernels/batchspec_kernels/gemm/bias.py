@@ -19,8 +19,8 @@ def _add_bias(x_ptr, bias_ptr, SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.
 
 
 def add_bias(x: Tensor, bias: Tensor) -> Tensor:
-    """Adds `bias` [size] to each row of a contiguous `x` [tokens, size], in place."""
-    tokens, size = x.shape
+    """Adds `bias` [size] to each row of a contiguous `x` [..., size], in place."""
+    tokens, size = x.view(-1, len(bias)).shape
     _add_bias[(tokens, triton.cdiv(size, _BLOCK))](x, bias, size, _BLOCK, **pdl_kwargs(x.device))
     return x
 
