@@ -137,7 +137,7 @@ def multiply_in_4_bits(routes):
         Packed(words, torch.zeros(64, 8, 16, 2, dtype=torch.uint8), 32),
     ]
     dense = [(weights[1], None, 2, w4a16.TILES[3])]
-    routed = [(weights[2], EXPERT_TILES[16])] * HOPPER
+    routed = [(weights[2], EXPERT_TILES[load]) for load in (8, 16)] * HOPPER
     if ALL_TILES:
         usable = [w4a16.REFERENCE_TILE, *(tile for tile in w4a16.TILES if tile.suits(x))]
         cases = [(None, 2), ("silu", 1)]

@@ -63,7 +63,7 @@ def test_the_grouped_product_matches_its_reference(dtype, close, load, halves, g
 
 
 @pytest.mark.parametrize("activation", [None, "clamped_swiglu"])
-@pytest.mark.parametrize("load", [LOADS[0], LOADS[-1]])
+@pytest.mark.parametrize("load", LOADS[::2])
 def test_biased_experts_match_their_reference(dtype, close, activation, load):
     routes = REFERENCE.route_tokens(torch.randn(9, 3), None, 2, True)
     lines = 3 * 24 * (2 if activation else 1)
