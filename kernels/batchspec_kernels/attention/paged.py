@@ -370,7 +370,7 @@ def paged_attention(
         segments = min(tokens, len(metadata.req_indices)) * kv_heads
         if short:
             programs = max(wave, segments)
-        else:  # A tile with slices may have no short one beside it, and take every segment.
+        else:  # A tile with slices takes every segment if it has no short one beside it.
             tiles = max(tokens * heads * tile.slices // tile.rows, segments * (tile.slices > 1))
             programs = max(1, tiles // wave) * wave
         programs, past = min(programs, _MAX_PROGRAMS), None

@@ -23,17 +23,20 @@ _MATMUL_ROWS = tl.constexpr(64)  # Hopper's tensor cores take this many rows of 
 @dataclass(frozen=True)
 class ExpertTile:
     rows: int  # Only 16-bit weights may have fewer than 64.
-    columns: int  # of the gate and the up together
+    columns: int  # They include both the gate and the up projection.
     warps: int
-    stages: int  # Each loads 128 bytes of every row and column.
+    stages: int  # Each pipeline stage loads 128 bytes of every row and column.
     tma: bool = False  # Hopper's tensor memory accelerator loads the weights.
 
 
 def tile_for(load: int, x: Tensor, grouped: bool) -> ExpertTile:
-    """Triton's interpreter takes Hopper's tiles, so that tests on a CPU cover them."""
+    """`grouped` says that FP8 weights have a scale for each group of inputs.
+
+    Triton's interpreter takes Hopper's tiles, so that tests on a CPU cover them.
+    """
     size = x.element_size()
     if (INTERPRETED or is_hopper(x.device)) and size == 2 and x.shape[1] % 8 == 0:
-        if load <= 16:  # Few rows leave the shared memory to the weights that are on their way.
+        if load <= 16:  # A short tile leaves shared memory for more stages of weights.
             return ExpertTile(32, 128, 4, 5, tma=True)
         if load <= 64:
             return ExpertTile(64, 128, 4, 3, tma=True)
@@ -83,7 +86,7 @@ def _add_matmul(acc, x, weights, scales_ptrs, exists, GROUPED: tl.constexpr):
 def _expert_matmul(
     x_ptr,
     x_scales_ptr,
-    weights,  # a descriptor with TMA, and otherwise a pointer
+    weights,  # This is a tensor descriptor with TMA, and otherwise a pointer.
     scales_ptr,
     bias_ptr,
     out_ptr,

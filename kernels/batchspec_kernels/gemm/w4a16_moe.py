@@ -52,7 +52,7 @@ def _w4a16_expert_matmul(
     GROUP: tl.constexpr,
     RAGGED: tl.constexpr,
     ROWS: tl.constexpr,
-    HEIGHTS: tl.constexpr,  # that a band may have: ROWS, half of that, and so on
+    HEIGHTS: tl.constexpr,  # A band has one of this many heights: ROWS, half of that, and so on.
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     PDL: tl.constexpr,
